@@ -1,0 +1,1 @@
+"""A pipeline runtime for tensor programs."""

@@ -1,0 +1,1 @@
+"""The driver's side of a pipeline: clusters, parameters and steps."""

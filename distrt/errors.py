@@ -1,0 +1,108 @@
+"""Every error that distrt raises on purpose."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class DistrtError(Exception):
+    """The base of all of distrt's own errors."""
+
+
+class ShapeError(DistrtError, ValueError):
+    """An array has the wrong shape."""
+
+
+class DTypeError(DistrtError, TypeError):
+    """An array has the wrong element type."""
+
+
+class IndexRangeError(DistrtError, IndexError):
+    """An index, token id or label lies outside its axis."""
+
+
+class ArgumentError(DistrtError, ValueError):
+    """A call got a name or a value that it cannot use."""
+
+
+class ConfigError(DistrtError, ValueError):
+    """A setting is unknown, or its value is not allowed."""
+
+
+class ProgramError(DistrtError):
+    """A program is malformed, or a function cannot be traced into one."""
+
+
+class ModelFileError(DistrtError):
+    """A model file is missing, damaged or past a limit."""
+
+
+class UnsupportedOpError(DistrtError):
+    """A model uses operators, or attributes of them, that distrt does not have."""
+
+
+class GradientError(DistrtError):
+    """A gradient cannot be computed."""
+
+
+class BatchCoupledError(DistrtError):
+    """Splitting the batch would change the result."""
+
+
+class PlanError(DistrtError):
+    """The requested cut or schedule cannot be carried out."""
+
+
+class DeviceError(DistrtError):
+    """A device is missing or out of memory."""
+
+
+class ClusterError(DistrtError):
+    """A cluster cannot be reached, or cannot provide the workers."""
+
+
+class WorkerLostError(ClusterError):
+    """A worker died, and the parameters that it held died with it."""
+
+
+class StalledError(DistrtError):
+    """A step made no progress within the timeout."""
+
+
+class ClosedError(DistrtError):
+    """A pipeline was used after it was closed."""
+
+
+def suggestion(name: str, known: Iterable[str], most: int = 12) -> str:
+    """Say which of the `known` names a mistyped `name` may have meant."""
+    names = list(known)
+    nearest = difflib.get_close_matches(name.lower(), names, n=1)
+    if nearest:
+        return f"did you mean {nearest[0]!r}?"
+    more = ", ..." if len(names) > most else ""
+    return f"expected one of: {', '.join(names[:most])}{more}" if names else "there are none"
+
+
+def extend_message(error: BaseException, text: str) -> BaseException:
+    """Append `text` to what `error` prints, keeping its type."""
+    message, arguments = str(error) + text, error.args
+    error.args = (message,)
+    if str(error) == message:
+        return error
+    # KeyError, OSError and their like do not print their first argument as it is.
+    error.args = arguments
+    kind = type(error)
+    members = {"__str__": lambda _: message, "__module__": kind.__module__}
+    extended: BaseException = kind.__new__(type(kind.__name__, (kind,), members), *arguments)
+    extended.args = arguments
+    extended.__dict__.update(error.__dict__)
+    return extended.with_traceback(error.__traceback__)
+
+
+@contextmanager
+def blame_operator(name: str) -> Iterator[None]:
+    """End the message of any error with the operator's name, as Paddle does."""
+    try:
+        yield
+    except Exception as error:
+        raise extend_message(error, f"  [operator < {name} > error]") from error.__cause__

@@ -1,0 +1,1 @@
+"""Front ends: Python functions and model files become programs."""

@@ -1,0 +1,69 @@
+"""What every front end gives to a `Layer`: functions over shared, named parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from distrt.errors import DTypeError, ShapeError
+from distrt.ir.types import Array, DType, TensorType
+from distrt.ops.expr import Expr
+from distrt.ops.trace import Trace
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What a function accepts as one input. None stands for any size, shape or dtype."""
+
+    name: str
+    shape: tuple[int | None, ...] | None = None
+    dtype: DType | None = None
+    optional: bool = False
+
+    def check(self, kind: TensorType) -> None:
+        message = f"expected {self} for the input {self.name!r}, got {kind}"
+        if self.dtype is not None and kind.dtype != self.dtype:
+            raise DTypeError(message)
+        if self.shape is not None and (
+            len(self.shape) != kind.ndim
+            or any(
+                want not in (None, got) for want, got in zip(self.shape, kind.shape, strict=True)
+            )
+        ):
+            raise ShapeError(message)
+
+    def __str__(self) -> str:
+        sizes = (
+            ["..."] if self.shape is None else ["?" if s is None else str(s) for s in self.shape]
+        )
+        return f"{'any' if self.dtype is None else self.dtype.name}[{', '.join(sizes)}]"
+
+
+Body: TypeAlias = Callable[[Trace, Mapping[str, Expr], Mapping[str, Expr]], Mapping[str, Expr]]
+"""`body(trace, parameters, inputs)` applies ops inside `trace` and returns the outputs by name."""
+
+
+@dataclass(frozen=True)
+class Function:
+    """One entry point of a model. Its body is traced anew for each input signature."""
+
+    name: str
+    inputs: Sequence[InputSpec]
+    output_names: Sequence[str]  # empty if only tracing can tell
+    body: Body
+    source_ops: Mapping[str, int] = field(default_factory=dict)  # how often each is used
+    unsupported: Sequence[str] = ()  # one line for each source op that `body` cannot translate
+
+
+@dataclass(frozen=True)
+class Model:
+    """`save(path, parameters)` writes the source format again; without it, safetensors serve."""
+
+    functions: Mapping[str, Function]
+    parameters: Mapping[str, Array]  # never written to, so they may be memory-mapped
+    frozen: frozenset[str] = frozenset()
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+    training: bool = False  # the mode that a layer starts in
+    save: Callable[[Path, Mapping[str, Array]], None] | None = None

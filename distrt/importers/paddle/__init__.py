@@ -1,0 +1,1 @@
+"""Paddle's saved models, read without Paddle."""

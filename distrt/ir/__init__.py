@@ -1,0 +1,1 @@
+"""Typed, immutable programs, and the contract that every op fulfils."""

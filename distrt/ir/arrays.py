@@ -1,0 +1,39 @@
+"""The array library that plain op definitions are written against."""
+
+from typing import Any
+
+import numpy as np
+
+from distrt.ir.types import Array
+
+
+class ArrayModule:
+    """NumPy's functions, or a device's versions of them, and the few that NumPy lacks.
+
+    Ops may use only what CuPy also offers. A device overrides the methods below.
+    """
+
+    module: Any = np
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+    def erf(self, x: Array) -> Array:
+        from scipy.special import erf  # slow to import, and most programs never need it
+
+        return erf(x).astype(x.dtype, copy=False)
+
+    def scatter_add(self, target: Array, index: Any, values: Array) -> None:
+        """`target[index] += values`, counting every repeat of an index."""
+        np.add.at(target, index, values)
+
+    def require(self, condition: Array, error: Exception) -> None:
+        """Fail the step with `error` unless `condition` holds everywhere.
+
+        A device may put the check off until the step ends, so callers must stay in bounds anyway.
+        """
+        if not np.all(condition):
+            raise error
+
+
+HOST = ArrayModule()

@@ -1,0 +1,1 @@
+"""Fast forms of the ops, for each kind of device."""

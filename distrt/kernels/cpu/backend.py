@@ -1,0 +1,56 @@
+"""The host's memory and cores as a device."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from distrt.ir.arrays import HOST
+from distrt.ir.op import Op
+from distrt.ir.strides import View
+from distrt.ir.types import Array, DType
+from distrt.kernels.backend import ALIGNMENT, Kernel
+from distrt.opset.updates import UpdateRule
+
+
+class CpuBackend:
+    """Runs every call at once, on the calling thread."""
+
+    def __init__(self) -> None:
+        self.xp = HOST
+        self.kernels: Mapping[type[Op], Kernel] = {}
+        self.accumulating: frozenset[type[Op]] = frozenset()
+
+    def allocate(self, nbytes: int) -> Array:
+        padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+        start = -padded.ctypes.data % ALIGNMENT
+        return padded[start : start + nbytes]
+
+    def window(self, buffer: Array, start: int, dtype: DType, view: View) -> Array:
+        if 0 in view.shape:
+            return np.empty(view.shape, dtype)
+        strides = [stride * dtype.itemsize for stride in view.strides]
+        return np.ndarray(view.shape, dtype, buffer, start + view.offset * dtype.itemsize, strides)
+
+    def upload(self, target: Array, source: Array) -> None:
+        np.copyto(target, source)
+
+    def download(self, array: Array) -> Array:
+        return array.copy()
+
+    def update(
+        self,
+        rule: UpdateRule,
+        lr: float,
+        step: int,
+        scale: float,
+        weight: Array,
+        grad: Array,
+        moments: Sequence[Array],
+    ) -> None:
+        rule.apply(self.xp, lr, step, weight, grad * scale, *moments)
+
+    def squared_norm(self, flat: Array) -> float:
+        return float(np.square(flat, dtype=np.float64).sum())
+
+    def finish(self) -> None:
+        """Nothing is ever queued."""

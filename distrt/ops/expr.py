@@ -1,0 +1,289 @@
+"""The NumPy-style surface that eager tensors and traced values share."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from distrt.errors import DTypeError, ShapeError
+from distrt.ir.op import Op
+from distrt.ir.types import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    Shape,
+    TensorType,
+    is_float,
+    normalize_axis,
+)
+from distrt.opset import elementwise as ew
+from distrt.opset.linalg import MatMul
+from distrt.opset.reduce import ArgExtreme, Extreme, Sum, kept_as_ones
+from distrt.opset.shape import Broadcast, Reshape, Transpose
+
+Operand: TypeAlias = "Expr | ArrayLike"
+AxisLike: TypeAlias = int | Sequence[int] | None
+
+
+class Evaluator(Protocol):
+    """What applying an op means just now: computing it, or recording it in a trace."""
+
+    @property
+    def training(self) -> bool: ...
+
+    def apply(self, op: Op, operands: Sequence[Expr]) -> tuple[Expr, ...]: ...
+
+    def constant(self, array: Array) -> Expr: ...
+
+    def dropout_site(self) -> tuple[int, Expr]:
+        """A number that no other dropout in this call has, and the call's context."""
+
+    def assign(self, state: Expr, value: Expr) -> None:
+        """Give a piece of state, such as a running mean, its next value."""
+
+
+ACTIVE_TRACE: ContextVar[Evaluator | None] = ContextVar("trace", default=None)
+
+
+def evaluator() -> Evaluator:
+    from distrt.ops.tensor import EAGER  # Tensor is built on this module
+
+    return ACTIVE_TRACE.get() or EAGER
+
+
+def numeric_array(data: object, dtype: DTypeLike | None = None) -> Array:
+    """`data` as an array of real numbers or booleans, copied only if it must be."""
+    try:
+        array = np.asarray(data, dtype)
+    except ValueError as error:
+        raise ShapeError(f"expected a rectangular array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise DTypeError(f"expected numbers, got {type(data).__name__} of {array.dtype}")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def as_expr(x: Operand) -> Expr:
+    return x if isinstance(x, Expr) else evaluator().constant(numeric_array(x).copy())
+
+
+def promote(*operands: Operand, floats: bool = False) -> list[Expr]:
+    """Bring operands to one dtype by NumPy's rules, except that integers never widen a float."""
+    scalars = [x for x in operands if isinstance(x, bool | int | float)]
+    arrays = [x if isinstance(x, bool | int | float) else as_expr(x) for x in operands]
+    dtypes = [x.dtype for x in arrays if isinstance(x, Expr)]
+    weak = [float(x) if isinstance(x, float) else x for x in scalars]  # np.float64 is a float
+    dtype = np.result_type(*([d for d in dtypes if is_float(d)] or dtypes), *weak)
+    if floats and not is_float(dtype):
+        dtype = FLOAT64
+    return [x.astype(dtype) if isinstance(x, Expr) else _scalar(x, dtype) for x in arrays]
+
+
+def _scalar(value: float, dtype: DType) -> Expr:
+    with np.errstate(over="ignore"):
+        return evaluator().constant(np.asarray(value, dtype))
+
+
+def elementwise(op: ew.Elementwise, *operands: Operand) -> Expr:
+    return op(*promote(*operands, floats=op.floats_only))
+
+
+def _binary(op: ew.Elementwise) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: elementwise(op, self, other)
+
+
+def _swapped(op: ew.Elementwise) -> Callable[[Expr, Operand], Expr]:
+    return lambda self, other: elementwise(op, other, self)
+
+
+def integers(values: Sequence[Any]) -> tuple[int, ...]:
+    """Sizes or axes, given either one by one or as one sequence."""
+    if len(values) == 1 and isinstance(values[0], Sequence | np.ndarray):
+        values = np.ravel(values[0]).tolist() if isinstance(values[0], np.ndarray) else values[0]
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise ShapeError(f"expected integers, got {list(values)}") from None
+
+
+def normalize_axes(axis: AxisLike, ndim: int) -> tuple[int, ...]:
+    if axis is None:
+        return tuple(range(ndim))
+    return tuple(sorted({normalize_axis(one, ndim) for one in integers([axis])}))
+
+
+class Expr:
+    """An array that ops can be applied to."""
+
+    __array_priority__ = 100  # makes `ndarray + expr` call `expr.__radd__`
+
+    @property
+    def type(self) -> TensorType:
+        raise NotImplementedError
+
+    @property
+    def known(self) -> Array | None:
+        """The elements, unless they depend on what a traced function will be called with."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self.type.ndim
+
+    @property
+    def size(self) -> int:
+        return self.type.size
+
+    @staticmethod
+    def apply(op: Op, *operands: Expr) -> tuple[Expr, ...]:
+        return evaluator().apply(op, operands)
+
+    def scalar(self, value: float) -> Expr:
+        """A constant of this dtype."""
+        return _scalar(value, self.dtype)
+
+    __add__, __radd__ = _binary(ew.Add()), _swapped(ew.Add())
+    __sub__, __rsub__ = _binary(ew.Subtract()), _swapped(ew.Subtract())
+    __mul__, __rmul__ = _binary(ew.Multiply()), _swapped(ew.Multiply())
+    __truediv__, __rtruediv__ = _binary(ew.Divide()), _swapped(ew.Divide())
+    __floordiv__, __rfloordiv__ = _binary(ew.FloorDivide()), _swapped(ew.FloorDivide())
+    __mod__, __rmod__ = _binary(ew.Remainder()), _swapped(ew.Remainder())
+    __and__, __rand__ = _binary(ew.And()), _swapped(ew.And())
+    __or__, __ror__ = _binary(ew.Or()), _swapped(ew.Or())
+    __xor__, __rxor__ = _binary(ew.Xor()), _swapped(ew.Xor())
+    __lt__, __gt__ = _binary(ew.Less()), _swapped(ew.Less())
+    __le__, __ge__ = _binary(ew.LessEqual()), _swapped(ew.LessEqual())
+    __rpow__ = _swapped(ew.Power())
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return NotImplemented if other is None else elementwise(ew.Equal(), self, other)
+
+    def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
+        return NotImplemented if other is None else elementwise(ew.NotEqual(), self, other)
+
+    def __pow__(self, other: Operand) -> Expr:
+        base, exponent = promote(self, other)
+        if isinstance(other, int | float) and other in (2, 3):  # far faster than a general power
+            return base * base if other == 2 else base * base * base
+        return ew.Power()(base, exponent)
+
+    def __neg__(self) -> Expr:
+        return ew.Negative()(self)
+
+    def __abs__(self) -> Expr:
+        return ew.Abs()(self)
+
+    def __invert__(self) -> Expr:
+        return ew.Not()(self)
+
+    def __matmul__(self, other: Operand) -> Expr:
+        a, b = promote(self, other)
+        if b.ndim == 1:
+            return (a @ b.reshape(b.size, 1))[..., 0]
+        if a.ndim == 1:
+            return (a.reshape(1, a.size) @ b)[..., 0, :]
+        return MatMul()(a, b)
+
+    def __rmatmul__(self, other: Operand) -> Expr:
+        return as_expr(other) @ self
+
+    def __getitem__(self, key: Any) -> Expr:
+        from distrt.ops.indexing import get_item  # which is built on this module
+
+        return get_item(self, key)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise DTypeError("a scalar has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Expr]:
+        return (self[row] for row in range(len(self)))
+
+    @property
+    def T(self) -> Expr:
+        return self.transpose()
+
+    def astype(self, dtype: DTypeLike) -> Expr:
+        target = numeric_array((), dtype).dtype
+        return self if target == self.dtype else ew.Cast(target)(self)
+
+    def reshape(self, *shape: int | Sequence[int]) -> Expr:
+        sizes = integers(shape)
+        if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and self.size % rest == 0:
+            sizes = tuple(self.size // rest if size == -1 else size for size in sizes)
+        return self if sizes == self.shape else Reshape(sizes)(self)
+
+    def as_matrix(self) -> Expr:
+        """Merge all axes but the last."""
+        return self.reshape(math.prod(self.shape[:-1]), self.shape[-1])
+
+    def transpose(self, *axes: int | Sequence[int]) -> Expr:
+        unchanged = tuple(range(self.ndim))
+        order = tuple(normalize_axis(axis, self.ndim) for axis in integers(axes)) or unchanged[::-1]
+        return self if order == unchanged else Transpose(order)(self)
+
+    def swapaxes(self, first: int, second: int) -> Expr:
+        order = list(range(self.ndim))
+        first, second = normalize_axis(first, self.ndim), normalize_axis(second, self.ndim)
+        order[first], order[second] = second, first
+        return self.transpose(order)
+
+    def broadcast_to(self, shape: Sequence[int]) -> Expr:
+        sizes = integers([shape])
+        return self if sizes == self.shape else Broadcast(sizes)(self)
+
+    def sum_to(self, shape: Shape) -> Expr:
+        """Undo a broadcast from `shape` by summing."""
+        padded = (1,) * (self.ndim - len(shape)) + shape
+        axes = tuple(axis for axis, size in enumerate(self.shape) if size != padded[axis])
+        return (Sum(axes)(self) if axes else self).reshape(shape)
+
+    def sum(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        counted = self if self.type.is_float else self.astype(INT64)
+        return counted._reduce(Sum, axis, keepdims)
+
+    def mean(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        count = math.prod(self.shape[one] for one in normalize_axes(axis, self.ndim))
+        return self.sum(axis, keepdims) / count
+
+    def max(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        return self._reduce(lambda axes: Extreme("max", axes), axis, keepdims)
+
+    def min(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        return self._reduce(lambda axes: Extreme("min", axes), axis, keepdims)
+
+    def any(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        return self.astype(BOOL).sum(axis, keepdims) > 0
+
+    def all(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        return ~(~self.astype(BOOL)).any(axis, keepdims)
+
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Expr:
+        x = self.reshape(self.size) if axis is None else self
+        return x._reduce(lambda axes: ArgExtreme("argmax", *axes), axis, keepdims)
+
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Expr:
+        x = self.reshape(self.size) if axis is None else self
+        return x._reduce(lambda axes: ArgExtreme("argmin", *axes), axis, keepdims)
+
+    def _reduce(self, make: Callable[[Shape], Op], axis: AxisLike, keepdims: bool) -> Expr:
+        axes = normalize_axes(axis, self.ndim)
+        result = make(axes)(self) if axes else self
+        return result.reshape(kept_as_ones(self.shape, axes)) if keepdims else result

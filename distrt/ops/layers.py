@@ -1,0 +1,210 @@
+"""The layers of neural networks, and their losses."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from distrt.errors import ArgumentError, ShapeError, blame_operator
+from distrt.ir.types import BOOL, normalize_axis
+from distrt.ops.arithmetic import maximum, sqrt, stop_gradient, where
+from distrt.ops.expr import Expr, Operand, as_expr, elementwise, evaluator, promote
+from distrt.opset import activations
+from distrt.opset.dropout import Dropout
+from distrt.opset.elementwise import Identity
+from distrt.opset.index import Take
+from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments
+from distrt.opset.reduce import kept_as_ones
+from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax, Softmax
+
+Reduction: TypeAlias = Literal["mean", "sum", "none"]
+
+
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Expr:
+    """`x @ weight + bias`, with a weight of shape `[in, out]`."""
+    with blame_operator("linear"):
+        x, weight = as_expr(x), as_expr(weight)
+        if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1]:
+            raise ShapeError(
+                f"expected x of shape [..., in] and a weight of shape [in, out], "
+                f"got {x.type} and {weight.type}"
+            )
+        if bias is None:
+            return x @ weight
+        bias = as_expr(bias)
+        if bias.shape != weight.shape[1:]:
+            raise ShapeError(f"expected a bias of shape [{weight.shape[1]}], got {bias.type}")
+        return x @ weight + bias
+
+
+def relu(x: Operand) -> Expr:
+    return elementwise(activations.Relu(), x)
+
+
+def tanh(x: Operand) -> Expr:
+    return elementwise(activations.Tanh(), x)
+
+
+def sigmoid(x: Operand) -> Expr:
+    return elementwise(activations.Sigmoid(), x)
+
+
+def silu(x: Operand) -> Expr:
+    return elementwise(activations.Silu(), x)
+
+
+def gelu(x: Operand, approximate: bool = False) -> Expr:
+    return elementwise(activations.GeluTanh() if approximate else activations.Gelu(), x)
+
+
+def softmax(x: Operand, axis: int = -1) -> Expr:
+    (x,) = promote(x, floats=True)
+    return Softmax(normalize_axis(axis, x.ndim))(x)
+
+
+def log_softmax(x: Operand, axis: int = -1) -> Expr:
+    (x,) = promote(x, floats=True)
+    return LogSoftmax(normalize_axis(axis, x.ndim))(x)
+
+
+def layer_norm(
+    x: Operand, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+) -> Expr:
+    """Normalise over the trailing axes that `weight` has, or over the last one."""
+    return _layer_norm(LayerNorm(eps), as_expr(x), weight, bias)
+
+
+def rms_norm(x: Operand, weight: Operand | None = None, eps: float = 1e-6) -> Expr:
+    """Scale by the root mean square of the trailing axes that `weight` has, or of the last one."""
+    return _layer_norm(LayerNorm(eps, center=False), as_expr(x), weight, None)
+
+
+def _layer_norm(op: LayerNorm, x: Expr, weight: Operand | None, bias: Operand | None) -> Expr:
+    scale, shift = (None if term is None else as_expr(term) for term in (weight, bias))
+    given = [term for term in (scale, shift) if term is not None]
+    shape = x.shape[-max([1, *(term.ndim for term in given)]) :]
+    for term in given:
+        if term.shape != shape:
+            raise ShapeError(
+                f"layer_norm: expected weights of shape {list(shape)}, got {term.type}"
+            )
+    width = math.prod(shape)
+    operands = promote(
+        x.reshape(*x.shape[: x.ndim - len(shape)], width),
+        np.ones(width, x.dtype) if scale is None else scale.reshape(width),
+        np.zeros(width, x.dtype) if shift is None else shift.reshape(width),
+        floats=True,
+    )
+    return op(*operands).reshape(x.shape)
+
+
+def batch_norm(
+    x: Operand,
+    running_mean: Operand,
+    running_var: Operand,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    training: bool | None = None,
+    momentum: float = 0.9,
+    eps: float = 1e-5,
+    axis: int = 1,
+    unbiased: bool = False,
+) -> Expr:
+    """Normalise each channel along `axis`.
+
+    In training, which by default follows the layer's mode, this uses the batch's statistics and
+    updates the running ones: `momentum` of the old value stays, as in Paddle. `unbiased` is how
+    torch updates the running variance.
+    """
+    x, mean, variance = as_expr(x), as_expr(running_mean), as_expr(running_var)
+    channels = normalize_axis(axis, x.ndim)
+    axes = tuple(one for one in range(x.ndim) if one != channels)
+
+    def per_channel(term: Operand) -> Expr:
+        term = as_expr(term)
+        if term.shape != (x.shape[channels],):
+            raise ShapeError(f"batch_norm: expected {x.shape[channels]} channels, got {term.type}")
+        return term.reshape(kept_as_ones(x.shape, axes))
+
+    if evaluator().training if training is None else training:
+        y = BatchNorm(axes, eps)(x)
+        moments = x.apply(RunningMoments(axes, momentum, unbiased), x, mean, variance)
+        for state, value in zip((mean, variance), moments, strict=True):
+            evaluator().assign(state, value)
+        y = y if weight is None else y * per_channel(weight)
+    else:
+        spread = sqrt(per_channel(stop_gradient(variance)) + eps)
+        scale = 1 / spread if weight is None else per_channel(weight) / spread
+        y = (x - per_channel(stop_gradient(mean))) * scale
+    return y if bias is None else y + per_channel(bias)
+
+
+def embedding(ids: Operand, table: Operand) -> Expr:
+    """The rows of `table` at `ids`. An id outside the table, or a negative one, is an error."""
+    table = as_expr(table)
+    if table.ndim != 2:
+        raise ShapeError(f"embedding: expected a table of shape [count, width], got {table.type}")
+    return Take(0, from_end=False)(table, as_expr(ids))
+
+
+def dropout(x: Operand, p: float = 0.5, training: bool | None = None) -> Expr:
+    """Zero a share `p` of the elements and scale up the rest. By default only in train mode."""
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"dropout: expected a probability from 0 to 1, got {p}")
+    if p == 0 or not (evaluator().training if training is None else training):
+        return Identity()(as_expr(x))  # so that operation indices are the same in both modes
+    site, context = evaluator().dropout_site()
+    return Dropout(float(p), site)(as_expr(x), context)
+
+
+def attention(
+    q: Operand,
+    k: Operand,
+    v: Operand,
+    mask: Operand | None = None,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> Expr:
+    """Scaled dot-product attention on `[batch, heads, length, dim]`.
+
+    A float `mask` is added to the scores. Any other is true, or not zero, where a key may be seen.
+    """
+    operands = promote(q, k, v, floats=True)
+    query = operands[0]
+    if query.ndim != 4:
+        raise ShapeError(f"attention: expected [batch, heads, length, dim], got {query.type}")
+    if mask is not None:
+        mask = as_expr(mask)
+        if not mask.type.is_float:
+            mask = where(mask.astype(BOOL), query.scalar(0), -math.inf)
+        operands.append(mask.astype(query.dtype))
+    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
+    return Attention(scale, bool(causal))(*operands)
+
+
+def mse_loss(x: Operand, y: Operand, *, reduction: Reduction = "mean") -> Expr:
+    x, y = as_expr(x), as_expr(y)
+    if x.shape != y.shape:
+        raise ShapeError(f"mse_loss: expected a target of shape {list(x.shape)}, got {y.type}")
+    return _reduce((x - y) ** 2, reduction, x.size)
+
+
+def cross_entropy(
+    logits: Operand, labels: Operand, ignore_index: int = -100, *, reduction: Reduction = "mean"
+) -> Expr:
+    """Classes are on the last axis. The mean is over counted labels, and 0 if there are none."""
+    labels = as_expr(labels)
+    losses = CrossEntropy(ignore_index)(as_expr(logits), labels)
+    return _reduce(losses, reduction, maximum((labels.astype(np.int64) != ignore_index).sum(), 1))
+
+
+def _reduce(losses: Expr, reduction: Reduction, count: Operand) -> Expr:
+    if reduction not in ("mean", "sum", "none"):
+        raise ArgumentError(f"expected reduction 'mean', 'sum' or 'none', got {reduction!r}")
+    if reduction == "none":
+        return losses
+    return losses.sum() / count if reduction == "mean" else losses.sum()

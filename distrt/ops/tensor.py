@@ -1,0 +1,234 @@
+"""Eager tensors: ops run at once, by their plain definitions, and are recorded on the tape."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from distrt.errors import ArgumentError, DTypeError, GradientError, ProgramError, ShapeError
+from distrt.ir.arrays import HOST
+from distrt.ir.op import Op
+from distrt.ir.types import INT64, Array, TensorType
+from distrt.ops.expr import ACTIVE_TRACE, Expr, numeric_array
+from distrt.ops.reverse import pull_back
+from distrt.ops.storage import Record, Storage
+from distrt.ops.tape import Node, Source, backpropagate, is_recording
+from distrt.opset.dropout import random_stream
+from distrt.opset.elementwise import StopGradient
+
+
+class Tensor(Expr):
+    """An array with a name and a gradient. Without `data` it waits to be filled by `run_program`.
+
+    It never changes an array that it is given, nor one that it has handed out.
+    """
+
+    def __init__(
+        self, data: ArrayLike | None = None, *, name: str | None = None, stop_gradient: bool = True
+    ) -> None:
+        self.name = name
+        self.stop_gradient = stop_gradient
+        self._storage: Storage | None = None if data is None else Record(numeric_array(data).copy())
+        self._producer: tuple[Node, int] | None = None
+
+    @staticmethod
+    def _adopt(array: Array) -> Tensor:
+        """Wrap, without a copy, an array that nobody will write to."""
+        tensor = Tensor()
+        tensor._storage = Record(array)
+        return tensor
+
+    def _fill(self, array: Array, producer: tuple[Node, int] | None) -> None:
+        """Become the result of a call."""
+        self._storage, self._producer = Record(array), producer
+        self.stop_gradient = producer is None
+
+    @property
+    def _stored(self) -> Storage:
+        if self._storage is None:
+            raise ArgumentError(f"the tensor {self.name!r} has no value yet")
+        return self._storage
+
+    @property
+    def _source(self) -> Source:
+        """Where this tensor's gradient goes, if it is being recorded."""
+        if self.stop_gradient or not self.type.is_float or not is_recording():
+            return None
+        return self._producer or _Leaf(self)
+
+    @property
+    def type(self) -> TensorType:
+        return self._stored.type
+
+    @property
+    def known(self) -> Array:
+        return self._stored.read()
+
+    def numpy(self) -> Array:
+        return np.array(self.known, order="C")
+
+    def item(self) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"expected one element, got {self.type}")
+        return self.known.item()
+
+    def detach(self) -> Tensor:
+        """The same value, cut off from the tape."""
+        return Tensor._adopt(self.known)
+
+    def set_value(self, array: ArrayLike) -> None:
+        """Replace the value with one of the same shape, converted to this dtype."""
+        if self._storage is None:
+            self._storage = Record(numeric_array(array).copy())
+        else:
+            self._storage.write(self._conformed(array, "value"))
+
+    @property
+    def grad(self) -> Tensor | None:
+        """The sum of the gradients since they were last cleared."""
+        gradient = None if self._storage is None else self._storage.read_grad()
+        return None if gradient is None else _Gradient(self, gradient)
+
+    @grad.setter
+    def grad(self, gradient: ArrayLike | None) -> None:
+        array = None if gradient is None else self._conformed(gradient, "gradient")
+        self.clear_grad()
+        if array is not None:
+            self._stored.add_grad(array)
+
+    def clear_grad(self) -> None:
+        if self._storage is not None:
+            self._storage.clear_grad()
+
+    def backward(self, grad: ArrayLike | None = None) -> None:
+        """Add this tensor's gradient, weighted by `grad` or by ones, to all that it depends on."""
+        if self.stop_gradient or not self.type.is_float:
+            raise GradientError(
+                "nothing was saved for a backward pass from this tensor. It was computed under "
+                "no_grad() or with is_test=True, or from tensors that all have stop_gradient set."
+            )
+        seed = np.ones(self.shape, self.dtype) if grad is None else grad
+        backpropagate(self._producer or _Leaf(self), self._conformed(seed, "gradient"))
+
+    def _conformed(self, data: ArrayLike, role: str) -> Array:
+        array, owner = numeric_array(data), f" for {self.name!r}" if self.name else ""
+        message = f"expected a {role} of type {self.type}{owner}, got {TensorType.of(array)}"
+        if array.shape != self.shape:
+            raise ShapeError(message)
+        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+            raise DTypeError(message)
+        return array.astype(self.dtype, order="C")
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        return np.array(self.known, dtype, order="C")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        name = f"name={self.name!r}, " if self.name else ""
+        if self._storage is None:
+            return f"Tensor({name}empty)"
+        return f"Tensor({name}{self.type}, stop_gradient={self.stop_gradient},\n{self.known})"
+
+
+class _Gradient(Tensor):
+    """What `tensor.grad` gives. Setting its value sets the owner's gradient."""
+
+    def __init__(self, owner: Tensor, gradient: Array) -> None:
+        super().__init__(name=owner.name and f"{owner.name}@GRAD")
+        self._storage, self._owner = Record(gradient), owner
+
+    def set_value(self, array: ArrayLike) -> None:
+        super().set_value(array)
+        self._owner.grad = self.known
+
+
+class _Leaf:
+    """Looks the storage up late, since a parameter may move between forward and backward."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor = tensor
+
+    def add_grad(self, gradient: Array) -> None:
+        self._tensor._stored.add_grad(gradient)
+
+
+class _Eager:
+    """The evaluator outside any trace."""
+
+    training = True
+
+    def __init__(self) -> None:
+        self._dropouts = itertools.count()
+
+    def apply(self, op: Op, operands: Sequence[Expr]) -> tuple[Expr, ...]:
+        tensors = [self._tensor(operand) for operand in operands]
+        op.result_types([tensor.type for tensor in tensors])
+        arrays = [tensor.known for tensor in tensors]
+        with np.errstate(all="ignore"):
+            results = op.evaluate(HOST, arrays)
+        outputs = tuple(map(Tensor._adopt, results))
+        sources = [tensor._source for tensor in tensors]
+        if any(sources) and not isinstance(op, StopGradient):
+            wanted = [source is not None for source in sources]
+            node = Node(sources, len(results), lambda d: _pull(op, d, results, arrays, wanted))
+            for position, output in enumerate(outputs):
+                if output.type.is_float:
+                    output._fill(results[position], (node, position))
+        return outputs
+
+    def constant(self, array: Array) -> Expr:
+        return Tensor._adopt(array)
+
+    def dropout_site(self) -> tuple[int, Expr]:
+        return 0, Tensor._adopt(np.array([random_stream(0, next(self._dropouts)), 0], INT64))
+
+    def assign(self, state: Expr, value: Expr) -> None:
+        self._tensor(state).set_value(self._tensor(value).known)
+
+    def _tensor(self, operand: Expr) -> Tensor:
+        if not isinstance(operand, Tensor):
+            raise ProgramError("a traced value was used after its function had returned")
+        return operand
+
+
+def _pull(
+    op: Op,
+    gradients: Sequence[Array | None],
+    results: Sequence[Array],
+    operands: Sequence[Array],
+    wanted: Sequence[bool],
+) -> list[Array | None]:
+    if ACTIVE_TRACE.get() is not None:
+        raise ProgramError("backward cannot be called inside a traced function")
+    terms = pull_back(
+        op,
+        [None if gradient is None else Tensor._adopt(gradient) for gradient in gradients],
+        [Tensor._adopt(array) for array in results],
+        [Tensor._adopt(array) for array in operands],
+        wanted,
+    )
+    return [None if term is None else term.known for term in terms]
+
+
+EAGER = _Eager()

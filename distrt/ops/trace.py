@@ -1,0 +1,187 @@
+"""Traced values: ops applied to them are recorded as operations of a program."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from contextvars import Token
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from distrt.errors import ProgramError
+from distrt.ir.arrays import HOST
+from distrt.ir.builder import Builder, needed_for
+from distrt.ir.op import Op
+from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
+from distrt.ir.types import Array, TensorType
+from distrt.ir.verify import verify
+from distrt.ops.expr import ACTIVE_TRACE, Evaluator, Expr
+from distrt.ops.tensor import Tensor
+from distrt.opset.elementwise import Identity
+from distrt.opset.shape import Constant
+
+_FOLD_LIMIT = 1 << 22  # elements; a larger result is cheaper to compute than to ship
+
+
+class Symbol(Expr):
+    """A value of the program that `trace` is building."""
+
+    def __init__(self, trace: Trace, value: Value, known: Array | None = None) -> None:
+        self.trace, self.value, self._known = trace, value, known
+
+    @property
+    def type(self) -> TensorType:
+        return self.value.type
+
+    @property
+    def known(self) -> Array | None:
+        return self._known
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
+        if self._known is None:
+            raise ProgramError(
+                "a traced value has no elements yet, so Python and NumPy cannot use it. "
+                "Use the functions in distrt.ops, such as ops.where in place of `if`."
+            )
+        return np.array(self._known, dtype)
+
+    def item(self) -> Any:
+        return self.__array__().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __repr__(self) -> str:
+        return f"<traced {self.value.name}: {self.type}>"
+
+
+class Trace:
+    """While this is entered, every op is recorded here. Ops on constants alone are folded.
+
+    Operations get `origin` if it is set. Otherwise they get the calling line, and the layer path
+    of the parameter that was read last.
+    """
+
+    def __init__(self, prefix: str = "%", *, training: bool = True, first_site: int = 0) -> None:
+        self.training = training
+        self.origin: Origin | None = None
+        self.builder = Builder(prefix)
+        self._inputs: list[Value] = []
+        self._parameters: dict[str, Symbol] = {}
+        self._updates: dict[Value, Symbol] = {}
+        self._captured: dict[Tensor, Symbol] = {}
+        self._sites = itertools.count(first_site)
+        self._path = ""
+        self._tokens: list[Token[Evaluator | None]] = []
+
+    def __enter__(self) -> Self:
+        self._tokens.append(ACTIVE_TRACE.set(self))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        ACTIVE_TRACE.reset(self._tokens.pop())
+
+    def input(self, name: str, kind: TensorType) -> Symbol:
+        self._inputs.append(Value(name, kind))
+        return Symbol(self, self._inputs[-1])
+
+    def parameter(self, name: str, kind: TensorType, handle: Tensor | None = None) -> Symbol:
+        """Declare a parameter. If the function uses `handle` from a closure, that is it too."""
+        symbol = self._parameters[name] = Symbol(self, Value(name, kind))
+        if handle is not None:
+            self._captured[handle] = symbol
+        return symbol
+
+    def constant(self, array: Array) -> Symbol:
+        (value,) = self.builder.emit(Constant(array), (), self.origin or Origin())
+        return Symbol(self, value, array)
+
+    def apply(self, op: Op, operands: Sequence[Expr]) -> tuple[Expr, ...]:
+        symbols = [self.symbol(operand) for operand in operands]
+        if all(symbol.known is not None for symbol in symbols):
+            types = op.result_types([symbol.type for symbol in symbols])
+            if all(kind.size <= _FOLD_LIMIT for kind in types):
+                with np.errstate(all="ignore"):
+                    arrays = op.evaluate(HOST, [symbol.known for symbol in symbols])
+                return tuple(map(self.constant, arrays))
+        values = [symbol.value for symbol in symbols]
+        results = self.builder.emit(op, values, self.origin or self._caller(values))
+        return tuple(Symbol(self, value) for value in results)
+
+    def dropout_site(self) -> tuple[int, Expr]:
+        return next(self._sites), Symbol(self, CONTEXT)
+
+    def assign(self, state: Expr, value: Expr) -> None:
+        target = self._own(state).value
+        if target.name not in self._parameters:
+            raise ProgramError("running statistics must be among the layer's parameters")
+        self._updates[target] = self.symbol(value)
+
+    def symbol(self, x: Expr) -> Symbol:
+        """`x` as a value of this trace. State that has been assigned gives its newest value."""
+        symbol = self._own(x)
+        return self._updates.get(symbol.value, symbol)
+
+    def finish(self, outputs: Mapping[str, Expr]) -> Program:
+        """The program that computes `outputs`, under their names, and nothing else."""
+        results = [self.symbol(output).value for output in outputs.values()]
+        updates = [(state, symbol.value) for state, symbol in self._updates.items()]
+        operations = list(needed_for(self.builder.operations, [*results, *(v for _, v in updates)]))
+        made = {v for o in operations if not isinstance(o.op, Constant) for v in o.results}
+        named = tuple(Value(name, v.type) for name, v in zip(outputs, results, strict=True))
+        renames: dict[Value, Value] = {}
+        for result, output in zip(results, named, strict=True):
+            if result in made and result not in renames:
+                renames[result] = output
+            else:  # an input, a parameter, a constant or a repeat keeps the name that it has
+                operations.append(Operation(Identity(), (result,), (output,), Origin("output")))
+
+        def renamed(values: tuple[Value, ...]) -> tuple[Value, ...]:
+            return tuple(renames.get(value, value) for value in values)
+
+        operations = [
+            Operation(o.op, renamed(o.operands), renamed(o.results), replace(o.origin, index=index))
+            for index, o in enumerate(operations)
+        ]
+        used = {v for o in operations for v in o.operands} | set(self._updates)
+        parameters = tuple(s.value for s in self._parameters.values() if s.value in used)
+        state = tuple((target, renames.get(value, value)) for target, value in updates)
+        return verify(Program(tuple(self._inputs), parameters, tuple(operations), named, state))
+
+    def _own(self, x: Expr) -> Symbol:
+        if isinstance(x, Symbol) and x.trace is self:
+            return x
+        if isinstance(x, Tensor):
+            if x not in self._captured:
+                if not x.stop_gradient:
+                    raise ProgramError(
+                        f"the traced function uses a tensor ({x.name or x.type}) that needs a "
+                        "gradient but is neither an input nor one of the layer's parameters"
+                    )
+                self._captured[x] = self.constant(x.known)
+            return self._captured[x]
+        if x.known is None:
+            raise ProgramError("a traced value was used outside the call that made it")
+        return self.constant(x.known)
+
+    def _caller(self, operands: Sequence[Value]) -> Origin:
+        for value in operands:
+            if value.name in self._parameters:
+                self._path = value.name.rpartition(".")[0] or value.name
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_globals.get("__name__", "").startswith("distrt."):
+            frame = frame.f_back
+        line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+        return Origin(line, self._path)

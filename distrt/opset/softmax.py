@@ -1,0 +1,208 @@
+"""Softmax, and the loss and the attention that are built on it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from distrt.errors import IndexRangeError, ShapeError
+from distrt.ir.arrays import ArrayModule
+from distrt.ir.layout import Axes, broadcast_labels
+from distrt.ir.op import Op
+from distrt.ir.types import INT64, Array, TensorType, broadcast_shapes, common_dtype
+from distrt.opset.elementwise import Exp
+
+if TYPE_CHECKING:
+    from distrt.ops.expr import Expr
+
+
+def _shifted(xp: ArrayModule, x: Array, axis: int) -> Array:
+    # Shifting by the maximum keeps exp finite and cancels in the ratio.
+    return x - x.max(axis, keepdims=True) if x.shape[axis] else x
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    """Turn scores along `axis` into probabilities."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.require_float()
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        y = xp.exp(_shifted(xp, x, self.axis))
+        return y / y.sum(self.axis, keepdims=True)
+
+    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+        return (SoftmaxGrad(self.axis)(dy, y),)
+
+    def split(self, x: TensorType) -> Axes:
+        return Axes.broadcast([x.shape], x.shape, whole=[self.axis])
+
+
+@dataclass(frozen=True)
+class SoftmaxGrad(Op):
+    axis: int
+
+    def infer(self, dy: TensorType, y: TensorType) -> TensorType:
+        return y
+
+    def compute(self, xp: ArrayModule, dy: Array, y: Array) -> Array:
+        return y * (dy - (dy * y).sum(self.axis, keepdims=True))
+
+
+@dataclass(frozen=True)
+class LogSoftmax(Softmax):
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        x = _shifted(xp, x, self.axis)
+        return x - xp.log(xp.exp(x).sum(self.axis, keepdims=True))
+
+    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+        return (dy - Exp()(y) * dy.sum(self.axis, keepdims=True),)
+
+
+def bad_label(classes: int, ignore_index: int) -> IndexRangeError:
+    return IndexRangeError(f"expected labels from 0 to {classes - 1}, or {ignore_index} to ignore")
+
+
+@dataclass(frozen=True)
+class CrossEntropy(Op):
+    """`(logits, labels)` gives each row's loss, which is zero where the label is ignored."""
+
+    ignore_index: int
+
+    def infer(self, logits: TensorType, labels: TensorType) -> TensorType:
+        if logits.ndim == 0 or logits.shape[-1] == 0 or labels.shape != logits.shape[:-1]:
+            raise ShapeError(
+                f"expected logits with classes last and a label per row, got {logits} and {labels}"
+            )
+        return labels.require_integer().with_dtype(logits.require_float().dtype)
+
+    def compute(self, xp: ArrayModule, logits: Array, labels: Array) -> Array:
+        classes, labels = logits.shape[-1], labels.astype(INT64)
+        counted = labels != self.ignore_index
+        in_range = (labels >= 0) & (labels < classes)
+        xp.require(in_range | ~counted, bad_label(classes, self.ignore_index))
+        chosen = xp.where(in_range, labels, 0)[..., None]
+        losses = -xp.take_along_axis(LogSoftmax(-1).compute(xp, logits), chosen, -1)[..., 0]
+        return xp.where(counted, losses, 0)
+
+    def vjp(self, dy: Expr, y: Expr, logits: Expr, labels: Expr) -> tuple[Expr, None]:
+        return CrossEntropyGrad(self.ignore_index)(dy, logits, labels), None
+
+    def split(self, logits: TensorType, labels: TensorType) -> Axes:
+        rows = range(labels.ndim)
+        return Axes([[*rows, None], rows], [rows])
+
+    def flops(self, logits: TensorType, labels: TensorType) -> int:
+        return 20 * logits.size
+
+
+@dataclass(frozen=True)
+class CrossEntropyGrad(Op):
+    ignore_index: int
+
+    def infer(self, dy: TensorType, logits: TensorType, labels: TensorType) -> TensorType:
+        return logits
+
+    def compute(self, xp: ArrayModule, dy: Array, logits: Array, labels: Array) -> Array:
+        labels = labels.astype(INT64)[..., None]
+        target = (xp.arange(logits.shape[-1]) == labels).astype(logits.dtype)
+        gradient = (Softmax(-1).compute(xp, logits) - target) * dy[..., None]
+        return xp.where(labels != self.ignore_index, gradient, 0)
+
+
+@dataclass(frozen=True)
+class Attention(Op):
+    """`(q, k, v[, mask])` on `[batch, heads, length, dim]`. The mask is added to the scores.
+
+    With `causal`, query i sees keys 0 to i. A query that sees no key at all gives zeros.
+    """
+
+    scale: float
+    causal: bool
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
+        common_dtype(q.require_float(), k, v, *mask)
+        batch, heads, queries, dim = q.require_rank(4).shape
+        keys = k.require_rank(4).shape[2]
+        k.require_shape((batch, heads, keys, dim))
+        v.require_rank(4).require_shape((batch, heads, keys, v.shape[3]))
+        scores = (batch, heads, queries, keys)
+        if mask and broadcast_shapes(mask[0].shape, scores) != scores:
+            raise ShapeError(f"expected a mask that broadcasts to {list(scores)}, got {mask[0]}")
+        return q.with_axis(3, v.shape[3])
+
+    def weights(self, xp: ArrayModule, q: Array, k: Array, *mask: Array) -> Array:
+        scores = xp.matmul(q, k.swapaxes(-1, -2)) * self.scale
+        if mask:
+            scores = scores + mask[0]
+        if self.causal:
+            seen = xp.arange(k.shape[2]) <= xp.arange(q.shape[2])[:, None]
+            scores = xp.where(seen, scores, -math.inf)
+        blind = (scores == -math.inf).all(-1, keepdims=True)
+        return xp.where(blind, 0, Softmax(-1).compute(xp, scores))
+
+    def compute(self, xp: ArrayModule, q: Array, k: Array, v: Array, *mask: Array) -> Array:
+        return xp.matmul(self.weights(xp, q, k, *mask), v)
+
+    def vjp(self, dy: Expr, y: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
+        gradients = list(dy.apply(AttentionGrad(self), dy, q, k, v, *mask))
+        return [*gradients, *(AttentionScoresGrad(self)(dy, q, k, v, term) for term in mask)]
+
+    def split(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> Axes:
+        queries, keys = [0, 1, None if self.causal else 2, None], [0, 1, None, None]
+        scores, whole = (*q.shape[:3], k.shape[2]), [2, 3] if self.causal else [3]
+        masks = [broadcast_labels(term.shape, scores, whole) for term in mask]
+        return Axes([queries, keys, keys, *masks], [queries])
+
+    def flops(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> int:
+        return 2 * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3] + 10)
+
+
+@dataclass(frozen=True)
+class AttentionGrad(Op):
+    """`(dy, q, k, v[, mask])` gives the gradients of q, k and v, working the weights out again."""
+
+    attention: Attention
+
+    def infer(self, dy: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[:3]
+
+    def compute(
+        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, *mask: Array
+    ) -> tuple[Array, Array, Array]:
+        weights = self.attention.weights(xp, q, k, *mask)
+        scores = _scores_grad(xp, dy, weights, v) * self.attention.scale
+        return (
+            xp.matmul(scores, k),
+            xp.matmul(scores.swapaxes(-1, -2), q),
+            xp.matmul(weights.swapaxes(-1, -2), dy),
+        )
+
+    def flops(self, dy: TensorType, *operands: TensorType) -> int:
+        return 5 * self.attention.flops(*operands) // 2
+
+
+@dataclass(frozen=True)
+class AttentionScoresGrad(Op):
+    """`(dy, q, k, v, mask)` gives the gradient of the scores, for a mask that is learned."""
+
+    attention: Attention
+
+    def infer(self, dy: TensorType, q: TensorType, k: TensorType, *_: TensorType) -> TensorType:
+        return q.with_axis(3, k.shape[2])
+
+    def compute(
+        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, mask: Array
+    ) -> Array:
+        return _scores_grad(xp, dy, self.attention.weights(xp, q, k, mask), v)
+
+    def flops(self, dy: TensorType, *operands: TensorType) -> int:
+        return self.attention.flops(*operands)
+
+
+def _scores_grad(xp: ArrayModule, dy: Array, weights: Array, v: Array) -> Array:
+    return SoftmaxGrad(-1).compute(xp, xp.matmul(dy, v.swapaxes(-1, -2)), weights)

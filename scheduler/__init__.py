@@ -1,0 +1,1 @@
+"""Decides, before a step runs, which worker does what and in which order."""

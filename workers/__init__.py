@@ -1,0 +1,1 @@
+"""Holds the variables and follows instruction lists."""

@@ -1,0 +1,1 @@
+"""Links that carry arrays from worker to worker."""
