@@ -1,10 +1,14 @@
-"""One step of reverse-mode differentiation, for the eager tape and for programs alike."""
+"""Reverse-mode differentiation, for the eager tape and for programs alike."""
 
-from collections.abc import Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 
 from distrt.errors import GradientError
 from distrt.ir.op import Op
+from distrt.ir.program import Operation, Value
 from distrt.ops.expr import Expr
+from distrt.opset.elementwise import Stepwise, StopGradient
 
 
 def missing_rule(where: str) -> GradientError:
@@ -33,3 +37,50 @@ def pull_back(
         dx.sum_to(x.shape) if want and dx is not None else None
         for dx, x, want in zip(op.vjp(dy, y, *operands), operands, wanted, strict=True)
     ]
+
+
+def influenced_by(operations: Iterable[Operation], sources: Iterable[Value]) -> set[Value]:
+    """The values from which a gradient could flow back to one of `sources`."""
+    active = {value for value in sources if value.type.is_float}
+    for operation in operations:
+        blocks = isinstance(operation.op, StopGradient | Stepwise)
+        if not blocks and not active.isdisjoint(operation.operands):
+            active.update(value for value in operation.results if value.type.is_float)
+    return active
+
+
+def total(terms: Sequence[Expr]) -> Expr:
+    """The sum of a gradient's terms, always in the same order."""
+    return functools.reduce(operator.add, terms)
+
+
+def pull_back_program(
+    operations: Sequence[Operation],
+    seeds: Mapping[Value, Sequence[Expr]],
+    active: Set[Value],
+    forward: Callable[[Value], Expr],
+    enter: Callable[[Operation], None] = lambda operation: None,
+) -> dict[Value, list[Expr]]:
+    """Walk `operations` backwards from `seeds`, and give the gradient terms of what they read.
+
+    Only `active` values get gradients. `forward` gives a value of the forward pass, and `enter`
+    is told of each operation before its rule runs.
+    """
+    terms = {value: list(seed) for value, seed in seeds.items() if seed and value in active}
+    for operation in reversed(operations):
+        if not any(value in terms for value in operation.results):
+            continue
+        if operation.op.vjp is None:
+            raise missing_rule(operation.describe())
+        enter(operation)
+        gradients = pull_back(
+            operation.op,
+            [total(terms.pop(value)) if value in terms else None for value in operation.results],
+            [forward(value) for value in operation.results],
+            [forward(value) for value in operation.operands],
+            [value in active for value in operation.operands],
+        )
+        for value, gradient in zip(operation.operands, gradients, strict=True):
+            if gradient is not None:
+                terms.setdefault(value, []).append(gradient)
+    return terms
