@@ -24,6 +24,7 @@ from distrt.ops.arithmetic import (
     sum,
     where,
 )
+from distrt.ops.control import cond, while_loop
 from distrt.ops.convolution import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -63,6 +64,7 @@ from distrt.ops.layers import (
     softmax,
     tanh,
 )
+from distrt.ops.recurrent import recurrence
 from distrt.ops.shapes import (
     broadcast_to,
     concat,
@@ -92,6 +94,7 @@ __all__ = [
     "broadcast_to",
     "clip",
     "concat",
+    "cond",
     "conv1d",
     "conv1d_transpose",
     "conv2d",
@@ -122,6 +125,7 @@ __all__ = [
     "min",
     "minimum",
     "mse_loss",
+    "recurrence",
     "relu",
     "reshape",
     "rms_norm",
@@ -141,4 +145,5 @@ __all__ = [
     "tanh",
     "transpose",
     "where",
+    "while_loop",
 ]
