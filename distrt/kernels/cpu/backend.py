@@ -7,8 +7,10 @@ import numpy as np
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.strides import View
-from distrt.ir.types import Array, DType
+from distrt.ir.types import FLOAT32, Array, DType
 from distrt.kernels.backend import ALIGNMENT, Kernel
+from distrt.kernels.cpu import updates
+from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
 from distrt.opset.updates import UpdateRule
 
 
@@ -17,8 +19,8 @@ class CpuBackend:
 
     def __init__(self) -> None:
         self.xp = HOST
-        self.kernels: Mapping[type[Op], Kernel] = {}
-        self.accumulating: frozenset[type[Op]] = frozenset()
+        self.kernels: Mapping[type[Op], Kernel] = KernelTable()
+        self.accumulating: frozenset[type[Op]] = ACCUMULATING
 
     def allocate(self, nbytes: int) -> Array:
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
@@ -47,9 +49,14 @@ class CpuBackend:
         grad: Array,
         moments: Sequence[Array],
     ) -> None:
-        rule.apply(self.xp, lr, step, weight, grad * scale, *moments)
+        if weight.dtype == grad.dtype == FLOAT32:
+            updates.update(rule, lr, step, scale, weight, grad, moments)
+        else:
+            rule.apply(self.xp, lr, step, weight, grad * scale, *moments)
 
     def squared_norm(self, flat: Array) -> float:
+        if flat.dtype == FLOAT32:
+            return updates.squared_norm(flat)
         return float(np.square(flat, dtype=np.float64).sum())
 
     def finish(self) -> None:

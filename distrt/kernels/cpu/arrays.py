@@ -1,0 +1,51 @@
+"""Bind-time views that bring operands into the few forms that the loops take."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from distrt.ir.types import FLOAT32, Array, Shape
+from distrt.kernels.backend import Site
+
+
+def suits_loops(site: Site) -> bool:
+    """Whether the first operand is float32 and has elements."""
+    return bool(site.operands[0].dtype == FLOAT32 and site.operands[0].size)
+
+
+def flat(site: Site, array: Array) -> Array:
+    return site.dense(array).reshape(-1)
+
+
+def rows(site: Site, array: Array) -> Array:
+    """`array` as a dense matrix that keeps the last axis."""
+    return site.dense(array).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+
+
+def expanded(array: Array, shape: Shape) -> Array:
+    """`array` broadcast to `shape`, without the read-only flag that loops would refuse."""
+    if array.shape == shape:
+        return array
+    return as_strided(array, shape, np.broadcast_to(array, shape).strides)
+
+
+def grouped(shape: Shape, axes: Collection[int]) -> Shape | None:
+    """`shape` merged into four axes of which the second and fourth hold `axes`, if it can be."""
+    sizes, place = [1, 1, 1, 1], 3
+    for axis in reversed(range(len(shape))):
+        if shape[axis] == 1:
+            continue
+        if (axis in axes) != (place % 2 == 1):
+            place -= 1
+        if place < 0:
+            return None
+        sizes[place] *= shape[axis]
+    return tuple(sizes)
+
+
+def clear(site: Site, array: Array) -> None:
+    """Zero a result, unless the operation adds to it."""
+    if not site.accumulate:
+        site.call(array.fill, 0)

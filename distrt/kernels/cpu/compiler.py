@@ -1,0 +1,73 @@
+"""Loops that numba compiles on first use, for the one signature that their annotations give."""
+
+import hashlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias, get_type_hints
+
+import numba
+import numpy as np
+from numba import extending, types
+
+from distrt.ir.types import Array
+
+Real: TypeAlias = Any  # a float32 inside a loop
+f32: Any = np.float32  # a bare literal would widen a whole expression to float64
+
+Dense1: TypeAlias = Annotated[Array, types.float32[::1]]
+Dense2: TypeAlias = Annotated[Array, types.float32[:, ::1]]
+Dense3: TypeAlias = Annotated[Array, types.float32[:, :, ::1]]
+Dense4: TypeAlias = Annotated[Array, types.float32[:, :, :, ::1]]
+Strided4: TypeAlias = Annotated[Array, types.float32[:, :, :, :]]
+Integers: TypeAlias = Annotated[Array, types.int64[::1]]
+
+_SCALARS = {bool: types.boolean, int: types.int64, float: types.float32}
+_OPTIONS = {
+    "error_model": "numpy",
+    "fastmath": {"contract"},  # other flags would lose NaN, infinities or range reductions
+    "no_cfunc_wrapper": True,
+    "_nrt": False,  # loops allocate nothing, so views need no reference counts
+}
+
+
+def loop(function: Callable[..., Any], variant: str = "") -> Callable[[], Callable[..., Any]]:
+    """A getter for the compiled `function`. Closures over different values need a `variant` each.
+
+    The result releases the GIL and checks no bounds. A `float` argument arrives as a float32.
+    """
+
+    @cache
+    def compiled() -> Callable[..., Any]:
+        hints = get_type_hints(function, include_extras=True)
+        hints.pop("return")
+        signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
+        # The name picks the cache file. Numba alone would miss a change to an inlined function
+        # of another module, and processes that add variants to one file can mix them up.
+        function.__qualname__ = f"{function.__name__}_{variant}_{_source_digest()}"
+        result: Callable[..., Any]
+        result = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)(function)
+        return result
+
+    return compiled
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for loops to call, which becomes part of them."""
+    result: Callable[..., Any]
+    result = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function)
+    return result
+
+
+def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function for loops to call that is written in LLVM's instructions."""
+    result: Callable[..., Any] = extending.intrinsic(function)
+    return result
+
+
+@cache
+def _source_digest() -> str:
+    """A fingerprint of the modules whose functions other modules' loops inline."""
+    folder = Path(__file__).parent
+    sources = (folder / f"{name}.py" for name in ("blas", "compiler", "scalars"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]

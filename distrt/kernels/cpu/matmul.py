@@ -1,0 +1,61 @@
+"""Matrix products, which read their operands in place wherever BLAS can."""
+
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from numba import types
+
+from distrt.ir.types import FLOAT32, FLOAT64, Array
+from distrt.kernels.backend import Site
+from distrt.kernels.cpu.arrays import clear, expanded, rows
+from distrt.kernels.cpu.blas import INDEX_LIMIT, blas_operand, gemm_address, multiply
+from distrt.kernels.cpu.compiler import Strided4, loop
+from distrt.opset.linalg import MatMul
+
+_Doubles: TypeAlias = Annotated[Array, types.float64[:, :, :, :]]
+
+
+@loop
+def _single_products(gemm: int, a: Strided4, b: Strided4, beta: float, c: Strided4) -> None:
+    for i in range(c.shape[0]):
+        for j in range(c.shape[1]):
+            multiply(gemm, 1, a[i, j], b[i, j], beta, c[i, j])
+
+
+@loop
+def _double_products(gemm: int, a: _Doubles, b: _Doubles, beta: float, c: _Doubles) -> None:
+    for i in range(c.shape[0]):
+        for j in range(c.shape[1]):
+            multiply(gemm, 1, a[i, j], b[i, j], beta, c[i, j])
+
+
+def matmul(op: MatMul, site: Site) -> bool:
+    (a, b), (c,) = site.operands, site.results
+    if c.dtype not in (FLOAT32, FLOAT64) or max(a.size, b.size, c.size) >= INDEX_LIMIT:
+        return False
+    if not a.size or not b.size:
+        clear(site, c)
+        return True
+    a = a.swapaxes(-1, -2) if op.transpose_a else a
+    b = b.swapaxes(-1, -2) if op.transpose_b else b
+    if c.ndim > 2 and b.size == b.shape[-2] * b.shape[-1]:
+        # One tall product packs the shared matrix once, not once for each of the others.
+        a, b, c = _stacked(site, a), b.reshape(b.shape[-2:]), rows(site, c)
+    _bind_products(site, blas_operand(site, a), blas_operand(site, b), c)
+    return True
+
+
+def _stacked(site: Site, a: Array) -> Array:
+    try:
+        return a.reshape(-1, a.shape[-1], copy=False)
+    except ValueError:
+        return rows(site, a)
+
+
+def _bind_products(site: Site, a: Array, b: Array, c: Array) -> None:
+    products = _single_products() if c.dtype == FLOAT32 else _double_products()
+    a, b = (expanded(x, c.shape[:-2] + x.shape[-2:]) for x in (a, b))
+    gemm, beta, padding = gemm_address(c.dtype), float(site.accumulate), (None,) * (4 - c.ndim)
+    for outer in np.ndindex(c.shape[:-4]):
+        index = (*outer, *padding, ...)
+        site.call(products, gemm, a[index], b[index], beta, c[index])

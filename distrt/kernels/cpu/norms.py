@@ -1,0 +1,166 @@
+"""Normalisations. The variance takes a pass of its own, so a large mean costs no accuracy."""
+
+import math
+
+import numpy as np
+
+from distrt.ir.types import Array
+from distrt.kernels.backend import Site
+from distrt.kernels.cpu.arrays import clear, flat, grouped, rows, suits_loops
+from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense4, Real, f32, inline, loop
+from distrt.kernels.cpu.scalars import plus
+from distrt.opset.norms import (
+    LayerNorm,
+    LayerNormGrad,
+    LayerNormWeightGrad,
+    Standardize,
+    StandardizeGrad,
+)
+
+
+@inline
+def _total(x: Array) -> Real:
+    total = f32(0)
+    for j in range(x.size):
+        total = plus(total, x[j])
+    return total
+
+
+@inline
+def _squares(x: Array, mean: Real) -> Real:
+    total = f32(0)
+    for j in range(x.size):
+        total = plus(total, (x[j] - mean) * (x[j] - mean))
+    return total
+
+
+@inline
+def _row_statistics(x: Array, eps: Real, center: bool) -> tuple[Real, Real]:
+    """The mean, and the factor that brings the variance to one."""
+    mean = _total(x) / f32(x.size) if center else f32(0)
+    return mean, f32(1) / math.sqrt(_squares(x, mean) / f32(x.size) + eps)
+
+
+@loop
+def _layer_norm(
+    x: Dense2, weight: Dense1, bias: Dense1, eps: float, center: bool, y: Dense2
+) -> None:
+    for i in range(x.shape[0]):
+        mean, factor = _row_statistics(x[i], eps, center)
+        for j in range(x.shape[1]):
+            y[i, j] = (x[i, j] - mean) * factor * weight[j] + bias[j]
+
+
+@loop
+def _layer_norm_grad(
+    dy: Dense2, x: Dense2, weight: Dense1, eps: float, center: bool, dx: Dense2
+) -> None:
+    width = x.shape[1]
+    for i in range(x.shape[0]):
+        mean, factor = _row_statistics(x[i], eps, center)
+        shift, tilt = f32(0), f32(0)
+        for j in range(width):
+            term = dy[i, j] * weight[j]
+            shift, tilt = plus(shift, term), plus(tilt, term * ((x[i, j] - mean) * factor))
+        shift, tilt = shift / f32(width) if center else f32(0), tilt / f32(width)
+        for j in range(width):
+            dx[i, j] = (dy[i, j] * weight[j] - (x[i, j] - mean) * factor * tilt - shift) * factor
+
+
+@loop
+def _add_weight_grad(dy: Dense2, x: Dense2, eps: float, center: bool, total: Dense1) -> None:
+    for i in range(x.shape[0]):
+        mean, factor = _row_statistics(x[i], eps, center)
+        for j in range(x.shape[1]):
+            total[j] += dy[i, j] * ((x[i, j] - mean) * factor)
+
+
+@inline
+def _group_statistics(x: Array, group: int, eps: Real) -> tuple[Real, Real]:
+    """`_row_statistics` of all the rows `x[:, group]` together."""
+    count, total, squares = x.shape[0] * x.shape[2], 0.0, 0.0
+    for i in range(x.shape[0]):
+        total += _total(x[i, group])
+    mean = f32(total / count)
+    for i in range(x.shape[0]):
+        squares += _squares(x[i, group], mean)
+    return mean, f32(1 / math.sqrt(squares / count + eps))
+
+
+@loop
+def _standardize(x: Dense4, eps: float, y: Dense4) -> None:
+    for outer in range(x.shape[0]):
+        for group in range(x.shape[2]):
+            mean, factor = _group_statistics(x[outer], group, eps)
+            for i in range(x.shape[1]):
+                source, target = x[outer, i, group], y[outer, i, group]
+                for j in range(source.size):
+                    target[j] = (source[j] - mean) * factor
+
+
+@loop
+def _standardize_grad(dy: Dense4, x: Dense4, eps: float, dx: Dense4) -> None:
+    count = x.shape[1] * x.shape[3]
+    for outer in range(x.shape[0]):
+        for group in range(x.shape[2]):
+            mean, factor = _group_statistics(x[outer], group, eps)
+            shifts, tilts = 0.0, 0.0
+            for i in range(x.shape[1]):
+                incoming, source, part = dy[outer, i, group], x[outer, i, group], f32(0)
+                for j in range(source.size):
+                    part = plus(part, incoming[j] * ((source[j] - mean) * factor))
+                shifts, tilts = shifts + _total(incoming), tilts + part
+            shift, tilt = f32(shifts / count), f32(tilts / count)
+            for i in range(x.shape[1]):
+                incoming, source = dy[outer, i, group], x[outer, i, group]
+                target = dx[outer, i, group]
+                for j in range(source.size):
+                    target[j] = (incoming[j] - (source[j] - mean) * factor * tilt - shift) * factor
+
+
+def layer_norm(op: LayerNorm, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (x, weight, bias), (y,) = site.operands, site.results
+    arrays = rows(site, x), flat(site, weight), flat(site, bias)
+    site.call(_layer_norm(), *arrays, op.eps, op.center, rows(site, y))
+    return True
+
+
+def layer_norm_grad(op: LayerNormGrad, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (dy, x, weight), (dx,) = site.operands, site.results
+    arrays = rows(site, dy), rows(site, x), flat(site, weight)
+    site.call(_layer_norm_grad(), *arrays, op.eps, op.center, rows(site, dx))
+    return True
+
+
+def layer_norm_weight_grad(op: LayerNormWeightGrad, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (dy, x), (total,) = site.operands, site.results
+    clear(site, total)
+    site.call(_add_weight_grad(), rows(site, dy), rows(site, x), op.eps, op.center, total)
+    return True
+
+
+def standardize(op: Standardize | StandardizeGrad, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    run = _standardize_grad() if isinstance(op, StandardizeGrad) else _standardize()
+    operands, (result,) = site.operands, site.results
+    axes = [axis % result.ndim for axis in op.axes]
+    shape, target = grouped(result.shape, axes), result
+    if shape is None or shape[3] == 1:
+        # The loops need long rows, so the normalised axes are moved to the end.
+        last = range(-len(axes), 0)
+        operands = [np.moveaxis(array, axes, last) for array in operands]
+        count = math.prod(result.shape[axis] for axis in axes)
+        shape, result = (1, 1, result.size // count, count), np.moveaxis(result, axes, last)
+        target = site.scratch(result.shape, result.dtype)
+    arrays = [site.dense(array).reshape(shape) for array in operands]
+    site.call(run, *arrays, op.eps, target.reshape(shape))
+    if target is not result:
+        site.call(np.copyto, result, target)
+    return True

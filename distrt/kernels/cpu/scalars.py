@@ -1,0 +1,75 @@
+"""Arithmetic for loops, in forms that LLVM can vectorise and that keep NaN and infinities."""
+
+from typing import Any
+
+import numpy as np
+from numba import types
+
+from distrt.ir.types import Array
+from distrt.kernels.cpu.compiler import Real, f32, inline, intrinsic
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
+_LEAST_EXPONENT = -87.0  # exp of anything less is near or in the denormals, which are slow
+
+
+@intrinsic
+def plus(typing: Any, total: Any, term: Any) -> Any:
+    """`total + term` in the type of `total`, for a sum whose terms may be added in any order."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        widened = context.cast(builder, arguments[1], term, total)
+        return builder.fadd(arguments[0], widened, flags=("reassoc", "nsz"))
+
+    return total(total, term), emit
+
+
+def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
+
+
+@intrinsic
+def _to_bits(typing: Any, x: Any) -> Any:
+    return types.int32(types.float32), _bitcast
+
+
+@intrinsic
+def _from_bits(typing: Any, bits: Any) -> Any:
+    return types.float32(types.int32), _bitcast
+
+
+@inline
+def exp_negative(x: Real) -> Real:
+    """`exp(x)` for `x <= 0`, by the range reduction and polynomial of Cephes' `expf`."""
+    vanishes = x < f32(_LEAST_EXPONENT)
+    x = f32(0) if vanishes else x
+    rounded = x * f32(1.44269504088896341) + f32(_ROUNDER)
+    n = rounded - f32(_ROUNDER)
+    r = x - n * f32(0.693359375) + n * f32(2.12194440e-4)
+    p = (f32(1.9875691500e-4) * r + f32(1.3981999507e-3)) * r + f32(8.3334519073e-3)
+    p = ((p * r + f32(4.1665795894e-2)) * r + f32(1.6666665459e-1)) * r + f32(0.5)
+    power = _from_bits((_to_bits(rounded) + 127) << 23)
+    return f32(0) if vanishes else ((p * r + f32(1)) * r + f32(1)) * power
+
+
+@inline
+def _ordered(bits: Any) -> Any:
+    """Map a float32's bits to an integer that sorts as the float does, or back."""
+    return np.int32(bits ^ ((bits >> 31) & 0x7FFFFFFF))
+
+
+@inline
+def largest(row: Array) -> Real:
+    """The maximum, which may or may not be a NaN that `row` holds."""
+    # A maximum of floats vectorises only if NaN is ruled out; one of integers always does.
+    best = np.int32(-(2**31))
+    for j in range(row.size):
+        best = max(best, _ordered(_to_bits(row[j])))
+    return _from_bits(_ordered(best))
+
+
+@inline
+def dot(a: Array, b: Array) -> Real:
+    total = f32(0)
+    for j in range(a.size):
+        total = plus(total, a[j] * b[j])
+    return total

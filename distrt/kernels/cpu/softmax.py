@@ -1,0 +1,135 @@
+"""Softmax and cross-entropy, a row at a time so that each row stays in the cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from distrt.ir.types import INT64, Array
+from distrt.kernels.backend import Site
+from distrt.kernels.cpu.arrays import flat, rows, suits_loops
+from distrt.kernels.cpu.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
+from distrt.kernels.cpu.scalars import dot, exp_negative, largest, plus
+from distrt.opset.softmax import (
+    CrossEntropy,
+    CrossEntropyGrad,
+    LogSoftmax,
+    Softmax,
+    SoftmaxGrad,
+    bad_label,
+)
+
+
+@inline
+def _exponentials(x: Array, y: Array) -> Real:
+    """Fill `y` with the softmax's numerators, and return its denominator."""
+    top, total = largest(x), f32(0)
+    for j in range(x.size):
+        y[j] = term = exp_negative(x[j] - top)
+        total = plus(total, term)
+    return total
+
+
+@inline
+def _log_denominator(x: Array, top: Real) -> Real:
+    total = f32(0)
+    for j in range(x.size):
+        total = plus(total, exp_negative(x[j] - top))
+    return math.log(total)
+
+
+@loop
+def _softmax(x: Dense2, y: Dense2) -> None:
+    for i in range(x.shape[0]):
+        factor = f32(1) / _exponentials(x[i], y[i])
+        for j in range(x.shape[1]):
+            y[i, j] *= factor
+
+
+@loop
+def _log_softmax(x: Dense2, y: Dense2) -> None:
+    for i in range(x.shape[0]):
+        top = largest(x[i])
+        offset = _log_denominator(x[i], top)
+        for j in range(x.shape[1]):
+            y[i, j] = x[i, j] - top - offset
+
+
+@loop
+def _softmax_grad(dy: Dense2, y: Dense2, dx: Dense2) -> None:
+    for i in range(y.shape[0]):
+        shared = dot(dy[i], y[i])
+        for j in range(y.shape[1]):
+            dx[i, j] = y[i, j] * (dy[i, j] - shared)
+
+
+@loop
+def _losses(logits: Dense2, labels: Integers, ignored: int, losses: Dense1) -> bool:
+    """Returns whether every label was in range."""
+    for i in range(labels.size):
+        if labels[i] == ignored:
+            losses[i] = 0
+        elif 0 <= labels[i] < logits.shape[1]:
+            top = largest(logits[i])
+            losses[i] = _log_denominator(logits[i], top) - (logits[i, labels[i]] - top)
+        else:
+            return False
+    return True
+
+
+@loop
+def _losses_grad(dy: Dense1, logits: Dense2, labels: Integers, ignored: int, dx: Dense2) -> None:
+    for i in range(labels.size):
+        row, label, weight = dx[i], labels[i], dy[i]
+        if label == ignored:
+            for j in range(row.size):
+                row[j] = 0
+            continue
+        factor = f32(1) / _exponentials(logits[i], row)
+        in_range = 0 <= label < row.size
+        chosen = row[label] if in_range else f32(0)
+        for j in range(row.size):
+            row[j] = row[j] * factor * weight
+        if in_range:
+            row[label] = (chosen * factor - f32(1)) * weight
+
+
+_ROW_LOOPS = {Softmax: _softmax, LogSoftmax: _log_softmax, SoftmaxGrad: _softmax_grad}
+
+
+def softmax(op: Softmax | SoftmaxGrad, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    operands = [rows(site, array.swapaxes(op.axis, -1)) for array in site.operands]
+    result = site.results[0].swapaxes(op.axis, -1)
+    target = result if result.flags.c_contiguous else site.scratch(result.shape, result.dtype)
+    site.call(_ROW_LOOPS[type(op)](), *operands, rows(site, target))
+    if target is not result:
+        site.call(np.copyto, result, target)
+    return True
+
+
+def cross_entropy(op: CrossEntropy, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (logits, labels), (losses,) = site.operands, site.results
+    labels = site.dense(labels, INT64).reshape(-1)
+    site.call(_checked, _losses(), rows(site, logits), labels, op.ignore_index, flat(site, losses))
+    return True
+
+
+def _checked(
+    run: Callable[..., Any], logits: Array, labels: Array, ignored: int, losses: Array
+) -> None:
+    if not run(logits, labels, ignored, losses):
+        raise bad_label(logits.shape[1], ignored)
+
+
+def cross_entropy_grad(op: CrossEntropyGrad, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (dy, logits, labels), (dx,) = site.operands, site.results
+    arrays = flat(site, dy), rows(site, logits), site.dense(labels, INT64).reshape(-1)
+    site.call(_losses_grad(), *arrays, op.ignore_index, rows(site, dx))
+    return True

@@ -1,0 +1,87 @@
+"""Which kernel runs which op."""
+
+from collections.abc import Iterator, Mapping
+
+from distrt.ir.op import Op
+from distrt.kernels.backend import Kernel
+from distrt.kernels.cpu import (
+    activations,
+    attention,
+    copies,
+    dropout,
+    lookups,
+    matmul,
+    norms,
+    softmax,
+    sums,
+)
+from distrt.opset.activations import ActivationGrad, Epilogue
+from distrt.opset.dropout import Dropout
+from distrt.opset.elementwise import Cast, Where
+from distrt.opset.index import Take, TakeGrad
+from distrt.opset.linalg import MatMul
+from distrt.opset.norms import (
+    BatchNorm,
+    LayerNorm,
+    LayerNormGrad,
+    LayerNormWeightGrad,
+    Standardize,
+    StandardizeGrad,
+)
+from distrt.opset.reduce import Sum
+from distrt.opset.shape import Concat, Reshape, Spread
+from distrt.opset.softmax import (
+    Attention,
+    AttentionGrad,
+    CrossEntropy,
+    CrossEntropyGrad,
+    LogSoftmax,
+    Softmax,
+    SoftmaxGrad,
+)
+
+_ACCUMULATING: dict[type[Op], Kernel] = {
+    LayerNormWeightGrad: norms.layer_norm_weight_grad,
+    MatMul: matmul.matmul,
+    Spread: copies.spread,
+    Sum: sums.sum_axes,
+    TakeGrad: lookups.take_grad,
+}
+_KERNELS: dict[type[Op], Kernel] = {
+    **_ACCUMULATING,
+    **dict.fromkeys(activations.ACTIVATIONS, activations.activation),
+    ActivationGrad: activations.activation_grad,
+    Attention: attention.attention,
+    AttentionGrad: attention.attention_grad,
+    BatchNorm: norms.standardize,
+    Cast: copies.cast,
+    Concat: copies.concat,
+    CrossEntropy: softmax.cross_entropy,
+    CrossEntropyGrad: softmax.cross_entropy_grad,
+    Dropout: dropout.dropout,
+    Epilogue: activations.epilogue,
+    LayerNorm: norms.layer_norm,
+    LayerNormGrad: norms.layer_norm_grad,
+    LogSoftmax: softmax.softmax,
+    Reshape: copies.reshape,
+    Softmax: softmax.softmax,
+    SoftmaxGrad: softmax.softmax,
+    Standardize: norms.standardize,
+    StandardizeGrad: norms.standardize,
+    Take: lookups.take,
+    Where: copies.where,
+}
+ACCUMULATING = frozenset(_ACCUMULATING)
+
+
+class KernelTable(Mapping[type[Op], Kernel]):
+    """The kernels listed here, and one for any op that is a ufunc, wherever it is defined."""
+
+    def __getitem__(self, kind: type[Op]) -> Kernel:
+        return copies.ufunc if copies.is_ufunc(kind) else _KERNELS[kind]
+
+    def __iter__(self) -> Iterator[type[Op]]:
+        return iter(_KERNELS)
+
+    def __len__(self) -> int:
+        return len(_KERNELS)

@@ -1,0 +1,91 @@
+"""Optimizer updates and the gradient norm, each in one pass over flat float32 arrays."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrt.ir.types import Array
+from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
+from distrt.kernels.cpu.scalars import plus
+from distrt.opset.updates import SgdRule, UpdateRule
+
+_SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+
+
+@inline
+def _flushed(moment: Real) -> Real:
+    """A moment with no gradient would decay into the slow denormals, and stay there for good."""
+    return f32(0) if abs(moment) < f32(_SMALLEST_NORMAL) else moment
+
+
+@loop
+def _sgd(
+    weight: Dense1,
+    grad: Dense1,
+    velocity: Dense1,
+    scale: float,
+    decay: float,
+    momentum: float,
+    lr: float,
+) -> None:
+    for i in range(weight.size):
+        move = grad[i] * scale + (decay * weight[i] if decay else f32(0))
+        if velocity.size:
+            move = velocity[i] = _flushed(velocity[i] * momentum + move)
+        weight[i] -= lr * move
+
+
+@loop
+def _adam(
+    weight: Dense1,
+    grad: Dense1,
+    mean: Dense1,
+    square: Dense1,
+    scale: float,
+    decay: float,
+    shrink: float,
+    mean_rate: float,
+    square_rate: float,
+    correction: float,
+    eps: float,
+    lr: float,
+) -> None:
+    for i in range(weight.size):
+        old, first, second = weight[i], mean[i], square[i]
+        slope = grad[i] * scale + (decay * old if decay else f32(0))
+        first = _flushed(first + mean_rate * (slope - first))
+        second = _flushed(second + square_rate * (slope * slope - second))
+        mean[i], square[i] = first, second
+        weight[i] = old * shrink - lr * first / (f32(math.sqrt(second)) * correction + eps)
+
+
+@loop
+def _sum_of_squares(x: Dense1) -> float:
+    total = 0.0
+    for i in range(x.size):
+        total = plus(total, np.float64(x[i]) * np.float64(x[i]))
+    return total
+
+
+def update(
+    rule: UpdateRule,
+    lr: float,
+    step: int,
+    scale: float,
+    weight: Array,
+    grad: Array,
+    moments: Sequence[Array],
+) -> None:
+    if isinstance(rule, SgdRule):
+        velocity = moments[0] if moments else weight[:0]
+        _sgd()(weight, grad, velocity, scale, rule.weight_decay, rule.momentum, lr)
+        return
+    decay = (0.0, 1 - lr * rule.weight_decay) if rule.decoupled else (rule.weight_decay, 1.0)
+    rates = 1 - rule.beta1, 1 - rule.beta2
+    correction, lr = 1 / math.sqrt(1 - rule.beta2**step), lr / (1 - rule.beta1**step)
+    _adam()(weight, grad, *moments, scale, *decay, *rates, correction, rule.eps, lr)
+
+
+def squared_norm(flat: Array) -> float:
+    return float(_sum_of_squares()(flat))

@@ -1,0 +1,66 @@
+"""Every CPU kernel gives what the plain form of its op gives."""
+
+import numpy as np
+import pytest
+
+from distrt.kernels.cpu.backend import CpuBackend
+from support.kernel_cases import CASES, LAYOUTS, RULES, SPECIAL_VALUES, check, check_update
+
+BACKEND = CpuBackend()
+KINDS = sorted({type(case.op) for case in CASES}, key=lambda kind: kind.__name__)
+
+
+def cases_of(kind):
+    return [case for case in CASES if type(case.op) is kind]
+
+
+def assert_fast_and_equal(case, **settings):
+    try:
+        assert check(BACKEND, case, **settings) or case.is_empty, "the plain form ran"
+    except Exception as error:
+        error.add_note(f"{case} with {settings}")
+        raise
+
+
+def test_every_kernel_has_cases():
+    assert set(BACKEND.kernels) <= set(KINDS)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_match_the_plain_form_in_every_layout(kind):
+    for case in cases_of(kind):
+        for layout in LAYOUTS:
+            assert_fast_and_equal(case, layout=layout)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_spread_nan_and_infinities_as_the_plain_form_does(kind):
+    for case in cases_of(kind):
+        for position, array in enumerate(case.arrays()):
+            if case.special and array.size and array.dtype.kind == "f" and array.size < 3000:
+                for special in SPECIAL_VALUES:
+                    assert_fast_and_equal(case, special=special, poisoned=position)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind in BACKEND.accumulating])
+def test_accumulating_kernels_add_to_their_result(kind):
+    for case in cases_of(kind):
+        for layout in ("dense", "transposed"):
+            assert_fast_and_equal(case, layout=layout, accumulate=True)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_updates_match_their_rule(rule):
+    for size in (0, 1, 77):
+        check_update(BACKEND, rule, size)
+    for special in SPECIAL_VALUES:
+        check_update(BACKEND, rule, 77, special=special)
+    check_update(BACKEND, rule, 77, "float64")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_squared_norm_outgrows_float32(dtype):
+    assert BACKEND.squared_norm(np.full(77, 2.0**100, dtype)) == 77 * 2.0**200
+    assert BACKEND.squared_norm(np.empty(0, dtype)) == 0
+    assert BACKEND.squared_norm(np.array([1, -np.inf], dtype)) == np.inf
+    assert np.isnan(BACKEND.squared_norm(np.array([1, np.nan], dtype)))
