@@ -15,10 +15,10 @@ from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.evaluate import evaluate
 from distrt.ir.op import Op
-from distrt.ir.program import Program, Value
+from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import BOOL, Array, TensorType
 from distrt.ops.expr import Expr
-from distrt.ops.reverse import pull_back
+from distrt.ops.reverse import influenced_by, pull_back_program, total
 from distrt.ops.trace import Trace
 
 _T = TypeVar("_T")
@@ -121,8 +121,8 @@ class WhileGrad(Op):
         ]
         for state in reversed(list(self.loop.states(xp, predicate, inputs))[:-1]):
             gradients = _run(xp, self.backward, [*state, *carried])
-            for total, term in zip(fixed, gradients[len(carried) :], strict=True):
-                total += term
+            for gradient, term in zip(fixed, gradients[len(carried) :], strict=True):
+                gradient += term
             carried = gradients[: len(carried)]
         return (*carried, *fixed)
 
@@ -141,28 +141,23 @@ def _backward(program: Program) -> Program:
             trace.origin = operation.origin
             results = trace.apply(operation.op, [values[v] for v in operation.operands])
             values.update(zip(operation.results, results, strict=True))
-        gradients: dict[Value, Expr] = {
-            v: trace.input(f"{v.name}@seed", v.type) for v in program.outputs if v.type.is_float
+
+        def enter(operation: Operation) -> None:
+            trace.origin = operation.origin
+
+        seeds = {
+            value: [trace.input(f"{value.name}@seed", value.type)]
+            for value in _floats(program.outputs, program.outputs)
         }
-        for operation in reversed(program.operations):
-            wanted = [v.type.is_float and values[v].known is None for v in operation.operands]
-            if any(wanted) and not gradients.keys().isdisjoint(operation.results):
-                trace.origin = operation.origin
-                terms = pull_back(
-                    operation.op,
-                    [gradients.get(v) for v in operation.results],
-                    [values[v] for v in operation.results],
-                    [values[v] for v in operation.operands],
-                    wanted,
-                )
-                for value, term in zip(operation.operands, terms, strict=True):
-                    if term is not None:
-                        gradients[value] = gradients[value] + term if value in gradients else term
-        for value in program.inputs:
-            if value not in gradients:
-                gradients[value] = values[value].scalar(0).broadcast_to(value.type.shape)
-        floats = [value for value in program.inputs if value.type.is_float]
-        return trace.finish({f"{value.name}@GRAD": gradients[value] for value in floats})
+        active = influenced_by(program.operations, program.inputs)
+        terms = pull_back_program(program.operations, seeds, active, values.__getitem__, enter)
+        gradients = {
+            f"{value.name}@GRAD": total(terms[value])
+            if value in terms
+            else values[value].scalar(0).broadcast_to(value.type.shape)
+            for value in _floats(program.inputs, program.inputs)
+        }
+        return trace.finish(gradients)
 
 
 def _run(xp: ArrayModule, program: Program, inputs: Sequence[Array]) -> list[Array]:

@@ -65,7 +65,7 @@ def numeric_array(data: object, dtype: DTypeLike | None = None) -> Array:
         array = np.asarray(data, dtype)
     except ValueError as error:
         raise ShapeError(f"expected a rectangular array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if array.dtype.kind not in "biu" and not is_float(array.dtype):
         raise DTypeError(f"expected numbers, got {type(data).__name__} of {array.dtype}")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 

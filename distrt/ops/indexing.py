@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+import operator
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from distrt.errors import DTypeError, IndexRangeError, ShapeError
-from distrt.ir.types import BOOL, INT64, broadcast_shapes, normalize_axis
+from distrt.ir.types import BOOL, INT64, Shape, broadcast_shapes, normalize_axis
 from distrt.ops.expr import Expr, Operand, as_expr
 from distrt.opset.index import Take, TakeAlong
 from distrt.opset.shape import Slice
@@ -35,90 +38,168 @@ def slice_axis(x: Expr, axis: int, span: slice) -> Expr:
     return x if positions == range(x.shape[axis]) else Slice(axis, positions)(x)
 
 
-def get_item(x: Expr, key: Any) -> Expr:
-    given = [part for item in (key if isinstance(key, tuple) else (key,)) for part in _parts(item)]
-    # NumPy puts the index arrays' axes first unless they, and any integers, stand side by side.
-    picks = [place for place, item in enumerate(given) if isinstance(item, Expr | int)]
-    adjacent = not picks or picks[-1] - picks[0] == len(picks) - 1
-    shape: list[int] = []
-    arrays: dict[int, Expr] = {}
-    axis = 0
-    for item in _without_ellipsis(given, x):
-        if item is None:
-            shape.append(1)
-            continue
-        if isinstance(item, int):
-            size = x.shape[axis]
-            if not -size <= item < size:
-                raise IndexRangeError(f"expected an index from {-size} to {size - 1}, got {item}")
-            x = slice_axis(x, axis, slice(item % size, item % size + 1))
-        else:
-            if isinstance(item, slice):
-                x = slice_axis(x, axis, item)
-            else:
+@dataclass(frozen=True)
+class Selection:
+    """A NumPy key, as slices and then index arrays."""
+
+    spans: Sequence[slice]  # one for each axis of the indexed array
+    shape: Shape  # after slicing, without the integers' axes and with the new ones
+    arrays: Mapping[int, Expr]  # by axis of `shape`
+    adjacent: bool  # else NumPy puts the index arrays' axes first
+
+    @staticmethod
+    def parse(x: Expr, key: Any) -> Selection:
+        items = _expanded(key, x)
+        # An ellipsis parts the indices on its two sides even where it stands for no axis.
+        picks = [place for place, item in enumerate(items) if isinstance(item, Expr | int)]
+        spans: list[slice] = []
+        shape: list[int] = []
+        arrays: dict[int, Expr] = {}
+        for item in (item for item in items if item is not Ellipsis):
+            if item is None:
+                shape.append(1)
+                continue
+            size = x.shape[len(spans)]
+            if isinstance(item, int):
+                if not -size <= item < size:
+                    raise IndexRangeError(
+                        f"expected an index from {-size} to {size - 1}, got {item}"
+                    )
+                spans.append(slice(item % size, item % size + 1))
+                continue
+            if isinstance(item, Expr):
                 arrays[len(shape)] = item
-            shape.append(x.shape[axis])
-        axis += 1
-    x = x.reshape(shape)
-    if not arrays:
+            spans.append(item if isinstance(item, slice) else slice(None))
+            shape.append(len(range(size)[spans[-1]]))
+        adjacent = not picks or picks[-1] - picks[0] == len(picks) - 1
+        return Selection(spans, tuple(shape), arrays, adjacent)
+
+    def sliced(self, x: Expr) -> Expr:
+        for axis, span in enumerate(self.spans):
+            x = slice_axis(x, axis, span)
+        return x.reshape(self.shape)
+
+    @property
+    def index_shape(self) -> Shape:
+        return broadcast_shapes(*(index.shape for index in self.arrays.values()))
+
+    @property
+    def gathered(self) -> list[int]:
+        """The axes of `shape`, with all that have index arrays moved up behind the first."""
+        first = min(self.arrays)
+        later = [axis for axis in range(first, len(self.shape)) if axis not in self.arrays]
+        return [*range(first), *self.arrays, *later]
+
+    @property
+    def picked_shape(self) -> Shape:
+        """`shape` with the index arrays' own axes in the place of the first that they index."""
+        first, sizes = min(self.arrays), [self.shape[axis] for axis in self.gathered]
+        return (*sizes[:first], *self.index_shape, *sizes[first + len(self.arrays) :])
+
+    @property
+    def result_order(self) -> list[int]:
+        """The axes of `picked_shape` in NumPy's order."""
+        axes, first = list(range(len(self.picked_shape))), min(self.arrays)
+        end = first + len(self.index_shape)
+        return axes if self.adjacent else [*axes[first:end], *axes[:first], *axes[end:]]
+
+    def merged(self, sliced: Expr) -> tuple[Expr, Expr, int]:
+        """`sliced` with the indexed axes merged, positions to take along that axis, and the axis."""
+        x, first, shape = sliced.transpose(self.gathered), min(self.arrays), self.index_shape
+        indices = list(self.arrays.values())
+        # `x[arange(rows), columns]` leaves rows independent, which a flat index would hide.
+        by_row = first == 0 and len(indices) > 1 and _counts_rows(indices[0], shape, len(x))
+        start, end = first + by_row, first + len(indices)
+        flat = as_expr(0)
+        for size, index in zip(x.shape[start:end], indices[by_row:], strict=True):
+            flat = flat * size + take(np.arange(size), index)  # wraps, and checks the range
+        rest = x.shape[end:]
+        lines = (len(x),) if by_row else (1,) * first
+        flat = flat.broadcast_to(shape).reshape(*lines, math.prod(shape[by_row:]), *[1] * len(rest))
+        return x.reshape(*x.shape[:start], math.prod(x.shape[start:end]), *rest), flat, start
+
+
+def get_item(x: Expr, key: Any) -> Expr:
+    selection = Selection.parse(x, key)
+    x = selection.sliced(x)
+    if not selection.arrays:
         return x
-    picked, rank = _pick(x, arrays), max(index.ndim for index in arrays.values())
-    before = min(arrays)
-    if adjacent:
-        return picked
-    moved = [*range(before, before + rank), *range(before), *range(before + rank, picked.ndim)]
-    return picked.transpose(moved)
+    if len(selection.arrays) == 1:
+        ((axis, indices),) = selection.arrays.items()
+        picked = Take(axis)(x, indices)
+    else:
+        x, flat, axis = selection.merged(x)
+        by_row = axis != min(selection.arrays)
+        picked = (
+            take_along_axis(x, flat, axis) if by_row else Take(axis)(x, flat.reshape(flat.size))
+        )
+    return picked.reshape(selection.picked_shape).transpose(selection.result_order)
 
 
-def _parts(item: Any) -> list[Any]:
-    """One item of an index as None, an ellipsis, a slice, an integer or index arrays."""
-    if item is None or item is Ellipsis or isinstance(item, slice):
-        return [item]
+def key_items(key: Any) -> list[Any]:
+    """Each item of a key as None, an ellipsis, a slice, an integer, an index array or a mask."""
+    return [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
+
+
+def is_mask(item: Any) -> bool:
+    return isinstance(item, Expr) and item.dtype == BOOL
+
+
+def _item(item: Any) -> Any:
+    if item is None or item is Ellipsis:
+        return item
+    if isinstance(item, slice):
+        start, stop, step = (_bound(bound) for bound in (item.start, item.stop, item.step))
+        if step == 0:
+            raise IndexRangeError("expected a slice whose step is not zero")
+        return slice(start, stop, step)
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return [int(item)]
+        return int(item)
     index = as_expr(np.zeros(0, INT64) if isinstance(item, list) and not item else item)
-    if index.dtype == BOOL and index.ndim:
-        if index.known is None:
-            raise ShapeError(
-                "indexing by a traced mask would give a shape that depends on data. "
-                "Use ops.where, or multiply by the mask."
-            )
-        return [as_expr(positions) for positions in np.nonzero(index.known)]
-    if index.dtype.kind not in "iu":
+    if index.dtype.kind not in "iu" and not (index.dtype == BOOL and index.ndim):
         raise DTypeError(f"expected integers, slices or a mask as an index, got {index.type}")
-    return [index]
+    return index
 
 
-def _without_ellipsis(items: list[Any], x: Expr) -> list[Any]:
-    dots = [place for place, item in enumerate(items) if item is Ellipsis] or [len(items)]
-    spare = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
-    if spare < 0 or len(dots) > 1:
+def _bound(bound: Any) -> int | None:
+    if isinstance(bound, Expr):
+        if bound.known is None:
+            raise ShapeError("a traced slice bound would give a shape that depends on data")
+        bound = bound.known
+    try:
+        return None if bound is None else operator.index(bound)
+    except TypeError:
+        raise DTypeError(f"expected integers or None in a slice, got {bound!r}") from None
+
+
+def _expanded(key: Any, x: Expr) -> list[Any]:
+    """The items of a key, with one for each axis of `x`: masks become index arrays."""
+    items = key_items(key)
+    widths = [i.ndim if is_mask(i) else int(i is not None and i is not Ellipsis) for i in items]
+    dots = sum(item is Ellipsis for item in items)
+    spare = [slice(None)] * (x.ndim - sum(widths))
+    if sum(widths) > x.ndim or dots > 1:
         raise IndexRangeError(f"expected at most {x.ndim} indices and one ellipsis for {x.type}")
-    return [*items[: dots[0]], *[slice(None)] * spare, *items[dots[0] + 1 :]]
+    expanded: list[Any] = []
+    axis = 0
+    for item, width in zip(items, widths, strict=True):
+        if is_mask(item):
+            expanded += _positions(item, x.shape[axis : axis + width])
+        else:
+            expanded += [item, *spare] if item is Ellipsis else [item]
+        axis += len(spare) if item is Ellipsis else width
+    return expanded if dots else expanded + spare
 
 
-def _pick(x: Expr, arrays: dict[int, Expr]) -> Expr:
-    """Index several axes at once. The indices' own axes take the place of the first."""
-    first = min(arrays)
-    if len(arrays) == 1:
-        return Take(first)(x, arrays[first])
-    later = [axis for axis in range(first, x.ndim) if axis not in arrays]
-    x = x.transpose([*range(first), *arrays, *later])
-    indices = list(arrays.values())
-    shape = broadcast_shapes(*(index.shape for index in indices))
-    # `x[arange(rows), columns]` leaves rows independent, which a flat index would hide.
-    by_row = first == 0 and _counts_rows(indices[0], shape, len(x))
-    start, end = first + by_row, first + len(indices)
-    flat = as_expr(0)
-    for size, index in zip(x.shape[start:end], indices[by_row:], strict=True):
-        flat = flat * size + take(np.arange(size), index)  # wraps, and checks the range
-    rest = x.shape[end:]
-    x = x.reshape(*x.shape[:start], math.prod(x.shape[start:end]), *rest)
-    flat = flat.broadcast_to(shape)
-    if not by_row:
-        return Take(first)(x, flat)
-    columns = flat.reshape(len(x), math.prod(shape[1:]), *[1] * len(rest))
-    return take_along_axis(x, columns, 1).reshape(*shape, *rest)
+def _positions(mask: Expr, shape: Shape) -> list[Expr]:
+    if mask.shape != shape:
+        raise IndexRangeError(f"expected a mask of shape {list(shape)}, got {mask.type}")
+    if mask.known is None:
+        raise ShapeError(
+            "indexing by a traced mask would give a shape that depends on data. "
+            "Use ops.where, or multiply by the mask."
+        )
+    return [as_expr(positions) for positions in np.nonzero(mask.known)]
 
 
 def _counts_rows(index: Expr, shape: tuple[int, ...], rows: int) -> bool:

@@ -15,8 +15,7 @@ from distrt.opset import activations
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Identity
 from distrt.opset.index import Take
-from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments
-from distrt.opset.reduce import kept_as_ones
+from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments, Standardize
 from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax, Softmax
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
@@ -41,6 +40,11 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Expr:
 
 def relu(x: Operand) -> Expr:
     return elementwise(activations.Relu(), x)
+
+
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Expr:
+    (x,) = promote(x, floats=True)
+    return where(x > 0, x, x * negative_slope)
 
 
 def tanh(x: Operand) -> Expr:
@@ -124,10 +128,7 @@ def batch_norm(
     axes = tuple(one for one in range(x.ndim) if one != channels)
 
     def per_channel(term: Operand) -> Expr:
-        term = as_expr(term)
-        if term.shape != (x.shape[channels],):
-            raise ShapeError(f"batch_norm: expected {x.shape[channels]} channels, got {term.type}")
-        return term.reshape(kept_as_ones(x.shape, axes))
+        return _per_channel("batch_norm", term, x, channels)
 
     if evaluator().training if training is None else training:
         y = BatchNorm(axes, eps)(x)
@@ -140,6 +141,43 @@ def batch_norm(
         scale = 1 / spread if weight is None else per_channel(weight) / spread
         y = (x - per_channel(stop_gradient(mean))) * scale
     return y if bias is None else y + per_channel(bias)
+
+
+def group_norm(
+    x: Operand,
+    groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Expr:
+    """Normalise each of `groups` runs of channels, in each row of `[batch, channels, ...]`."""
+    (x,) = promote(x, floats=True)
+    if x.ndim < 2 or groups < 1 or x.shape[1] % groups:
+        raise ShapeError(
+            f"group_norm: expected [batch, channels, ...] with channels that {groups} groups "
+            f"share out, got {x.type}"
+        )
+    grouped = x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups)
+    y = Standardize((2,), eps)(grouped).reshape(x.shape)
+    y = y if weight is None else y * _per_channel("group_norm", weight, x, 1)
+    return y if bias is None else y + _per_channel("group_norm", bias, x, 1)
+
+
+def instance_norm(
+    x: Operand, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5
+) -> Expr:
+    """Normalise each channel in each row of `[batch, channels, *sizes]`."""
+    x = as_expr(x)
+    if x.ndim < 3:
+        raise ShapeError(f"instance_norm: expected [batch, channels, *sizes], got {x.type}")
+    return group_norm(x, x.shape[1], weight, bias, eps)
+
+
+def _per_channel(name: str, term: Operand, x: Expr, axis: int) -> Expr:
+    term = as_expr(term)
+    if term.shape != (x.shape[axis],):
+        raise ShapeError(f"{name}: expected {x.shape[axis]} channels, got {term.type}")
+    return term.reshape([size if one == axis else 1 for one, size in enumerate(x.shape)])
 
 
 def embedding(ids: Operand, table: Operand) -> Expr:

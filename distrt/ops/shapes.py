@@ -5,10 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from distrt.errors import ShapeError
-from distrt.ir.types import normalize_axis
+from distrt.ir.types import FLOAT32, normalize_axis
+from distrt.ops.arithmetic import where
 from distrt.ops.expr import AxisLike, Expr, Operand, as_expr, integers, normalize_axes, promote
-from distrt.ops.indexing import slice_axis
+from distrt.ops.indexing import slice_axis, take
+from distrt.opset.index import Take
 from distrt.opset.shape import Concat
 
 
@@ -66,3 +71,83 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Expr
             )
         sections = [size // sections * part for part in range(1, sections)]
     return [slice_axis(x, axis, slice(*span)) for span in itertools.pairwise([0, *sections, size])]
+
+
+def flip(x: Operand, axis: AxisLike = None) -> Expr:
+    x = as_expr(x)
+    for one in normalize_axes(axis, x.ndim):
+        x = slice_axis(x, one, slice(None, None, -1))
+    return x
+
+
+def roll(x: Operand, shift: int | Sequence[int], axis: AxisLike = None) -> Expr:
+    """Move elements on by `shift`, those at the end coming round. No axis means the flat array."""
+    x, shifts = as_expr(x), integers([shift])
+    if axis is None:
+        return roll(x.reshape(x.size), sum(shifts), 0).reshape(x.shape)
+    axes = integers([axis])
+    if len(shifts) != len(axes) and 1 not in (len(shifts), len(axes)):
+        raise ShapeError(f"roll: expected one shift, or one for each of {list(axes)}, got {shift}")
+    for amount, given in np.broadcast(shifts, axes):
+        one = normalize_axis(given, x.ndim)
+        if cut := int(-amount % max(x.shape[one], 1)):
+            x = concat(split(x, [cut], one)[::-1], one)
+    return x
+
+
+def tile(x: Operand, reps: int | Sequence[int]) -> Expr:
+    """Lay copies of `x` side by side, `reps` along each of the last axes."""
+    x, counts = as_expr(x), integers([reps])
+    x = x.reshape((1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, count in enumerate(counts, x.ndim - len(counts)):
+        x = _copies(x, axis, count, inner=False)
+    return x
+
+
+def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Expr:
+    """Repeat each entry of an axis: all equally often, or each by a count of its own."""
+    x, counts = as_expr(x), as_expr(repeats)
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
+    counts.type.require_integer()
+    if counts.known is None:
+        raise ShapeError("repeat: traced counts would give a shape that depends on data")
+    if counts.size == 1:
+        return _copies(x, axis, counts.known.item(), inner=True)
+    if counts.shape != (x.shape[axis],) or (counts.known < 0).any():
+        raise ShapeError(f"repeat: expected {x.shape[axis]} counts from 0 up, got {counts.known}")
+    return take(x, np.repeat(np.arange(counts.size), counts.known), axis)
+
+
+def _copies(x: Expr, axis: int, count: int, inner: bool) -> Expr:
+    if count < 0:
+        raise ShapeError(f"expected a number of copies from 0 up, got {count}")
+    if count == 1:
+        return x
+    opened = expand_dims(x, axis + inner)
+    copies = opened.broadcast_to(opened.type.with_axis(axis + inner, count).shape)
+    return copies.reshape(x.type.with_axis(axis, x.shape[axis] * count).shape)
+
+
+def tril(x: Operand, k: int = 0) -> Expr:
+    """Zero what lies above diagonal `k` of the last two axes."""
+    x = as_expr(x)
+    return where(_lower(x, k), x, x.scalar(0))
+
+
+def triu(x: Operand, k: int = 0) -> Expr:
+    """Zero what lies below diagonal `k` of the last two axes."""
+    x = as_expr(x)
+    return where(_lower(x, k - 1), x.scalar(0), x)
+
+
+def _lower(x: Expr, k: int) -> Operand:
+    if x.ndim < 2:
+        raise ShapeError(f"expected a matrix or a stack of them, got {x.type}")
+    return np.tri(x.shape[-2], x.shape[-1], *integers([k]), dtype=bool)
+
+
+def one_hot(indices: Operand, classes: int, dtype: DTypeLike = FLOAT32) -> Expr:
+    """Add a last axis of `classes`, with a one at each index. Any other index is an error."""
+    labels = as_expr(np.arange(*integers([classes])))
+    checked = Take(0, from_end=False)(labels, as_expr(indices))
+    return (expand_dims(checked, -1) == labels).astype(dtype)

@@ -54,6 +54,8 @@ class Stepwise(Elementwise):
 
 
 class Identity(Elementwise):
+    widens = False
+
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         return operands[0]
 

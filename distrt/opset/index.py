@@ -34,6 +34,8 @@ class Take(Op):
     axis: int
     from_end: bool = True
 
+    widens = False
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         return x.with_axis(self.axis, *indices.require_integer().shape)
 
@@ -87,7 +89,7 @@ def _require_aligned(x: TensorType, indices: TensorType, axis: int) -> None:
         raise ShapeError(f"expected indices shaped like {x} except on axis {axis}, got {indices}")
 
 
-def _positions(xp: ArrayModule, x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+def positions_along(xp: ArrayModule, x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     """The index tuple that picks `indices` along `axis`, and every position of the other axes."""
     return tuple(
         checked(xp, indices, size)
@@ -108,7 +110,7 @@ class TakeAlong(Op):
         return x.with_shape(indices.shape)
 
     def compute(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
-        return x[_positions(xp, x, indices, self.axis)]
+        return x[positions_along(xp, x, indices, self.axis)]
 
     def vjp(self, dy: Expr, y: Expr, x: Expr, indices: Expr) -> tuple[Expr, None]:
         return AddAlong(self.axis)(dy.scalar(0).broadcast_to(x.shape), indices, dy), None
@@ -131,7 +133,7 @@ class AddAlong(Op):
 
     def compute(self, xp: ArrayModule, x: Array, indices: Array, values: Array) -> Array:
         y = x.copy()
-        xp.scatter_add(y, _positions(xp, x, indices, self.axis), values)
+        xp.scatter_add(y, positions_along(xp, x, indices, self.axis), values)
         return y
 
     def vjp(

@@ -74,7 +74,8 @@ class Recurrence(Op):
     """`(x, weight, bias, lengths, h[, c])` gives `(outputs, h[, c])`.
 
     `x` is already projected to the gates, and each step mixes in `h @ weight.T + bias`. An LSTM's
-    gates are i, f, g, o, and a GRU's r, z, n. Past its length a row gives zeros and keeps its state.
+    gates are i, f, g, o, and a GRU's r, z, n. Past its length a row gives zeros and its state
+    stays.
     """
 
     kind: Kind

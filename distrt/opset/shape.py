@@ -43,6 +43,8 @@ class Constant(Op):
 class Rearrangement(Op):
     """Each element of the result is one of the operand's, or zero."""
 
+    widens = False
+
     def is_linear(self, positions: frozenset[int]) -> bool:
         return True
 

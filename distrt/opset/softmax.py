@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, broadcast_labels
 from distrt.ir.op import Op
-from distrt.ir.types import INT64, Array, TensorType, broadcast_shapes, common_dtype
+from distrt.ir.types import FLOAT32, INT64, Array, TensorType, broadcast_shapes, common_dtype
 from distrt.opset.elementwise import Exp
 
 if TYPE_CHECKING:
@@ -69,16 +69,21 @@ def bad_label(classes: int, ignore_index: int) -> IndexRangeError:
 
 @dataclass(frozen=True)
 class CrossEntropy(Op):
-    """`(logits, labels)` gives each row's loss, which is zero where the label is ignored."""
+    """`(logits, labels)` gives each row's loss, which is zero where the label is ignored.
+
+    With `wide`, the losses are float32 though the logits are of a half type.
+    """
 
     ignore_index: int
+    wide: bool = field(default=False, repr=False)
 
     def infer(self, logits: TensorType, labels: TensorType) -> TensorType:
         if logits.ndim == 0 or logits.shape[-1] == 0 or labels.shape != logits.shape[:-1]:
             raise ShapeError(
                 f"expected logits with classes last and a label per row, got {logits} and {labels}"
             )
-        return labels.require_integer().with_dtype(logits.require_float().dtype)
+        dtype = logits.require_float().dtype
+        return labels.require_integer().with_dtype(FLOAT32 if self.wide else dtype)
 
     def compute(self, xp: ArrayModule, logits: Array, labels: Array) -> Array:
         classes, labels = logits.shape[-1], labels.astype(INT64)

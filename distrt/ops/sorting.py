@@ -1,0 +1,28 @@
+"""Sorting. Equal elements keep their order, and NaN counts as the largest."""
+
+from __future__ import annotations
+
+from distrt.errors import ShapeError
+from distrt.ir.types import normalize_axis
+from distrt.ops.expr import Expr, Operand, as_expr, integers
+from distrt.ops.indexing import slice_axis, take_along_axis
+from distrt.opset.ordering import Argsort
+
+
+def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Expr:
+    x = as_expr(x)
+    return Argsort(normalize_axis(axis, x.ndim), bool(descending))(x)
+
+
+def sort(x: Operand, axis: int = -1, descending: bool = False) -> Expr:
+    return take_along_axis(x, argsort(x, axis, descending), axis)
+
+
+def topk(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Expr, Expr]:
+    """The `k` largest or smallest elements along `axis`, the most extreme first, and their places."""
+    x, (k,) = as_expr(x), integers([k])
+    axis = normalize_axis(axis, x.ndim)
+    if not 0 <= k <= x.shape[axis]:
+        raise ShapeError(f"topk: expected k from 0 to {x.shape[axis]}, got {k}")
+    indices = slice_axis(argsort(x, axis, largest), axis, slice(k))
+    return take_along_axis(x, indices, axis), indices
