@@ -18,6 +18,9 @@ class ArrayModule:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
 
+    def activate(self) -> None:
+        """Direct this thread's array operations to this device."""
+
     def erf(self, x: Array) -> Array:
         from scipy.special import erf  # slow to import, and most programs never need it
 

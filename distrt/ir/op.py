@@ -12,7 +12,7 @@ from distrt.errors import DTypeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Layout, SplitRule
 from distrt.ir.strides import View
-from distrt.ir.types import Array, TensorType
+from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
 
 if TYPE_CHECKING:
     from distrt.ops.expr import Expr
@@ -27,6 +27,8 @@ class Op:
     """
 
     name: ClassVar[str]
+    widens: ClassVar[bool] = True
+    """Whether `compute` sees half-precision operands as float32, so that results round once."""
 
     if TYPE_CHECKING:  # each op spells out its own operands
         infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]
@@ -77,6 +79,12 @@ class Op:
         return inferred if isinstance(inferred, tuple) else (inferred,)
 
     def evaluate(self, xp: ArrayModule, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        xp.activate()
+        if self.widens and any(array.dtype in HALVES for array in arrays):
+            types = self.result_types([TensorType.of(array) for array in arrays])
+            wide = [array.astype(FLOAT32) if array.dtype in HALVES else array for array in arrays]
+            results = zip(self.evaluate(xp, wide), types, strict=True)
+            return tuple(result.astype(kind.dtype, copy=False) for result, kind in results)
         computed = self.compute(xp, *arrays)
         return tuple(map(xp.asarray, computed if isinstance(computed, tuple) else (computed,)))
 
