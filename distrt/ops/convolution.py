@@ -248,7 +248,6 @@ def _overhanging(window: Window, sizes: Shape) -> Window:
 def _of_rank(
     name: str, function: Callable[Concatenate[Operand, _P], Expr], rank: int
 ) -> Callable[Concatenate[Operand, _P], Expr]:
-    @functools.wraps(function)
     def checked(x: Operand, *arguments: _P.args, **keywords: _P.kwargs) -> Expr:
         x = as_expr(x)
         if x.ndim != rank + 2:
@@ -256,6 +255,7 @@ def _of_rank(
             raise ShapeError(f"{name}: expected [batch, channels, {axes}], got {x.type}")
         return function(x, *arguments, **keywords)
 
+    functools.update_wrapper(checked, function)
     checked.__name__ = checked.__qualname__ = name
     return checked
 

@@ -104,7 +104,7 @@ class Selection:
         return axes if self.adjacent else [*axes[first:end], *axes[:first], *axes[end:]]
 
     def merged(self, sliced: Expr) -> tuple[Expr, Expr, int]:
-        """`sliced` with the indexed axes merged, positions to take along that axis, and the axis."""
+        """`sliced` with the indexed axes merged, the positions along that axis, and the axis."""
         x, first, shape = sliced.transpose(self.gathered), min(self.arrays), self.index_shape
         indices = list(self.arrays.values())
         # `x[arange(rows), columns]` leaves rows independent, which a flat index would hide.

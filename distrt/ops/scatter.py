@@ -78,7 +78,9 @@ def set_item(x: Operand, key: Any, value: Operand) -> Expr:
     value = value.reshape(merged.type.with_axis(axis, flat.shape[axis]).shape)
     written = put_along_axis(merged, flat, value, axis)
     written = written.reshape([selection.shape[one] for one in selection.gathered])
-    return _write_spans(x, selection.spans, written.transpose(np.argsort(selection.gathered)))
+    return _write_spans(
+        x, selection.spans, written.transpose(np.argsort(selection.gathered).tolist())
+    )
 
 
 def _write_spans(x: Expr, spans: Sequence[slice], value: Expr) -> Expr:

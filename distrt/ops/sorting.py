@@ -19,7 +19,7 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> Expr:
 
 
 def topk(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Expr, Expr]:
-    """The `k` largest or smallest elements along `axis`, the most extreme first, and their places."""
+    """The `k` largest or smallest along `axis`, the most extreme first, and their positions."""
     x, (k,) = as_expr(x), integers([k])
     axis = normalize_axis(axis, x.ndim)
     if not 0 <= k <= x.shape[axis]:

@@ -1,0 +1,253 @@
+"""At least one awkward use of every op, for the suites that check ops on any device."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrt import ops
+from distrt.ir.layout import Rows
+from distrt.ir.op import Op
+from distrt.ir.types import TensorType
+from distrt.ops.blocks import Cond, While, WhileGrad
+from distrt.ops.trace import Trace
+from distrt.opset import activations as act
+from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
+from distrt.opset import elementwise as ew
+from distrt.opset.dropout import Dropout
+from distrt.opset.linalg import MatMul
+from distrt.opset.pieces import OnlyAt, RowIndices
+from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
+from distrt.opset.window import Window
+
+_RANDOM = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Case:
+    """An op and operands for it. `smooth` is false where finite differences say nothing."""
+
+    op: Op
+    operands: tuple
+    smooth: bool = True
+
+    @property
+    def any_float(self):
+        """Whether the op takes floats of any width. A program that an op holds has fixed types."""
+        return not isinstance(self.op, Cond | While | WhileGrad)
+
+    def arrays(self, dtype=np.float64):
+        """Fresh copies of the operands, with floats of `dtype` if the op takes any."""
+        dtype = dtype if self.any_float else np.float64
+        return [x.astype(dtype if x.dtype.kind == "f" else x.dtype) for x in self.operands]
+
+    def __str__(self):
+        shapes = ",".join("x".join(map(str, x.shape)) or "scalar" for x in self.operands)
+        return f"{self.op.name}({shapes})"
+
+
+def case(op, *operands, smooth=True):
+    return Case(op, tuple(map(np.asarray, operands)), smooth)
+
+
+def normal(*sizes):
+    return _RANDOM.normal(size=sizes)
+
+
+def between(low, high, *sizes):
+    return _RANDOM.uniform(low, high, sizes)
+
+
+def integers(low, high, *sizes):
+    return _RANDOM.integers(low, high, sizes)
+
+
+def flags(*sizes):
+    return _RANDOM.random(sizes) < 0.5
+
+
+def _results(op, *operands):
+    """Random arrays of the types of an op's results."""
+    return [normal(*t.shape) for t in op.result_types([TensorType.of(x) for x in operands])]
+
+
+def _elementwise():
+    anywhere = [ew.Identity, ew.Negative, ew.Abs, ew.Sign, ew.Floor, ew.Exp, ew.Sin, ew.Cos, ew.Erf]
+    anywhere += [special.Sinh, special.Cosh, special.Arcsinh, special.Expm1]
+    anywhere += [special.Ceil, special.Round, special.Trunc]
+    anywhere += [act.Relu, act.Tanh, act.Sigmoid, act.Silu, act.Gelu, act.GeluTanh]
+    for kind in anywhere:
+        yield case(kind(), 2 * normal(3, 4))
+    for kind in (special.Tan, special.Arcsin, special.Arccos, special.Arctanh, special.Log1p):
+        yield case(kind(), between(-0.9, 0.9, 3, 4))
+    for kind in (ew.Log, ew.Sqrt, special.Arccosh):
+        yield case(kind(), between(1.1, 4, 3, 4))
+    binary = [ew.Add, ew.Subtract, ew.Multiply, ew.Divide, ew.FloorDivide, ew.Remainder]
+    for kind in (*binary, ew.Maximum, ew.Minimum, special.Arctan2, special.Logaddexp):
+        yield case(kind(), normal(3, 1, 4), between(0.5, 2, 2, 1) * [[1], [-1]])
+    for kind in (ew.Add, ew.Multiply, ew.FloorDivide, ew.Remainder, ew.Power):
+        yield case(kind(), integers(-9, 9, 3, 4), integers(1, 4, 4))
+    for kind in (ew.Equal, ew.NotEqual, ew.Less, ew.LessEqual):
+        yield case(kind(), normal(3, 4).round(), normal(4).round())
+    for kind in (ew.And, ew.Or, ew.Xor):
+        yield case(kind(), flags(3, 4), flags(4))
+        yield case(kind(), integers(-9, 9, 3, 4), integers(0, 9, 3, 1))
+    yield case(ew.Not(), flags(3, 4))
+    yield case(ew.Add(), normal(), normal())
+    yield case(ew.Multiply(), normal(0, 3), normal(3))
+    yield case(ew.Power(), between(0.5, 2, 3, 4), normal(4))
+    yield case(ew.Where(), flags(3, 1), normal(3, 4), normal())
+    yield case(ew.StopGradient(), normal(3, 4), smooth=False)
+    yield case(ew.Cast(np.dtype(np.float64)), normal(3, 4))
+    yield case(ew.Cast(np.dtype(np.int32)), 3 * normal(3, 4))
+    yield case(act.ActivationGrad(act.Gelu()), normal(3, 4), normal(3, 4), normal(4))
+    yield case(act.Epilogue(act.Silu()), normal(2, 3, 4), normal(4), normal(2, 3, 4))
+    yield case(act.Epilogue(None), normal(3, 4), normal(4), normal(3, 4))
+
+
+def _shapes():
+    yield case(shape.Constant(integers(0, 9, 2, 3)))
+    yield case(shape.Reshape((6, 4)), normal(2, 3, 4))
+    yield case(shape.Reshape((3, 2, 1, 4)), normal(6, 4))
+    yield case(shape.Transpose((2, 0, 1)), normal(2, 3, 4))
+    yield case(shape.Broadcast((2, 3, 4)), normal(3, 1))
+    yield case(shape.Slice(1, range(4, -1, -2)), normal(3, 5))
+    yield case(shape.Slice(0, range(2, 2)), normal(3, 5))
+    yield case(shape.Spread(1, range(5, 0, -2), 7), normal(2, 3))
+    yield case(shape.Concat(1, 3), normal(3, 2), normal(3, 0), normal(3, 4))
+    yield case(RowIndices(Rows(0, 2, 3), batch=5, rows=2), [7, 1])
+    yield case(OnlyAt(1), normal(3), np.zeros(3), [7, 1])
+
+
+def _reductions():
+    yield case(reduce.Sum((0, 2)), normal(2, 3, 4))
+    yield case(reduce.Sum((1,)), normal(3, 0))
+    yield case(reduce.Sum((0,)), integers(-9, 9, 3, 2))
+    yield case(reduce.Extreme("max", (1,)), normal(2, 3, 4))
+    yield case(reduce.Extreme("min", (0, 2)), normal(2, 3, 4))
+    yield case(reduce.ArgExtreme("argmax", 1), normal(3, 4).round())
+    yield case(reduce.Cumsum(1), normal(2, 3, 4))
+    yield case(special.Cumprod(1), normal(3, 4) * [[1, 1, 1, 1], [1, 0, 1, 1], [0, 1, 0, 1]])
+    yield case(ordering.Argsort(1), normal(3, 6).round())
+    yield case(ordering.Argsort(0, descending=True), normal(6, 3).round())
+
+
+def _indexing():
+    picks = integers(-4, 4, 3, 6)  # with repeats
+    yield case(index.Take(1), normal(2, 4, 3), integers(-4, 4, 2, 3))
+    yield case(index.Take(0, from_end=False), normal(5, 3), integers(0, 5))
+    yield case(index.TakeGrad(1, 4), normal(2, 3, 6, 2), picks)
+    yield case(index.TakeAlong(1), normal(3, 4), picks)
+    yield case(index.AddAlong(1), normal(3, 4), picks, normal(3, 6))
+    yield case(ordering.LastWriter(1, 4), picks)
+    yield case(ordering.CombineAlong("maximum", 1), normal(3, 4), picks, normal(3, 6))
+    yield case(ordering.CombineAlong("minimum", 0), normal(4, 3), picks.T, normal(6, 3))
+    yield case(ordering.CombineAlong("multiply", 1), normal(3, 4), picks, normal(3, 6).round())
+
+
+def _products():
+    yield case(MatMul(), normal(2, 3, 4), normal(4, 5))
+    yield case(MatMul(False, True), normal(2, 3, 4), normal(5, 4))
+    yield case(MatMul(True, False), normal(2, 1, 4, 3), normal(3, 4, 2))
+    yield case(MatMul(True, True), normal(4, 3), normal(2, 5, 4))
+    yield case(MatMul(), normal(3, 0), normal(0, 2))
+    for op, x, filters in [
+        (conv.Conv(Window((3,), (2,), ((2, 0),), (2,))), normal(3, 2, 9), 3),
+        (conv.Conv(Window((2, 3), (1, 2), ((0, 1), (2, -1)), (2, 1)), 2), normal(2, 4, 4, 5), 6),
+        (conv.Conv(Window((3, 3), (1, 1), ((1, 1), (1, 1)), (1, 1)), 3), normal(2, 3, 3, 2), 3),
+        (conv.Conv(Window((1, 1), (1, 1), ((0, 0), (0, 0)), (1, 1))), normal(2, 3, 2, 3), 2),
+        (
+            conv.Conv(Window((2, 1, 2), (2, 1, 1), ((0, 0),) * 3, (1,) * 3)),
+            normal(2, 1, 5, 2, 3),
+            2,
+        ),
+    ]:
+        weight = normal(filters, x.shape[1] // op.groups, *op.window.kernel)
+        (dy,) = _results(op, x, weight)
+        yield case(op, x, weight)
+        yield case(conv.ConvInputGrad(op, x.shape[2:]), dy, weight)
+        yield case(conv.ConvWeightGrad(op), dy, x)
+
+
+def _pools():
+    window, x = Window((3, 2), (2, 1), ((1, 1), (0, 1)), (1, 2)), normal(2, 3, 5, 4)
+    (dy,) = _results(pool.MaxPool(window), x)
+    yield case(pool.MaxPool(window), x)
+    yield case(pool.MaxPool(window), integers(-9, 0, 2, 1, 5, 4))
+    yield case(pool.MaxPoolGrad(window), dy, pool.MaxPool(window).compute(np, x), x)
+    yield case(pool.SumPool(window), x)
+    yield case(pool.SumPoolGrad(window, x.shape[2:]), dy)
+
+
+def _layers():
+    x, dy, weight = normal(2, 3, 4), normal(2, 3, 4), normal(4)
+    for center in (True, False):
+        yield case(norms.LayerNorm(1e-3, center), x, weight, normal(4))
+        yield case(norms.LayerNormGrad(1e-3, center), dy, x, weight)
+        yield case(norms.LayerNormWeightGrad(1e-3, center), dy, x)
+    yield case(norms.Standardize((2,), 1e-3), x)
+    yield case(norms.BatchNorm((0, 2), 1e-3), x)
+    yield case(norms.StandardizeGrad((0, 2), 1e-3), dy, x)
+    yield case(norms.RunningMoments((0, 2), 0.9, True), x, normal(3), np.ones(3), smooth=False)
+    yield case(softmax.Softmax(1), x)
+    yield case(softmax.LogSoftmax(2), 30 * x)
+    yield case(softmax.SoftmaxGrad(1), dy, between(0, 1, 2, 3, 4))
+    labels = [[0, -100, 3], [2, 2, -100]]
+    yield case(softmax.CrossEntropy(-100), x, labels)
+    yield case(softmax.CrossEntropyGrad(-100), normal(2, 3), x, labels)
+    yield case(Dropout(0.4, site=3), x, [-12345, 0])
+
+
+def _attention():
+    q, k, v, dy = normal(2, 2, 3, 4), normal(2, 2, 5, 4), normal(2, 2, 5, 2), normal(2, 2, 3, 2)
+    mask = np.where(flags(2, 1, 3, 5), -math.inf, normal(2, 1, 3, 5))
+    mask[0, 0, 1] = -math.inf  # a query that sees no key
+    causal, masked = softmax.Attention(0.5, True), softmax.Attention(0.5, False)
+    yield case(causal, q, k, v)
+    yield case(masked, q, k, v, mask)
+    yield case(softmax.AttentionGrad(causal), dy, q, k, v)
+    yield case(softmax.AttentionGrad(masked), dy, q, k, v, mask)
+    yield case(softmax.AttentionScoresGrad(masked), dy, q, k, v, mask)
+
+
+def _recurrences():
+    for kind, reverse in [("lstm", False), ("gru", True), ("tanh", True), ("relu", False)]:
+        op, width = Recurrence(kind, reverse), 2 * GATES[kind]
+        state = [normal(3, 2) for _ in range(1 + (kind == "lstm"))]
+        operands = normal(4, 3, width), normal(width, 2), normal(width), np.array([4, 0, 2]), *state
+        yield case(op, *operands)
+        yield case(RecurrenceGrad(op), *_results(op, *operands), *operands)
+
+
+def _traced(kind, function, *operands):
+    """The one op of `kind` that `function` applies. It must read its arguments in their order."""
+    with Trace() as trace:
+        function(*(trace.input(f"x{n}", TensorType.of(x)) for n, x in enumerate(operands)))
+    (op,) = (o.op for o in trace.builder.operations if isinstance(o.op, kind))
+    return op
+
+
+def _control():
+    def branch(flag, x, weight):
+        return ops.cond(flag, lambda: [ops.tanh(x @ weight), x.argmax()], lambda: [x * x, 0])
+
+    def loop(x, turn, weight):
+        return ops.while_loop(
+            lambda x, turn: turn < 3, lambda x, turn: [ops.tanh(x @ weight), turn + 1], [x, turn]
+        )
+
+    def loop_gradient(*inputs):
+        return turns.vjp((inputs[1], inputs[2]), None, *inputs)
+
+    x, weight, true, zero = normal(2, 3), normal(3, 3), np.array(True), np.array(0)
+    choice, turns = _traced(Cond, branch, true, x, weight), _traced(While, loop, x, zero, weight)
+    for flag in (True, False):
+        yield case(choice, flag, x, weight)
+        yield case(turns, flag, x, zero, weight)
+    backward = _traced(WhileGrad, loop_gradient, true, x, zero, weight)
+    yield case(backward, true, x, zero, weight, normal(2, 3))
+
+
+_GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
+_GROUPS += [_attention, _recurrences, _control]
+CASES = [one for group in _GROUPS for one in group()]
