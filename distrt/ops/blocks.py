@@ -31,6 +31,8 @@ class Cond(Op):
     if_true: Program
     if_false: Program
 
+    widens = False
+
     def infer(self, predicate: TensorType, *inputs: TensorType) -> tuple[TensorType, ...]:
         _require_signature(self.if_true, predicate, inputs)
         return tuple(value.type for value in self.if_true.outputs)
@@ -60,6 +62,8 @@ class While(Op):
     """
 
     body: Program
+
+    widens = False
 
     @property
     def carried(self) -> int:
@@ -107,6 +111,8 @@ class WhileGrad(Op):
 
     loop: While
     backward: Program
+
+    widens = False
 
     def infer(self, predicate: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
         _require_signature(self.backward, predicate, operands)

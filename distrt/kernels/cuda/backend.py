@@ -1,0 +1,99 @@
+"""A GPU as a worker's device."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from distrt.ir.arrays import ArrayModule
+from distrt.ir.op import Op
+from distrt.ir.strides import View
+from distrt.ir.types import FLOAT64, Array, DType
+from distrt.kernels.backend import Kernel
+from distrt.kernels.cuda import pointwise, products, rows, sums
+from distrt.kernels.cuda.arrays import CudaArrays
+from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
+from distrt.kernels.cuda.transfers import Downloads, Uploads
+from distrt.opset.elementwise import Cast
+from distrt.opset.index import TakeGrad
+from distrt.opset.linalg import MatMul
+from distrt.opset.norms import LayerNormWeightGrad
+from distrt.opset.reduce import Sum
+from distrt.opset.updates import SgdRule, UpdateRule
+
+__all__ = ["CudaBackend", "device_count"]
+
+_NORM_BLOCKS = 1024
+
+
+class CudaBackend:
+    """Queues every call. Only `download`, `squared_norm` and `finish` wait for the device."""
+
+    def __init__(self, index: int) -> None:
+        self.gpu = Gpu(index)
+        self._arrays = CudaArrays(self.gpu)
+        self.xp: ArrayModule = self._arrays
+        self.kernels: Mapping[type[Op], Kernel] = (
+            pointwise.KERNELS | products.KERNELS | rows.KERNELS | sums.KERNELS
+        )
+        self.accumulating: frozenset[type[Op]] = frozenset(
+            {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast}
+        )
+        self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
+
+    def allocate(self, nbytes: int) -> Array:
+        return self.gpu.empty((nbytes,), np.dtype(np.uint8))
+
+    def window(self, buffer: Array, start: int, dtype: DType, view: View) -> Array:
+        if 0 in view.shape:
+            return self.gpu.empty(view.shape, dtype)
+        offset = start + view.offset * dtype.itemsize
+        strides = tuple(stride * dtype.itemsize for stride in view.strides)
+        return self.gpu.view(buffer, offset, dtype, view.shape, strides)
+
+    def upload(self, target: Array, source: Array) -> None:
+        self.uploads.copy(target, source)
+
+    def download(self, array: Array) -> Array:
+        return self.downloads.fetch(array)
+
+    def update(
+        self,
+        rule: UpdateRule,
+        lr: float,
+        step: int,
+        scale: float,
+        weight: Array,
+        grad: Array,
+        moments: Sequence[Array],
+    ) -> None:
+        if not weight.size:
+            return
+        if isinstance(rule, SgdRule):
+            name, state = "sgd", [*moments, None][:1]
+            numbers = [rule.weight_decay, rule.momentum, lr]
+        else:
+            name, state = "adam", list(moments)
+            numbers = [0, 1 - lr * rule.weight_decay] if rule.decoupled else [rule.weight_decay, 1]
+            numbers += [1 - rule.beta1, 1 - rule.beta2, lr / (1 - rule.beta1**step)]
+            numbers += [1 / math.sqrt(1 - rule.beta2**step), rule.eps]
+        module, grid = (
+            Module("updates", weight.dtype),
+            Grid.of_threads(ceil_div(weight.size, CHUNK)),
+        )
+        arguments = weight, grad, *state, weight.size, *map(float, (scale, *numbers))
+        self.gpu.launcher(module, name, grid, *arguments)()
+
+    def squared_norm(self, flat: Array) -> float:
+        if not flat.size:
+            return 0.0
+        grid = Grid(min(_NORM_BLOCKS, ceil_div(flat.size, BLOCK * CHUNK)), BLOCK)
+        partial, module = self.gpu.empty((grid.blocks,), FLOAT64), Module("updates", flat.dtype)
+        self.gpu.launcher(module, "sum_squares", grid, partial, flat, flat.size)()
+        return float(self.download(partial).sum())
+
+    def finish(self) -> None:
+        (number,) = self.download(self._arrays.failure).tolist()
+        if number:
+            self.gpu.clear(self._arrays.failure)
+            raise self._arrays.error(number)

@@ -1,0 +1,130 @@
+// Softmax, cross-entropy and the middle of attention. One block handles one dense row.
+
+// The probability of a score is exp(score - shift) / total.
+struct Normalizer {
+    Real shift, total;
+};
+
+DEVICE Real as_shift(Real largest) { return largest == minus_infinity() ? 0 : largest; }
+
+// One pass over the row (Milakov and Gimelshein 2018). `scores` pads with minus infinity.
+template <class Scores> DEVICE Normalizer normalizer(i64 width, Scores scores) {
+    Real largest = minus_infinity(), total = 0;
+    EACH_CHUNK(at, width) {
+        Chunk chunk = scores(at);
+        Real before = largest;
+        EACH(i) largest = fmax(largest, chunk[i]);
+        Real shift = as_shift(largest);
+        total *= exp(before - shift);
+        EACH(i) total += exp(chunk[i] - shift);
+    }
+    Real shift = as_shift(block_reduce(largest, [](Real a, Real b) { return fmax(a, b); }));
+    return {shift, block_sum(total * exp(largest - shift))};
+}
+
+DEVICE Normalizer row_normalizer(const T* x, i64 width) {
+    return normalizer(width, [=](i64 at) { return load(x + at, width - at, 1, minus_infinity()); });
+}
+
+KERNEL softmax(T* y, const T* x, i64 width, i64 logarithm) {
+    x += blockIdx.x * width, y += blockIdx.x * width;
+    Normalizer by = row_normalizer(x, width);
+    Real factor = 1 / by.total, offset = log(by.total);
+    EACH_CHUNK(at, width) {
+        Chunk chunk = load(x + at, width - at);
+        EACH(i) {
+            Real shifted = chunk[i] - by.shift;
+            chunk[i] = logarithm ? shifted - offset : exp(shifted) * factor;
+        }
+        store(y + at, width - at, chunk);
+    }
+}
+
+KERNEL softmax_grad(T* dx, const T* dy, const T* y, i64 width) {
+    dx += blockIdx.x * width, dy += blockIdx.x * width, y += blockIdx.x * width;
+    Real mean = 0;
+    EACH_CHUNK(at, width) {
+        Chunk slope = load(dy + at, width - at), weight = load(y + at, width - at);
+        EACH(i) mean += slope[i] * weight[i];
+    }
+    mean = block_sum(mean);
+    EACH_CHUNK(at, width) {
+        Chunk slope = load(dy + at, width - at), weight = load(y + at, width - at);
+        EACH(i) slope[i] = weight[i] * (slope[i] - mean);
+        store(dx + at, width - at, slope);
+    }
+}
+
+KERNEL cross_entropy(Real* losses, const T* logits, const i64* labels, i64 width, i64 ignored,
+                     int* failure, i64 bad_label) {
+    logits += blockIdx.x * width;
+    i64 label = labels[blockIdx.x];
+    Real loss = 0;
+    if (label != ignored && label >= 0 && label < width) {
+        Normalizer by = row_normalizer(logits, width);
+        loss = log(by.total) - (Real(logits[label]) - by.shift);
+    } else if (label != ignored) {
+        fail(failure, bad_label);
+    }
+    if (threadIdx.x == 0) losses[blockIdx.x] = loss;
+}
+
+KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, const i64* labels, i64 width,
+                          i64 ignored) {
+    dx += blockIdx.x * width, logits += blockIdx.x * width;
+    i64 label = labels[blockIdx.x];
+    if (label == ignored) {
+        EACH_CHUNK(at, width) store(dx + at, width - at, Chunk{});
+        return;
+    }
+    Normalizer by = row_normalizer(logits, width);
+    Real factor = 1 / by.total, slope = dy[blockIdx.x];
+    EACH_CHUNK(at, width) {
+        Chunk chunk = load(logits + at, width - at);
+        EACH(i) chunk[i] = (exp(chunk[i] - by.shift) * factor - (at + i == label)) * slope;
+        store(dx + at, width - at, chunk);
+    }
+}
+
+// Turns a row of scores into weights, and, given `dweights`, also gives the scores' gradient.
+// The rows are those from `first_row` on, of all `[batch, heads, queries]`.
+KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real* dweights,
+                         Walk walk, const T* mask, i64 first_row, i64 queries, i64 keys,
+                         i64 causal) {
+    i64 start = blockIdx.x * keys, row = first_row + blockIdx.x, query = row % queries;
+    i64 seen = causal && query < keys ? query + 1 : keys;
+    i64 step = walk.strides[0][0];
+    if (mask) mask += locate(walk, row, 0).offsets[0];
+    auto masked = [=](i64 at) {
+        Chunk chunk = load(scores + start + at, seen - at, 1, minus_infinity());
+        if (mask) {
+            Chunk term = load(mask + at * step, seen - at, step);
+            EACH(i) chunk[i] += term[i];
+        }
+        return chunk;
+    };
+    Normalizer by = normalizer(seen, masked);
+    Real factor = by.total == 0 ? 0 : 1 / by.total;  // a query that sees no key gives zeros
+    auto weighted = [=](i64 at) {
+        if (at >= seen) return Chunk{};
+        Chunk chunk = masked(at);
+        EACH(i) chunk[i] = exp(chunk[i] - by.shift) * factor;
+        return chunk;
+    };
+    Real mean = 0;
+    EACH_CHUNK(at, keys) {
+        Chunk weight = weighted(at);
+        store(weights + start + at, keys - at, weight);
+        if (dweights) {
+            Chunk slope = load(dweights + start + at, seen - at);
+            EACH(i) mean += slope[i] * weight[i];
+        }
+    }
+    if (!dweights) return;
+    mean = block_sum(mean);
+    EACH_CHUNK(at, keys) {
+        Chunk weight = weighted(at), slope = load(dweights + start + at, seen - at);
+        EACH(i) slope[i] = weight[i] * (slope[i] - mean);
+        store(dscores + start + at, keys - at, slope);
+    }
+}

@@ -1,0 +1,50 @@
+"""Each test that asks for `cuda` runs twice: on the stand-in, and on a GPU if there is one."""
+
+import functools
+import shutil
+import sys
+from unittest import mock
+
+import pytest
+
+from distrt.errors import DeviceError
+from distrt.kernels.cuda.backend import CudaBackend, device_count
+from support import stand_in as stand_in_package
+from support.stand_in.machine import STATE
+
+
+@functools.cache
+def _why_no_gpu():
+    try:
+        device_count()
+    except DeviceError as error:
+        return str(error)
+    return None
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Makes `cupy` the stand-in, and gives its state."""
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the stand-in needs Linux and g++")
+    for name, module in stand_in_package.modules().items():
+        monkeypatch.setitem(sys.modules, name, module)
+    monkeypatch.setattr(STATE.local, "device", 0, raising=False)
+    with mock.patch.multiple(STATE, devices=2, capacity=STATE.capacity, waits=[]):
+        yield STATE
+
+
+@pytest.fixture(params=["stand-in", pytest.param("hardware", marks=pytest.mark.gpu)])
+def cuda(request):
+    """Says which of the two `cupy` is."""
+    if request.param == "stand-in":
+        request.getfixturevalue("stand_in")
+    elif _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+    return request.param
+
+
+@pytest.fixture
+def backend(cuda):
+    """On the last device, so that a call that forgets to select it goes to the wrong one."""
+    return CudaBackend(device_count() - 1)

@@ -1,0 +1,35 @@
+"""Every kernel compiles for real GPUs, by the compiler that CuPy uses. That needs no device."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+from distrt.kernels import cuda
+from distrt.kernels.cuda.device import FLOATS, WORDS, Module
+
+FILES = sorted(path.stem for path in (Path(cuda.__file__).parent / "source").glob("*.cu"))
+MODULES = [
+    *(Module(file, dtype) for file in FILES if file != "copy" for dtype in FLOATS),
+    *(Module("copy", dtype) for dtype in WORDS),
+    *(Module("copy", *pair) for pair in itertools.permutations(FLOATS, 2)),
+]
+
+
+@pytest.mark.parametrize("module", MODULES, ids=lambda m: f"{m.file}-{m.dtype}-{m.target}")
+def test_nvrtc_compiles_every_kernel_without_a_warning(module):
+    # Each kernel meets both targets, each with one half type and one wide type.
+    arch = "sm_90" if module.dtype.name in ("bfloat16", "float32", "uint16", "uint32") else "sm_80"
+    nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
+    program = nvrtc.createProgram(module.source(), f"{module.file}.cu", [], [])
+    try:
+        nvrtc.compileProgram(program, [f"-arch={arch}", "--std=c++17", "-ftz=true"])
+    finally:
+        assert nvrtc.getProgramLog(program) == ""
+    cubin = nvrtc.getCUBIN(program)
+    nvrtc.destroyProgram(program)
+
+    names = re.findall(r"^KERNEL (\w+)", module.source(), re.MULTILINE)
+    assert names
+    assert all(f".text.{name}\0".encode() in cubin for name in names)

@@ -1,0 +1,192 @@
+"""Every op and kernel on the device gives what NumPy gives."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from distrt.ir.arrays import HOST
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, is_float
+from distrt.kernels.cuda import products
+from distrt.opset import activations, elementwise, index, norms, softmax
+from distrt.opset.dropout import Dropout
+from distrt.opset.linalg import MatMul
+from distrt.opset.reduce import Sum
+from support import op_cases
+from support.kernel_cases import (
+    CASES,
+    LAYOUTS,
+    RULES,
+    SPECIAL_VALUES,
+    case,
+    check,
+    check_update,
+    place,
+    run,
+)
+
+KINDS = sorted({type(one.op) for one in CASES}, key=lambda kind: kind.__name__)
+TOLERANCES = {FLOAT64: 1e-10, FLOAT32: 1e-4, FLOAT16: 2**-9, BFLOAT16: 2**-6}
+ATTENTION = softmax.Attention(0.25, causal=True)
+LABELS = np.array([0, 4999, -100])
+PICKS = np.random.default_rng(0).integers(-7, 7, 75)
+# Wide and long enough for several warps in a row, several chunks for a thread, and several parts.
+LARGE = [
+    case(MatMul(), (2, 72, 136), (136, 40)),
+    case(activations.Epilogue(activations.GeluTanh()), (9, 520), (520,), (9, 520)),
+    case(activations.ActivationGrad(activations.Gelu()), (9, 520), (9, 520), (520,)),
+    case(elementwise.Divide(), (2, 1, 3, 1, 2, 1, 8), (2, 1, 2, 1, 3, 1)),
+    case(softmax.Softmax(1), (3, 5000), spread=4),
+    case(softmax.SoftmaxGrad(1), (3, 700), (3, 700)),
+    case(softmax.CrossEntropy(-100, wide=False), (3, 5001), LABELS, spread=4),
+    case(softmax.CrossEntropyGrad(-100), (3,), (3, 5001), LABELS, spread=4),
+    case(ATTENTION, (1, 2, 3, 16), (1, 2, 600, 16), (1, 2, 600, 8), (600,)),
+    case(softmax.AttentionGrad(ATTENTION), *[(1, 1, 272, 16)] * 4),
+    case(norms.LayerNorm(1e-5), (3, 4600), (4600,), (4600,)),
+    case(norms.LayerNormGrad(1e-5, True), (3, 768), (3, 768), (768,)),
+    case(norms.LayerNormWeightGrad(1e-5, True), (300, 72), (300, 72)),
+    case(norms.LayerNormWeightGrad(1e-5, False), (40, 1), (40, 1)),
+    case(Sum((0,)), (700, 41)),
+    case(Sum((1,)), (2, 70001)),
+    case(Sum((0, 2)), (40, 3, 300)),
+    case(index.Take(0), (7, 300), PICKS),
+    case(index.TakeGrad(0, 7), (75, 300), PICKS),
+    case(Dropout(0.3, 5), (5, 1001), np.array([77, 0])),
+]
+
+
+def cases_of(kind, largest=np.inf):
+    chosen = (one for one in CASES if type(one.op) is kind)
+    return [one for one in chosen if max(array.size for array in one.arrays()) <= largest]
+
+
+def checked(backend, one, **settings):
+    try:
+        return check(backend, one, **settings)
+    except Exception as error:
+        error.add_note(f"{one} with {settings}")
+        raise
+
+
+def assert_close(actual, expected, dtype, note):
+    for one, other in zip(actual, expected, strict=True):
+        assert (one.shape, one.dtype) == (other.shape, other.dtype), note
+        if not is_float(other.dtype):
+            assert_array_equal(one, other, note)
+            continue
+        one, other, tolerance = one.astype(FLOAT64), other.astype(FLOAT64), TOLERANCES[dtype]
+        scale = np.abs(other[np.isfinite(other)]).max(initial=0)
+        assert_allclose(one, other, tolerance, tolerance * scale / 2, err_msg=note)
+
+
+def assert_like_numpy(backend, op, arrays, dtype):
+    """Returns whether a kernel ran."""
+    results, is_fast = run(backend, op, [place(backend, array) for array in arrays])
+    with np.errstate(all="ignore"):
+        assert_close(results, op.evaluate(HOST, arrays), dtype, f"{op} in {dtype}")
+    return is_fast
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_every_op_matches_numpy(backend, dtype):
+    for one in op_cases.CASES:
+        assert_like_numpy(backend, one.op, one.arrays(dtype), dtype)
+
+
+@pytest.mark.parametrize("dtype", [FLOAT64, BFLOAT16], ids=str)
+def test_every_op_matches_numpy_in_its_plain_form_too(backend, dtype):
+    backend.kernels = {}
+    for one in op_cases.CASES:
+        assert not assert_like_numpy(backend, one.op, one.arrays(dtype), dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_match_the_plain_form_in_every_layout(backend, cuda, kind):
+    for one in cases_of(kind):
+        checked(backend, one)
+    for one in cases_of(kind, np.inf if cuda == "hardware" else 2000):
+        for layout in LAYOUTS[1:]:
+            checked(backend, one, layout=layout)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_kernels_spread_nan_and_infinities_as_the_plain_form_does(backend, kind):
+    specials = itertools.cycle(SPECIAL_VALUES[1:])
+    for one in cases_of(kind, 800):
+        for position, array in enumerate(one.arrays()):
+            if one.special and array.size and array.dtype.kind == "f":
+                checked(backend, one, special=next(specials), poisoned=position)
+
+
+@pytest.mark.parametrize("kind", [MatMul, Sum, index.TakeGrad, norms.LayerNormWeightGrad])
+def test_accumulating_kernels_add_to_their_result(backend, kind):
+    assert kind in backend.accumulating
+    for one in cases_of(kind):
+        checked(backend, one, accumulate=True)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+@pytest.mark.parametrize("one", LARGE, ids=str)
+def test_large_arrays_of_every_float_type_get_a_kernel(backend, one, dtype):
+    arrays = replace(one, dtype=dtype).arrays()
+    fits_a_walk = one.op.name != "divide"
+    assert assert_like_numpy(backend, one.op, arrays, dtype) or not fits_a_walk
+
+
+@pytest.mark.parametrize(("source", "target"), list(itertools.permutations(TOLERANCES, 2)), ids=str)
+def test_casts_round_as_numpy_does(backend, source, target):
+    values = np.random.default_rng(0).standard_normal(300, np.float32) * 100
+    values[:6] = np.nan, np.inf, -np.inf, 1e30, 1 + 2**-8, 1 + 2**-11  # the last two are ties
+    with np.errstate(all="ignore"):
+        x = values.astype(source)
+        expected = x.astype(FLOAT64).astype(target)
+    operands, start = [place(backend, x, "reversed")], np.arange(300).astype(target)
+    ((actual,), _), ((total,), _) = (
+        run(backend, elementwise.Cast(target), operands, before) for before in (None, start)
+    )
+    assert_array_equal(actual.astype(FLOAT64), expected.astype(FLOAT64))
+    assert_close([total], [start + expected], target, "accumulated")
+
+
+@pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
+def test_half_logits_give_float32_losses(backend, half):
+    arrays = case(None, (3, 5001), LABELS, dtype=half, spread=4).arrays()
+    assert assert_like_numpy(backend, softmax.CrossEntropy(-100, wide=True), arrays, FLOAT32)
+    arrays.insert(0, np.array([3e5, 1, 1], FLOAT32) / 8)
+    assert assert_like_numpy(backend, softmax.CrossEntropyGrad(-100), arrays, half)
+
+
+def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, monkeypatch):
+    monkeypatch.setattr(products, "SCORES_AT_ONCE", 4 * 9 * 9)
+    sizes, mask = (2, 3, 9, 4), (2, 3, 1, 9)
+    assert checked(backend, case(ATTENTION, sizes, sizes, sizes, mask))
+    assert checked(backend, case(softmax.AttentionGrad(ATTENTION), *[sizes] * 4, mask))
+
+
+def test_float32_products_do_not_fall_to_tf32(backend):
+    a = np.full((256, 256), 1 + 2**-12, FLOAT32)  # which TF32 rounds to 1
+    operands = [place(backend, x) for x in (a, np.eye(256, dtype=FLOAT32))]
+    (product,), _ = run(backend, MatMul(), operands)
+    assert_array_equal(product, a)
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_updates_match_their_rule(backend, rule):
+    for size in (0, 1, 77, 5000):
+        check_update(backend, rule, size)
+    for special in SPECIAL_VALUES:
+        check_update(backend, rule, 77, special=special)
+    check_update(backend, rule, 77, "float64")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_squared_norm_outgrows_float32(backend, dtype):
+    def norm(values):
+        return backend.squared_norm(place(backend, np.array(values, dtype)))
+
+    assert norm([2.0**100] * 5001) == 5001 * 2.0**200
+    assert norm([]) == 0
+    assert norm([1, -np.inf]) == np.inf
+    assert np.isnan(norm([1, np.nan]))

@@ -1,0 +1,57 @@
+"""A strict stand-in for CuPy, on which the GPU code runs without a GPU.
+
+It offers only the names below, which tests/gpu/test_stand_in.py holds against the real CuPy.
+"""
+
+import sys
+from pathlib import Path
+from types import ModuleType
+
+from support.stand_in import arrays, cublas, kernels, machine, nccl
+
+_CUDA = "Event Memory MemoryPointer Stream UnownedMemory alloc_pinned_memory"
+_RUNTIME = """CUDARuntimeError eventDestroy getDevice getDeviceCount getDeviceProperties
+    ipcCloseMemHandle ipcGetEventHandle ipcGetMemHandle ipcOpenEventHandle ipcOpenMemHandle
+    memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync
+    setDevice streamWaitEvent"""
+_CUBLAS = """CUBLAS_COMPUTE_32F CUBLAS_COMPUTE_64F CUBLAS_DEFAULT_MATH CUBLAS_GEMM_DEFAULT
+    CUBLAS_OP_N CUBLAS_OP_T create destroy gemmStridedBatchedEx setMathMode"""
+_NCCL = "NCCL_UINT8 NcclCommunicator NcclError available get_unique_id"
+
+
+def _chosen(source, names):
+    return {name: getattr(source, name) for name in names.split()}
+
+
+SURFACE = {
+    "cupy": {**arrays.NAMESPACE, "RawModule": kernels.RawModule},
+    "cupy.cuda": _chosen(machine, _CUDA),
+    "cupy.cuda.runtime": {**_chosen(machine, _RUNTIME), **cublas.DATA_TYPES},
+    "cupy.cuda.cublas": _chosen(cublas, _CUBLAS),
+    "cupy.cuda.nccl": _chosen(nccl, _NCCL),
+    "cupyx": {},
+    "cupyx.scipy": {},
+    "cupyx.scipy.special": {"erf": arrays.erf},
+}
+
+
+def modules():
+    """What to put in `sys.modules`."""
+    made = {}
+    for name, members in SURFACE.items():
+        made[name] = ModuleType(name)
+        vars(made[name]).update(members)
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(made[parent], child, made[name])
+    return made
+
+
+def install():
+    sys.modules.update(modules())
+
+
+def search_path(folder):
+    """A PYTHONPATH with which other processes, such as actors, import the stand-in as `cupy`."""
+    (folder / "cupy.py").write_text("import support.stand_in\n\nsupport.stand_in.install()\n")
+    return f"{folder}:{Path(__file__).parents[2]}"
