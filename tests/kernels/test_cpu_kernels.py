@@ -2,12 +2,21 @@
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_limits
 
 from distrt.kernels.cpu.backend import CpuBackend
+from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
+from distrt.opset.linalg import MatMul
 from support.kernel_cases import CASES, LAYOUTS, RULES, SPECIAL_VALUES, check, check_update
 
 BACKEND = CpuBackend()
 KINDS = sorted({type(case.op) for case in CASES}, key=lambda kind: kind.__name__)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    with threadpool_limits(1):
+        yield
 
 
 def cases_of(kind):
@@ -47,6 +56,14 @@ def test_accumulating_kernels_add_to_their_result(kind):
     for case in cases_of(kind):
         for layout in ("dense", "transposed"):
             assert_fast_and_equal(case, layout=layout, accumulate=True)
+
+
+@pytest.mark.parametrize("kind", [MatMul, Conv, ConvInputGrad, ConvWeightGrad])
+def test_products_match_when_blas_has_several_threads(kind):
+    with threadpool_limits(2):
+        for case in cases_of(kind):
+            for layout in LAYOUTS:
+                assert_fast_and_equal(case, layout=layout)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)

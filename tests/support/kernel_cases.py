@@ -11,11 +11,12 @@ from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import TensorType
 from distrt.kernels.backend import ALIGNMENT, Site, Workspace, bind
-from distrt.opset import activations, elementwise, index, norms, shape, softmax
+from distrt.opset import activations, conv, elementwise, index, norms, pool, shape, softmax
 from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
 from distrt.opset.updates import AdamRule, SgdRule
+from distrt.opset.window import Window
 
 LAYOUTS = ("dense", "padded", "transposed", "stepped", "reversed", "repeated")
 SPECIAL_VALUES = (np.nan, -np.nan, np.inf, -np.inf)
@@ -178,6 +179,8 @@ def _products():
         ((6, 1), (1, 4)),
         ((1, 70), (70, 90)),
         ((33, 65), (65, 129)),
+        *(((rows, 64), (64, 32)) for rows in (1, 8, 11, 15)),
+        ((5, 272), (272, 64)),
         ((2, 3, 5, 7), (7, 4)),
         ((5, 7), (1, 1, 7, 4)),
         ((5, 7), (3, 7, 4)),
@@ -191,7 +194,7 @@ def _products():
         a = (*a[:-2], a[-1], a[-2]) if flip_a else a
         b = (*b[:-2], b[-1], b[-2]) if flip_b else b
         for dtype in ("float32", "float64"):
-            yield case(MatMul(flip_a, flip_b), a, b, dtype=dtype)
+            yield case(MatMul(flip_a, flip_b), a, b, dtype=dtype, tolerance=1e-4)
 
 
 def _activations():
@@ -310,6 +313,55 @@ def _copies():
     yield case(elementwise.Xor(), _integers((3, 5), 0, 2, "bool"), _integers((5,), 0, 2, "bool"))
 
 
+def _window(kernel, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
+    return Window(kernel, stride, padding, dilation)
+
+
+_SAME = _window((3, 3), padding=((1, 1), (1, 1)))
+_WINDOWS = [
+    (_SAME, (5, 7)),
+    (_SAME, (1, 1)),
+    (_window((1, 1)), (4, 5)),
+    (_window((4, 5)), (4, 5)),
+    (_window((1, 1), (2, 2)), (5, 6)),
+    (_window((3, 3), (2, 2), ((1, 1), (1, 1))), (7, 37)),
+    (_window((2, 3), (1, 3), ((0, 3), (4, 1)), (2, 1)), (6, 8)),
+    (_window((3, 2), (2, 1), ((-1, 2), (1, -2)), (1, 3)), (6, 9)),
+    (Window((3,), (2,), ((2, 1),), (2,)), (11,)),
+    (Window((3,), (1,), ((2, 0),), (1,)), (11,)),
+]
+
+
+def _convolutions():
+    small = itertools.product(_WINDOWS, [(3, 3, 4, 1), (1, 4, 6, 2), (2, 3, 3, 3), (2, 2, 4, 2)])
+    large = [  # so large that a kernel takes them in pieces
+        ((_SAME, (41, 30)), (2, 40, 3, 1)),
+        ((_window((3, 3), (2, 2), ((1, 1), (1, 1))), (71, 50)), (1, 64, 2, 2)),
+        ((_SAME, (13, 12)), (7, 64, 3, 1)),
+        ((_window((1, 1)), (30, 30)), (2, 3, 4, 1)),
+        ((_window((1, 1)), (15, 15)), (5, 3, 4, 1)),
+    ]
+    for (window, sizes), counts in [*small, *large, ((_SAME, (4, 4)), (0, 2, 3, 1))]:
+        batch, inputs, outputs, groups = counts
+        op, x = conv.Conv(window, groups), (batch, inputs, *sizes)
+        weight = (outputs, inputs // groups, *window.kernel)
+        y, special = (batch, outputs, *window.places(sizes)), np.prod(x) < 1000
+        yield case(op, x, weight, special=special)
+        yield case(conv.ConvInputGrad(op, sizes), y, weight, special=special)
+        yield case(conv.ConvWeightGrad(op), y, x, special=special)
+
+
+def _pools():
+    for (window, sizes), batch in itertools.product(_WINDOWS, (2, 0)):
+        x, y = (batch, 3, *sizes), (batch, 3, *window.places(sizes))
+        yield case(pool.SumPool(window), x)
+        yield case(pool.SumPoolGrad(window, sizes), y)
+        yield case(pool.MaxPool(window), x, tolerance=0)
+        tied = _integers(x, 0, 3, "float32")
+        tied[:, 0] = -np.inf  # the padding must not win even against this
+        yield case(pool.MaxPoolGrad(window), y, pool.MaxPool(window).compute(HOST, tied), tied)
+
+
 CASES = [
     *_products(),
     *_activations(),
@@ -320,4 +372,6 @@ CASES = [
     *_lookups(),
     *_dropouts(),
     *_copies(),
+    *_convolutions(),
+    *_pools(),
 ]

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import get_cython_function_address
+from threadpoolctl import ThreadpoolController
 
 from distrt.ir.types import FLOAT32, Array, DType
 from distrt.kernels.backend import Site
@@ -21,6 +22,16 @@ def gemm_address(dtype: DType) -> int:
     """Loops take this as an argument, since code that holds an address cannot be cached."""
     name = "sgemm" if dtype == FLOAT32 else "dgemm"
     return int(get_cython_function_address(scipy.linalg.cython_blas.__name__, name))
+
+
+@cache
+def _libraries() -> Any:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def is_single_threaded() -> bool:
+    """Whether BLAS is at present held to one thread."""
+    return all(library.num_threads == 1 for library in _libraries())
 
 
 def blas_operand(site: Site, array: Array) -> Array:

@@ -1,5 +1,6 @@
 """Matrix products, which read their operands in place wherever BLAS can."""
 
+import math
 from typing import Annotated, TypeAlias
 
 import numpy as np
@@ -8,8 +9,15 @@ from numba import types
 from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, expanded, rows
-from distrt.kernels.cpu.blas import INDEX_LIMIT, blas_operand, gemm_address, multiply
+from distrt.kernels.cpu.blas import (
+    INDEX_LIMIT,
+    blas_operand,
+    gemm_address,
+    is_single_threaded,
+    multiply,
+)
 from distrt.kernels.cpu.compiler import Strided4, loop
+from distrt.kernels.cpu.thin import thin_product
 from distrt.opset.linalg import MatMul
 
 _Doubles: TypeAlias = Annotated[Array, types.float64[:, :, :, :]]
@@ -41,7 +49,7 @@ def matmul(op: MatMul, site: Site) -> bool:
     if c.ndim > 2 and b.size == b.shape[-2] * b.shape[-1]:
         # One tall product packs the shared matrix once, not once for each of the others.
         a, b, c = _stacked(site, a), b.reshape(b.shape[-2:]), rows(site, c)
-    _bind_products(site, blas_operand(site, a), blas_operand(site, b), c)
+    bind_product(site, a, b, c, site.accumulate)
     return True
 
 
@@ -52,10 +60,22 @@ def _stacked(site: Site, a: Array) -> Array:
         return rows(site, a)
 
 
-def _bind_products(site: Site, a: Array, b: Array, c: Array) -> None:
+def bind_product(site: Site, a: Array, b: Array, c: Array, accumulate: bool = False) -> None:
+    """Set `c` to `a @ b`, or add that to it. None is empty, and the rows of `c` are dense."""
+    a, b = blas_operand(site, a), blas_operand(site, b)
+    if math.prod(c.shape[:-2]) == 1:
+        a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
+        if run := thin_product(a, b):
+            site.call(run, a, b, accumulate, c)
+            return
+    # NumPy's BLAS packs faster than SciPy's and has a matrix-vector path, but it cannot
+    # accumulate. Using both suits one thread only: idle pools of several spin against each other.
+    if not accumulate and is_single_threaded():
+        site.call(np.matmul, a, b, c)
+        return
     products = _single_products() if c.dtype == FLOAT32 else _double_products()
     a, b = (expanded(x, c.shape[:-2] + x.shape[-2:]) for x in (a, b))
-    gemm, beta, padding = gemm_address(c.dtype), float(site.accumulate), (None,) * (4 - c.ndim)
+    gemm, padding = gemm_address(c.dtype), (None,) * (4 - c.ndim)
     for outer in np.ndindex(c.shape[:-4]):
         index = (*outer, *padding, ...)
-        site.call(products, gemm, a[index], b[index], beta, c[index])
+        site.call(products, gemm, a[index], b[index], float(accumulate), c[index])

@@ -23,6 +23,18 @@ def plus(typing: Any, total: Any, term: Any) -> Any:
     return total(total, term), emit
 
 
+@intrinsic
+def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b` with no branch, and so with no masked store, which is slow."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = context.get_value_type(types.int32)
+        chosen, other = (builder.bitcast(value, bits) for value in arguments[1:])
+        return builder.bitcast(builder.select(arguments[0], chosen, other), arguments[1].type)
+
+    return types.float32(types.boolean, types.float32, types.float32), emit
+
+
 def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     return builder.bitcast(arguments[0], context.get_value_type(signature.return_type))
 

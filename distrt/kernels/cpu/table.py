@@ -7,7 +7,9 @@ from distrt.kernels.backend import Kernel
 from distrt.kernels.cpu import (
     activations,
     attention,
+    conv,
     copies,
+    depthwise,
     dropout,
     lookups,
     matmul,
@@ -16,6 +18,7 @@ from distrt.kernels.cpu import (
     sums,
 )
 from distrt.opset.activations import ActivationGrad, Epilogue
+from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast, Where
 from distrt.opset.index import Take, TakeGrad
@@ -28,6 +31,7 @@ from distrt.opset.norms import (
     Standardize,
     StandardizeGrad,
 )
+from distrt.opset.pool import MaxPool, MaxPoolGrad, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.shape import Concat, Reshape, Spread
 from distrt.opset.softmax import (
@@ -41,6 +45,7 @@ from distrt.opset.softmax import (
 )
 
 _ACCUMULATING: dict[type[Op], Kernel] = {
+    ConvWeightGrad: conv.conv_weight_grad,
     LayerNormWeightGrad: norms.layer_norm_weight_grad,
     MatMul: matmul.matmul,
     Spread: copies.spread,
@@ -56,6 +61,8 @@ _KERNELS: dict[type[Op], Kernel] = {
     BatchNorm: norms.standardize,
     Cast: copies.cast,
     Concat: copies.concat,
+    Conv: conv.conv,
+    ConvInputGrad: conv.conv_input_grad,
     CrossEntropy: softmax.cross_entropy,
     CrossEntropyGrad: softmax.cross_entropy_grad,
     Dropout: dropout.dropout,
@@ -63,11 +70,15 @@ _KERNELS: dict[type[Op], Kernel] = {
     LayerNorm: norms.layer_norm,
     LayerNormGrad: norms.layer_norm_grad,
     LogSoftmax: softmax.softmax,
+    MaxPool: depthwise.max_pool,
+    MaxPoolGrad: depthwise.max_pool_grad,
     Reshape: copies.reshape,
     Softmax: softmax.softmax,
     SoftmaxGrad: softmax.softmax,
     Standardize: norms.standardize,
     StandardizeGrad: norms.standardize,
+    SumPool: depthwise.sum_pool,
+    SumPoolGrad: depthwise.sum_pool_grad,
     Take: lookups.take,
     Where: copies.where,
 }
