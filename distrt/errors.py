@@ -41,6 +41,10 @@ class UnsupportedOpError(DistrtError):
     """A model uses operators, or attributes of them, that distrt does not have."""
 
 
+class CustomOpError(DistrtError):
+    """A custom operator is declared wrongly, its library cannot be used, or its kernel failed."""
+
+
 class GradientError(DistrtError):
     """A gradient cannot be computed."""
 

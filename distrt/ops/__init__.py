@@ -45,6 +45,7 @@ from distrt.ops.convolution import (
     max_pool2d,
     max_pool3d,
 )
+from distrt.ops.custom import custom
 from distrt.ops.einsum import einsum
 from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.layers import (
@@ -157,6 +158,7 @@ __all__ = [
     "cross_entropy",
     "cumprod",
     "cumsum",
+    "custom",
     "dropout",
     "einsum",
     "embedding",

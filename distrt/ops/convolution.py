@@ -248,7 +248,7 @@ def _overhanging(window: Window, sizes: Shape) -> Window:
 def _of_rank(
     name: str, function: Callable[Concatenate[Operand, _P], Expr], rank: int
 ) -> Callable[Concatenate[Operand, _P], Expr]:
-    def checked(x: Operand, *arguments: _P.args, **keywords: _P.kwargs) -> Expr:
+    def checked(x: Operand, /, *arguments: _P.args, **keywords: _P.kwargs) -> Expr:
         x = as_expr(x)
         if x.ndim != rank + 2:
             axes = ", ".join(["length"] if rank == 1 else ["depth", "height", "width"][-rank:])

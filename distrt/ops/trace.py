@@ -16,7 +16,7 @@ from numpy.typing import DTypeLike
 
 from distrt.errors import ProgramError
 from distrt.ir.arrays import HOST
-from distrt.ir.builder import Builder, needed_for
+from distrt.ir.builder import Builder, free_values, needed_for
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
@@ -133,6 +133,14 @@ class Trace:
         """`x` as a value of this trace. State that has been assigned gives its newest value."""
         symbol = self._own(x)
         return self._updates.get(symbol.value, symbol)
+
+    def sources(self, x: Expr) -> set[str]:
+        """Which of "input" and "parameter" `x` is computed from."""
+        value = self.symbol(x).value
+        free = free_values(needed_for(self.builder.operations, [value]), [value])
+        return {
+            "parameter" if v.name in self._parameters else "input" for v in free if v != CONTEXT
+        }
 
     def finish(self, outputs: Mapping[str, Expr]) -> Program:
         """The program that computes `outputs`, under their names, and nothing else."""

@@ -14,6 +14,7 @@ from distrt.ops.trace import Trace
 from distrt.opset import activations as act
 from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
 from distrt.opset import elementwise as ew
+from distrt.opset.custom import Custom, OpMetaInfo
 from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.pieces import OnlyAt, RowIndices
@@ -248,6 +249,14 @@ def _control():
     yield case(backward, true, x, zero, weight, normal(2, 3))
 
 
+def _custom():
+    forward = OpMetaInfo("cube", ("X",), ("Y",), kernel_fn=lambda x: [x * x * x], rowwise=True)
+    backward = OpMetaInfo(
+        "cube_grad", ("X", "Y@GRAD"), ("X@GRAD",), kernel_fn=lambda x, dy: [3 * x * x * dy]
+    )
+    yield case(Custom((forward, backward), rows=(True,)), normal(3, 4))
+
+
 _GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
-_GROUPS += [_attention, _recurrences, _control]
+_GROUPS += [_attention, _recurrences, _control, _custom]
 CASES = [one for group in _GROUPS for one in group()]

@@ -1,0 +1,213 @@
+"""Declaring, registering and calling custom ops, in the manner of Paddle's extension interface."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from distrt.errors import ArgumentError, CustomOpError, UnsupportedOpError, suggestion
+from distrt.ops.custom_attributes import checked, parse_declarations
+from distrt.ops.expr import Expr, Operand, as_expr, evaluator
+from distrt.ops.trace import Trace
+from distrt.opset.custom import GRAD, Custom, Function, OpMetaInfo
+from distrt.opset.native import NativeKernel
+
+__all__ = [
+    "OpMetaInfo",
+    "OpMetaInfoBuilder",
+    "OpMetaInfoMap",
+    "custom",
+    "register_all_custom_operator",
+    "registered",
+]
+
+
+class OpMetaInfoMap:
+    """The custom ops that this process has declared."""
+
+    def __init__(self) -> None:
+        self._declared: dict[str, list[OpMetaInfo]] = {}
+        self._registered: dict[str, tuple[OpMetaInfo, ...]] = {}
+
+    @staticmethod
+    def instance() -> OpMetaInfoMap:
+        return _MAP
+
+    def get_map(self) -> dict[str, list[OpMetaInfo]]:
+        """For each name the op's declaration, then that of its gradient op, and so on."""
+        return {name: list(chain) for name, chain in self._declared.items()}
+
+    def _require_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise CustomOpError(f"expected a name for the custom operator, got {name!r}")
+        if name in self._declared:
+            raise CustomOpError(
+                f"the custom operator {name!r} is declared already; expected each name once"
+            )
+
+    def _add(self, chains: Sequence[Sequence[OpMetaInfo]]) -> None:
+        """Declare and register all of `chains`, or none."""
+        for chain in chains:
+            self._require_free(chain[0].name)
+            _validate(chain)
+        for chain in chains:
+            self._declared[chain[0].name] = list(chain)
+            self._registered[chain[0].name] = tuple(chain)
+
+
+_MAP = OpMetaInfoMap()
+
+
+class OpMetaInfoBuilder:
+    """Declares an op. Each method returns the builder, and describes the op last named."""
+
+    def __init__(self, name: str) -> None:
+        _MAP._require_free(name)
+        self._chain = _MAP._declared[name] = [OpMetaInfo(name)]
+
+    def inputs(self, names: Iterable[str]) -> Self:
+        return self._set(inputs=_names(names))
+
+    def outputs(self, names: Iterable[str]) -> Self:
+        return self._set(outputs=_names(names))
+
+    def attrs(self, declarations: Iterable[str]) -> Self:
+        """Fix the attributes, as "name" or "name: type". Otherwise the kernel's keywords do."""
+        return self._set(attrs=parse_declarations(self._chain[-1].name, _names(declarations)))
+
+    def set_kernel_fn(self, function: Function) -> Self:
+        """`function(*arrays, **attributes)` returns a list of arrays, and changes no input."""
+        return self._set(kernel_fn=function)
+
+    def set_infer_shape_fn(self, function: Function) -> Self:
+        """`function(*shapes)` returns a list of shapes. It gets any attributes that it names."""
+        return self._set(infer_shape_fn=function)
+
+    def set_infer_dtype_fn(self, function: Function) -> Self:
+        """`function(*dtypes)` returns a list of dtypes. It gets any attributes that it names."""
+        return self._set(infer_dtype_fn=function)
+
+    def set_rowwise(self, shared: Iterable[str] | None = None) -> Self:
+        """Promise that each row of the outputs depends only on that row of the inputs.
+
+        Every row may see the whole of the `shared` inputs. By default those are the ones that are
+        computed from parameters alone, or that do not have one row for each row of the outputs.
+        """
+        return self._set(rowwise=True, shared=None if shared is None else _names(shared))
+
+    def set_backward_op(self, name: str) -> Self:
+        """Go on to the gradient op.
+
+        It may read the inputs, the outputs and `<output>@GRAD`, and it gives `<input>@GRAD`.
+        """
+        self._set()
+        self._chain.append(OpMetaInfo(name))
+        return self
+
+    def _set(self, **fields: Any) -> Self:
+        name = self._chain[0].name
+        if name in _MAP._registered or _MAP._declared.get(name) is not self._chain:
+            raise CustomOpError(f"{name}: expected the whole declaration before registering it")
+        self._chain[-1] = replace(self._chain[-1], **fields)
+        return self
+
+
+def register_all_custom_operator() -> None:
+    """Make every op declared so far callable. A faulty one is forgotten, to be declared again."""
+    faults = []
+    for name in [name for name in _MAP._declared if name not in _MAP._registered]:
+        try:
+            _MAP._add([_MAP._declared.pop(name)])
+        except CustomOpError as error:
+            faults.append(str(error))
+    if faults:
+        raise CustomOpError("\n".join(faults))
+
+
+def registered(name: str) -> OpMetaInfo | None:
+    return _MAP._registered[name][0] if name in _MAP._registered else None
+
+
+def custom(name: str, /, *inputs: Operand, **attributes: Any) -> Any:
+    """Apply a registered custom op. The result is one value, or a tuple if it has several."""
+    info = registered(name)
+    if info is None:
+        hint = suggestion(str(name), _MAP._registered)
+        hint = "call register_all_custom_operator() first" if name in _MAP._declared else hint
+        raise UnsupportedOpError(f"no custom operator {name!r} is registered; {hint}")
+    if len(inputs) != len(info.inputs):
+        raise ArgumentError(f"{name}: expected the inputs {list(info.inputs)}, got {len(inputs)}")
+    operands = [as_expr(x) for x in inputs]
+    op = Custom(_MAP._registered[name], checked(info, attributes))
+    if info.rowwise:
+        op = replace(op, rows=_rows(op, operands))
+    results = Expr.apply(op, *operands)
+    return results[0] if len(results) == 1 else results
+
+
+def _rows(op: Custom, operands: Sequence[Expr]) -> tuple[bool, ...]:
+    """Which operands have a row for each row of the results, or nothing where that is unclear."""
+    trace, shared = evaluator(), op.info.shared
+    leading = {kind.shape[:1] for kind in op.result_types([x.type for x in operands])}
+    if len(leading) > 1 or leading == {()} or not isinstance(trace, Trace):
+        return ()
+    fits = [x.shape[:1] in leading for x in operands]
+    if shared is not None:
+        rows = [name not in shared for name in op.info.inputs]
+        return tuple(rows) if all(fit for fit, row in zip(fits, rows, strict=True) if row) else ()
+    if sum(fits) == 1:
+        return tuple(fits)
+    # A weight's first axis may be as long as the batch by chance. With a constant, nothing tells.
+    sources = [
+        trace.sources(x) if fit else {"parameter"} for x, fit in zip(operands, fits, strict=True)
+    ]
+    return tuple("input" in found for found in sources) if all(sources) else ()
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
+
+
+def _validate(chain: Sequence[OpMetaInfo]) -> None:
+    for info, forward in zip(chain, [None, *chain], strict=False):
+        fault = _own_fault(info) or (
+            _gradient_fault(info, forward) if forward else _types_fault(info)
+        )
+        if fault:
+            raise CustomOpError(f"{info.name}: expected {fault}")
+
+
+def _own_fault(info: OpMetaInfo) -> str | None:
+    names = [*info.inputs, *info.outputs]
+    if not info.inputs or not info.outputs or len(set(names)) < len(names):
+        return f"inputs and outputs with distinct names, got {info.inputs} and {info.outputs}"
+    if not callable(info.kernel_fn) and not isinstance(info.kernel_fn, NativeKernel):
+        return f"a function from set_kernel_fn, got {info.kernel_fn!r}"
+    if not set(info.shared or ()) <= set(info.inputs):
+        return f"shared inputs among {list(info.inputs)}, got {info.shared}"
+    return None
+
+
+def _types_fault(info: OpMetaInfo) -> str | None:
+    if len(info.inputs) == len(info.outputs) == 1:
+        return None
+    if isinstance(info.kernel_fn, NativeKernel):
+        return None if info.kernel_fn.entry.infer else "an infer function, for several operands"
+    if callable(info.infer_shape_fn) and callable(info.infer_dtype_fn):
+        return None
+    return "set_infer_shape_fn and set_infer_dtype_fn, since it has several inputs or outputs"
+
+
+def _gradient_fault(info: OpMetaInfo, forward: OpMetaInfo) -> str | None:
+    readable = [*forward.inputs, *forward.outputs, *(name + GRAD for name in forward.outputs)]
+    writable = [name + GRAD for name in forward.inputs]
+    if not set(info.inputs) <= set(readable):
+        return f"inputs among {readable}, got {list(info.inputs)}"
+    if not set(info.outputs) <= set(writable):
+        return f"outputs among {writable}, got {list(info.outputs)}"
+    declared = forward.attrs or {}
+    for name, kind in (info.attrs or {}).items():
+        if name not in declared or kind not in ("", declared[name]):
+            return f"only attributes that {forward.name} declares, with their types, got {name!r}"
+    return None

@@ -1,0 +1,76 @@
+"""The attributes of custom ops: their declared types, and the values that a call gives them."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from distrt.errors import ArgumentError, CustomOpError, suggestion
+from distrt.opset.custom import OpMetaInfo
+
+_ACCEPTED: Mapping[str, tuple[type, ...]] = {  # the first is what the kernel gets
+    "bool": (bool,),
+    "int": (int,),
+    "float": (float, int),
+    "str": (str,),
+}
+_PADDLE = {"int64_t": "int", "double": "float", "std::string": "str"}
+
+
+def parse_declarations(op: str, declarations: Iterable[str]) -> dict[str, str]:
+    """The types by name, from "name" or "name: type". Paddle's C++ spellings are understood."""
+    types = {}
+    for declaration in declarations:
+        name, _, written = (part.strip() for part in declaration.partition(":"))
+        element = written.removeprefix("std::vector<").removesuffix(">").removesuffix("[]")
+        kind = _PADDLE.get(element, element)
+        if not name.isidentifier() or name in types or (written and kind not in _ACCEPTED):
+            raise CustomOpError(
+                f"{op}: expected attributes with distinct names and a type of "
+                f"{', '.join(_ACCEPTED)} or a list such as int[], got {declaration!r}"
+            )
+        types[name] = kind if element == written else f"{kind}[]"
+    return types
+
+
+def checked(info: OpMetaInfo, given: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
+    """The `given` attributes as plain values of their declared types, with tuples for lists."""
+    if info.attrs is None:
+        _require_signature(info, given)
+    else:
+        for name in given.keys() - info.attrs.keys():
+            hint = suggestion(name, info.attrs)
+            raise ArgumentError(f"{info.name}: unknown attribute {name!r}; {hint}")
+        if missing := [name for name in info.attrs if name not in given]:
+            raise ArgumentError(f"{info.name}: expected a value for the attributes {missing}")
+    types = info.attrs or {}
+    return tuple(
+        (name, _plain(value, types.get(name, ""), f"{info.name}: expected the attribute {name!r}"))
+        for name, value in sorted(given.items())
+    )
+
+
+def _require_signature(info: OpMetaInfo, given: Mapping[str, Any]) -> None:
+    assert callable(info.kernel_fn)  # a library declares its attributes
+    try:
+        inspect.signature(info.kernel_fn).bind(*info.inputs, **given)
+    except TypeError as error:
+        raise ArgumentError(f"{info.name}: expected the kernel's attributes: {error}") from None
+    except ValueError:
+        if given:
+            raise ArgumentError(f"{info.name}: expected attributes declared by attrs()") from None
+
+
+def _plain(value: Any, kind: str, complaint: str) -> Any:
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    if isinstance(value, list | tuple) and (not kind or kind.endswith("[]")):
+        return tuple(_plain(item, kind.removesuffix("[]"), complaint) for item in value)
+    if not kind and isinstance(value, int | float | str | None):
+        return value
+    if not isinstance(value, _ACCEPTED.get(kind, ())):
+        expected = kind or "a number, a string or a list of them"
+        raise ArgumentError(f"{complaint} to be {expected}, got {value!r}")
+    return _ACCEPTED[kind][0](value)
