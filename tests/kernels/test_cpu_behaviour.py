@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
-from distrt.ir.types import TensorType
+from distrt.ir.types import HALVES, TensorType
 from distrt.kernels.backend import Site, Workspace, bind
 from distrt.kernels.cpu.activations import ACTIVATIONS
 from distrt.kernels.cpu.backend import CpuBackend
@@ -117,6 +117,25 @@ def test_any_ufunc_op_gets_a_kernel_unless_it_computes_for_itself():
 
     assert check(BACKEND, case(Hypot(), (3, 4), (4,)))
     assert not check(BACKEND, case(Doubled(), (3, 4), (4,)))
+
+
+@pytest.mark.parametrize("half", sorted(HALVES, key=str), ids=str)
+def test_half_types_round_as_the_plain_form_does(half):
+    labels = np.arange(4)
+    uses = [
+        (Sum((0,)), [ones(3000, 2).astype(half)]),
+        (CrossEntropy(-100, wide=True), [ones(4, 5).astype(half), labels]),
+        (CrossEntropyGrad(-100), [ones(4), ones(4, 5).astype(half), labels]),
+    ]
+    for some in CASES[::5]:
+        uses.append(
+            (some.op, [x.astype(half) if x.dtype.kind == "f" else x for x in some.arrays()])
+        )
+    for op, operands in uses:
+        with np.errstate(all="ignore"):
+            expected, (results, _) = op.evaluate(HOST, operands), run(BACKEND, op, operands)
+        for actual, wanted in zip(results, expected, strict=True):
+            assert_array_equal(actual.astype(float), wanted.astype(float), str(op))
 
 
 HEADS, IMAGES = (2, 2, 128, 64), (2, 16, 32, 32)

@@ -257,6 +257,10 @@ def _norms():
         yield case(norms.Standardize(axes, 1e-5), sizes)
         yield case(norms.BatchNorm(axes, 1e-3), sizes)
         yield case(norms.StandardizeGrad(axes, 1e-5), sizes, sizes)
+    for unbiased in (False, True):
+        yield case(norms.RunningMoments((0, 2, 3), 0.9, unbiased), (3, 4, 5, 9), (4,), (4,))
+        yield case(norms.RunningMoments((0,), 0.9, unbiased), (7, 4), (4,), (4,))
+        yield case(norms.RunningMoments((0,), 0.9, unbiased), (1, 4), (4,), (4,))
 
 
 def _attentions():

@@ -11,8 +11,11 @@ from distrt.kernels.backend import Site
 
 
 def suits_loops(site: Site) -> bool:
-    """Whether the first operand is float32 and has elements."""
-    return bool(site.operands[0].dtype == FLOAT32 and site.operands[0].size)
+    """Whether the first operand is float32 and has elements, and no other float type is in use."""
+    first, *others = *site.operands, *site.results
+    return bool(first.dtype == FLOAT32 and first.size) and all(
+        array.dtype == FLOAT32 or array.dtype.kind in "iu" for array in others
+    )
 
 
 def flat(site: Site, array: Array) -> Array:

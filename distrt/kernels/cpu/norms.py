@@ -7,12 +7,13 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, flat, grouped, rows, suits_loops
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense4, Real, f32, inline, loop
+from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Dense4, Real, f32, inline, loop
 from distrt.kernels.cpu.scalars import plus
 from distrt.opset.norms import (
     LayerNorm,
     LayerNormGrad,
     LayerNormWeightGrad,
+    RunningMoments,
     Standardize,
     StandardizeGrad,
 )
@@ -76,15 +77,38 @@ def _add_weight_grad(dy: Dense2, x: Dense2, eps: float, center: bool, total: Den
 
 
 @inline
-def _group_statistics(x: Array, group: int, eps: Real) -> tuple[Real, Real]:
-    """`_row_statistics` of all the rows `x[:, group]` together."""
+def _group_moments(x: Array, group: int) -> tuple[Real, float]:
+    """The mean and the variance of all the rows `x[:, group]` together."""
     count, total, squares = x.shape[0] * x.shape[2], 0.0, 0.0
     for i in range(x.shape[0]):
         total += _total(x[i, group])
     mean = f32(total / count)
     for i in range(x.shape[0]):
         squares += _squares(x[i, group], mean)
-    return mean, f32(1 / math.sqrt(squares / count + eps))
+    return mean, squares / count
+
+
+@inline
+def _group_statistics(x: Array, group: int, eps: Real) -> tuple[Real, Real]:
+    mean, variance = _group_moments(x, group)
+    return mean, f32(1 / math.sqrt(variance + eps))
+
+
+@loop
+def _blend_moments(
+    x: Dense3,
+    means: Dense1,
+    variances: Dense1,
+    momentum: float,
+    mean_rate: float,
+    variance_rate: float,
+    new_means: Dense1,
+    new_variances: Dense1,
+) -> None:
+    for group in range(x.shape[1]):
+        mean, variance = _group_moments(x, group)
+        new_means[group] = momentum * means[group] + mean_rate * mean
+        new_variances[group] = momentum * variances[group] + variance_rate * variance
 
 
 @loop
@@ -163,4 +187,16 @@ def standardize(op: Standardize | StandardizeGrad, site: Site) -> bool:
     site.call(run, *arrays, op.eps, target.reshape(shape))
     if target is not result:
         site.call(np.copyto, result, target)
+    return True
+
+
+def running_moments(op: RunningMoments, site: Site) -> bool:
+    x, means, variances = site.operands
+    shape = grouped(x.shape, op.axes)
+    if not suits_loops(site) or shape is None or shape[0] != 1:
+        return False
+    count, rate = x.size // means.size, 1 - op.momentum
+    rates = op.momentum, rate, rate * (count / max(count - 1, 1) if op.unbiased else 1)
+    arrays = site.dense(x).reshape(shape[1:]), flat(site, means), flat(site, variances)
+    site.call(_blend_moments(), *arrays, *rates, *(flat(site, new) for new in site.results))
     return True

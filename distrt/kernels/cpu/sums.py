@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from distrt.ir.types import HALVES
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import grouped, suits_loops
 from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, f32, loop
@@ -36,9 +37,10 @@ def sum_axes(op: Sum, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
     shape = grouped(x.shape, op.axes)
     if not suits_loops(site) or shape is None:
-        if not site.accumulate:
-            site.call(np.add.reduce, x, op.axes, y.dtype, y)
-        return not site.accumulate
+        if site.accumulate or x.dtype in HALVES:  # halves are summed in float32
+            return False
+        site.call(np.add.reduce, x, op.axes, y.dtype, y)
+        return True
     x, y = site.dense(x), y.reshape(shape[0], shape[2])
     if shape[3] == 1:
         site.call(_column_sums(), x.reshape(shape[:3]), site.accumulate, y)

@@ -28,6 +28,7 @@ from distrt.opset.norms import (
     LayerNorm,
     LayerNormGrad,
     LayerNormWeightGrad,
+    RunningMoments,
     Standardize,
     StandardizeGrad,
 )
@@ -73,6 +74,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     MaxPool: depthwise.max_pool,
     MaxPoolGrad: depthwise.max_pool_grad,
     Reshape: copies.reshape,
+    RunningMoments: norms.running_moments,
     Softmax: softmax.softmax,
     SoftmaxGrad: softmax.softmax,
     Standardize: norms.standardize,
