@@ -1,17 +1,20 @@
 """Every kernel compiles for real GPUs, by the compiler that CuPy uses. That needs no device."""
 
 import itertools
-import re
 from pathlib import Path
 
 import pytest
 
+from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.kernels import cuda
 from distrt.kernels.cuda.device import FLOATS, WORDS, Module
+from support.stand_in.kernels import kernel_names
 
 FILES = sorted(path.stem for path in (Path(cuda.__file__).parent / "source").glob("*.cu"))
 MODULES = [
-    *(Module(file, dtype) for file in FILES if file != "copy" for dtype in FLOATS),
+    *(Module(file, dtype) for file in FILES if file not in ("copy", "flash") for dtype in FLOATS),
+    Module("flash", BFLOAT16, dim=64),
+    Module("flash", FLOAT16, dim=128),
     *(Module("copy", dtype) for dtype in WORDS),
     *(Module("copy", *pair) for pair in itertools.permutations(FLOATS, 2)),
 ]
@@ -30,6 +33,6 @@ def test_nvrtc_compiles_every_kernel_without_a_warning(module):
     cubin = nvrtc.getCUBIN(program)
     nvrtc.destroyProgram(program)
 
-    names = re.findall(r"^KERNEL (\w+)", module.source(), re.MULTILINE)
+    names = kernel_names(module.source())
     assert names
     assert all(f".text.{name}\0".encode() in cubin for name in names)

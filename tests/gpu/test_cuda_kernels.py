@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -163,6 +164,39 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
     sizes, mask = (2, 3, 9, 4), (2, 3, 1, 9)
     assert checked(backend, case(ATTENTION, sizes, sizes, sizes, mask))
     assert checked(backend, case(softmax.AttentionGrad(ATTENTION), *[sizes] * 4, mask))
+
+
+@pytest.mark.parametrize(("half", "dim"), [(BFLOAT16, 64), (FLOAT16, 80)], ids=str)
+@pytest.mark.parametrize(
+    ("sizes", "causal", "mask", "layout"),
+    [
+        ((1, 1, 130, 130), True, None, "dense"),
+        ((1, 1, 70, 128), False, None, "padded"),
+        ((1, 1, 3, 70), True, None, "reversed"),
+        ((1, 1, 70, 9), True, "blind", "dense"),
+        ((2, 2, 5, 7), False, "padding", "heads inside"),
+    ],
+)
+def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, causal, mask, layout):
+    batch, heads, queries, keys = sizes
+    shapes = [(batch, heads, length, dim) for length in (queries, queries, keys, keys)]
+    arrays = case(None, *shapes, dtype=half).arrays()
+    if layout == "heads inside":
+        operands = [place(backend, x.swapaxes(1, 2)).swapaxes(1, 2) for x in arrays]
+    else:
+        operands = [place(backend, x, layout) for x in arrays]
+    if mask:
+        shape = (queries, keys) if mask == "blind" else (batch, 1, 1, keys)
+        arrays += case(None, shape, dtype=half).arrays()
+        arrays[-1][..., 0] = -np.inf  # all that the first causal query could see
+        operands.append(place(backend, arrays[-1]))
+
+    op = softmax.Attention(0.2, causal)
+    for one, first in ((op, 1), (softmax.AttentionGrad(op), 0)):
+        with mock.patch.object(products, "multiply", side_effect=AssertionError("cuBLAS ran")):
+            results, _ = run(backend, one, operands[first:])
+        with np.errstate(all="ignore"):
+            assert_close(results, one.evaluate(HOST, arrays[first:]), half, str(one))
 
 
 def test_float32_products_do_not_fall_to_tf32(backend):

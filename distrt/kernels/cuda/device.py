@@ -67,17 +67,18 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Module:
-    """A file of kernels, at its element type. Only copies have a second one, the target's."""
+    """A file of kernels, at its element type. Copies also have a `target`, and heads a `dim`."""
 
     file: str
     dtype: DType
     target: DType | None = None
+    dim: int = 0
 
     def source(self) -> str:
         names = FLOATS | WORDS
         target = self.dtype if self.target is None else self.target
         types = f"#define T {names[self.dtype]}\n#define U {names[target]}\n"
-        return types + _read("common.cuh") + _read(f"{self.file}.cu")
+        return f"{types}#define DIM {self.dim}\n" + _read("common.cuh") + _read(f"{self.file}.cu")
 
 
 @functools.cache
@@ -111,6 +112,7 @@ class Gpu:
         self.index = index
         self.cupy = load_cupy()
         self.runtime = self.cupy.cuda.runtime
+        self.properties: dict[str, Any] = self.runtime.getDeviceProperties(index)
         self.compute = self.cupy.cuda.Stream.null
         self.activate: Call = functools.partial(self.runtime.setDevice, index)
         self._modules: dict[Module, Any] = {}

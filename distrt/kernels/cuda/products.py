@@ -1,10 +1,11 @@
-"""Matrix products, and attention as two of them around a fused softmax."""
+"""Matrix products, and attention of any type and size as two of them around a fused softmax."""
 
 from collections.abc import Iterator
 
 from distrt.ir.op import Op
 from distrt.ir.types import Array, Shape
 from distrt.kernels.backend import Kernel, Site
+from distrt.kernels.cuda import flash
 from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
 from distrt.kernels.cuda.blas import LARGEST_SIZE, Matrices
 from distrt.kernels.cuda.device import Grid, Module, real
@@ -92,6 +93,8 @@ def _weights(
 
 @for_floats
 def _attention(op: Attention, site: Site) -> bool:
+    if flash.attention(op, site):
+        return True
     q, k, v, y = (_heads(site, x) for x in (*site.operands[:3], *site.results))
     for turn in _turns(site, q, k):
         weights, _ = _weights(op, site, turn, q, k)
@@ -101,6 +104,8 @@ def _attention(op: Attention, site: Site) -> bool:
 
 @for_floats
 def _attention_grad(op: AttentionGrad, site: Site) -> bool:
+    if flash.attention_grad(op, site):
+        return True
     dy, q, k, v, dq, dk, dv = (_heads(site, x) for x in (*site.operands[:4], *site.results))
     for turn in _turns(site, q, k):
         dweights = site.scratch((*dy[turn].shape[:2], k.shape[1]), real(q.dtype))

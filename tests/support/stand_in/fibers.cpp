@@ -8,6 +8,10 @@ struct Index {
     unsigned x;
 };
 
+struct Offer {
+    unsigned long words[3];
+};
+
 extern "C" {
 Index threadIdx, blockIdx, blockDim, gridDim;
 }
@@ -29,7 +33,7 @@ struct Fiber {
 
 Fiber fibers[MOST];
 Barrier block, warps[MOST / WARP];
-double offers[2][MOST];  // a lane may be one exchange ahead of the slowest in its warp
+Offer offers[2][MOST];  // a lane may be one exchange ahead of the slowest in its warp
 jmp_buf scheduler;
 void (*kernel)(void**);
 void** arguments;
@@ -88,9 +92,9 @@ bool run_block() {
 
 extern "C" void __syncthreads() { wait(block, blockDim.x); }
 
-extern "C" const double* exchange(double value) {
+extern "C" const Offer* exchange(const Offer& value) {
     unsigned own = threadIdx.x;
-    double* offered = offers[fibers[own].exchanges++ % 2];
+    Offer* offered = offers[fibers[own].exchanges++ % 2];
     offered[own] = value;
     wait(warps[own / WARP], WARP);
     return offered + own / WARP * WARP;

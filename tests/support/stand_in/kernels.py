@@ -56,9 +56,13 @@ def _packed(argument, kind, size):
     return np.array(argument, ndmin=1)
 
 
+def kernel_names(code):
+    return re.findall(r"^\w*KERNEL (\w+)", code, re.MULTILINE)
+
+
 class RawModule:
     def __init__(self, code):
-        exports = "".join(f"EXPORT({name})\n" for name in re.findall(r"^KERNEL (\w+)", code, re.M))
+        exports = "".join(f"EXPORT({name})\n" for name in kernel_names(code))
         self._source = (_HERE / "shim.h").read_text() + code + exports
 
     def get_function(self, name):

@@ -71,7 +71,7 @@ def getDeviceProperties(device):
     """Ray gives an actor its card through CUDA_VISIBLE_DEVICES, under the number 0."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     card = int(visible.split(",")[device]) if visible else device
-    return {"name": b"stand-in", "uuid": bytes([card + 1]) * 16}
+    return {"name": b"stand-in", "major": 8, "uuid": bytes([card + 1]) * 16}
 
 
 def memGetInfo():
