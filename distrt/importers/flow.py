@@ -1,0 +1,142 @@
+"""Branches and loops over variables become ops over values.
+
+Whatever is known while tracing is decided here, so that a loop over a sequence may grow lists and
+change shapes. A variable holds a tensor, a list of tensors, or None if it has no value yet.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from distrt.errors import ShapeError
+from distrt.importers.source import Block, Branch, Key, Loop, blocks_of, keys_assigned
+from distrt.ops.control import cond, while_loop
+from distrt.ops.expr import Expr, as_expr
+
+if TYPE_CHECKING:
+    from distrt.importers.build import Walk
+
+Variables: TypeAlias = dict[Key, Any]
+
+_NO_VALUE = 1.77113e27  # what Paddle fills a variable with before its first assignment
+
+
+class _MismatchError(ShapeError):
+    """The two sides disagree, perhaps only because one held a placeholder."""
+
+
+def run_branch(walk: Walk, step: Branch, variables: Variables) -> None:
+    flag, changed = variables[step.condition], _changed(walk, step, variables)
+    targets = [*step.results, *changed]
+    if flag.known is not None:
+        block = step.blocks[0 if flag.known.item() else 1]
+        variables.update(zip(targets, walk.run_block(block, variables, (), changed), strict=True))
+        return
+    models: list[Any] = [None] * len(targets)
+    sides: list[list[Any]] = []
+
+    def side(block: Block) -> list[Expr]:
+        values = walk.run_block(block, variables, (), changed)
+        values = [v if key in walk.read else None for key, v in zip(targets, values, strict=True)]
+        models[:] = map(_more_definite, models, values)
+        sides.append(list(map(_fitted, values, models)))
+        _require_alike("both branches to give", sides[0], sides[-1])
+        return _leaves(sides[-1])
+
+    def attempt() -> list[Expr]:
+        sides.clear()
+        return cond(flag, lambda: side(step.blocks[0]), lambda: side(step.blocks[1]))
+
+    try:
+        leaves = attempt()
+    except _MismatchError:  # by now `models` has what the second branch gives
+        walk.count_turn()
+        leaves = attempt()
+    variables.update(zip(targets, _regrouped(leaves, sides[0]), strict=True))
+
+
+def run_loop(walk: Walk, step: Loop, variables: Variables) -> None:
+    changed = _changed(walk, step, variables)
+    state = [variables.get(key) for key in (step.condition, *step.operands, *changed)]
+
+    def turn(values: Sequence[Any]) -> list[Any]:
+        walk.count_turn()
+        arguments, others = values[1 : 1 + len(step.operands)], values[1 + len(step.operands) :]
+        current = variables | dict(zip(changed, others, strict=True))
+        return walk.run_block(step.body, current, arguments, changed)
+
+    while (flag := _leaves(state)[0].known) is not None and flag.item():
+        state = turn(state)
+    models = list(state)
+
+    def body(*leaves: Expr) -> list[Expr]:
+        values = turn(_regrouped(leaves, state))
+        models[:] = map(_more_definite, models, values)
+        _require_alike("a loop that depends on data to keep", state, values)
+        return _leaves(values)
+
+    if flag is None:
+        try:
+            leaves = while_loop(lambda again, *_: again, body, _leaves(state))
+        except _MismatchError:
+            state = list(map(_fitted, state, models))
+            leaves = while_loop(lambda again, *_: again, body, _leaves(state))
+        state = _regrouped(leaves, state)
+    variables.update(zip([*step.results, *changed], state[1:], strict=True))
+
+
+def _changed(walk: Walk, step: Branch | Loop, variables: Variables) -> list[Key]:
+    """The variables around `step` that it assigns to, other than through its results."""
+    assigned = keys_assigned(inner for block in blocks_of(step) for inner in block.steps)
+    return [key for key in assigned if key in variables and key not in step.results]
+
+
+def _is_placeholder(value: Any) -> bool:
+    if isinstance(value, Expr) and value.known is not None:
+        return not value.known.any() or bool(np.allclose(value.known, _NO_VALUE))
+    return value is None
+
+
+def _more_definite(first: Any, second: Any) -> Any:
+    keeps = not _is_placeholder(first) or second is None
+    return first if keeps or (first is not None and _is_placeholder(second)) else second
+
+
+def _fitted(value: Any, model: Any) -> Any:
+    """`value`, unless it is a placeholder of another type than `model`: then zeros of that type."""
+    if not _is_placeholder(value) or _describe(value) == _describe(model):
+        return value
+    if isinstance(model, list):
+        return [_fitted(None, item) for item in model]
+    return as_expr(np.zeros((), model.dtype)).broadcast_to(model.shape)
+
+
+def _leaves(values: Iterable[Any]) -> list[Expr]:
+    nested = (_leaves(value) if isinstance(value, list) else [value] for value in values)
+    return [leaf for leaves in nested for leaf in leaves if leaf is not None]
+
+
+def _regrouped(leaves: Iterable[Expr], like: Sequence[Any]) -> list[Any]:
+    rest = iter(leaves)
+    return [
+        _regrouped(rest, one) if isinstance(one, list) else None if one is None else next(rest)
+        for one in like
+    ]
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, list):
+        return f"a list of {len(value)} ({', '.join(map(_describe, value))})"
+    return "nothing" if value is None else str(value.type)
+
+
+def _require_alike(what: str, first: Sequence[Any], second: Sequence[Any]) -> None:
+    for one, other in zip(map(_describe, first), map(_describe, second), strict=True):
+        if one != other:
+            raise _MismatchError(
+                f"expected {what} the same shapes, got {one:.100} and {other:.100}; "
+                "a shape must not depend on data"
+            )

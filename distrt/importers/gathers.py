@@ -1,0 +1,58 @@
+"""Reading and writing by coordinates and along diagonals, for every format's table."""
+
+import math
+
+import numpy as np
+
+from distrt.importers.constants import positions
+from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
+from distrt.ir.types import normalize_axis
+from distrt.ops.arithmetic import where
+from distrt.ops.expr import Expr, as_expr
+from distrt.ops.indexing import take
+from distrt.ops.padding import pad
+from distrt.ops.scatter import index_add
+
+
+def move_axis(x: Expr, source: int, target: int) -> Expr:
+    source, target = normalize_axis(source, x.ndim), normalize_axis(target, x.ndim)
+    order = [axis for axis in range(x.ndim) if axis != source]
+    return x.transpose([*order[:target], source, *order[target:]])
+
+
+def per_axis(term: Expr, x: Expr, axis: int) -> Expr:
+    """A vector, shaped to broadcast along `axis` of `x`."""
+    return term.reshape(term.size, *[1] * (x.ndim - normalize_axis(axis, x.ndim) - 1))
+
+
+def gather_nd(x: Expr, coordinates: Expr) -> Expr:
+    """The last axis of `coordinates` indexes the leading axes of `x`."""
+    if coordinates.shape[-1] == 0:
+        return x.broadcast_to((*coordinates.shape[:-1], *x.shape))
+    return x[tuple(coordinates[..., axis] for axis in range(coordinates.shape[-1]))]
+
+
+def scatter_nd_add(x: Expr, coordinates: Expr, updates: Expr) -> Expr:
+    """Add `updates` where `gather_nd` would read."""
+    depth = coordinates.shape[-1]
+    flat = as_expr(np.zeros(coordinates.shape[:-1], np.int64))
+    for axis, size in enumerate(x.shape[:depth]):
+        flat = flat * size + take(positions(size), coordinates[..., axis])
+    merged = x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:])
+    return index_add(merged, flat, updates).reshape(x.shape)
+
+
+def diagonal(x: Expr, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Expr:
+    pair = [normalize_axis(axis, x.ndim) for axis in (axis1, axis2)]
+    x = x.transpose([*(axis for axis in range(x.ndim) if axis not in pair), *pair])
+    x = x[..., max(-offset, 0) :, max(offset, 0) :]
+    size = min(x.shape[-2:])
+    return x[..., :size, :size].reshape(*x.shape[:-2], size * size)[..., :: size + 1]
+
+
+def embed_diagonal(x: Expr, offset: int = 0, fill: float = 0) -> Expr:
+    """Matrices on two new last axes, with the last axis of `x` on a diagonal."""
+    size = x.shape[-1] + abs(offset)
+    check_shape([size, size], MAX_TABLE_ELEMENTS)
+    columns = pad(x, [*[(0, 0)] * (x.ndim - 1), (max(offset, 0), max(-offset, 0))])
+    return where(np.eye(size, k=offset, dtype=bool), columns[..., None, :], x.scalar(fill))

@@ -1,0 +1,43 @@
+"""Pick the reader for a model or a checkpoint by its file name."""
+
+import os
+from pathlib import Path
+
+from distrt.errors import ModelFileError
+from distrt.importers.limits import reading
+from distrt.importers.model import Model
+from distrt.ir.types import Array
+
+# Each reader is imported when it is needed, since it brings its own libraries with it.
+
+
+def load_model(path: str | os.PathLike[str]) -> Model:
+    """Read a prefix, a folder or any one of a model's files.
+
+    Operators that cannot be translated are no error here: each `Function` lists its own.
+    """
+    from distrt.importers.paddle.saved import load_paddle
+
+    path = Path(path)
+    if path.suffix in (".pdparams", ".safetensors"):
+        raise ModelFileError(f"{path}: expected a model with its program, but this is only weights")
+    return load_paddle(path)
+
+
+def read_state(path: str | os.PathLike[str]) -> dict[str, Array]:
+    """The arrays of a `.pdparams` or `.safetensors` file, by parameter name."""
+    path = Path(path)
+    if path.suffix == ".pdparams":
+        from distrt.importers.paddle.pickles import read_checkpoint
+
+        return read_checkpoint(path)
+    if path.suffix != ".safetensors":
+        raise ModelFileError(f"{path}: expected a .pdparams or .safetensors file")
+    from safetensors import SafetensorError
+    from safetensors.numpy import load_file
+
+    with reading(path, "safetensors"):
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            raise ModelFileError(str(error)) from None

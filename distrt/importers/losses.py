@@ -1,0 +1,48 @@
+"""Losses for each element, composed from the op set, for every format's table."""
+
+from distrt.importers.activations import log_sigmoid
+from distrt.importers.constants import choice
+from distrt.ops.arithmetic import clip, log, where
+from distrt.ops.expr import Expr
+from distrt.ops.indexing import take, take_along_axis
+from distrt.ops.shapes import expand_dims, squeeze
+
+
+def reduce(losses: Expr, reduction: str) -> Expr:
+    if choice("reduction", reduction, "none", "mean", "sum", "batchmean") == "none":
+        return losses
+    if reduction == "batchmean":
+        return losses.sum() / len(losses)
+    return losses.mean() if reduction == "mean" else losses.sum()
+
+
+def binary_cross_entropy(probabilities: Expr, labels: Expr) -> Expr:
+    def bounded_log(x: Expr) -> Expr:
+        return where(x > 0, clip(log(where(x > 0, x, 1)), -100), -100)
+
+    return (labels - 1) * bounded_log(1 - probabilities) - labels * bounded_log(probabilities)
+
+
+def binary_cross_entropy_with_logits(logits: Expr, labels: Expr, positive: Expr | None) -> Expr:
+    weight = labels if positive is None else labels * positive
+    return (labels - 1) * log_sigmoid(-logits) - weight * log_sigmoid(logits)
+
+
+def huber(x: Expr, target: Expr, delta: float = 1.0) -> Expr:
+    gap = abs(target - x)
+    return where(gap <= delta, 0.5 * gap * gap, delta * (gap - 0.5 * delta))
+
+
+def kl_divergence(log_probabilities: Expr, target: Expr) -> Expr:
+    return where(target > 0, target * (log(where(target > 0, target, 1)) - log_probabilities), 0)
+
+
+def negative_log_likelihood(
+    scores: Expr, labels: Expr, weight: Expr | None, ignore_index: int, axis: int
+) -> tuple[Expr, Expr]:
+    """The weighted loss and the weight of each label, for classes along `axis` of `scores`."""
+    counted = labels != ignore_index
+    labels = where(counted, labels, 0)
+    picked = squeeze(take_along_axis(scores, expand_dims(labels, axis), axis), axis)
+    weights = where(counted, scores.scalar(1) if weight is None else take(weight, labels), 0)
+    return where(counted, -picked * weights, 0), weights

@@ -1,0 +1,227 @@
+"""Arithmetic, comparisons and activations."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+
+from distrt.importers import activations, noise
+from distrt.importers.constants import Static, choice, scalar
+from distrt.importers.gathers import per_axis
+from distrt.importers.paddle.schema import to_dtype
+from distrt.importers.source import Row
+from distrt.ir.types import BOOL, normalize_axis
+from distrt.ops import arithmetic, layers, shapes, special
+from distrt.ops.arithmetic import where
+from distrt.ops.expr import Expr, evaluator
+
+
+def _binary(function: Callable[[Expr, Expr], Expr]) -> Row:
+    def row(x: Expr, y: Expr, axis: int = -1) -> Expr:
+        if axis != -1 and x.ndim != y.ndim:  # legacy programs align the shorter operand there
+            rank = max(x.ndim, y.ndim)
+            x, y = (v.reshape(v.shape + (1,) * (rank - axis - v.ndim)) for v in (x, y))
+        return function(x, y)
+
+    return row
+
+
+def _logical(function: Callable[[Expr, Expr], Expr]) -> Row:
+    return _binary(lambda x, y: function(x.astype(BOOL), y.astype(BOOL)))
+
+
+def _truncated_quotient(x: Expr, y: Expr) -> Expr:
+    if x.type.is_float or y.type.is_float:
+        return special.trunc(x / y)
+    return where((x < 0) ^ (y < 0), -(abs(x) // abs(y)), abs(x) // abs(y))
+
+
+def _divide(x: Expr, y: Expr) -> Expr:
+    return x / y if x.type.is_float or y.type.is_float else _truncated_quotient(x, y)
+
+
+def _like(x: Expr, value: Expr | float) -> Expr | float:
+    """A factor or a bound never changes the dtype of `x`."""
+    if isinstance(value, Expr):
+        return value.astype(x.dtype)
+    return value if x.type.is_float else int(value)
+
+
+def _scale(x: Expr, scale: Static = 1.0, bias: float = 0.0, bias_after_scale: bool = True) -> Expr:
+    factor, shift = _like(x, scalar(scale)), _like(x, bias)
+    y = x + shift if bias and not bias_after_scale else x
+    y = y * factor if isinstance(factor, Expr) or factor != 1 else y
+    return (y + shift if bias and bias_after_scale else y).astype(x.dtype)
+
+
+def _clip(x: Expr, min: Static, max: Static) -> Expr:
+    # Paddle spells a missing bound as the end of the float32 or int32 range.
+    far = 3e38 if x.type.is_float else 2**31 - 129
+    low, high = (
+        None if not isinstance(bound, Expr) and abs(bound) >= far else _like(x, bound)
+        for bound in (scalar(min), scalar(max))
+    )
+    return arithmetic.clip(x, low, high)
+
+
+def _pow(x: Expr, y: Static = 1.0) -> Expr:
+    return x ** _like(x, scalar(y))
+
+
+def _round(x: Expr, decimals: int = 0) -> Expr:
+    scale = 10.0**decimals
+    return special.round(x * scale) / scale if decimals and x.type.is_float else special.round(x)
+
+
+def _isclose(x: Expr, y: Expr, rtol: Static, atol: Static, equal_nan: bool = False) -> Expr:
+    relative, absolute = (scalar(float(v) if isinstance(v, str) else v) for v in (rtol, atol))
+    close = (x == y) | (special.isfinite(y) & (abs(x - y) <= absolute + relative * abs(y)))
+    return close | (special.isnan(x) & special.isnan(y)) if equal_nan else close
+
+
+def _prelu(x: Expr, alpha: Expr, data_format: str = "NCHW", mode: str = "all") -> Expr:
+    if choice("mode", mode, "all", "channel", "element") == "element":
+        return activations.prelu(x, alpha.reshape(x.shape[1:]))
+    if mode == "all":
+        return activations.prelu(x, alpha.reshape(()))
+    return activations.prelu(x, per_axis(alpha, x, 1 if data_format.startswith("NC") else -1))
+
+
+def _rrelu(x: Expr, lower: float = 1 / 8, upper: float = 1 / 3) -> Expr:
+    share = noise.uniform(x.shape, x.dtype) if evaluator().training else 0.5
+    return activations.prelu(x, lower + (upper - lower) * share)
+
+
+def _maxout(x: Expr, groups: int, axis: int = 1) -> Expr:
+    axis = normalize_axis(axis, x.ndim)
+    return x.reshape(x.type.with_axis(axis, x.shape[axis] // groups, groups).shape).max(axis + 1)
+
+
+def _swiglu(x: Expr, y: Expr | None = None) -> Expr:
+    gate, value = shapes.split(x, 2, -1) if y is None else (x, y)
+    return layers.silu(gate) * value
+
+
+def _gumbel_softmax(x: Expr, temperature: float = 1.0, hard: bool = False, axis: int = -1) -> Expr:
+    gumbel = -arithmetic.log(-arithmetic.log(noise.uniform(x.shape, x.dtype)))
+    y = layers.softmax((x + gumbel) / temperature, axis)
+    peaks = (y == y.max(axis, keepdims=True)).astype(y.dtype)
+    return peaks + (y - arithmetic.stop_gradient(y)) if hard else y
+
+
+def _along(function: Callable[[Expr, int], Expr]) -> Row:
+    return lambda x, axis=-1: function(x.reshape(x.shape or (1,)), axis).reshape(x.shape)
+
+
+ROWS: Mapping[str, Row] = {
+    "add": _binary(operator.add),
+    "subtract": _binary(operator.sub),
+    "multiply": _binary(operator.mul),
+    "divide": _binary(_divide),
+    "floor_divide": _binary(operator.floordiv),
+    "trunc_divide": _binary(_truncated_quotient),
+    "remainder": _binary(operator.mod),
+    "elementwise_pow": _binary(operator.pow),
+    "maximum": _binary(arithmetic.maximum),
+    "minimum": _binary(arithmetic.minimum),
+    "fmax": _binary(lambda x, y: where((x >= y) | special.isnan(y), x, y)),
+    "fmin": _binary(lambda x, y: where((x <= y) | special.isnan(y), x, y)),
+    "heaviside": _binary(lambda x, y: where(x == 0, y, (x > 0).astype(x.dtype))),
+    "copysign": lambda x, y: where((y < 0) | (1 / y < 0), -abs(x), abs(x)),
+    "atan2": special.arctan2,
+    "add_n": lambda values: functools.reduce(operator.add, values),
+    "lerp": lambda x, y, weight: x + weight * (y - x),
+    "scale": _scale,
+    "increment": lambda x, value=1.0: x + _like(x, value),
+    "clip": _clip,
+    "pow": _pow,
+    "cast": lambda x, dtype: x.astype(to_dtype(dtype)),
+    "where": where,
+    "masked_fill": lambda x, mask, value: where(mask, value.astype(x.dtype), x),
+    "share_data": arithmetic.stop_gradient,
+    # Comparisons and logic
+    "equal": _binary(operator.eq),
+    "not_equal": _binary(operator.ne),
+    "less_than": _binary(operator.lt),
+    "less_equal": _binary(operator.le),
+    "greater_than": _binary(operator.gt),
+    "greater_equal": _binary(operator.ge),
+    "equal_all": lambda x, y: (x == y).all() if x.shape == y.shape else x.scalar(0).astype(BOOL),
+    "isclose": _isclose,
+    "allclose": lambda x, y, rtol, atol, equal_nan=False: _isclose(
+        x, y, rtol, atol, equal_nan
+    ).all(),
+    "isfinite": special.isfinite,
+    "isinf": special.isinf,
+    "isnan": special.isnan,
+    "logical_and": _logical(operator.and_),
+    "logical_or": _logical(operator.or_),
+    "logical_xor": _logical(operator.xor),
+    "logical_not": lambda x: ~x.astype(BOOL),
+    "bitwise_and": _binary(operator.and_),
+    "bitwise_or": _binary(operator.or_),
+    "bitwise_xor": _binary(operator.xor),
+    "bitwise_not": lambda x: ~x,
+    # Functions of one operand
+    "abs": arithmetic.abs,
+    "sign": arithmetic.sign,
+    "floor": lambda x: arithmetic.floor(x) if x.type.is_float else x,
+    "ceil": special.ceil,
+    "round": _round,
+    "rint": special.round,
+    "trunc": special.trunc,
+    "square": lambda x: x * x,
+    "sqrt": arithmetic.sqrt,
+    "rsqrt": lambda x: 1 / arithmetic.sqrt(x),
+    "reciprocal": lambda x: 1 / x,
+    "exp": arithmetic.exp,
+    "expm1": special.expm1,
+    "log": arithmetic.log,
+    "log2": lambda x: arithmetic.log(x) / math.log(2),
+    "log10": lambda x: arithmetic.log(x) / math.log(10),
+    "log1p": special.log1p,
+    "logit": activations.logit,
+    "erf": arithmetic.erf,
+    "sin": arithmetic.sin,
+    "cos": arithmetic.cos,
+    "tan": special.tan,
+    "asin": special.arcsin,
+    "acos": special.arccos,
+    "atan": special.arctan,
+    "sinh": special.sinh,
+    "cosh": special.cosh,
+    "asinh": special.arcsinh,
+    "acosh": special.arccosh,
+    "atanh": special.arctanh,
+    # Activations
+    "relu": layers.relu,
+    "relu6": lambda x, threshold=6.0: arithmetic.clip(layers.relu(x), None, threshold),
+    "leaky_relu": layers.leaky_relu,
+    "prelu": _prelu,
+    "rrelu": _rrelu,
+    "thresholded_relu": activations.thresholded_relu,
+    "elu": activations.elu,
+    "celu": activations.celu,
+    "selu": activations.selu,
+    "gelu": layers.gelu,
+    "sigmoid": layers.sigmoid,
+    "logsigmoid": activations.log_sigmoid,
+    "hardsigmoid": activations.hard_sigmoid,
+    "silu": layers.silu,
+    "swish": lambda x, beta=1.0: layers.silu(x) if beta == 1 else x * layers.sigmoid(beta * x),
+    "hardswish": activations.hard_swish,
+    "swiglu": _swiglu,
+    "mish": activations.mish,
+    "tanh": layers.tanh,
+    "stanh": lambda x, scale_a=0.67, scale_b=1.7159: scale_b * layers.tanh(scale_a * x),
+    "hardtanh": lambda x, t_min=0.0, t_max=24.0: arithmetic.clip(x, t_min, t_max),
+    "tanh_shrink": lambda x: x - layers.tanh(x),
+    "hardshrink": activations.hard_shrink,
+    "softshrink": activations.soft_shrink,
+    "softplus": activations.softplus,
+    "softsign": activations.softsign,
+    "maxout": _maxout,
+    "softmax": _along(layers.softmax),
+    "log_softmax": _along(layers.log_softmax),
+    "gumbel_softmax": _gumbel_softmax,
+}

@@ -1,0 +1,267 @@
+"""Convolution, pooling, interpolation and the other operators on images."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from distrt.importers import images
+from distrt.importers.constants import Static, choice, ints, numbers, positions
+from distrt.importers.gathers import move_axis
+from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
+from distrt.importers.paddle.rows.shapes import pairs
+from distrt.importers.source import Row
+from distrt.ir.types import INT64
+from distrt.ops import convolution, scatter, shapes
+from distrt.ops.expr import Expr
+from distrt.ops.indexing import take, take_along_axis
+from distrt.ops.padding import pad
+from distrt.ops.resize import resize
+
+
+def channels_first(x: Expr, data_format: str, function: Callable[[Expr], Expr]) -> Expr:
+    """Apply a function of `[batch, channels, ...]` to `x`, wherever its channels are."""
+    if not data_format.endswith("C") or x.ndim < 3:
+        return function(x)
+    return move_axis(function(move_axis(x, -1, 1)), 1, -1)
+
+
+def _padding(paddings: Sequence[int], algorithm: str, rank: int) -> str | list[tuple[int, int]]:
+    if choice("padding_algorithm", algorithm, "EXPLICIT", "SAME", "VALID") != "EXPLICIT":
+        return algorithm.lower()
+    check_shape([math.prod(abs(width) + 1 for width in paddings[:rank])], MAX_TABLE_ELEMENTS)
+    return [(width, width) for width in paddings] if len(paddings) == rank else pairs(paddings)
+
+
+def _conv(
+    x: Expr,
+    weight: Expr,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int] = (1,),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Expr:
+    padding = _padding(paddings, padding_algorithm, x.ndim - 2)
+    gaps = 1 if padding == "same" else dilations  # as Paddle does
+    return channels_first(
+        x, data_format, lambda x: convolution.conv(x, weight, None, strides, padding, gaps, groups)
+    )
+
+
+def _conv_transpose(
+    x: Expr,
+    weight: Expr,
+    output_size: Static = (),
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    output_padding: Sequence[int] = (),
+    dilations: Sequence[int] = (1,),
+    groups: int = 1,
+    padding_algorithm: str = "EXPLICIT",
+    data_format: str = "NCHW",
+) -> Expr:
+    def transposed(x: Expr) -> Expr:
+        padding, gaps = _padding(paddings, padding_algorithm, x.ndim - 2), dilations
+        if padding == "same":  # Paddle trims what a convolution of the *input* would pad
+            spans = zip(x.shape[2:], weight.shape[2:], strides, strict=True)
+            totals = [max(width - 1 - (size - 1) % step, 0) for size, width, step in spans]
+            padding, gaps = [(total // 2, total - total // 2) for total in totals], (1,)
+
+        def grown(extra: Sequence[int]) -> Expr:
+            return convolution.conv_transpose(
+                x, weight, None, strides, padding, extra or 0, gaps, groups
+            )
+
+        if not (wanted := ints(output_size)):
+            return grown(output_padding)
+        return grown([new - old for new, old in zip(wanted, grown(()).shape[2:], strict=True)])
+
+    return channels_first(x, data_format, transposed)
+
+
+def _pool(
+    x: Expr,
+    kernel_size: Static,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    pooling_type: str,
+    ceil_mode: bool = False,
+    exclusive: bool = True,
+    data_format: str = "NCHW",
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    padding_algorithm: str = "EXPLICIT",
+    norm_type: float = 0.0,
+) -> Expr:
+    kind, kernel = choice("pooling_type", pooling_type, "max", "avg", "lp"), ints(kernel_size)
+    padding = _padding(paddings, padding_algorithm, x.ndim - 2)
+    check_shape(kernel, MAX_TABLE_ELEMENTS)
+
+    def pooled(x: Expr) -> Expr:
+        if adaptive or global_pooling:
+            pool = convolution.adaptive_max_pool if kind == "max" else convolution.adaptive_avg_pool
+            return pool(x, 1 if global_pooling else kernel)
+        if kind == "max" or math.isinf(norm_type):
+            return convolution.max_pool(x, kernel, strides, padding, 1, ceil_mode)
+        if kind == "avg":
+            return convolution.avg_pool(x, kernel, strides, padding, ceil_mode, not exclusive)
+        # With room for every window, each mean is a sum over the whole kernel.
+        places = convolution.avg_pool(x, kernel, strides, padding, ceil_mode).shape
+        spare = strides if ceil_mode else [0] * len(strides)
+        powers = pad(x**norm_type, [(0, 0), (0, 0), *((0, step) for step in spare)])
+        means = convolution.avg_pool(powers, kernel, strides, padding)[tuple(map(slice, places))]
+        return (means * math.prod(kernel)) ** (1 / norm_type)
+
+    return channels_first(x, data_format, pooled)
+
+
+def _max_pool_with_index(
+    x: Expr,
+    kernel_size: Sequence[int],
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    global_pooling: bool = False,
+    adaptive: bool = False,
+    ceil_mode: bool = False,
+) -> tuple[Expr, Expr]:
+    y = _pool(
+        x, kernel_size, strides, paddings, "max", ceil_mode, True, "NC.", global_pooling, adaptive
+    )
+    table, rank = np.zeros((), INT64), x.ndim - 2
+    for axis, (size, count) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
+        cells = positions(count)
+        if adaptive or global_pooling:
+            starts, ends = cells * size // count, -((cells + 1) * -size // count)
+        else:
+            starts = cells * strides[axis] - paddings[axis]
+            ends = starts + kernel_size[axis]
+        # Clipping repeats a window's own edge, so it adds no candidate for the maximum.
+        line = starts[:, None] + positions(int((ends - starts).max()))
+        line = np.clip(np.minimum(line, ends[:, None] - 1), 0, size - 1)
+        check_shape([table.size, line.size], MAX_TABLE_ELEMENTS)
+        shape = [1] * (2 * rank)
+        shape[axis], shape[rank + axis] = line.shape
+        table = table * size + line.reshape(shape)
+    table = table.reshape(1, 1, math.prod(y.shape[2:]), -1)
+    windows = take(x.reshape(*x.shape[:2], math.prod(x.shape[2:])), table[0, 0], 2)
+    indices = take_along_axis(table, windows.argmax(3, keepdims=True), 3)
+    return y, indices.reshape(y.shape).astype(np.int32)
+
+
+def _unpool(
+    x: Expr,
+    indices: Expr,
+    output_size: Static,
+    ksize: Sequence[int] = (),  # these three only imply the output size, which is given
+    strides: Sequence[int] = (),
+    padding: Sequence[int] = (),
+    unpooling_type: str = "max",
+    data_format: str = "NCHW",
+) -> Expr:
+    choice("data_format", data_format, "NCHW", "NCDHW")
+    lead, sizes = x.shape[:2], ints(output_size)[2 - x.ndim :]
+    flat = (*lead, math.prod(x.shape[2:]))
+    blank = x.scalar(0).broadcast_to((*lead, math.prod(sizes)))
+    filled = scatter.put_along_axis(blank, indices.reshape(flat), x.reshape(flat), 2)
+    return filled.reshape(*lead, *sizes)
+
+
+def _nearest(x: Expr, axis: int, size: int, scale: float | None, align_corners: bool) -> Expr:
+    """Paddle finds the source in float32, which decides the positions that fall on a border."""
+    old = x.shape[axis]
+    ratio = (old - 1) / max(size - 1, 1) if align_corners else 1 / scale if scale else old / size
+    source = np.float32(ratio) * positions(size).astype(np.float32) + (0.5 if align_corners else 0)
+    indices = np.minimum(source.astype(INT64), old - 1)
+    if size % old == 0 and np.array_equal(indices, positions(size) // (size // old)):
+        return shapes.repeat(x, size // old, axis)  # whose gradient is a plain sum
+    return take(x, indices, axis)
+
+
+def _interpolate(
+    x: Expr,
+    out_size: Static,
+    size_tensor: Static,
+    scale_tensor: Static,
+    interp_method: str,
+    data_format: str = "NCHW",
+    out_d: int = -1,
+    out_h: int = -1,
+    out_w: int = -1,
+    scale: Static = (),
+    align_corners: bool = True,
+    align_mode: int = 1,
+) -> Expr:
+    axes = range(1, x.ndim - 1) if data_format.endswith("C") else range(2, x.ndim)
+    sizes = ints(size_tensor) or ints(out_size)
+    factors = [] if sizes else [f for f in numbers(scale_tensor) or numbers(scale) if f > 0]
+    scales = dict(zip(axes, factors * len(axes) if len(factors) == 1 else factors, strict=False))
+    sizes = sizes or [int(np.float32(f) * np.float32(x.shape[a])) for a, f in scales.items()]
+    wanted = dict(zip(axes, sizes or [out_d, out_h, out_w][-len(axes) :], strict=True))
+    check_shape(list(wanted.values()), MAX_TABLE_ELEMENTS * 8)
+    if all(size == x.shape[axis] for axis, size in wanted.items()):
+        return x
+    methods = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+    if choice("interp_method", interp_method, *methods) == "nearest":
+        for axis, size in wanted.items():
+            x = _nearest(x, axis, size, scales.get(axis), align_corners)
+        return x
+    cubic = interp_method == "bicubic"
+    centres = "half_pixel" if cubic or align_mode == 0 else "asymmetric"
+    coordinates = "align_corners" if align_corners else centres
+    return resize(x, wanted, "cubic" if cubic else "linear", coordinates, scales)
+
+
+def _patch_padding(paddings: Sequence[int]) -> list[tuple[int, int]]:
+    top, left, bottom, right = paddings
+    return [(top, bottom), (left, right)]
+
+
+def _temporal_shift(
+    x: Expr, seg_num: int, shift_ratio: float = 0.25, data_format: str = "NCHW"
+) -> Expr:
+    def shifted(x: Expr) -> Expr:
+        clips = x.reshape(len(x) // seg_num, seg_num, *x.shape[1:])
+        cuts = [int(x.shape[1] * shift_ratio), int(x.shape[1] * 2 * shift_ratio)]
+        moves = zip(shapes.split(clips, cuts, 2), (1, -1, 0), strict=True)
+        parts = [pad(part, [(0, 0), (by, -by), *[(0, 0)] * 3]) for part, by in moves]
+        return shapes.concat(parts, 2).reshape(x.shape)
+
+    return channels_first(x, data_format, shifted)
+
+
+ROWS: Mapping[str, Row] = {
+    **dict.fromkeys(["conv2d", "conv3d", "depthwise_conv2d"], _conv),
+    **dict.fromkeys(
+        ["conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose"], _conv_transpose
+    ),
+    **dict.fromkeys(["pool2d", "pool3d", "lp_pool2d"], _pool),
+    **dict.fromkeys(["max_pool2d_with_index", "max_pool3d_with_index"], _max_pool_with_index),
+    **dict.fromkeys(["unpool", "unpool3d"], _unpool),
+    **{
+        f"{method}_interp": _interpolate
+        for method in ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+    },
+    "pixel_shuffle": lambda x, upscale_factor, data_format="NCHW": channels_first(
+        x, data_format, lambda x: images.pixel_shuffle(x, upscale_factor)
+    ),
+    "pixel_unshuffle": lambda x, downscale_factor, data_format="NCHW": channels_first(
+        x, data_format, lambda x: images.pixel_unshuffle(x, downscale_factor)
+    ),
+    "channel_shuffle": lambda x, groups, data_format="NCHW": channels_first(
+        x, data_format, lambda x: images.channel_shuffle(x, groups)
+    ),
+    "unfold": lambda x, kernel_sizes, strides, paddings, dilations: images.unfold(
+        x, kernel_sizes, strides, _patch_padding(paddings), dilations
+    ),
+    "fold": lambda x, output_sizes, kernel_sizes, strides, paddings, dilations: images.fold(
+        x, output_sizes, kernel_sizes, strides, _patch_padding(paddings), dilations
+    ),
+    "affine_grid": lambda theta, output_shape, align_corners=True: images.affine_grid(
+        theta, ints(output_shape)[2:], align_corners
+    ),
+    "grid_sample": images.grid_sample,
+    "temporal_shift": _temporal_shift,
+}

@@ -1,0 +1,260 @@
+"""Normalisation, embeddings, dropout, attention, recurrence and the losses."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from distrt.importers import losses
+from distrt.importers.constants import Static, choice, number
+from distrt.importers.gathers import move_axis, per_axis
+from distrt.importers.paddle.rows.images import channels_first
+from distrt.importers.source import Row
+from distrt.ir.types import normalize_axis
+from distrt.ops import layers, shapes
+from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
+from distrt.ops.convolution import avg_pool
+from distrt.ops.expr import Expr
+from distrt.ops.recurrent import recurrence
+from distrt.opset.recurrent import Kind
+
+_CELLS: Mapping[str, Kind] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
+
+
+def _batch_norm(
+    x: Expr,
+    mean: Expr,
+    variance: Expr,
+    scale: Expr | None,
+    bias: Expr | None,
+    momentum: float = 0.9,
+    epsilon: float = 1e-5,
+    data_format: str = "NCHW",
+    use_global_stats: bool = False,
+    trainable_statistics: bool = False,
+) -> Expr:
+    # Exporting in eval mode sets `use_global_stats`, so alone it does not mean a frozen layer.
+    always = trainable_statistics and not use_global_stats
+    return layers.batch_norm(
+        *(x, mean, variance, scale, bias),
+        training=True if always else None,
+        momentum=momentum,
+        eps=epsilon,
+        axis=-1 if data_format.endswith("C") else 1,
+    ).astype(x.dtype)
+
+
+def _layer_norm(
+    x: Expr, scale: Expr | None, bias: Expr | None, epsilon: float = 1e-5, begin_norm_axis: int = 1
+) -> Expr:
+    width = math.prod(x.shape[begin_norm_axis:])
+    scale, bias = (None if term is None else term.reshape(width) for term in (scale, bias))
+    y = layers.layer_norm(x.reshape(*x.shape[:begin_norm_axis], width), scale, bias, epsilon)
+    return y.reshape(x.shape).astype(x.dtype)
+
+
+def _rms_norm(
+    x: Expr, scale: Expr | None, normalized_shape: Static = (), epsilon: float = 1e-5
+) -> Expr:
+    if scale is None:
+        scale = x.scalar(1).broadcast_to(normalized_shape or x.shape[-1:])
+    return layers.rms_norm(x, scale, epsilon)
+
+
+def _group_norm(
+    x: Expr,
+    scale: Expr | None,
+    bias: Expr | None,
+    groups: int,
+    epsilon: float = 1e-5,
+    data_format: str = "NCHW",
+) -> Expr:
+    return channels_first(
+        x, data_format, lambda x: layers.group_norm(x, groups, scale, bias, epsilon)
+    )
+
+
+def _affine_channel(x: Expr, scale: Expr, bias: Expr, data_layout: str = "NCHW") -> Expr:
+    axis = -1 if data_layout.endswith("C") else 1
+    return x * per_axis(scale, x, axis) + per_axis(bias, x, axis)
+
+
+def _local_response_norm(
+    x: Expr,
+    n: int = 5,
+    k: float = 2.0,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    data_format: str = "NCHW",
+) -> Expr:
+    def normalized(x: Expr) -> Expr:
+        padding = [((n - 1) // 2, n // 2), (0, 0), (0, 0)]
+        energy = avg_pool((x * x)[:, None], (n, 1, 1), 1, padding)[:, 0] * n
+        return x * (k + alpha * energy) ** -beta
+
+    return channels_first(x, data_format, normalized)
+
+
+def _spectral_norm(
+    weight: Expr, u: Expr, v: Expr, dim: int = 0, power_iters: int = 1, eps: float = 1e-12
+) -> Expr:
+    def unit(vector: Expr) -> Expr:
+        return stop_gradient(vector / (sqrt((vector * vector).sum()) + eps))
+
+    matrix = move_axis(weight, dim, 0).reshape(u.size, v.size)
+    for _ in range(choice("power_iters", power_iters, *range(101))):
+        v = unit(u @ matrix)
+        u = unit(matrix @ v)
+    return weight / (u * (matrix @ v)).sum()
+
+
+def _embedding(ids: Expr, table: Expr, padding_idx: int = -1) -> Expr:
+    rows = layers.embedding(ids, table)
+    return rows if padding_idx == -1 else where((ids == padding_idx)[..., None], 0, rows)
+
+
+def _dropout(
+    x: Expr, seed_tensor: Expr | None, p: Static = 0.5, mode: str = "downgrade_in_infer"
+) -> Expr:
+    y = layers.dropout(x, number(p))
+    rescales = choice("mode", mode, "upscale_in_train", "downgrade_in_infer") == "upscale_in_train"
+    return y if rescales else y * (1 - number(p))
+
+
+def _flash_attention(
+    q: Expr,
+    k: Expr,
+    v: Expr,
+    seed: Expr | None,
+    mask: Expr | None,
+    dropout: float = 0.0,
+    causal: bool = False,
+) -> Expr:
+    """The operands are `[batch, length, heads, dim]`, and several queries may share a head."""
+    k, v = (shapes.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores = q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1])
+    if causal:
+        hidden = scores.scalar(-math.inf).broadcast_to(scores.shape[-2:])
+        scores = scores + shapes.triu(hidden, 1 + k.shape[2] - q.shape[2])
+    weights = layers.softmax(scores if mask is None else scores + mask)
+    return (layers.dropout(weights, dropout) @ v).swapaxes(1, 2)
+
+
+def _rnn(
+    x: Expr,
+    pre_state: Sequence[Expr],
+    weights: Sequence[Expr],
+    lengths: Expr | None,
+    dropout_state: None = None,
+    *,
+    mode: str,
+    num_layers: int = 1,
+    is_bidirec: bool = False,
+    dropout_prob: float = 0.0,
+    input_size: int = 0,  # the weights tell both sizes
+    hidden_size: int = 0,
+) -> tuple[Expr, None, list[Expr]]:
+    kind, directions = _CELLS[choice("mode", mode, *_CELLS)], 2 if is_bidirec else 1
+    biases = weights[2 * num_layers * directions :]
+    last: list[list[Expr]] = []
+    for layer in range(num_layers):
+        x = layers.dropout(x, dropout_prob) if layer else x
+        outputs = []
+        for cell in range(layer * directions, (layer + 1) * directions):
+            b_ih, b_hh = biases[2 * cell : 2 * cell + 2] or (None, None)
+            h0, c0 = [*(state[cell] for state in pre_state), None][:2]
+            y, *states = recurrence(
+                *(kind, x, weights[2 * cell], weights[2 * cell + 1], b_ih, b_hh, h0, c0),
+                lengths=lengths,
+                reverse=cell % directions == 1,
+            )
+            outputs.append(y)
+            last.append([state for state in states if state is not None])
+        x = shapes.concat(outputs, -1)
+    return x, None, [shapes.stack(states) for states in zip(*last, strict=True)]
+
+
+def _softmax_cross_entropy(
+    logits: Expr,
+    label: Expr,
+    soft_label: bool = False,
+    use_softmax: bool = True,
+    numeric_stable_mode: bool = True,
+    ignore_index: int = -100,
+    axis: int = -1,
+) -> tuple[Expr, Expr]:
+    axis = normalize_axis(axis, logits.ndim)
+    probabilities = layers.softmax(logits, axis) if use_softmax else logits
+    scores = layers.log_softmax(logits, axis) if use_softmax else log(logits)
+    if soft_label:
+        return probabilities, -(label * scores).sum(axis, keepdims=True)
+    label = label.reshape(logits.type.with_axis(axis).shape)
+    if use_softmax:
+        loss = layers.cross_entropy(
+            move_axis(logits, axis, -1), label, ignore_index, reduction="none"
+        )
+    else:
+        loss, _ = losses.negative_log_likelihood(scores, label, None, ignore_index, axis)
+    return probabilities, shapes.expand_dims(loss, axis)
+
+
+def _nll_loss(
+    x: Expr, label: Expr, weight: Expr | None, ignore_index: int = -100, reduction: str = "mean"
+) -> tuple[Expr, Expr]:
+    each, weights = losses.negative_log_likelihood(x, label, weight, ignore_index, 1)
+    total = weights.sum()
+    if reduction == "mean":
+        return each.sum() / where(total == 0, 1, total), total
+    return losses.reduce(each, reduction), total
+
+
+def _sigmoid_cross_entropy(
+    x: Expr,
+    label: Expr,
+    pos_weight: Expr | None = None,
+    normalize: bool = False,
+    ignore_index: int = -100,
+) -> Expr:
+    counted = label != ignore_index
+    each = where(counted, losses.binary_cross_entropy_with_logits(x, label, pos_weight), 0)
+    return each / maximum(counted.sum(), 1) if normalize else each
+
+
+def _kl_divergence(x: Expr, label: Expr, reduction: str = "mean", log_target: bool = False) -> Expr:
+    each = math.e**label * (label - x) if log_target else losses.kl_divergence(x, label)
+    return losses.reduce(each, reduction)
+
+
+def _label_smooth(label: Expr, prior: Expr | None, epsilon: float = 0.0) -> Expr:
+    spread = 1 / label.shape[-1] if prior is None else prior.reshape(prior.size)
+    return (1 - epsilon) * label + epsilon * spread
+
+
+ROWS: Mapping[str, Row] = {
+    "batch_norm": _batch_norm,
+    "sync_batch_norm": _batch_norm,
+    "layer_norm": _layer_norm,
+    "rms_norm": _rms_norm,
+    "group_norm": _group_norm,
+    "instance_norm": lambda x, scale, bias, epsilon=1e-5: layers.group_norm(
+        x, x.shape[1], scale, bias, epsilon
+    ),
+    "affine_channel": _affine_channel,
+    "lrn": _local_response_norm,
+    "spectral_norm": _spectral_norm,
+    "embedding": _embedding,
+    "sparse_weight_embedding": _embedding,
+    "lookup_table": lambda table, ids, padding_idx=-1: _embedding(ids[..., 0], table, padding_idx),
+    "dropout": _dropout,
+    "flash_attn": _flash_attention,
+    "rnn": _rnn,
+    "cross_entropy_with_softmax": _softmax_cross_entropy,
+    "nll_loss": _nll_loss,
+    "bce_loss": losses.binary_cross_entropy,
+    "sigmoid_cross_entropy_with_logits": _sigmoid_cross_entropy,
+    "kldiv_loss": _kl_divergence,
+    "huber_loss": losses.huber,
+    "log_loss": lambda x, label, epsilon: (
+        -label * log(x + epsilon) - (1 - label) * log(1 - x + epsilon)
+    ),
+    "label_smooth": _label_smooth,
+}

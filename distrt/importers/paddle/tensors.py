@@ -1,0 +1,105 @@
+"""`.pdiparams` files: tensors one after another, without names."""
+
+import math
+import mmap
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from distrt.errors import ModelFileError
+from distrt.importers.limits import check_shape, reading
+from distrt.importers.paddle.schema import DTYPE_NAMES, SCHEMA, dtype_name, to_dtype
+from distrt.ir.types import Array, Shape
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a program says about one of its parameters."""
+
+    shape: Shape
+    dtype: str
+    trainable: bool
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+def read_tensors(path: Path, declared: Mapping[str, Declared], *, mapped: bool) -> dict[str, Array]:
+    """Read-only arrays for `declared`, which the file holds in the order of their sorted names."""
+    with reading(path, "Paddle parameters"), path.open("rb") as file:
+        data: bytes | mmap.mmap
+        if mapped and path.stat().st_size:
+            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        else:
+            data = file.read()
+        arrays, offset = {}, 0
+        for name in sorted(declared):
+            if offset == len(data):
+                raise ModelFileError(
+                    f"expected {len(declared)} parameters, but the file ends after {len(arrays)}; "
+                    "it is cut short or belongs to another program"
+                )
+            arrays[name], offset = _read_record(data, offset, name, declared[name])
+        if offset != len(data):
+            raise ModelFileError(
+                f"expected {len(declared)} parameters, but {len(data) - offset} more bytes follow "
+                "them; the file belongs to another program"
+            )
+        return arrays
+
+
+def _read_record(
+    data: bytes | mmap.mmap, offset: int, name: str, declared: Declared
+) -> tuple[Array, int]:
+    def advance(size: int) -> int:
+        nonlocal offset
+        if not 0 <= size <= len(data) - offset:
+            raise ModelFileError(f"the file is cut short or damaged in the parameter {name!r}")
+        offset += size
+        return offset - size
+
+    version, levels = struct.unpack_from("<IQ", data, advance(12))
+    if version != 0 or levels > 8:
+        raise ModelFileError(f"expected a tensor's header where the parameter {name!r} starts")
+    for _ in range(levels):  # sequence offsets, which mean nothing to a parameter
+        advance(*struct.unpack_from("<Q", data, advance(8)))
+    _, size = struct.unpack_from("<Ii", data, advance(8))
+    start = advance(size)
+    description = SCHEMA.parse("TensorDesc", data[start:offset])
+    found = Declared(tuple(description.dims), dtype_name(description.dtype), declared.trainable)
+    check_shape(found.shape)
+    # Paddle 2.4 and earlier cannot tell a scalar from a vector of one element.
+    if found.dtype != declared.dtype or (found.shape or (1,)) != (declared.shape or (1,)):
+        raise ModelFileError(f"expected {declared} for the parameter {name!r}, got {found}")
+    stored = np.dtype("uint16" if found.dtype == "bfloat16" else found.dtype)
+    count = math.prod(found.shape)
+    array = np.frombuffer(data, stored, count, advance(count * stored.itemsize))
+    array = widen_bfloat16(array) if found.dtype == "bfloat16" else array
+    return array.reshape(declared.shape), offset
+
+
+def widen_bfloat16(bits: Array) -> Array:
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def _round_to_bfloat16(array: Array) -> Array:
+    """To the nearest, with ties to even."""
+    bits = array.view(np.uint32)
+    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+    return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
+
+
+def write_tensors(
+    file: BinaryIO, declared: Mapping[str, Declared], arrays: Mapping[str, Array]
+) -> None:
+    codes = {name: code for code, name in DTYPE_NAMES.items()}
+    for name in sorted(declared):
+        shape, dtype = declared[name].shape, declared[name].dtype
+        array = np.ascontiguousarray(arrays[name], to_dtype(dtype)).reshape(math.prod(shape))
+        description = SCHEMA.new("TensorDesc", dtype=codes[dtype], dims=shape).SerializeToString()
+        file.write(struct.pack("<IQIi", 0, 0, 0, len(description)) + description)
+        file.write((_round_to_bfloat16(array) if dtype == "bfloat16" else array).data)
