@@ -25,7 +25,7 @@
 #ifndef DLPACK_VERSION
 #ifndef DLPACK_MAJOR_VERSION
 enum { kDLCPU = 1, kDLCUDA = 2 };
-enum { kDLInt = 0, kDLUInt = 1, kDLFloat = 2, kDLBool = 6 };
+enum { kDLInt = 0, kDLUInt = 1, kDLFloat = 2, kDLBfloat = 4, kDLBool = 6 };
 
 typedef struct {
     int32_t device_type;

@@ -105,6 +105,10 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def normalize_axis(axis: int, ndim: int) -> int:
+    if not hasattr(axis, "__index__"):
+        raise ShapeError(f"expected one integer as the axis, got {axis!r}")
+    if ndim == 0:
+        raise ShapeError(f"expected an array that has an axis {axis}, got a scalar")
     if not -ndim <= axis < ndim:
         raise ShapeError(f"expected an axis from {-ndim} to {ndim - 1}, got {axis}")
     return int(axis) % ndim

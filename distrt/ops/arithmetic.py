@@ -33,7 +33,8 @@ def erf(x: Operand) -> Expr:
 
 
 def floor(x: Operand) -> Expr:
-    return elementwise(ew.Floor(), x)
+    x = as_expr(x)
+    return ew.Floor()(x) if x.type.is_float else x
 
 
 def sign(x: Operand) -> Expr:

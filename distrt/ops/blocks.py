@@ -28,6 +28,8 @@ _T = TypeVar("_T")
 class Cond(Op):
     """`(predicate, *inputs)` runs one of two programs that have the same signature."""
 
+    widens = False
+
     if_true: Program
     if_false: Program
 
@@ -60,6 +62,8 @@ class While(Op):
 
     The body takes `(*carried, *fixed)` and returns the next `(predicate, *carried)`.
     """
+
+    widens = False
 
     body: Program
 
@@ -108,6 +112,8 @@ class WhileGrad(Op):
 
     It takes a gradient for each float that is carried, and gives one for each float input.
     """
+
+    widens = False
 
     loop: While
     backward: Program

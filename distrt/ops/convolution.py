@@ -69,6 +69,9 @@ def conv_transpose(
     grown = tuple(size * step for size, step in zip(x.shape[2:], steps, strict=True))
     window = _window(grown, weight.shape[2:], steps, padding, dilation)
     extra = _per_axis("output_padding", output_padding, rank, least=0)
+    if isinstance(padding, str) and padding.lower() == "same":  # a short kernel falls short
+        gaps = zip(extra, steps, window.extent, strict=True)
+        extra = tuple(more + max(step - extent, 0) for more, step, extent in gaps)
     trims = tuple((a, b - more) for (a, b), more in zip(window.padding, extra, strict=True))
     sizes = tuple(
         size - step + extent - sum(trim)

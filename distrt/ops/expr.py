@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -15,6 +15,7 @@ from distrt.errors import DTypeError, ShapeError
 from distrt.ir.op import Op
 from distrt.ir.types import (
     BOOL,
+    FLOAT32,
     FLOAT64,
     INT64,
     Array,
@@ -87,12 +88,24 @@ def promote(*operands: Operand, floats: bool = False) -> list[Expr]:
 
 
 def _scalar(value: float, dtype: DType) -> Expr:
-    with np.errstate(over="ignore"):
-        return evaluator().constant(np.asarray(value, dtype))
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(value, dtype)
+    except (OverflowError, ValueError):
+        raise DTypeError(f"expected a number that {dtype} can hold, got {value}") from None
+    return evaluator().constant(array)
 
 
 def elementwise(op: ew.Elementwise, *operands: Operand) -> Expr:
-    return op(*promote(*operands, floats=op.floats_only))
+    # A comparison has an answer even where a number lies outside an array's range.
+    floats = op.floats_only or (isinstance(op, ew.Predicate) and _exceeds_range(operands))
+    return op(*promote(*operands, floats=floats))
+
+
+def _exceeds_range(operands: Sequence[Operand]) -> bool:
+    limits = [np.iinfo(x.dtype) for x in operands if isinstance(x, Expr) and x.dtype.kind in "iu"]
+    numbers = [x for x in operands if isinstance(x, int)]
+    return any(not limit.min <= number <= limit.max for limit in limits for number in numbers)
 
 
 def _binary(op: ew.Elementwise) -> Callable[[Expr, Operand], Expr]:
@@ -183,6 +196,9 @@ class Expr:
             return base * base if other == 2 else base * base * base
         return ew.Power()(base, exponent)
 
+    def __pos__(self) -> Expr:
+        return self
+
     def __neg__(self) -> Expr:
         return ew.Negative()(self)
 
@@ -213,6 +229,14 @@ class Expr:
             raise DTypeError("a scalar has no length")
         return self.shape[0]
 
+    def __index__(self) -> int:
+        if self.shape or self.dtype.kind not in "iu" or self.known is None:
+            raise DTypeError(f"expected an integer whose value is known, got {self.type}")
+        return int(self.known)
+
+    def __contains__(self, value: Operand) -> bool:
+        return bool((self == value).any())
+
     def __iter__(self) -> Iterator[Expr]:
         return (self[row] for row in range(len(self)))
 
@@ -221,7 +245,10 @@ class Expr:
         return self.transpose()
 
     def astype(self, dtype: DTypeLike) -> Expr:
-        target = numeric_array((), dtype).dtype
+        try:
+            target = numeric_array((), dtype).dtype
+        except TypeError:
+            raise DTypeError(f"expected a real or boolean dtype, got {dtype!r}") from None
         return self if target == self.dtype else ew.Cast(target)(self)
 
     def reshape(self, *shape: int | Sequence[int]) -> Expr:
@@ -260,6 +287,8 @@ class Expr:
         return counted._reduce(Sum, axis, keepdims)
 
     def mean(self, axis: AxisLike = None, keepdims: bool = False) -> Expr:
+        if self.type.is_float and self.dtype.itemsize < 4:  # the sum and count might overflow
+            return self.astype(FLOAT32).mean(axis, keepdims).astype(self.dtype)
         count = math.prod(self.shape[one] for one in normalize_axes(axis, self.ndim))
         return self.sum(axis, keepdims) / count
 
@@ -276,12 +305,16 @@ class Expr:
         return ~(~self.astype(BOOL)).any(axis, keepdims)
 
     def argmax(self, axis: int | None = None, keepdims: bool = False) -> Expr:
-        x = self.reshape(self.size) if axis is None else self
-        return x._reduce(lambda axes: ArgExtreme("argmax", *axes), axis, keepdims)
+        return self._locate("argmax", axis, keepdims)
 
     def argmin(self, axis: int | None = None, keepdims: bool = False) -> Expr:
-        x = self.reshape(self.size) if axis is None else self
-        return x._reduce(lambda axes: ArgExtreme("argmin", *axes), axis, keepdims)
+        return self._locate("argmin", axis, keepdims)
+
+    def _locate(self, kind: Literal["argmax", "argmin"], axis: int | None, keepdims: bool) -> Expr:
+        if axis is None:
+            return ArgExtreme(kind, 0)(self.reshape(self.size)).reshape([1] * self.ndim * keepdims)
+        op = ArgExtreme(kind, normalize_axis(axis, self.ndim))
+        return self._reduce(lambda axes: op, axis, keepdims)
 
     def _reduce(self, make: Callable[[Shape], Op], axis: AxisLike, keepdims: bool) -> Expr:
         axes = normalize_axes(axis, self.ndim)

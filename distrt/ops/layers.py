@@ -190,7 +190,7 @@ def embedding(ids: Operand, table: Operand) -> Expr:
 
 def dropout(x: Operand, p: float = 0.5, training: bool | None = None) -> Expr:
     """Zero a share `p` of the elements and scale up the rest. By default only in train mode."""
-    if not 0 <= p <= 1:
+    if not isinstance(p, int | float | np.number) or not 0 <= p <= 1:
         raise ArgumentError(f"dropout: expected a probability from 0 to 1, got {p}")
     if p == 0 or not (evaluator().training if training is None else training):
         return Identity()(as_expr(x))  # so that operation indices are the same in both modes

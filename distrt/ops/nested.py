@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+from distrt.errors import ProgramError
 from distrt.ir.program import Origin, Program, Value
 from distrt.ops.expr import Expr
 from distrt.ops.trace import Symbol, Trace
@@ -45,9 +46,12 @@ class NestedTrace(Trace):
         return site, self._own(self.context)
 
     def assign(self, state: Expr, value: Expr) -> None:
-        outer = self.parent._own(state)
-        self.assigned[outer.value] = outer
-        self._updates[self._own(outer).value] = self.symbol(value)
+        target = self._own(state).value
+        outer = [key for key, symbol in self._stand_ins.items() if symbol.value == target]
+        if not outer:
+            raise ProgramError("running statistics must be among the layer's parameters")
+        self.assigned[outer[0]] = self.read[outer[0]]
+        self._updates[target] = self.symbol(value)
 
     def close(self, inputs: Sequence[Symbol], outputs: Sequence[Expr]) -> Program:
         """The program from `inputs`, in this order, to `outputs`."""

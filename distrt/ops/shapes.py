@@ -64,7 +64,8 @@ def split(x: Operand, sections: int | Sequence[int], axis: int = 0) -> list[Expr
     x = as_expr(x)
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
-    if isinstance(sections, int):
+    if not isinstance(sections, Iterable):
+        (sections,) = integers([sections])
         if sections < 1 or size % sections:
             raise ShapeError(
                 f"split: expected a number of parts that divides {size}, got {sections}"

@@ -119,12 +119,21 @@ class Tensor(Expr):
         message = f"expected a {role} of type {self.type}{owner}, got {TensorType.of(array)}"
         if array.shape != self.shape:
             raise ShapeError(message)
-        if not np.can_cast(array.dtype, self.dtype, "same_kind"):
+        if TensorType.of(array).is_float and not self.type.is_float:
             raise DTypeError(message)
-        return array.astype(self.dtype, order="C")
+        converted = array.astype(self.dtype, order="C")
+        if not self.type.is_float and not np.array_equal(converted, array):
+            raise DTypeError(f"{message}, with elements out of range")
+        return converted
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.known, dtype, order="C")
+
+    def __array_function__(
+        self, function: Any, types: object, arguments: Sequence[Any], keywords: dict[str, Any]
+    ) -> Any:
+        """NumPy's functions see an array. Some would else call our methods with their keywords."""
+        return function(*_as_arrays(arguments), **{k: _as_arrays(v) for k, v in keywords.items()})
 
     def __dlpack__(self, **options: Any) -> Any:
         return self.numpy().__dlpack__(**options)
@@ -149,6 +158,12 @@ class Tensor(Expr):
         if self._storage is None:
             return f"Tensor({name}empty)"
         return f"Tensor({name}{self.type}, stop_gradient={self.stop_gradient},\n{self.known})"
+
+
+def _as_arrays(argument: Any) -> Any:
+    if isinstance(argument, list | tuple):
+        return (list if isinstance(argument, list) else tuple)(map(_as_arrays, argument))
+    return argument.numpy() if isinstance(argument, Tensor) else argument
 
 
 class _Gradient(Tensor):

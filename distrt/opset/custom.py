@@ -91,6 +91,8 @@ def _takes(function: Function, positional: int, keyword: str) -> bool:
 class Custom(Op):
     """`chain` is the op's declaration, then that of its gradient op, and so on."""
 
+    widens = False
+
     chain: tuple[OpMetaInfo, ...]
     attributes: tuple[tuple[str, Any], ...] = ()
     rows: tuple[bool, ...] = ()  # which operands are split with the batch; none forbids it
@@ -196,7 +198,7 @@ def _tensor_type(shape: Any, dtype: Any) -> TensorType:
         kind = TensorType(tuple(map(operator.index, shape)), np.dtype(dtype))
     except TypeError:
         raise ShapeError(f"expected a shape and a dtype, got {shape!r} and {dtype!r}") from None
-    if min(kind.shape, default=0) < 0 or kind.dtype.kind not in "biuf":
+    if min(kind.shape, default=0) < 0 or not (kind.is_float or kind.dtype.kind in "biu"):
         raise ShapeError(f"expected an output of real numbers with sizes from 0 up, got {kind}")
     return kind
 

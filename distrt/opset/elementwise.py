@@ -25,10 +25,13 @@ class Elementwise(Op):
 
     ufunc: ClassVar[str] = ""
     floats_only: ClassVar[bool] = False
+    numbers_only: ClassVar[bool] = False  # refuses booleans
 
     def infer(self, *operands: TensorType) -> TensorType:
         shape = broadcast_shapes(*(operand.shape for operand in operands))
         result = TensorType(shape, common_dtype(*operands))
+        if self.numbers_only and result.dtype == BOOL:
+            raise DTypeError(f"expected numbers, got {result}; convert it with astype")
         return result.require_float() if self.floats_only else result
 
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
@@ -102,7 +105,7 @@ class Add(Elementwise):
 
 
 class Subtract(Elementwise):
-    ufunc = "subtract"
+    ufunc, numbers_only = "subtract", True
 
     def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return dy, -dy
@@ -133,18 +136,25 @@ class Divide(Elementwise):
 
 
 class FloorDivide(Stepwise):
-    ufunc = "floor_divide"
+    ufunc, numbers_only = "floor_divide", True
 
 
 class Remainder(Elementwise):
-    ufunc = "remainder"
+    ufunc, numbers_only = "remainder", True
 
     def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return dy, -(dy * (a // b))
 
 
 class Power(Elementwise):
-    ufunc = "power"
+    ufunc, numbers_only = "power", True
+
+    def compute(self, xp: ArrayModule, *operands: Array) -> Array:
+        base, exponent = operands
+        if exponent.dtype.kind == "i":
+            error = DTypeError("power: expected a float base for a negative exponent")
+            xp.require(exponent >= 0, error)
+        return xp.power(base, exponent)
 
     def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
         # The guards give 0, not NaN, for a zero exponent and for a zero base.
@@ -188,7 +198,7 @@ class Where(Elementwise):
 
 
 class Negative(Elementwise):
-    ufunc = "negative"
+    ufunc, numbers_only = "negative", True
 
     def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
         return (-dy,)
@@ -205,7 +215,7 @@ class Abs(Elementwise):
 
 
 class Sign(Stepwise):
-    ufunc = "sign"
+    ufunc, numbers_only = "sign", True
 
 
 class Floor(Stepwise):

@@ -15,12 +15,18 @@ import numpy as np
 from distrt.errors import CustomOpError, DeviceError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.strides import View
-from distrt.ir.types import Array, TensorType
+from distrt.ir.types import BFLOAT16, BOOL, Array, TensorType
 
 ABI_VERSION = 1
 _MAX_RANK, _ERROR_SIZE = 64, 1024
 _CPU, _CUDA = 1, 2
-_TYPE_CODES = {"i": 0, "u": 1, "f": 2, "b": 6}
+_TYPE_CODES = {  # DLPack's
+    **{np.dtype(f"int{bits}"): 0 for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"uint{bits}"): 1 for bits in (8, 16, 32, 64)},
+    **{np.dtype(f"float{bits}"): 2 for bits in (16, 32, 64)},
+    BFLOAT16: 4,
+    BOOL: 6,
+}
 
 
 class _Tensor(ctypes.Structure):
@@ -164,15 +170,14 @@ class NativeKernel:
             raise CustomOpError(f"{self.entry.name.decode()}: {reason} (code {code})")
 
     def _type_of(self, tensor: _Tensor) -> TensorType:
-        kinds = {code: kind for kind, code in _TYPE_CODES.items()}
-        names = {"b1", "f2", "f4", "f8", *(kind + size for kind in "iu" for size in "1248")}
-        dtype = f"{kinds.get(tensor.code)}{tensor.bits / 8:g}"
-        if dtype not in names or tensor.lanes != 1 or not 0 <= tensor.ndim <= _MAX_RANK:
+        dtypes = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _TYPE_CODES.items()}
+        dtype = dtypes.get((tensor.code, tensor.bits, tensor.lanes))
+        if dtype is None or not 0 <= tensor.ndim <= _MAX_RANK:
             raise CustomOpError(
                 f"{self.entry.name.decode()}: expected infer to give a real dtype and at most "
                 f"{_MAX_RANK} axes, got code {tensor.code}, {tensor.bits} bits, {tensor.ndim} axes"
             )
-        return TensorType(tuple(tensor.shape[: tensor.ndim]), np.dtype(dtype))
+        return TensorType(tuple(tensor.shape[: tensor.ndim]), dtype)
 
 
 def _describe(kind: TensorType) -> _Tensor:
@@ -180,7 +185,7 @@ def _describe(kind: TensorType) -> _Tensor:
     return _Tensor(
         device_type=_CPU,
         ndim=kind.ndim,
-        code=_TYPE_CODES[kind.dtype.kind],
+        code=_TYPE_CODES[kind.dtype],
         bits=8 * kind.dtype.itemsize,
         lanes=1,
         shape=sizes(*kind.shape),

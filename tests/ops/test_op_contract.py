@@ -17,7 +17,7 @@ from distrt.ir.layout import PARTIAL, SHARED, Rows
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
-from distrt.ir.types import TensorType
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
 from distrt.ops.expr import Expr
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast
@@ -72,12 +72,12 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
 
 
 @cases(lambda case: case.any_float and not isinstance(case.op, Cast))
-@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, None)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-4), (FLOAT16, 0), (BFLOAT16, 0)])
 def test_narrow_floats_stay_narrow(case, dtype, tolerance):
     arrays = case.arrays(dtype)
     results = run(case.op, arrays)
     assert types_of(results) == case.op.result_types(types_of(arrays))
-    assert all(y.dtype == dtype for y in results if y.dtype.kind == "f")
+    assert all(y.dtype == dtype for y in results if is_float(y.dtype))
     if tolerance:
         assert_same(results, run(case.op, case.arrays()), tolerance)
 
