@@ -28,8 +28,6 @@ _T = TypeVar("_T")
 class Cond(Op):
     """`(predicate, *inputs)` runs one of two programs that have the same signature."""
 
-    widens = False
-
     if_true: Program
     if_false: Program
 
@@ -62,8 +60,6 @@ class While(Op):
 
     The body takes `(*carried, *fixed)` and returns the next `(predicate, *carried)`.
     """
-
-    widens = False
 
     body: Program
 
@@ -112,8 +108,6 @@ class WhileGrad(Op):
 
     It takes a gradient for each float that is carried, and gives one for each float input.
     """
-
-    widens = False
 
     loop: While
     backward: Program

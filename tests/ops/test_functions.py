@@ -19,13 +19,14 @@ from support.splitting import in_microbatches
 X = np.random.default_rng(0).uniform(-0.9, 0.9, (3, 4, 5))
 W = np.random.default_rng(1).normal(size=(4, 5))
 PICKS = np.array([[[2], [0], [2]], [[1], [1], [-1]], [[3], [0], [1]]])  # with repeats
+UNARY = ["exp", "expm1", "log1p", "abs", "sign", "tril", "triu", "sin", "cos", "tan", "tanh"]
+UNARY += ["arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arctanh"]
 
 # Written once for both libraries. Rows on the first axis stay independent.
 SHARED = {
     **{
         name: lambda m, x, name=name: getattr(m, name)(x)
-        for name in ["exp", "sin", "cos", "tan", "tanh", "arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arctanh"]
-        + ["expm1", "log1p", "abs", "sign", "tril", "triu"]
+        for name in UNARY
     },
     **{
         name: lambda m, x, name=name: getattr(m, name)(5 * x + 6)

@@ -1,0 +1,204 @@
+"""The settings of a pipeline, from keywords or from a YAML file."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal, TypeAlias
+
+from distrt.errors import ConfigError, suggestion
+
+_MAX_FILE_BYTES = 1 << 20
+_MAX_WORKERS = 1024
+
+Auto: TypeAlias = Literal["auto"]
+Parser: TypeAlias = Callable[[Any], Any]
+"""Gives a value in its one proper form, or raises ValueError with what was expected."""
+
+
+def _whole(value: Any, least: int = 1, most: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
+        raise ValueError("a whole number")
+    if not least <= float(value) <= most:
+        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < math.inf else ""))
+    return int(value)  # type: ignore[call-overload, no-any-return]
+
+
+def _positive(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError("a number above 0")
+    return float(value)
+
+
+def _choice(*names: str) -> Parser:
+    def parse(value: Any) -> str:
+        if not isinstance(value, str) or value.strip().lower() not in names:
+            raise ValueError(" or ".join(map(repr, names)))
+        return value.strip().lower()
+
+    return parse
+
+
+def _either(*parsers: Parser) -> Parser:
+    def parse(value: Any) -> Any:
+        expected = []
+        for parser in parsers:
+            try:
+                return parser(value)
+            except ValueError as error:
+                expected.append(str(error))
+        raise ValueError(", or ".join(expected))
+
+    return parse
+
+
+def _list_of(parser: Parser, description: str) -> Parser:
+    def parse(value: Any) -> tuple[Any, ...]:
+        try:
+            if isinstance(value, Sequence) and not isinstance(value, str):
+                return tuple(map(parser, value))
+        except ValueError:
+            pass
+        raise ValueError(description)
+
+    return parse
+
+
+def _per_worker(parser: Parser) -> Parser:
+    return _either(parser, _list_of(parser, "a list with one of those for each worker"))
+
+
+def _optional(parser: Parser) -> Parser:
+    return lambda value: None if value is None else parser(value)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str) or not value.strip():
+        raise ValueError("text")
+    return value.strip()
+
+
+def _cluster(value: Any) -> str:
+    address = _text(value)
+    return address.lower() if address.lower() in ("inprocess", "auto", "local") else address
+
+
+def _resources(value: Any) -> Mapping[str, float]:
+    if not isinstance(value, Mapping):
+        raise ValueError("a mapping such as {'GPU': 0.5}")
+    standard = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
+    amounts = {standard.get(_text(k).lower(), k): _positive(v) for k, v in value.items()}
+    if amounts.get("GPU", 0) > 1:
+        raise ValueError("at most 1 GPU for a worker")
+    return amounts
+
+
+_AUTO = _choice("auto")
+_COUNT = _either(lambda value: _whole(value, 1, _MAX_WORKERS), _AUTO)
+_PARSERS: Mapping[str, Parser] = MappingProxyType(
+    {
+        "stages": _COUNT,
+        "workers": _COUNT,
+        "cuts": _optional(
+            _list_of(_either(_whole, _text), "a list of layer paths or operation indices from 1")
+        ),
+        "microbatches": _either(_whole, _AUTO),
+        "schedule": _choice("auto", "1f1b", "gpipe"),
+        "device": _either(_per_worker(_choice("cpu", "gpu")), _AUTO),
+        "threads": _either(_per_worker(_whole), _AUTO),
+        "cluster": _optional(_cluster),
+        "resources": _optional(_per_worker(_resources)),
+        "placement": _choice("pack", "spread"),
+        "precision": _optional(_choice("bfloat16", "float16")),
+        "clip_norm": _optional(_positive),
+        "seed": lambda value: _whole(value, 0),
+        "batch_coupling": _choice("refuse", "per_microbatch"),
+        "timeout": _positive,
+    }
+)
+
+
+@dataclass(frozen=True, init=False)
+class Config:
+    """Settings, checked when they are made. The guide explains each."""
+
+    stages: int | Auto = "auto"
+    workers: int | Auto = "auto"
+    cuts: tuple[int | str, ...] | None = None
+    microbatches: int | Auto = "auto"
+    schedule: str = "auto"
+    device: str | tuple[str, ...] = "auto"
+    threads: int | Auto | tuple[int, ...] = "auto"
+    cluster: str | None = None
+    resources: Mapping[str, float] | tuple[Mapping[str, float], ...] | None = None
+    placement: str = "pack"
+    precision: str | None = None
+    clip_norm: float | None = None
+    seed: int = 0
+    batch_coupling: str = "refuse"
+    timeout: float = 300.0
+
+    def __init__(self, /, **settings: Any) -> None:
+        for name, value in settings.items():
+            if name not in _PARSERS:
+                raise ConfigError(f"there is no setting {name!r}; {suggestion(name, _PARSERS, 20)}")
+            try:
+                object.__setattr__(self, name, _PARSERS[name](value))
+            except ValueError as error:
+                shown = repr(value)[:200] if isinstance(value, str | int | float) else None
+                got = shown or ("nothing" if value is None else f"a {type(value).__name__}")
+                raise ConfigError(f"{name}: expected {error}; got {got}") from None
+        counts = self._counts()
+        if len(set(counts.values())) > 1:
+            listed = ", ".join(f"{name} gives {count}" for name, count in counts.items())
+            raise ConfigError(f"expected one number of stages, with a worker each, but {listed}")
+
+    @classmethod
+    def from_yaml(cls, path: str | os.PathLike[str]) -> Config:
+        """Read a file that maps settings to values. Their letter case does not matter."""
+        from ruamel.yaml import YAML, YAMLError  # YAML 1.2, in which 1e-3 is a number
+
+        try:
+            with Path(path).open("rb") as file:
+                text = file.read(_MAX_FILE_BYTES + 1)
+            if len(text) > _MAX_FILE_BYTES:
+                raise ConfigError("the file is over the limit of 1 MiB")
+            document = YAML(typ="safe", pure=True).load(text)
+            if not isinstance(document, dict | None):
+                raise ConfigError("expected lines of the form `setting: value`")
+            settings = {str(k).lower().replace("-", "_"): v for k, v in (document or {}).items()}
+            if len(settings) < len(document or {}):
+                raise ConfigError("a setting is given twice, in different spellings")
+            return cls(**settings)
+        except (OSError, ValueError, YAMLError, RecursionError) as error:
+            raise ConfigError(f"{path}: {error}") from None
+
+    def replace(self, /, **settings: Any) -> Config:
+        """A copy in which `settings` override these."""
+        return Config(**{**dataclasses.asdict(self), **settings})
+
+    @property
+    def worker_count(self) -> int | None:
+        """How many workers the settings ask for, if any of them says."""
+        return next(iter(self._counts().values()), None)
+
+    def _counts(self) -> dict[str, int]:
+        counts = {
+            name: value
+            for name in ("stages", "workers")
+            if (value := getattr(self, name)) != "auto"
+        }
+        if self.cuts is not None:
+            counts["cuts"] = len(self.cuts) + 1
+        for name in ("device", "threads", "resources"):
+            if isinstance(value := getattr(self, name), tuple):
+                if not value:
+                    raise ConfigError(f"{name}: expected one value for each worker; got none")
+                counts[name] = len(value)
+        return counts

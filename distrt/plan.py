@@ -1,0 +1,113 @@
+"""Plans and their instructions: all that the scheduler and the workers share."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from distrt.ir.layout import Layout
+from distrt.ir.program import Operation, Value
+from distrt.ir.strides import View
+from distrt.ir.types import DType, TensorType
+
+
+class Phase(enum.StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+
+
+class Action(NamedTuple):
+    """One pass of one stage over one micro-batch."""
+
+    phase: Phase
+    stage: int
+    microbatch: int
+
+    def __str__(self) -> str:
+        return f"the {self.phase} pass of stage {self.stage}, micro-batch {self.microbatch}"
+
+
+class Region(enum.Enum):
+    SCRATCH = "lasts for one action; shared by all of a worker's stages"
+    SLOT = "lasts while a micro-batch is in flight"
+    CONSTANT = "part of the program"
+    PARAMETER = "a parameter's own array"
+    GRADIENT = "a parameter's gradient; writing to it means adding"
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Where a value lies. `key` is a byte offset in scratch and slots, and elsewhere a name."""
+
+    region: Region
+    key: int | str
+    dtype: DType
+    view: View
+
+
+@dataclass(frozen=True)
+class StageCode:
+    """One stage at one micro-batch size. Views have no operation left; they are only places."""
+
+    operations: Mapping[Phase, tuple[Operation, ...]]
+    constants: tuple[Operation, ...]
+    updates: tuple[tuple[Value, Value], ...]  # state, and its value after the forward pass
+    places: Mapping[str, Place]
+    slot_bytes: int
+    scratch_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """Copy in this micro-batch's piece of arrays that the driver sent."""
+
+    action: Action
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    action: Action
+    names: tuple[str, ...]
+    peer: int
+    message: int  # its number within the plan, the same at both ends
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    action: Action
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    action: Action
+    names: tuple[str, ...]
+    peer: int
+    message: int
+
+
+@dataclass(frozen=True, slots=True)
+class Collect:
+    """Merge this micro-batch's piece into arrays that go back to the driver."""
+
+    action: Action
+    names: tuple[str, ...]
+
+
+Instruction: TypeAlias = Feed | Receive | Run | Send | Collect
+
+
+@dataclass(frozen=True)
+class WorkerPlan:
+    """All that one worker does for one kind of call."""
+
+    spans: tuple[range, ...]  # the rows of each micro-batch
+    code: Mapping[tuple[int, int], StageCode]  # by stage and number of rows
+    parts: tuple[tuple[Instruction, ...], ...]  # two if the call pauses before its backward pass
+    slots: Mapping[tuple[int, int], int]  # by stage and micro-batch: a byte offset
+    slot_bytes: int
+    scratch_bytes: int
+    whole: Mapping[str, tuple[TensorType, Layout]]  # what is fed and collected
+    backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received

@@ -1,0 +1,271 @@
+"""Rewrite a full-batch program into one that handles some of the rows.
+
+Building at the full size and then rewriting keeps every mean's count right. Each value gets a
+layout from the ops' split rules, and what no rule can show to be exact is refused.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from distrt.errors import BatchCoupledError, ShapeError
+from distrt.ir.builder import Builder, free_values, needed_for
+from distrt.ir.layout import PARTIAL, SHARED, Layout, Rows, Split
+from distrt.ir.op import Op
+from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
+from distrt.opset.elementwise import Multiply
+from distrt.opset.index import Take
+from distrt.opset.pieces import OnlyAt, RowIndices
+from distrt.opset.shape import Constant
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How one call's batch is divided."""
+
+    spans: tuple[range, ...]  # the rows of each micro-batch
+    inputs: frozenset[str]  # those whose first axis is the batch
+    accept_coupling: bool = False
+
+    @property
+    def batch(self) -> int:
+        return self.spans[-1].stop
+
+
+def divide(batch: int, count: int) -> tuple[range, ...]:
+    """`count` spans that cover the batch and differ by at most one row."""
+    rows, longer = divmod(batch, count)
+    starts = [part * rows + min(part, longer) for part in range(count + 1)]
+    return tuple(map(range, starts, starts[1:]))
+
+
+@dataclass(frozen=True)
+class Microbatched:
+    """`prologue` runs first, once, on the whole batch; its outputs are inputs of `program`."""
+
+    program: Program
+    prologue: Program
+    layouts: Mapping[str, Layout]  # of the inputs and outputs
+
+
+def microbatch(
+    program: Program, batching: Batching, rows: int, differentiated: Set[str] = frozenset()
+) -> Microbatched:
+    """The program for a micro-batch of `rows`. All sizes get the same operations and names.
+
+    The prologue has no backward pass, so it never reads the `differentiated` inputs.
+    """
+    if len(batching.spans) == 1:
+        whole = {value.name: SHARED for value in (*program.inputs, *program.outputs)}
+        return Microbatched(program, Program((), (), (), ()), whole)
+    return _Splitter(program, batching, rows, differentiated).run()
+
+
+@dataclass(frozen=True)
+class _Piece:
+    value: Value
+    layout: Layout
+    local: bool = False  # stands in for a shared value, but comes from this micro-batch's rows
+
+
+class _Splitter:
+    def __init__(
+        self, program: Program, batching: Batching, rows: int, differentiated: Set[str]
+    ) -> None:
+        self.program, self.batching, self.rows = program, batching, rows
+        self.builder = Builder("%piece")
+        self.origin = Origin()
+        self.pieces = {value: _Piece(value, SHARED) for value in (CONTEXT, *program.parameters)}
+        for value in program.inputs:
+            self._define(value, Rows(0) if value.name in batching.inputs else SHARED)
+        # Values that depend on the inputs alone, so that the prologue can supply them whole.
+        self.early = {value for value in program.inputs if value.name not in differentiated}
+        self.hoisted: dict[Value, Value] = {}
+
+    def run(self) -> Microbatched:
+        inputs = [self.pieces[value] for value in self.program.inputs]
+        for operation in self.program.operations:
+            self.origin = operation.origin
+            self._visit(operation)
+        outputs = [self._output(value) for value in self.program.outputs]
+        updates = tuple((state, self._update(state, new)) for state, new in self.program.updates)
+        results = tuple(piece.value for piece in outputs)
+        live = [*results, *(value for _, value in updates)]
+        operations = needed_for(self.builder.operations, live)
+        read = set(free_values(operations, live))
+        hoisted = {value: whole for value, whole in self.hoisted.items() if whole in read}
+        inputs += [_Piece(whole, SHARED) for whole in hoisted.values()]
+        rewritten = Program(
+            tuple(piece.value for piece in inputs),
+            self.program.parameters,
+            operations,
+            results,
+            updates,
+        )
+        before = needed_for(self.program.operations, hoisted)
+        prologue = Program(free_values(before, hoisted), (), before, tuple(hoisted))
+        layouts = {piece.value.name: piece.layout for piece in (*inputs, *outputs)}
+        return Microbatched(rewritten, prologue, layouts)
+
+    def _visit(self, operation: Operation) -> None:
+        layouts = [self.pieces[value].layout for value in operation.operands]
+        if all(layout is SHARED for layout in layouts):
+            split: Split | None = Split(tuple(layouts), (SHARED,) * len(operation.results))
+        elif PARTIAL in layouts:
+            split = self._through_sum(operation, layouts)
+        else:
+            split = self._along_rows(operation, layouts)
+        early = self.early.issuperset(operation.operands) and (
+            operation.op.split is not None or not operation.operands
+        )
+        if early:
+            self.early.update(operation.results)
+        accept = self.batching.accept_coupling
+        if early and (PARTIAL in split.results if split else not accept):
+            for value in operation.results:
+                self.pieces[value] = self._whole(value)
+        elif split:
+            self._rewrite(operation, split)
+        elif accept:
+            self._rewrite_locally(operation)
+        else:
+            raise self._coupled(operation, layouts)
+
+    def _along_rows(self, operation: Operation, layouts: Sequence[Layout]) -> Split | None:
+        operands = operation.operands
+        rule = operation.op.split and operation.op.split(*(value.type for value in operands))
+        if not rule:
+            return None
+        # An early operand can be had in any layout, so the others choose first.
+        for position in sorted(range(len(operands)), key=lambda p: operands[p] in self.early):
+            lead = layouts[position]
+            split = rule.follow(position, lead) if isinstance(lead, Rows) else None
+            if split and all(
+                has in (needs, SHARED) or value in self.early
+                for value, has, needs in zip(operands, layouts, split.operands, strict=True)
+            ):
+                return split
+        return None
+
+    def _through_sum(self, operation: Operation, layouts: Sequence[Layout]) -> Split | None:
+        if any(isinstance(layout, Rows) for layout in layouts):
+            return None
+        partial = frozenset(p for p, layout in enumerate(layouts) if layout is PARTIAL)
+        dtype = operation.operands[min(partial)].type.dtype
+        terms = frozenset(p for p, v in enumerate(operation.operands) if v.type.dtype == dtype)
+        for positions in (partial, partial | terms):
+            if operation.op.is_linear(positions):
+                needs = (PARTIAL if p in positions else SHARED for p in range(len(layouts)))
+                return Split(tuple(needs), (PARTIAL,) * len(operation.results))
+        return None
+
+    def _rewrite(self, operation: Operation, split: Split) -> None:
+        operands = tuple(map(self._convert, operation.operands, split.operands))
+        local = any(self.pieces[value].local for value in operation.operands)
+        results = tuple(
+            self._define(value, layout, local and layout is SHARED)
+            for value, layout in zip(operation.results, split.results, strict=True)
+        )
+        op = operation.op.for_piece(split.results[0], results[0].type, operation.results[0].type)
+        self.builder.operations.append(Operation(op, operands, results, operation.origin))
+
+    def _rewrite_locally(self, operation: Operation) -> None:
+        """Let an op that couples rows see only this micro-batch's, as a loop over them would."""
+        pieces = [self.pieces[value] for value in operation.operands]
+        layouts, batch = [piece.layout for piece in pieces], self.batching.batch
+        operands = tuple(
+            self._scaled(p.value, batch / self.rows) if p.layout is PARTIAL else p.value
+            for p in pieces
+        )
+        try:
+            types = operation.op.result_types([value.type for value in operands])
+        except ShapeError:
+            raise self._coupled(operation, layouts) from None
+        rows = [layout for layout in layouts if isinstance(layout, Rows)]
+        results = []
+        for value, kind in zip(operation.results, types, strict=True):
+            options = [replace(r, axis=axis) for r in rows for axis in range(kind.ndim)]
+            fits = [
+                option
+                for option in options
+                if option.resize(value.type, self.rows) == kind
+                and option.resize(value.type, batch) == value.type
+            ]
+            if not fits and kind != value.type:
+                raise self._coupled(operation, layouts)
+            results.append(self._define(value, fits[0] if fits else SHARED, local=not fits))
+        self.builder.operations.append(replace(operation, operands=operands, results=(*results,)))
+
+    def _define(self, value: Value, layout: Layout, local: bool = False) -> Value:
+        kind = layout.resize(value.type, self.rows) if isinstance(layout, Rows) else value.type
+        self.pieces[value] = _Piece(Value(value.name, kind), layout, local)
+        return self.pieces[value].value
+
+    def _whole(self, value: Value) -> _Piece:
+        whole = self.hoisted.setdefault(value, Value(whole_name(value), value.type))
+        return _Piece(whole, SHARED)
+
+    def _convert(self, value: Value, layout: Layout) -> Value:
+        piece = self.pieces[value]
+        if piece.layout not in (layout, SHARED):
+            piece = self._whole(value)
+        if piece.layout == layout:
+            return piece.value
+        batch = self.batching.batch
+        if isinstance(layout, Rows):
+            indices = self._emit(RowIndices(layout, batch, self.rows), CONTEXT)
+            return self._emit(Take(layout.axis), piece.value, indices)
+        if piece.local and value.type.is_float:
+            return self._scaled(piece.value, self.rows / batch)
+        # A shared term of a sum, such as a weight penalty, must count once.
+        return self._emit(OnlyAt(0), piece.value, self._constant(0, value), CONTEXT)
+
+    def _output(self, value: Value) -> _Piece:
+        piece = self.pieces[value]
+        if piece.local or value in self.hoisted:  # the latter may be no operation's result now
+            layout = PARTIAL if piece.layout is SHARED else piece.layout
+            return _Piece(self._convert(value, layout), layout)
+        return piece
+
+    def _update(self, state: Value, new: Value) -> Value:
+        piece = self.pieces[new]
+        if piece.layout is not SHARED:
+            operation = next(o for o in self.program.operations if new in o.results)
+            raise self._coupled(operation, [piece.layout])
+        if piece.local:
+            return piece.value
+        return self._emit(OnlyAt(self.batching.spans[-1].start), piece.value, state, CONTEXT)
+
+    def _scaled(self, value: Value, factor: float) -> Value:
+        if not value.type.is_float:
+            return value
+        return self._emit(Multiply(), value, self._constant(factor, value))
+
+    def _constant(self, number: float, like: Value) -> Value:
+        return self._emit(Constant(np.asarray(number, like.type.dtype)))
+
+    def _emit(self, op: Op, *operands: Value) -> Value:
+        return self.builder.emit(op, operands, self.origin)[0]
+
+    def _coupled(self, operation: Operation, layouts: Sequence[Layout]) -> BatchCoupledError:
+        if PARTIAL in layouts:
+            reason = "needs a sum over the whole batch"
+        else:
+            reason = "mixes rows" if operation.op.split else "has no rule for splitting rows"
+        advice = "Use microbatches=1 for the exact result"
+        if not self.batching.accept_coupling:
+            advice += (
+                ", or batch_coupling='per_microbatch' to let each micro-batch see only its own rows"
+            )
+        return BatchCoupledError(
+            f"cannot split the batch into {len(self.batching.spans)} micro-batches: "
+            f"{operation.describe()} {reason}.\n{advice}."
+        )
+
+
+def whole_name(value: Value) -> str:
+    """The name under which the rewritten program takes an output of the prologue."""
+    return f"{value.name}@whole"

@@ -1,0 +1,60 @@
+"""Cuts that are given rather than searched for: by the user, or by where parameters already are."""
+
+import bisect
+from collections.abc import Mapping, Sequence
+
+from distrt.errors import PlanError, suggestion
+from distrt.ir.program import Operation, Program
+from distrt.transforms.cut import computing
+
+
+def resolve_cuts(program: Program, cuts: Sequence[int | str]) -> tuple[int, ...]:
+    """The operation index of each cut, which the user gave as one or as a layer path."""
+    indices = tuple(_index_of(program, cut) if isinstance(cut, str) else cut for cut in cuts)
+    last = max((operation.origin.index for operation in program.operations), default=0)
+    if list(indices) != sorted(set(indices)) or not all(0 < index <= last for index in indices):
+        raise PlanError(
+            f"expected cuts at rising operation indices from 1 to {last}, "
+            f"but {list(cuts)} are at {list(indices)}"
+        )
+    return indices
+
+
+def _index_of(program: Program, path: str) -> int:
+    parameters = set(program.parameters)
+    known: dict[str, int] = {}
+    for operation in computing(program):
+        names = [value.name for value in operation.operands if value in parameters]
+        for name in filter(None, (operation.origin.path, *names)):
+            parts = name.split(".")
+            for length in range(len(parts)):
+                known.setdefault(".".join(parts[: length + 1]), operation.origin.index)
+    if path not in known:
+        raise PlanError(f"there is no layer {path!r} to cut at; {suggestion(path, known)}")
+    return known[path]
+
+
+def follow_cuts(
+    operations: Sequence[Operation], indices: Sequence[int], holders: Mapping[str, Sequence[int]]
+) -> list[int]:
+    """Where each worker's stage starts: near `indices`, but leaving parameters where they are.
+
+    Another signature, mode or function has other operations than the one that fixed the cuts. A
+    stage may come out empty. A parameter that cannot be reached in order gets another holder.
+    """
+    origins = [operation.origin.index for operation in operations]
+    hints = [bisect.bisect_left(origins, index) for index in indices]
+    anchors: list[tuple[int, int]] = []  # a position, and the worker that must run it
+    for position, operation in enumerate(operations):
+        held = [set(holders[v.name]) for v in operation.operands if holders.get(v.name)]
+        earliest = anchors[-1][1] if anchors else 0
+        options = [worker for worker in set.intersection(*held or [set()]) if worker >= earliest]
+        if options:
+            hinted = bisect.bisect(hints, position)
+            anchors.append((position, hinted if hinted in options else min(options)))
+    starts = [0]
+    for worker, hint in enumerate(hints, 1):
+        low = max((position + 1 for position, owner in anchors if owner < worker), default=0)
+        high = min((p for p, owner in anchors if owner >= worker), default=len(operations))
+        starts.append(max(starts[-1], low, min(hint, high)))
+    return starts

@@ -1,0 +1,106 @@
+"""Turn a simulated schedule into one instruction list per worker."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, field
+
+from distrt.ir.program import Value
+from distrt.plan import Action, Collect, Feed, Instruction, Phase, Receive, Run, Send
+from distrt.scheduler.simulate import Span, Task
+from distrt.transforms.autodiff import Differentiated
+
+
+@dataclass
+class Flow:
+    """What enters and leaves one task."""
+
+    fed: list[Value] = field(default_factory=list)
+    collected: list[Value] = field(default_factory=list)
+    sent: dict[Task, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    needs: list[Task] = field(default_factory=list)
+
+
+def trace_flows(stages: Sequence[Differentiated], collected: Set[str]) -> dict[Task, Flow]:
+    """The stage graph. What no stage makes is fed by the driver."""
+    programs = {(Phase.FORWARD, index): stage.forward for index, stage in enumerate(stages)}
+    programs |= {(Phase.BACKWARD, i): s.backward for i, s in enumerate(stages) if s.backward}
+    flows = {task: Flow() for task in programs}
+    makers = {value: task for task, program in programs.items() for value in program.outputs}
+    for task, program in programs.items():
+        flow, forward = flows[task], stages[task[1]].forward
+        at_hand = {*forward.inputs, *forward.outputs} if task[0] is Phase.BACKWARD else set()
+        if task[0] is Phase.BACKWARD:
+            flow.needs.append((Phase.FORWARD, task[1]))
+        for value in program.inputs:
+            if value in at_hand:
+                continue
+            # Stages name their private values alike, but never put those out to one another.
+            maker = makers.get(value)
+            if maker is None or maker == task:
+                flow.fed.append(value)
+                continue
+            flows[maker].sent[task].append(value)
+            if maker not in flow.needs:
+                flow.needs.append(maker)
+        made = {value for operation in program.operations for value in operation.results}
+        flow.collected += [v for v in program.outputs if v.name in collected and v in made]
+    return flows
+
+
+def lower(
+    timeline: Sequence[Span], flows: Mapping[Task, Flow], rendezvous: bool = False
+) -> dict[int, list[Instruction]]:
+    """Each worker's instructions.
+
+    A message is normally received just before it is needed. Links such as NCCL's instead block
+    until both ends arrive; with `rendezvous`, both ends take their order from one global list,
+    which cannot deadlock.
+    """
+    workers = {span.action.stage: span.worker for span in timeline}
+    starts = {span.action: span.start for span in timeline}
+    messages = itertools.count()
+    events: list[tuple[float, int, int, Instruction]] = []  # time, order at that time, worker
+    for span in timeline:
+        action, flow = span.action, flows[span.action[:2]]
+        if flow.fed:
+            events.append((span.start, 2, span.worker, Feed(action, _names(flow.fed))))
+        events.append((span.start, 2, span.worker, Run(action)))
+        for task, values in flow.sent.items():
+            reader, names, number = Action(*task, action.microbatch), _names(values), next(messages)
+            peer = workers[reader.stage]
+            events.append((span.end, 0, span.worker, Send(action, names, peer, number)))
+            arrival = (span.end, 0) if rendezvous else (starts[reader], 1)
+            events.append((*arrival, peer, Receive(reader, names, span.worker, number)))
+        if flow.collected:
+            events.append((span.end, 0, span.worker, Collect(action, _names(flow.collected))))
+    lists: dict[int, list[Instruction]] = defaultdict(list)
+    for _, _, worker, instruction in sorted(events, key=lambda event: event[:2]):
+        lists[worker].append(instruction)
+    return dict(lists)
+
+
+def assign_slots(
+    instructions: Sequence[Instruction], sizes: Mapping[int, int]
+) -> tuple[dict[tuple[int, int], int], int]:
+    """The offset of each stage and micro-batch, whose slot has `sizes[stage]`; and the total."""
+    last = {one.action[1:]: position for position, one in enumerate(instructions)}
+    offsets: dict[tuple[int, int], int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    total = 0
+    for position, instruction in enumerate(instructions):
+        key, stage = instruction.action[1:], instruction.action.stage
+        if key not in offsets:
+            if not free[stage]:
+                free[stage].append(total)
+                total += sizes[stage]
+            offsets[key] = free[stage].pop()
+        if last[key] == position:
+            free[stage].append(offsets[key])
+    return offsets, total
+
+
+def _names(values: Sequence[Value]) -> tuple[str, ...]:
+    return tuple(value.name for value in values)

@@ -1,0 +1,125 @@
+"""Give every value of a stage a fixed place, reusing memory by lifetime."""
+
+import bisect
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from distrt.ir.program import CONTEXT, Operation, Value
+from distrt.ir.strides import View
+from distrt.kernels.backend import aligned
+from distrt.opset.elementwise import Identity
+from distrt.opset.shape import Constant
+from distrt.plan import Phase, Place, Region, StageCode
+from distrt.transforms.autodiff import Differentiated
+
+
+def lay_out(stage: Differentiated) -> StageCode:
+    forward, backward = stage.forward, stage.backward
+    phases = {Phase.FORWARD: list(forward.operations)}
+    lasting = [*forward.inputs, *forward.live_out, *(value for value, _ in stage.returned)]
+    targets: dict[Value, str] = {}
+    if backward:
+        phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
+        lasting += backward.inputs
+    everything = list(itertools.chain(*phases.values()))
+    if any(CONTEXT in operation.operands for operation in everything):
+        lasting.append(CONTEXT)
+
+    roots, views, running = _find_views(phases, targets, [*lasting, *forward.parameters])
+    constants = tuple(o for o in everything if isinstance(o.op, Constant))
+    homes: dict[Value, tuple[Region, int | str]] = {
+        **{value: (Region.PARAMETER, value.name) for value in forward.parameters},
+        **{o.results[0]: (Region.CONSTANT, o.results[0].name) for o in constants},
+        **{value: (Region.GRADIENT, name) for value, name in targets.items()},
+    }
+    slot_bytes = 0
+    for root in (roots[value] for value in lasting):
+        if root not in homes:
+            homes[root] = (Region.SLOT, slot_bytes)
+            slot_bytes += aligned(root.type.nbytes)
+    scratch_bytes = max(_pack(operations, roots, homes) for operations in running.values())
+    places = {
+        value.name: Place(*homes[root], value.type.dtype, views[value])
+        for value, root in roots.items()
+    }
+    return StageCode(running, constants, forward.updates, places, slot_bytes, scratch_bytes)
+
+
+def _with_sums(
+    stage: Differentiated, operations: Sequence[Operation]
+) -> tuple[list[Operation], dict[Value, str]]:
+    """Add each term to its parameter's gradient as soon as it exists, or while it is computed."""
+    uses = Counter(value for operation in operations for value in operation.operands)
+    uses.update(value for value, _ in stage.terms)
+    waiting: dict[Value, list[str]] = defaultdict(list)
+    for value, name in stage.terms:
+        waiting[value].append(name)
+    ordered: list[Operation] = []
+    targets: dict[Value, str] = {}
+
+    def add_separately(value: Value, after: Operation) -> None:
+        for name in waiting.pop(value, ()):
+            term = Value(f"%term{len(targets)}", value.type)
+            ordered.append(Operation(Identity(), (value,), (term,), after.origin))
+            targets[term] = name
+
+    for operation in operations:
+        ordered.append(operation)
+        for value in operation.results:
+            alone = len(operation.results) == 1 and uses[value] == 1 and operation.operands
+            if value in waiting and alone:
+                (targets[value],) = waiting.pop(value)
+            add_separately(value, operation)
+    for value in list(waiting):  # a gradient that came from outside and needs no work
+        add_separately(value, stage.forward.operations[-1])
+    return ordered, targets
+
+
+def _find_views(
+    phases: Mapping[Phase, Sequence[Operation]],
+    targets: Mapping[Value, str],
+    boundary: Sequence[Value],
+) -> tuple[dict[Value, Value], dict[Value, View], dict[Phase, tuple[Operation, ...]]]:
+    """For each value, the one whose memory it looks at and how; and what is left to run."""
+    roots = {value: value for value in boundary}
+    views = {value: View.dense(value.type.shape) for value in boundary}
+    running: dict[Phase, list[Operation]] = {phase: [] for phase in phases}
+    for phase, operations in phases.items():
+        for operation in operations:
+            result = operation.results[0]
+            if operation.operands and result not in targets:
+                view = operation.op.view(views[operation.operands[0]])
+                if view is not None:
+                    roots[result], views[result] = roots[operation.operands[0]], view
+                    continue
+            for value in operation.results:
+                roots[value], views[value] = value, View.dense(value.type.shape)
+            if not isinstance(operation.op, Constant):
+                running[phase].append(operation)
+    return roots, views, {phase: tuple(operations) for phase, operations in running.items()}
+
+
+def _pack(
+    operations: Sequence[Operation],
+    roots: Mapping[Value, Value],
+    homes: dict[Value, tuple[Region, int | str]],
+) -> int:
+    """Put each homeless result in the first gap of scratch that fits. Returns the bytes used."""
+    last_read = {roots[v]: index for index, o in enumerate(operations) for v in o.operands}
+    taken: list[tuple[int, int, int]] = []  # start, end, and the last operation to read it
+    peak = 0
+    for index, operation in enumerate(operations):
+        taken = [block for block in taken if block[2] >= index]
+        for value in operation.results:
+            if value in homes:
+                continue
+            size, start = aligned(value.type.nbytes), 0
+            for block_start, block_end, _ in taken:
+                if block_start - start >= size:
+                    break
+                start = max(start, block_end)
+            bisect.insort(taken, (start, start + size, last_read.get(value, index)))
+            homes[value] = (Region.SCRATCH, start)
+            peak = max(peak, start + size)
+    return peak
