@@ -15,6 +15,14 @@ from distrt.ops.expr import Expr
 Static: TypeAlias = Any
 
 
+class ValueNeededError(UnsupportedOpError):
+    """`value` must be known. If small inputs alone decide it, the caller may fix them and retry."""
+
+    def __init__(self, value: Expr) -> None:
+        super().__init__("a size, an axis or a setting depends on data that the model computes")
+        self.value = value
+
+
 def is_known(value: Static) -> bool:
     if isinstance(value, list | tuple):
         return all(map(is_known, value))
@@ -28,9 +36,7 @@ def numbers(value: Static) -> list[Any]:
     if not isinstance(value, Expr):
         return [] if value is None else [value]
     if value.known is None:
-        raise UnsupportedOpError(
-            "a size, an axis or a setting depends on data; it may depend on shapes only"
-        )
+        raise ValueNeededError(value)
     return list(value.known.ravel().tolist())
 
 

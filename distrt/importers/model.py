@@ -47,7 +47,11 @@ Body: TypeAlias = Callable[[Trace, Mapping[str, Expr], Mapping[str, Expr]], Mapp
 
 @dataclass(frozen=True)
 class Function:
-    """One entry point of a model. Its body is traced anew for each input signature."""
+    """One entry point of a model. Its body is traced anew for each input signature.
+
+    `arrange(args, kwargs)` turns a call with nested arguments into inputs by name, and
+    `pack(outputs)` turns the outputs, eager or traced, into what the caller gets.
+    """
 
     name: str
     inputs: Sequence[InputSpec]
@@ -55,6 +59,8 @@ class Function:
     body: Body
     source_ops: Mapping[str, int] = field(default_factory=dict)  # how often each is used
     unsupported: Sequence[str] = ()  # one line for each source op that `body` cannot translate
+    arrange: Callable[[Sequence[Any], Mapping[str, Any]], Mapping[str, Any]] | None = None
+    pack: Callable[[Sequence[Expr]], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -67,3 +73,5 @@ class Model:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     training: bool = False  # the mode that a layer starts in
     save: Callable[[Path, Mapping[str, Array]], None] | None = None
+    aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
+    unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state

@@ -134,13 +134,15 @@ class Trace:
         symbol = self._own(x)
         return self._updates.get(symbol.value, symbol)
 
-    def sources(self, x: Expr) -> set[str]:
-        """Which of "input" and "parameter" `x` is computed from."""
+    def roots(self, x: Expr) -> set[str]:
+        """The names of the inputs and parameters that `x` is computed from."""
         value = self.symbol(x).value
         free = free_values(needed_for(self.builder.operations, [value]), [value])
-        return {
-            "parameter" if v.name in self._parameters else "input" for v in free if v != CONTEXT
-        }
+        return {v.name for v in free if v != CONTEXT}
+
+    def sources(self, x: Expr) -> set[str]:
+        """Which of "input" and "parameter" `x` is computed from."""
+        return {"parameter" if name in self._parameters else "input" for name in self.roots(x)}
 
     def finish(self, outputs: Mapping[str, Expr]) -> Program:
         """The program that computes `outputs`, under their names, and nothing else."""

@@ -1,0 +1,44 @@
+"""Build a function's program for one input signature."""
+
+from collections.abc import Collection, Mapping
+
+from distrt.errors import UnsupportedOpError
+from distrt.importers.constants import ValueNeededError
+from distrt.importers.model import Function
+from distrt.ir.program import Program
+from distrt.ops.expr import Expr
+from distrt.ops.tensor import Tensor
+from distrt.ops.trace import Symbol, Trace
+
+MAX_FIXED_ELEMENTS = 1024
+
+
+def specialise(
+    function: Function,
+    parameters: Mapping[str, Tensor],
+    inputs: Mapping[str, Tensor],
+    training: bool,
+    fixed: Collection[str] = (),
+) -> tuple[Program, frozenset[str]]:
+    """The program, and the inputs whose values it was built for, which include `fixed`.
+
+    An input is fixed when it decides a size, an axis or a setting.
+    """
+    fixed = frozenset(fixed)
+    while True:
+        with Trace(training=training) as trace:
+            symbols = {name: trace.parameter(name, p.type, p) for name, p in parameters.items()}
+            arguments: dict[str, Expr] = {n: trace.input(n, x.type) for n, x in inputs.items()}
+            arguments.update((name, trace.constant(inputs[name].numpy())) for name in fixed)
+            try:
+                return trace.finish(function.body(trace, symbols, arguments)), fixed
+            except ValueNeededError as error:
+                is_ours = isinstance(error.value, Symbol) and error.value.trace is trace
+                roots = trace.roots(error.value) if is_ours else set()
+                if not roots or not all(_can_fix(inputs.get(name)) for name in roots):
+                    raise UnsupportedOpError(str(error)) from None
+                fixed |= roots
+
+
+def _can_fix(tensor: Tensor | None) -> bool:
+    return tensor is not None and tensor.stop_gradient and tensor.size <= MAX_FIXED_ELEMENTS
