@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import gathers
-from distrt.importers.constants import Static, choice, integer, ints, is_known, positions
+from distrt.importers import gathers, lookups
+from distrt.importers.constants import Static, integer, ints, is_known, positions
 from distrt.importers.source import Row
-from distrt.ir.types import BOOL, INT64, normalize_axis
+from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops import scatter
 from distrt.ops.arithmetic import where
 from distrt.ops.expr import Expr, as_expr
@@ -135,64 +135,12 @@ def _as_vector(index: Expr) -> Expr:
     return index.reshape(len(index)) if index.shape[1:] == (1,) else index
 
 
-def _take_along_axis(x: Expr, indices: Expr, axis: int) -> Expr:
-    return take_along_axis(x[_corner(x, indices, axis)], indices, axis)
-
-
-def _corner(x: Expr, indices: Expr, axis: int) -> tuple[slice, ...]:
-    """Without broadcasting, indices may cover only the start of the other axes."""
-    axis = normalize_axis(axis, x.ndim)
-    return tuple(slice(None if one == axis else size) for one, size in enumerate(indices.shape))
-
-
-def _put_along_axis(
-    x: Expr,
-    indices: Expr,
-    values: Expr,
-    axis: int,
-    reduce: str = "assign",
-    include_self: bool = True,
-) -> Expr:
-    modes = {"assign": "assign", "add": "add", "mean": "add", "amax": "max", "amin": "min"}
-    modes |= {"mul": "multiply", "multiply": "multiply"}
-    mode, corner = modes[choice("reduce", reduce, *modes)], _corner(x, indices, axis)
-    part = x[corner]
-    if values.ndim == indices.ndim:
-        values = values[tuple(map(slice, indices.shape))]
-    if not include_self and mode != "assign":
-        neutral = {"add": 0, "multiply": 1}.get(mode, values)
-        part = scatter.put_along_axis(part, indices, neutral, axis)
-    part = scatter.put_along_axis(part, indices, values, axis, mode)
-    if reduce == "mean":
-        hits = scatter.put_along_axis(x.scalar(0).broadcast_to(part.shape), indices, 1, axis, "add")
-        part = (part / where(hits > 0, hits + int(include_self), 1)).astype(x.dtype)
-    return part if part.shape == x.shape else scatter.set_item(x, corner, part)
-
-
 def _scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool = True) -> Expr:
     index = index.reshape(index.size)
     updates = updates.reshape(-1, *x.shape[1:])[: index.size]
     if overwrite:
         return scatter.set_item(x, index, updates)
     return scatter.index_add(scatter.set_item(x, index, 0), index, updates)
-
-
-def _index_put(x: Expr, indices: Sequence[Expr], value: Expr, accumulate: bool = False) -> Expr:
-    key = tuple(indices)
-    if not accumulate:
-        return scatter.set_item(x, key, value)
-    if len(key) == 1 and key[0].dtype == BOOL:
-        return x + scatter.set_item(x.scalar(0).broadcast_to(x.shape), key, value)
-    places = as_expr(positions(x.size).reshape(x.shape))[key]
-    return scatter.index_add(x.reshape(x.size), places, value).reshape(x.shape)
-
-
-def _searchsorted(
-    ordered: Expr, values: Expr, out_int32: bool = False, right: bool = False
-) -> Expr:
-    edges = ordered if ordered.ndim == 1 else ordered[..., None, :]
-    passed = edges <= values[..., None] if right else edges < values[..., None]
-    return passed.sum(-1).astype(np.int32 if out_int32 else INT64)
 
 
 def _known_mask(mask: Expr) -> Any:
@@ -219,13 +167,13 @@ ROWS: Mapping[str, Row] = {
     "gather_nd": gathers.gather_nd,
     "index_select": take,
     "index_sample": lambda x, index: take_along_axis(x, index, 1),
-    "take_along_axis": _take_along_axis,
-    "put_along_axis": _put_along_axis,
+    "take_along_axis": lookups.gather_along,
+    "put_along_axis": lookups.scatter_along,
     "scatter": _scatter,
     "scatter_nd_add": gathers.scatter_nd_add,
     "index_add": scatter.index_add,
-    "index_put": _index_put,
-    "searchsorted": _searchsorted,
+    "index_put": lookups.index_put,
+    "searchsorted": lookups.searchsorted,
     "nonzero": lambda mask: as_expr(np.argwhere(_known_mask(mask))),
     "masked_select": _masked_select,
     "legacy.set_value": _legacy_set_value,

@@ -7,13 +7,13 @@ from distrt.importers import losses
 from distrt.importers.constants import Static, choice, number
 from distrt.importers.gathers import move_axis, per_axis
 from distrt.importers.paddle.rows.images import channels_first
+from distrt.importers.sequences import recurrent_layers
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
 from distrt.ops.convolution import avg_pool
 from distrt.ops.expr import Expr
-from distrt.ops.recurrent import recurrence
 from distrt.opset.recurrent import Kind
 
 _CELLS: Mapping[str, Kind] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
@@ -153,24 +153,11 @@ def _rnn(
     input_size: int = 0,  # the weights tell both sizes
     hidden_size: int = 0,
 ) -> tuple[Expr, None, list[Expr]]:
-    kind, directions = _CELLS[choice("mode", mode, *_CELLS)], 2 if is_bidirec else 1
-    biases = weights[2 * num_layers * directions :]
-    last: list[list[Expr]] = []
-    for layer in range(num_layers):
-        x = layers.dropout(x, dropout_prob) if layer else x
-        outputs = []
-        for cell in range(layer * directions, (layer + 1) * directions):
-            b_ih, b_hh = biases[2 * cell : 2 * cell + 2] or (None, None)
-            h0, c0 = [*(state[cell] for state in pre_state), None][:2]
-            y, *states = recurrence(
-                *(kind, x, weights[2 * cell], weights[2 * cell + 1], b_ih, b_hh, h0, c0),
-                lengths=lengths,
-                reverse=cell % directions == 1,
-            )
-            outputs.append(y)
-            last.append([state for state in states if state is not None])
-        x = shapes.concat(outputs, -1)
-    return x, None, [shapes.stack(states) for states in zip(*last, strict=True)]
+    kind, cells = _CELLS[choice("mode", mode, *_CELLS)], num_layers * (2 if is_bidirec else 1)
+    biases = weights[2 * cells :]
+    terms = [[*weights[at : at + 2], *biases[at : at + 2]] for at in range(0, 2 * cells, 2)]
+    y, states = recurrent_layers(kind, x, pre_state, terms, is_bidirec, dropout_prob, lengths)
+    return y, None, states
 
 
 def _softmax_cross_entropy(

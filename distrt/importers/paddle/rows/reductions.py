@@ -5,11 +5,8 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
-from distrt.importers import gathers
-from distrt.importers.constants import Static, choice, integer, ints, positions
-from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
+from distrt.importers import gathers, ranks
+from distrt.importers.constants import Static, choice, integer, ints
 from distrt.importers.paddle.rows.shapes import as_matrix
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
@@ -18,7 +15,7 @@ from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
 from distrt.ops.expr import AxisLike, Expr, promote
-from distrt.ops.indexing import slice_axis, take_along_axis
+from distrt.ops.indexing import slice_axis
 from distrt.opset.linalg import MatMul
 
 Code = str | int | None  # of a dtype
@@ -99,18 +96,6 @@ def _spread(function: Callable[..., Expr]) -> Row:
     )
 
 
-def _vector_norm(x: Expr, order: float, axis: AxisLike, keepdim: bool) -> Expr:
-    if order == 0:
-        return (x != 0).astype(x.dtype).sum(axis, keepdim)
-    if math.isinf(order):
-        return abs(x).max(axis, keepdim) if order > 0 else abs(x).min(axis, keepdim)
-    if order == 1:
-        return abs(x).sum(axis, keepdim)
-    total = (x * x if order == 2 else abs(x) ** order).sum(axis, keepdim)
-    safe = where(total == 0, 1, total)  # the root's slope at zero is infinite
-    return where(total == 0, 0, arithmetic.sqrt(safe) if order == 2 else safe ** (1 / order))
-
-
 def _p_norm(
     x: Expr,
     porder: float = 2.0,
@@ -119,7 +104,7 @@ def _p_norm(
     keepdim: bool = False,
     asvector: bool = False,
 ) -> Expr:
-    return _vector_norm(x, porder, _axes(x, axis, asvector), keepdim)
+    return ranks.vector_norm(x, porder, _axes(x, axis, asvector), keepdim)
 
 
 def _normalize(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
@@ -138,24 +123,12 @@ def _position(function: Callable[[Expr, int | None, bool], Expr]) -> Row:
     return row
 
 
-def _picked(x: Expr, indices: Expr, axis: int, keepdim: bool) -> tuple[Expr, Expr]:
-    values = take_along_axis(x, indices, axis)
-    if keepdim:
-        return values, indices
-    return shapes.squeeze(values, axis), shapes.squeeze(indices, axis)
-
-
 def _with_index(function: Callable[[Expr, int, bool], Expr]) -> Row:
     def row(x: Expr, dim: Static, keepdim: bool = False, flatten: bool = False) -> tuple[Expr, ...]:
         x, axis = (x.reshape(x.size), 0) if flatten else (x, integer(dim))
-        return _picked(x, function(x, axis, True), axis, keepdim)
+        return ranks.picked(x, function(x, axis, True), axis, keepdim)
 
     return row
-
-
-def _kthvalue(x: Expr, k: int = 1, axis: int = -1, keepdim: bool = False) -> tuple[Expr, Expr]:
-    axis = normalize_axis(axis, x.ndim)
-    return _picked(x, slice_axis(sorting.argsort(x, axis), axis, slice(k - 1, k)), axis, keepdim)
 
 
 def _median(
@@ -163,16 +136,16 @@ def _median(
 ) -> tuple[Expr, Expr]:
     flat = not ints(axis)
     lines, one = (x.reshape(x.size), 0) if flat else (x, integer(axis))
-    low, where_low = _kthvalue(lines, (lines.shape[one] + 1) // 2, one, keepdim)
+    low, where_low = ranks.kthvalue(lines, (lines.shape[one] + 1) // 2, one, keepdim)
     if choice("mode", mode, "avg", "min") == "avg":
-        low = (low + _kthvalue(lines, lines.shape[one] // 2 + 1, one, keepdim)[0]) / 2
+        low = (low + ranks.kthvalue(lines, lines.shape[one] // 2 + 1, one, keepdim)[0]) / 2
     return low.reshape((1,) * x.ndim) if flat and keepdim else low, where_low
 
 
 def _argsort(
     x: Expr, axis: int = -1, descending: bool = False, stable: bool = False
 ) -> tuple[Expr, Expr]:
-    return _picked(x, sorting.argsort(x, axis, descending), axis, keepdim=True)
+    return ranks.picked(x, sorting.argsort(x, axis, descending), axis, keepdim=True)
 
 
 def _running(function: Callable[[Expr, int], Expr], start: float) -> Row:
@@ -195,24 +168,10 @@ def _running(function: Callable[[Expr, int], Expr], start: float) -> Row:
     return row
 
 
-def _scan(x: Expr, axis: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
-    """A running total in a logarithmic number of steps (Hillis and Steele 1986)."""
-    reach = 1
-    while reach < x.shape[axis]:
-        done, rest = shapes.split(x, [reach], axis)
-        x = shapes.concat([done, combine(slice_axis(x, axis, slice(-reach)), rest)], axis)
-        reach *= 2
-    return x
-
-
 def _running_extreme(pick: Callable[[Expr, Expr], Expr]) -> Row:
     def row(x: Expr, axis: int = -1, dtype: Code = None) -> tuple[Expr, Expr]:
-        axis = normalize_axis(axis, x.ndim)
-        check_shape([x.shape[axis]], MAX_TABLE_ELEMENTS)
-        places = positions(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
-        records = where(x == _scan(x, axis, pick), places, np.int64(0))
-        indices = _scan(records, axis, arithmetic.maximum)
-        return take_along_axis(x, indices, axis), indices.astype(dtype_or(dtype, INT64))
+        values, indices = ranks.running_extreme(x, axis, pick)
+        return values, indices.astype(dtype_or(dtype, INT64))
 
     return row
 
@@ -255,11 +214,11 @@ ROWS: Mapping[str, Row] = {
     "std": _spread(special.std),
     "reduce_as": lambda x, target: x.sum_to(target.shape),
     "p_norm": _p_norm,
-    "frobenius_norm": lambda x, axis=(), keep_dim=False, reduce_all=False: _vector_norm(
+    "frobenius_norm": lambda x, axis=(), keep_dim=False, reduce_all=False: ranks.vector_norm(
         x, 2, _axes(x, axis, reduce_all), keep_dim
     ),
     "squared_l2_norm": lambda x: (x * x).sum().reshape(1),
-    "dist": lambda x, y, p=2.0: _vector_norm(x - y, p, None, False),
+    "dist": lambda x, y, p=2.0: ranks.vector_norm(x - y, p, None, False),
     "norm": _normalize,
     "argmax": _position(Expr.argmax),
     "argmin": _position(Expr.argmin),
@@ -269,11 +228,11 @@ ROWS: Mapping[str, Row] = {
     "topk": lambda x, k, axis=-1, largest=True, sorted=True: sorting.topk(
         x, integer(k), axis, largest
     ),
-    "kthvalue": _kthvalue,
+    "kthvalue": ranks.kthvalue,
     "median": _median,
     "cumsum": _running(arithmetic.cumsum, 0),
     "cumprod": _running(special.cumprod, 1),
-    "logcumsumexp": _running(lambda x, axis: _scan(x, axis, special.logaddexp), -math.inf),
+    "logcumsumexp": _running(lambda x, axis: ranks.scan(x, axis, special.logaddexp), -math.inf),
     "cummax": _running_extreme(arithmetic.maximum),
     "cummin": _running_extreme(arithmetic.minimum),
 }
