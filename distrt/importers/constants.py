@@ -18,8 +18,10 @@ Static: TypeAlias = Any
 class ValueNeededError(UnsupportedOpError):
     """`value` must be known. If small inputs alone decide it, the caller may fix them and retry."""
 
-    def __init__(self, value: Expr) -> None:
-        super().__init__("a size, an axis or a setting depends on data that the model computes")
+    def __init__(self, value: Expr, reason: str = "") -> None:
+        super().__init__(
+            reason or "a size, an axis or a setting depends on data that the model computes"
+        )
         self.value = value
 
 
@@ -29,15 +31,19 @@ def is_known(value: Static) -> bool:
     return not isinstance(value, Expr) or value.known is not None
 
 
+def elements(value: Expr) -> Array:
+    if value.known is None:
+        raise ValueNeededError(value)
+    return value.known
+
+
 def numbers(value: Static) -> list[Any]:
     """Every element, in order. An omitted operand has none."""
     if isinstance(value, list | tuple):
         return [item for part in value for item in numbers(part)]
     if not isinstance(value, Expr):
         return [] if value is None else [value]
-    if value.known is None:
-        raise ValueNeededError(value)
-    return list(value.known.ravel().tolist())
+    return list(elements(value).ravel().tolist())
 
 
 def ints(value: Static) -> list[int]:

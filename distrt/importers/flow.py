@@ -6,12 +6,14 @@ change shapes. A variable holds a tensor, a list of tensors, or None if it has n
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from distrt.errors import ShapeError
+from distrt.importers.constants import ValueNeededError
 from distrt.importers.source import Block, Branch, Key, Loop, blocks_of, keys_assigned
 from distrt.ops.control import cond, while_loop
 from distrt.ops.expr import Expr, as_expr
@@ -42,7 +44,7 @@ def run_branch(walk: Walk, step: Branch, variables: Variables) -> None:
         values = walk.run_block(block, variables, (), changed)
         values = [v if key in walk.read else None for key, v in zip(targets, values, strict=True)]
         models[:] = map(_more_definite, models, values)
-        sides.append(list(map(_fitted, values, models)))
+        sides.append(values if step.exact else list(map(_fitted, values, models)))
         _require_alike("both branches to give", sides[0], sides[-1])
         return _leaves(sides[-1])
 
@@ -51,7 +53,8 @@ def run_branch(walk: Walk, step: Branch, variables: Variables) -> None:
         return cond(flag, lambda: side(step.blocks[0]), lambda: side(step.blocks[1]))
 
     try:
-        leaves = attempt()
+        with _or_decided(step, flag):
+            leaves = attempt()
     except _MismatchError:  # by now `models` has what the second branch gives
         walk.count_turn()
         leaves = attempt()
@@ -80,12 +83,24 @@ def run_loop(walk: Walk, step: Loop, variables: Variables) -> None:
 
     if flag is None:
         try:
-            leaves = while_loop(lambda again, *_: again, body, _leaves(state))
+            with _or_decided(step, _leaves(state)[0]):
+                leaves = while_loop(lambda again, *_: again, body, _leaves(state))
         except _MismatchError:
             state = list(map(_fitted, state, models))
             leaves = while_loop(lambda again, *_: again, body, _leaves(state))
         state = _regrouped(leaves, state)
     variables.update(zip([*step.results, *changed], state[1:], strict=True))
+
+
+@contextmanager
+def _or_decided(step: Branch | Loop, flag: Expr) -> Iterator[None]:
+    """What has no single shape for both values of a condition may have one once it is known."""
+    try:
+        yield
+    except (ShapeError, ValueNeededError) as error:
+        if not step.exact:
+            raise
+        raise ValueNeededError(flag, str(error)) from None
 
 
 def _changed(walk: Walk, step: Branch | Loop, variables: Variables) -> list[Key]:

@@ -58,6 +58,7 @@ class Branch:
     condition: Key
     blocks: tuple[Block, Block]
     results: tuple[Key, ...] = ()
+    exact: bool = False  # zeros are never a placeholder, so unlike shapes need a known condition
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ class Loop:
     body: Block
     operands: tuple[Key, ...] = ()
     results: tuple[Key, ...] = ()
+    exact: bool = False  # as for a branch
 
 
 Step: TypeAlias = Node | Branch | Loop

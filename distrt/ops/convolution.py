@@ -107,12 +107,13 @@ def avg_pool(
     padding: Padding = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
+    dilation: Sizes = 1,
 ) -> Expr:
     """The mean of each window. What hangs over the end in `ceil_mode` is never counted."""
     x = _spatial("avg_pool", *promote(x, floats=True))
     sizes = x.shape[2:]
-    given = _window(sizes, kernel, kernel if stride is None else stride, padding, 1)
-    if given.kernel == sizes and set(given.padding) == {(0, 0)}:
+    given = _window(sizes, kernel, kernel if stride is None else stride, padding, dilation)
+    if given.kernel == given.extent == sizes and set(given.padding) == {(0, 0)}:
         return x.mean(range(2, x.ndim), keepdims=True)
     window = _overhanging(given, sizes) if ceil_mode else given
     total = SumPool(window)(x)

@@ -60,7 +60,7 @@ def resize(
             raise ShapeError(
                 f"resize: expected positive sizes and scales, got {sizes} for {x.type}"
             )
-        source = _source(x.shape[axis], size, coordinates, given.get(axis))
+        source = source_positions(x.shape[axis], size, coordinates, given.get(axis))
         if mode == "nearest":
             x = _pick(x, axis, _ROUNDINGS[rounding](source))
         else:
@@ -73,7 +73,7 @@ def _require_choice(name: str, value: str, choices: Collection[str]) -> None:
         raise ArgumentError(f"resize: unknown {name} {value!r}; {suggestion(str(value), choices)}")
 
 
-def _source(old: int, new: int, coordinates: str, scale: float | None) -> Array:
+def source_positions(old: int, new: int, coordinates: str, scale: float | None) -> Array:
     """Where each output lies in the input. Dividing last keeps whole positions exact."""
     outputs = np.arange(new, dtype=np.float64)
     if coordinates == "align_corners" or (coordinates == "pytorch_half_pixel" and new == 1):
@@ -95,7 +95,7 @@ def _blend(x: Expr, axis: int, source: Array, cubic_a: float | None) -> Expr:
     for offset in (0, 1) if cubic_a is None else (-1, 0, 1, 2):
         neighbour = np.floor(source) + offset
         distance = np.abs(neighbour - source)
-        weights = 1 - distance if cubic_a is None else _cubic(distance, cubic_a)
+        weights = 1 - distance if cubic_a is None else cubic_kernel(distance, cubic_a)
         if weights.any():
             weights = weights.astype(x.dtype).reshape(-1, *[1] * (x.ndim - axis - 1))
             picked = _pick(x, axis, neighbour)
@@ -103,7 +103,7 @@ def _blend(x: Expr, axis: int, source: Array, cubic_a: float | None) -> Expr:
     return functools.reduce(operator.add, terms)
 
 
-def _cubic(distance: Array, a: float) -> Array:
+def cubic_kernel(distance: Array, a: float) -> Array:
     """The cubic convolution kernel of Keys (1981), for distances up to 2."""
     near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
     far = a * (((distance - 5) * distance + 8) * distance - 4)
