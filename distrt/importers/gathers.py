@@ -12,6 +12,8 @@ from distrt.ops.expr import Expr, as_expr
 from distrt.ops.indexing import take
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
+from distrt.ops.trace import Symbol
+from distrt.opset.shape import Concat, Constant
 
 
 def move_axis(x: Expr, source: int, target: int) -> Expr:
@@ -29,7 +31,25 @@ def gather_nd(x: Expr, coordinates: Expr) -> Expr:
     """The last axis of `coordinates` indexes the leading axes of `x`."""
     if coordinates.shape[-1] == 0:
         return x.broadcast_to((*coordinates.shape[:-1], *x.shape))
-    return x[tuple(coordinates[..., axis] for axis in range(coordinates.shape[-1]))]
+    others = (coordinates[..., axis] for axis in range(1, coordinates.shape[-1]))
+    return x[(_first_column(coordinates), *others)]
+
+
+def _first_column(coordinates: Expr) -> Expr:
+    """Exporters stack the indices of `x[arange(rows), columns]`, which hides that rows stay apart.
+
+    This finds the first of them again if it is a constant, without the axes it was broadcast to.
+    """
+    if isinstance(coordinates, Symbol) and coordinates.shape[-1] > 1:
+        made = {v: o for o in coordinates.trace.builder.operations for v in o.results}
+        joined = made.get(coordinates.value)
+        if joined and joined.op == Concat(coordinates.ndim - 1, coordinates.shape[-1]):
+            first = made.get(joined.operands[0])
+            if first and isinstance(first.op, Constant) and first.op.array.shape[-1] == 1:
+                column = first.op.array[..., 0]
+                narrow = column[tuple(slice(1 if axis else None) for axis in range(column.ndim))]
+                return as_expr(narrow if (column == narrow).all() else column)
+    return coordinates[..., 0]
 
 
 def scatter_nd_add(x: Expr, coordinates: Expr, updates: Expr) -> Expr:

@@ -96,6 +96,8 @@ FORMS: Mapping[str, Form] = {
     "arg_min": _form("argmin"),
     "argsort": _form("argsort", "X", "Out Indices"),
     "bilinear_tensor_product": _form("bilinear", "X Y Weight Bias"),
+    "cummax": _form("cummax", "x", "out indices"),
+    "cummin": _form("cummin", "x", "out indices"),
     "cross": _form("cross", "X Y", axis="dim"),
     "einsum": _form("einsum", "Operands*"),
     "frobenius_norm": _form("frobenius_norm", axis="dim"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -10,12 +11,15 @@ from distrt.importers.limits import check_nesting, check_shape
 from distrt.importers.model import InputSpec
 from distrt.importers.paddle.forms import FORMS, Form
 from distrt.importers.paddle.program import SavedProgram, input_spec, name_outputs, text
+from distrt.importers.paddle.rows import custom
 from distrt.importers.paddle.schema import SCHEMA, dtype_name
 from distrt.importers.paddle.tensors import Declared
 from distrt.importers.source import Block, Branch, Graph, Key, Loop, Node, Ref, Step
 from distrt.ir.program import Origin
+from distrt.ops.custom import registered
 
 _DENSE, _TENSOR_ARRAY = 7, 13
+_PADDLE_3 = 3_000_000
 _ATTRIBUTE_FIELDS = (
     *("int", "float", "string", "ints", "floats", "strings", "bool", "bools", "block", "long"),
     *("blocks", "longs", "doubles", "variable", "variables", "double", "scalar", "scalars"),
@@ -28,10 +32,10 @@ Slots = dict[str, tuple[str, ...]]
 
 def read_legacy(data: bytes, layers: Mapping[str, str], frozen: Collection[str]) -> SavedProgram:
     """`layers` and `frozen` are what the `.pdiparams.info` file says about the parameters."""
-    blocks = SCHEMA.parse("Program", data).blocks
-    if not blocks:
+    program = SCHEMA.parse("Program", data)
+    if not program.blocks:
         raise ModelFileError("expected a Paddle program, but it is empty or of another format")
-    return _Reader(blocks, layers, set(frozen)).program()
+    return _Reader(program, layers, set(frozen)).program()
 
 
 def _slots(listed: Any) -> Slots:
@@ -65,6 +69,27 @@ def _ref(slots: Slots, slot: str) -> Ref:
     return None if names is None else names[0] if len(names) == 1 else names
 
 
+def _form(kind: str, inputs: Slots, outputs: Slots) -> Form:
+    if kind in FORMS:
+        return FORMS[kind]
+    if (info := registered(kind)) is None:
+        return Form(f"legacy.{kind}", (), tuple(f"{slot}*" for slot in outputs), {})
+    if set(inputs) != set(info.inputs) or set(outputs) != set(info.outputs):
+        raise ModelFileError(
+            f"expected the custom operator {kind!r} to be declared with the inputs "
+            f"{list(inputs)} and the outputs {list(outputs)}"
+        )
+    return Form(f"{custom.DIALECT}.{kind}", tuple(info.inputs), tuple(info.outputs), {})
+
+
+def _mend_reversed_spans(attributes: dict[str, Any]) -> None:
+    """Going backwards, Paddle 2 reads an end of -1 as "before the first element"."""
+    ends, steps = attributes.get("ends", []), attributes.get("strides") or attributes.get("steps")
+    for place, (end, step) in enumerate(zip(ends, steps or (), strict=False)):
+        if end == -1 and step < 0:
+            ends[place] = -sys.maxsize
+
+
 def _node(form: Form, origin: Origin, inputs: Slots, outputs: Slots, given: dict[str, Any]) -> Node:
     operands = tuple(_ref(inputs, slot) for slot in form.operands)
     named: dict[str, Ref] = {}
@@ -81,24 +106,19 @@ def _node(form: Form, origin: Origin, inputs: Slots, outputs: Slots, given: dict
 
 
 class _Reader:
-    def __init__(self, blocks: Any, layers: Mapping[str, str], frozen: set[str]) -> None:
-        self.blocks, self.layers, self.frozen = blocks, layers, frozen
-        self.variables = {text(v.name): v for block in blocks for v in block.variables}
+    def __init__(self, program: Any, layers: Mapping[str, str], frozen: set[str]) -> None:
+        self.blocks, self.version = program.blocks, program.version.number
+        self.layers, self.frozen = layers, frozen
+        self.variables = {text(v.name): v for block in self.blocks for v in block.variables}
         self.stored = {
             v.name: v.type.dense.tensor
-            for v in blocks[0].variables
+            for v in self.blocks[0].variables
             if v.persistable and v.type.kind == _DENSE
         }
         self.inputs: list[tuple[int, str]] = []
         self.fetched: list[tuple[int, str, Key]] = []
         self.entered: set[int] = set()
         self.path = ""
-        # A model that was exported with every gradient stopped can still be trained here.
-        self.keeps_stops = any(
-            not self.variables[_slots(op.inputs)["X"][0]].stop_gradient
-            for op in blocks[0].ops
-            if op.type == "fetch"
-        )
 
     def program(self) -> SavedProgram:
         steps = self.steps(0, 0)
@@ -113,8 +133,6 @@ class _Reader:
             check_shape(tensor.dims)
             dtype = dtype_name(tensor.dtype)
             learns = "float" in dtype and name not in self.frozen
-            if not self.layers and self.keeps_stops:
-                learns &= not self.variables[name].stop_gradient
             declared[name] = Declared(tuple(tensor.dims), dtype, learns)
         outputs = name_outputs(self.fetched, [*declared, *map(str, inputs)])
         graph = Graph(inputs, {name: name for name in declared}, steps, outputs)
@@ -155,17 +173,7 @@ class _Reader:
         self.frozen.update(name for slot in _STATISTICS.get(kind, ()) for name in inputs[slot])
         if kind == "write_to_array":
             inputs["Array"] = outputs["Out"]
-        form = FORMS.get(kind) or Form(f"legacy.{kind}", (), tuple(f"{s}*" for s in outputs), {})
-        node = _node(form, origin, inputs | tensor_attributes, outputs, attributes)
-        return [node, *self.stops(node, read)]
-
-    def stops(self, node: Node, read: list[str]) -> list[Step]:
-        """`no_grad` and `x.stop_gradient = True` leave no operator, only a mark on a variable."""
-        result = node.results[0] if node.results else None
-        if not self.keeps_stops or not isinstance(result, str) or result not in self.variables:
-            return []
-        variable = self.variables[result]
-        fed = any(not self.variables[name].stop_gradient for name in read if name in self.variables)
-        if fed and variable.stop_gradient and variable.type.kind == _DENSE:
-            return [Node("share_data", node.origin, (result,), (result,))]
-        return []
+        form = _form(kind, inputs, outputs)
+        if kind in ("strided_slice", "set_value") and self.version < _PADDLE_3:
+            _mend_reversed_spans(attributes)
+        return [_node(form, origin, inputs | tensor_attributes, outputs, attributes)]

@@ -37,7 +37,7 @@ def read_pir(data: bytes) -> SavedProgram:
     if not isinstance(document, dict) or "base_code" not in document:
         raise ModelFileError("expected a program saved by Paddle, got some other JSON")
     (block,) = document["program"]["regions"][0]["blocks"]
-    return _Reader().program(block)
+    return _Reader(int(document["base_code"]["version"])).program(block)
 
 
 def _attribute(attribute: Any) -> Any:
@@ -65,7 +65,8 @@ def _is_float(result: Any) -> bool:
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, version: int) -> None:
+        self.version = version
         self.inputs: dict[Key, InputSpec] = {}
         self.parameters: dict[Key, str] = {}
         self.declared: dict[str, Declared] = {}
@@ -122,6 +123,8 @@ class _Reader:
         path = text(attributes.pop("struct_name", "")).strip("/").replace("/", ".")
         if "lambda" in attributes:  # mish's limit, under a name that Python cannot use
             attributes["threshold"] = attributes.pop("lambda")
+        if name in ("linear_interp", "trilinear_interp") and self.version >= 4:
+            attributes["centre_single"] = True
         origin, operands, results = Origin(source, path), self.keys(op["I"]), self.keys(op["O"])
         if source in ("pd_op.data", "pd_op.feed"):
             self.inputs[results[0]] = input_spec(attributes["name"], *_tensor_type(op["O"][0]))
@@ -151,7 +154,8 @@ class _Reader:
         self.differentiable.update(
             key for key, stop in zip(results, marks, strict=False) if not stop
         )
-        if fed and marks[:1] == [True] and _is_float(op["O"][0]):
+        # Paddle marks whatever comes out of a tensor array, though gradients do flow through it.
+        if fed and marks[:1] == [True] and _is_float(op["O"][0]) and "array" not in node.kind:
             return [Node("share_data", node.origin, results[:1], results[:1])]
         return []
 

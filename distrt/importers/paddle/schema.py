@@ -7,9 +7,10 @@ from distrt.importers.messages import Schema
 from distrt.ir.types import DType
 
 SCHEMA = Schema(
-    Program="1 blocks Block*",
+    Program="1 blocks Block*, 4 version Version",
+    Version="1 number int64",
     Block="1 index int32, 2 parent int32, 3 variables Variable*, 4 ops Operator*",
-    Variable="1 name string, 2 type Type, 3 persistable bool, 6 stop_gradient bool",
+    Variable="1 name string, 2 type Type, 3 persistable bool",
     Type="1 kind int32, 3 dense Dense",
     Dense="1 tensor TensorDesc",
     TensorDesc="1 dtype int32, 2 dims int64*",

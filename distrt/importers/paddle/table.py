@@ -2,6 +2,7 @@
 
 from distrt.importers.paddle.rows import (
     creation,
+    custom,
     elementwise,
     images,
     indexing,
@@ -64,4 +65,4 @@ _INERT = {
 
 def paddle_table() -> Table:
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
-    return Table(rows, frozenset(_HARMLESS.split()), _INERT)
+    return Table(rows | custom.rows(), frozenset(_HARMLESS.split()), _INERT)

@@ -193,6 +193,7 @@ def _interpolate(
     scale: Static = (),
     align_corners: bool = True,
     align_mode: int = 1,
+    centre_single: bool = False,
 ) -> Expr:
     axes = range(1, x.ndim - 1) if data_format.endswith("C") else range(2, x.ndim)
     sizes = ints(size_tensor) or ints(out_size)
@@ -208,6 +209,8 @@ def _interpolate(
         for axis, size in wanted.items():
             x = _nearest(x, axis, size, scales.get(axis), align_corners)
         return x
+    if not centre_single:  # with a step of 0, a single output lies at the input's near edge
+        scales |= {axis: math.inf for axis, size in wanted.items() if size == 1}
     cubic = interp_method == "bicubic"
     centres = "half_pixel" if cubic or align_mode == 0 else "asymmetric"
     coordinates = "align_corners" if align_corners else centres

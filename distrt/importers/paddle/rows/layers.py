@@ -14,6 +14,7 @@ from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
 from distrt.ops.convolution import avg_pool
 from distrt.ops.expr import Expr
+from distrt.ops.special import softplus
 from distrt.opset.recurrent import Kind
 
 _CELLS: Mapping[str, Kind] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
@@ -197,12 +198,13 @@ def _nll_loss(
 def _sigmoid_cross_entropy(
     x: Expr,
     label: Expr,
-    pos_weight: Expr | None = None,
+    weight: Expr | None = None,
     normalize: bool = False,
     ignore_index: int = -100,
 ) -> Expr:
-    counted = label != ignore_index
-    each = where(counted, losses.binary_cross_entropy_with_logits(x, label, pos_weight), 0)
+    """`weight` is not the user's `pos_weight`, but `1 + label * (pos_weight - 1)`."""
+    counted, miss = label != ignore_index, softplus(-x)
+    each = where(counted, (1 - label) * x + (miss if weight is None else weight * miss), 0)
     return each / maximum(counted.sum(), 1) if normalize else each
 
 
