@@ -1,1 +1,54 @@
-"""A pipeline runtime for tensor programs."""
+"""A pipeline runtime for tensor programs on Ray, where the cut never changes the answer."""
+
+from distrt import core, errors, ops, optim
+from distrt.api.engine import Engine
+from distrt.api.function import Function, FunctionInfo
+from distrt.api.layer import Layer, from_torch, load, trace
+from distrt.api.pipeline import Pipeline, StepResult
+from distrt.api.places import CPUPlace, CUDAPlace
+from distrt.api.run_program import Scope, run_program
+from distrt.config import Config
+from distrt.errors import DistrtError
+from distrt.ir.program import Block, Operation, Program
+from distrt.ops.custom import OpMetaInfoBuilder, OpMetaInfoMap, register_all_custom_operator
+from distrt.ops.custom_library import get_include, load_custom_operator_lib
+from distrt.ops.layers import linear
+from distrt.ops.tape import no_grad
+from distrt.ops.tensor import Tensor
+from distrt.opset.custom import OpMetaInfo
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Block",
+    "CPUPlace",
+    "CUDAPlace",
+    "Config",
+    "DistrtError",
+    "Engine",
+    "Function",
+    "FunctionInfo",
+    "Layer",
+    "OpMetaInfo",
+    "OpMetaInfoBuilder",
+    "OpMetaInfoMap",
+    "Operation",
+    "Pipeline",
+    "Program",
+    "Scope",
+    "StepResult",
+    "Tensor",
+    "core",
+    "errors",
+    "from_torch",
+    "get_include",
+    "linear",
+    "load",
+    "load_custom_operator_lib",
+    "no_grad",
+    "ops",
+    "optim",
+    "register_all_custom_operator",
+    "run_program",
+    "trace",
+]

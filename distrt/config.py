@@ -26,7 +26,9 @@ def _whole(value: Any, least: int = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
         raise ValueError("a whole number")
     if not least <= float(value) <= most:
-        raise ValueError(f"a whole number from {least}" + (f" to {most}" if most < math.inf else ""))
+        raise ValueError(
+            f"a whole number from {least}" + (f" to {most}" if most < math.inf else "")
+        )
     return int(value)  # type: ignore[call-overload, no-any-return]
 
 

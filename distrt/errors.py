@@ -61,6 +61,10 @@ class DeviceError(DistrtError):
     """A device is missing or out of memory."""
 
 
+class OutOfMemoryError(DeviceError, MemoryError):
+    """A device cannot hold what a stage needs."""
+
+
 class ClusterError(DistrtError):
     """A cluster cannot be reached, or cannot provide the workers."""
 

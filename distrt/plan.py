@@ -5,12 +5,12 @@ from __future__ import annotations
 import enum
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from distrt.ir.layout import Layout
 from distrt.ir.program import Operation, Value
 from distrt.ir.strides import View
-from distrt.ir.types import DType, TensorType
+from distrt.ir.types import Array, DType, TensorType
 
 
 class Phase(enum.StrEnum):
@@ -111,3 +111,56 @@ class WorkerPlan:
     scratch_bytes: int
     whole: Mapping[str, tuple[TensorType, Layout]]  # what is fed and collected
     backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received
+
+
+@dataclass(frozen=True)
+class Job:
+    """One worker's share of one part of a call."""
+
+    plan: int | None  # None for a worker that only holds copies of the parameters below
+    part: int
+    fed: Mapping[str, Array]
+    stream: int  # for dropout
+    pause: int | None = None  # names the activations that the first part leaves for the second
+    trained: tuple[str, ...] = ()
+    accumulated: tuple[str, ...] = ()  # those of `trained` that have a gradient already
+    written: tuple[str, ...] = ()  # state
+    ties: tuple[Tie, ...] = ()
+    measured: tuple[str, ...] = ()  # gradients that count towards this worker's share of the norm
+    loss_scale: float = 1.0
+
+
+class Tie(NamedTuple):
+    """Copies that must end up equal. The first holder sums gradients, or is the state's writer."""
+
+    name: str
+    holders: tuple[int, ...]
+    is_gradient: bool
+    message: int
+
+
+class Outcome(NamedTuple):
+    collected: dict[str, Array]
+    squared_norm: float
+
+
+class Status(NamedTuple):
+    """What a worker answers, at any time, when asked how it is getting on."""
+
+    progress: int  # rises with every instruction
+    doing: str | None
+    waiting_for: int | None
+    peak_bytes: int
+
+
+Command: TypeAlias = tuple[Any, ...]
+"""The name of a method of `Worker`, and its arguments."""
+
+
+class Order(NamedTuple):
+    """One call to a worker. Queued commands are sent until a call succeeds, but run only once."""
+
+    attempt: int
+    first_queued: int  # how many were queued before these
+    queued: tuple[Command, ...]
+    command: Command

@@ -12,7 +12,7 @@ from distrt.config import Config
 from distrt.errors import BatchCoupledError, PlanError
 from distrt.ir.layout import Layout, gradient_layout
 from distrt.ir.program import CONTEXT, Program, Value
-from distrt.ir.types import TensorType
+from distrt.ir.types import BFLOAT16, FLOAT16, TensorType
 from distrt.kernels.backend import aligned
 from distrt.ops.reverse import influenced_by
 from distrt.plan import Feed, Instruction, Phase, StageCode, WorkerPlan
@@ -28,6 +28,7 @@ from distrt.transforms.autodiff import Differentiated, differentiate, gradient_n
 from distrt.transforms.cut import computing, cut
 from distrt.transforms.fuse import fuse
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch, whole_name
+from distrt.transforms.precision import lower_precision
 from distrt.transforms.simplify import simplify
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,8 @@ def compile_call(request: Request, config: Config, target: Target) -> Compiled:
     if cuts is None and config.cuts is not None:
         cuts = resolve_cuts(request.program, config.cuts)
     program = fuse(simplify(request.program), cuts if cuts and config.cuts else ())
+    if config.precision:
+        program = lower_precision(program, FLOAT16 if config.precision == "float16" else BFLOAT16)
     batching, pieces = _split_batch(program, request, config, target.workers)
     largest = pieces[len(batching.spans[0])]
     cuts, starts = _choose_starts(largest.program, request, config, target, cuts, batching)
@@ -288,7 +291,10 @@ def _summarize(
             plans[worker].slot_bytes
             + plans[worker].scratch_bytes
             + sum(plans[worker].backlog.values())
-            + sum(v.type.nbytes * (2 + request.moments if v.name in trained else 1) for v in parameters)
+            + sum(
+                v.type.nbytes * (2 + request.moments if v.name in trained else 1)
+                for v in parameters
+            )
         )
         sent = sum(_sent_bytes(flow) for task, flow in flows.items() if task[1] == index)
         summaries.append(

@@ -18,6 +18,8 @@ def lay_out(stage: Differentiated) -> StageCode:
     forward, backward = stage.forward, stage.backward
     phases = {Phase.FORWARD: list(forward.operations)}
     lasting = [*forward.inputs, *forward.live_out, *(value for value, _ in stage.returned)]
+    state = [value for value, _ in forward.updates]
+    lasting += state
     targets: dict[Value, str] = {}
     if backward:
         phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
@@ -29,7 +31,7 @@ def lay_out(stage: Differentiated) -> StageCode:
     roots, views, running = _find_views(phases, targets, [*lasting, *forward.parameters])
     constants = tuple(o for o in everything if isinstance(o.op, Constant))
     homes: dict[Value, tuple[Region, int | str]] = {
-        **{value: (Region.PARAMETER, value.name) for value in forward.parameters},
+        **{v: (Region.PARAMETER, v.name) for v in forward.parameters if v not in state},
         **{o.results[0]: (Region.CONSTANT, o.results[0].name) for o in constants},
         **{value: (Region.GRADIENT, name) for value, name in targets.items()},
     }

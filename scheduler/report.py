@@ -37,7 +37,9 @@ class Plan:
 
     def __repr__(self) -> str:
         work = sum(stage.seconds for stage in self.stage_summaries)
-        table = [("stage", "worker", "operations", "begins at", "weights", "work", "memory", "sends")]
+        table = [
+            ("stage", "worker", "operations", "begins at", "weights", "work", "memory", "sends")
+        ]
         table += [
             (
                 str(index),

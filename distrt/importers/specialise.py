@@ -35,10 +35,10 @@ def specialise(
             except ValueNeededError as error:
                 is_ours = isinstance(error.value, Symbol) and error.value.trace is trace
                 roots = trace.roots(error.value) if is_ours else set()
-                if not roots or not all(_can_fix(inputs.get(name)) for name in roots):
+                if not roots or not all(can_fix(inputs.get(name)) for name in roots):
                     raise UnsupportedOpError(str(error)) from None
                 fixed |= roots
 
 
-def _can_fix(tensor: Tensor | None) -> bool:
+def can_fix(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.stop_gradient and tensor.size <= MAX_FIXED_ELEMENTS

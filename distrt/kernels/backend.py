@@ -37,6 +37,9 @@ class Backend(Protocol):
     def window(self, buffer: Array, start: int, dtype: DType, view: View) -> Array:
         """The array that `view` describes, counting from byte `start` of `buffer`."""
 
+    def clear(self, array: Array) -> None:
+        """Set a dense array to zeros."""
+
     def upload(self, target: Array, source: Array) -> None:
         """Copy a host array, which may be strided, into `target` of the same shape."""
 
@@ -57,6 +60,9 @@ class Backend(Protocol):
 
     def squared_norm(self, flat: Array) -> float:
         """The sum of squares, which must not overflow where the norm itself would fit."""
+
+    def peak_bytes(self) -> int:
+        """The most of the device's memory that this process has held. Any thread may ask."""
 
     def finish(self) -> None:
         """Wait for queued work, and raise the error of any check that was put off."""

@@ -1,5 +1,7 @@
 """The host's memory and cores as a device."""
 
+import resource
+import sys
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -33,6 +35,9 @@ class CpuBackend:
         strides = [stride * dtype.itemsize for stride in view.strides]
         return np.ndarray(view.shape, dtype, buffer, start + view.offset * dtype.itemsize, strides)
 
+    def clear(self, array: Array) -> None:
+        array.reshape(-1).view(np.uint8).fill(0)
+
     def upload(self, target: Array, source: Array) -> None:
         np.copyto(target, source)
 
@@ -58,6 +63,10 @@ class CpuBackend:
         if flat.dtype == FLOAT32:
             return updates.squared_norm(flat)
         return float(np.square(flat, dtype=np.float64).sum())
+
+    def peak_bytes(self) -> int:
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def finish(self) -> None:
         """Nothing is ever queued."""

@@ -33,10 +33,12 @@ def _exponentials(x: Array, y: Array) -> Real:
 
 @inline
 def _log_denominator(x: Array, top: Real) -> Real:
-    total = f32(0)
+    rest, ties = f32(0), f32(0)
     for j in range(x.size):
-        total = plus(total, exp_negative(x[j] - top))
-    return math.log(total)
+        gap = x[j] - top
+        rest = plus(rest, f32(0) if gap == 0 else exp_negative(gap))
+        ties = plus(ties, f32(gap == 0))
+    return math.log1p(rest + (ties - f32(1)))
 
 
 @loop

@@ -51,6 +51,9 @@ class CudaBackend:
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
         return self.gpu.view(buffer, offset, dtype, view.shape, strides)
 
+    def clear(self, array: Array) -> None:
+        self.gpu.clear(array)
+
     def upload(self, target: Array, source: Array) -> None:
         self.uploads.copy(target, source)
 
@@ -91,6 +94,10 @@ class CudaBackend:
         partial, module = self.gpu.empty((grid.blocks,), FLOAT64), Module("updates", flat.dtype)
         self.gpu.launcher(module, "sum_squares", grid, partial, flat, flat.size)()
         return float(self.download(partial).sum())
+
+    def peak_bytes(self) -> int:
+        self.gpu.activate()
+        return int(self.gpu.cupy.get_default_memory_pool().total_bytes())  # the pool never shrinks
 
     def finish(self) -> None:
         (number,) = self.download(self._arrays.failure).tolist()

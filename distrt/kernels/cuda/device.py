@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from distrt.errors import DeviceError
+from distrt.errors import DeviceError, OutOfMemoryError
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
 from distrt.kernels.backend import Call
 
@@ -137,7 +137,7 @@ class Gpu:
 
     def _out_of_memory(self, error: Exception) -> DeviceError:
         free, total = (f"{size / 2**20:,.0f}" for size in self.runtime.memGetInfo())
-        return DeviceError(
+        return OutOfMemoryError(
             f"gpu:{self.index} is out of memory, with {free} of {total} MiB free: {error}"
         )
 

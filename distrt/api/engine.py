@@ -1,0 +1,113 @@
+"""Engines run programs and put them on the tape."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol, runtime_checkable
+
+from distrt.config import Config
+from distrt.driver.eager import EagerCall
+from distrt.driver.inprocess import InProcessCluster
+from distrt.driver.parameters import Parameter
+from distrt.driver.runner import Runner
+from distrt.ir.program import Operation, Program, Value
+from distrt.ir.types import Array
+from distrt.ops.tape import Node
+from distrt.ops.tensor import Tensor
+from distrt.opset.elementwise import Identity
+from distrt.scheduler.compile import Request
+
+
+@runtime_checkable
+class Engine(Protocol):
+    """What runs a function of a layer. Wrap the one in `engine_map()` to add to what it does."""
+
+    def run(
+        self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        """One tensor for each of the program's outputs, in their order."""
+
+
+class InProcessEngine:
+    """One worker on a thread of this process."""
+
+    def __init__(self, device: str = "cpu") -> None:
+        self._device = device
+        self._runner = self._new_runner()
+
+    def run(
+        self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+    ) -> Sequence[Tensor]:
+        return run_on(self._runner, program, inputs, parameters)
+
+    def _new_runner(self) -> Runner:
+        config = Config(timeout=float("inf"))  # one worker cannot wait on another
+        return Runner(config, functools.partial(InProcessCluster, config, self._device))
+
+    def __repr__(self) -> str:
+        return f"<in-process engine on {self._device}>"
+
+
+def held_by(runner: Runner, name: str, tensor: Tensor) -> Parameter | None:
+    storage = tensor._storage
+    is_held = isinstance(storage, Parameter) and storage.runner is runner and storage.name == name
+    return storage if is_held and isinstance(storage, Parameter) else None
+
+
+def run_on(
+    runner: Runner, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """Parameters that belong elsewhere are sent along with the inputs, on every call."""
+    tensors = {value.name: parameters[value.name] for value in program.parameters}
+    held = {name: one for name, t in tensors.items() if (one := held_by(runner, name, t))}
+    foreign = frozenset(tensors.keys() - held.keys())
+    fed = {value.name: inputs[value.name] for value in program.inputs}
+    fed |= {name: tensors[name] for name in foreign}
+    sources = {name: tensor._source for name, tensor in (tensors | fed).items()}
+    wanted = frozenset(name for name, source in sources.items() if source is not None)
+    call = EagerCall(
+        runner,
+        Request(_with_inputs(program, foreign) if foreign else program, wanted, unbatched=foreign),
+        {name: tensor.known for name, tensor in fed.items()},
+        held,
+        {name for name in held if tensors[name].stop_gradient},
+    )
+    for state, _ in program.updates:
+        if state.name in foreign:
+            tensors[state.name].set_value(call.outputs[_next_name(state)])
+    names, fed_names = [value.name for value in program.outputs], list(fed)
+
+    def pull_back(gradients: Sequence[Array | None]) -> list[Array | None]:
+        seeds = {name: one for name, one in zip(names, gradients, strict=True) if one is not None}
+        return list(map(call.backward(seeds).get, fed_names))
+
+    node = Node([sources[name] for name in fed], len(names), pull_back)
+    outputs = [Tensor(name=name) for name in names]
+    for position, (name, output) in enumerate(zip(names, outputs, strict=True)):
+        output._fill(call.outputs[name], (node, position) if name in call.differentiable else None)
+    return outputs
+
+
+@functools.lru_cache(maxsize=32)
+def _with_inputs(program: Program, names: frozenset[str]) -> Program:
+    """The parameters `names` become inputs, and their updates become outputs."""
+    last = program.operations[-1].origin
+    copies = [
+        Operation(Identity(), (new,), (Value(_next_name(state), new.type),), last)
+        for state, new in program.updates
+        if state.name in names
+    ]
+    return replace(
+        program,
+        inputs=(*program.inputs, *(v for v in program.parameters if v.name in names)),
+        parameters=tuple(v for v in program.parameters if v.name not in names),
+        operations=(*program.operations, *copies),
+        outputs=(*program.outputs, *(copy.results[0] for copy in copies)),
+        updates=tuple(pair for pair in program.updates if pair[0].name not in names),
+    )
+
+
+def _next_name(state: Value) -> str:
+    return f"{state.name}@next"

@@ -1,0 +1,209 @@
+"""A model that can be called: functions over shared parameters."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from distrt.api.engine import Engine, InProcessEngine
+from distrt.api.function import Function, FunctionInfo, Programs
+from distrt.api.places import CPUPlace, Place, device_of
+from distrt.driver.parameters import Parameter
+from distrt.driver.runner import Runner
+from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
+from distrt.importers.load import load_model, read_state
+from distrt.importers.model import Model
+from distrt.importers.trace import traced_model
+from distrt.ir.program import Program
+from distrt.ir.types import Array
+from distrt.ops.tensor import Tensor
+
+logger = logging.getLogger(__name__)
+
+Item = TypeVar("Item")
+_CPU = CPUPlace()
+
+
+class Layer:
+    """Made by `trace`, `load` or `from_torch`."""
+
+    def __init__(self, model: Model, place: Place = _CPU) -> None:
+        self.training = model.training
+        self._local = InProcessEngine(device_of(place))
+        self._pipeline: Engine | None = None
+        self._storages = {
+            name: Parameter(name, array, self._local._runner)
+            for name, array in model.parameters.items()
+        }
+        self._parameters: dict[str, Tensor] = {}
+        for name, storage in self._storages.items():
+            is_frozen = name in model.frozen or not storage.type.is_float
+            self._parameters[name] = Tensor(name=name, stop_gradient=is_frozen)
+            self._parameters[name]._storage = storage
+        self._model = replace(model, parameters={})  # so that workers can hold the only copy
+        self._programs = {n: Programs(f, self._parameters) for n, f in model.functions.items()}
+        self._engines: dict[str, Engine] = dict.fromkeys(self._programs, self._local)
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        return self.function("forward")(*inputs, **named_inputs)
+
+    def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
+        if not isinstance(inputs, list | tuple):
+            raise ArgumentError(f"expected a list of inputs, got {type(inputs).__name__}")
+        return self.function("forward")._run(inputs, {})
+
+    def function(self, name: str) -> Function:
+        return Function(self, _find("function", name, self._programs))
+
+    def function_dict(self) -> dict[str, Function]:
+        return {name: self.function(name) for name in self._programs}
+
+    def function_names(self) -> list[str]:
+        return list(self._programs)
+
+    def function_info(self, name: str = "forward") -> FunctionInfo:
+        return self.function(name).info()
+
+    def program(self, /, *inputs: Any, function: str = "forward", **named_inputs: Any) -> Program:
+        programs = _find("function", function, self._programs)
+        return programs.get(programs.bind(inputs, named_inputs, copy=False), self.training)
+
+    def attribute(self, name: str) -> Any:
+        """A value that was saved with the model."""
+        return _find("attribute", name, self._model.attributes)
+
+    def parameters(self) -> dict[str, Tensor]:
+        return dict(self._parameters)
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies. A weight that the source knows by several names appears under each."""
+        model = self._model
+        state = {n: t.numpy() for n, t in self._parameters.items() if n not in model.unsaved}
+        return state | {
+            alias: state[name] for alias, name in model.aliases.items() if name in state
+        }
+
+    def set_state_dict(self, arrays: Mapping[str, ArrayLike] | str | os.PathLike[str]) -> None:
+        """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing."""
+        given = read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
+        values: dict[str, Array] = {}
+        for alias, array in given.items():
+            name = self._model.aliases.get(alias, alias)
+            value = _find("parameter", name, self._parameters)._conformed(array, "value")
+            if not np.array_equal(values.setdefault(name, value), value, equal_nan=True):
+                raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
+        for name, value in values.items():
+            self._storages[name].write(value)
+        if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
+            logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the source format with today's weights, or else a safetensors file."""
+        from safetensors import SafetensorError
+        from safetensors.numpy import save_file
+
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            if self._model.save:
+                self._model.save(Path(path), {n: s.read() for n, s in self._storages.items()})
+            else:
+                save_file(self.state_dict(), path)
+        except (OSError, SafetensorError) as error:
+            raise ModelFileError(f"cannot write {path}: {error}") from error
+
+    def train(self) -> Self:
+        self.training = True
+        return self
+
+    def eval(self) -> Self:
+        self.training = False
+        return self
+
+    def to(self, place: Place) -> Self:
+        """Move the parameters, with their gradients and optimizer state."""
+        self._require_no_pipeline()
+        self._local._device = device_of(place)
+        self._move_to(None)
+        return self
+
+    def set_engine(self, name: str, engine: Engine) -> None:
+        _find("function", name, self._programs)
+        if not isinstance(engine, Engine):
+            raise ArgumentError(
+                "expected an engine with the method run(program, inputs, parameters), "
+                f"got {type(engine).__name__}"
+            )
+        self._engines[name] = engine
+
+    def engine_map(self) -> dict[str, Engine]:
+        return dict(self._engines)
+
+    def _require_no_pipeline(self) -> None:
+        if self._pipeline is not None:
+            raise ArgumentError("an open pipeline holds this layer's parameters; close it first")
+
+    def _attach(self, pipeline: Engine, runner: Runner) -> None:
+        self._move_to(runner)
+        self._swap_engines(self._local, pipeline)
+        self._pipeline = pipeline
+
+    def _detach(self, runner: Runner) -> None:
+        try:
+            runner.close(self._storages.values())
+        finally:
+            self._move_to(None)
+            self._swap_engines(self._pipeline, self._local)
+            self._pipeline = None
+
+    def _move_to(self, runner: Runner | None) -> None:
+        """Bring the parameters home, and promise them to `runner` or to the in-process engine."""
+        self._local._runner.close(self._storages.values() if self._pipeline is None else ())
+        self._local._runner = self._local._new_runner()
+        for storage in self._storages.values():
+            storage.runner = runner or self._local._runner
+
+    def _swap_engines(self, old: Engine | None, new: Engine) -> None:
+        self._engines = {name: new if one is old else one for name, one in self._engines.items()}
+
+    def __repr__(self) -> str:
+        weights = sum(storage.type.size for storage in self._storages.values())
+        functions = "; ".join(str(programs.info) for programs in self._programs.values())
+        return f"<Layer of {weights:,} weights: {functions}>"
+
+
+def _find(kind: str, name: str, items: Mapping[str, Item]) -> Item:
+    if name not in items:
+        raise ArgumentError(f"the layer has no {kind} {name!r}; {suggestion(str(name), items)}")
+    return items[name]
+
+
+def trace(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Layer:
+    """A layer that traces `fn(params, *inputs)` once for each signature. `params` are copied."""
+    return Layer(traced_model(fn, params))
+
+
+def load(path: str | os.PathLike[str], place: Place = _CPU) -> Layer:
+    """Read a Paddle prefix, folder or file, an .onnx or a .pt2."""
+    return Layer(_supported(load_model(path), str(path)), place)
+
+
+def from_torch(module: Any, example_inputs: Any, place: Place = _CPU) -> Layer:
+    """Export a torch module on a tensor, a tuple or a dict of keywords, and import it."""
+    from distrt.importers.torch.module import import_module
+
+    return Layer(_supported(import_module(module, example_inputs), type(module).__name__), place)
+
+
+def _supported(model: Model, source: str) -> Model:
+    lines = dict.fromkeys(line for one in model.functions.values() for line in one.unsupported)
+    if lines:
+        listed = "".join(f"\n  {line}" for line in lines)
+        raise UnsupportedOpError(f"{source} needs operators that distrt does not have:{listed}")
+    return model

@@ -1,0 +1,62 @@
+"""Append a loss to a model's program, so that it runs in the last stage."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from distrt.errors import ArgumentError, ShapeError
+from distrt.ir.builder import needed_for
+from distrt.ir.program import Program
+from distrt.ir.types import TensorType
+from distrt.ir.verify import verify
+from distrt.ops.expr import Expr
+from distrt.ops.tensor import Tensor
+from distrt.ops.trace import Trace
+
+LOSS = "@loss"
+_FIRST_LOSS_SITE = 1 << 20  # past every dropout of a model
+
+
+def target_name(position: int) -> str:
+    return f"@target{position}"
+
+
+def with_loss(
+    program: Program,
+    loss: Callable[..., Any] | None,
+    pack: Callable[[Sequence[Expr]], Any],
+    targets: Sequence[TensorType],
+    parameters: Mapping[str, Tensor],
+    training: bool,
+) -> Program:
+    """The loss may use the layer's parameters too. Without one, the output is the loss."""
+    with Trace("%loss", training=training, first_site=_FIRST_LOSS_SITE) as trace:
+        for name, tensor in parameters.items():
+            trace.parameter(name, tensor.type, tensor)
+        output = pack([trace.input(value.name, value.type) for value in program.outputs])
+        labels = [trace.input(target_name(index), kind) for index, kind in enumerate(targets)]
+        if loss is None and (labels or not isinstance(output, Expr) or output.size != 1):
+            raise ArgumentError(
+                "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
+                "or a layer whose one output is the loss"
+            )
+        value = output if loss is None else loss(output, *labels)
+        if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:
+            got = value.type if isinstance(value, Expr) else type(value).__name__
+            raise ShapeError(f"expected the loss to be one floating-point number, got {got}")
+        tail = trace.finish({LOSS: value.reshape(())})
+    first = len(program.operations)
+    shifted = (
+        replace(one, origin=replace(one.origin, path="loss", index=first + one.origin.index))
+        for one in tail.operations
+    )
+    updates = (*program.updates, *tail.updates)
+    live = [*tail.outputs, *(new for _, new in updates)]
+    joined = Program(
+        inputs=(*program.inputs, *tail.inputs[len(program.outputs) :]),
+        parameters=tuple(dict.fromkeys((*program.parameters, *tail.parameters))),
+        operations=needed_for((*program.operations, *shifted), live),
+        outputs=tail.outputs,
+        updates=updates,
+    )
+    return verify(joined)

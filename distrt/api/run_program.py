@@ -1,0 +1,173 @@
+"""Run a block, or a stretch of it, on named tensors, under Paddle's contract."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distrt.api.engine import InProcessEngine, run_on
+from distrt.driver.parameters import Parameter
+from distrt.driver.runner import Runner
+from distrt.errors import ArgumentError, blame_operator, suggestion
+from distrt.importers.model import InputSpec
+from distrt.ir.builder import needed_for
+from distrt.ir.program import Block, Operation, Program, Value
+from distrt.ops.tape import Node, no_grad
+from distrt.ops.tensor import Tensor
+from distrt.opset.elementwise import Identity
+from distrt.scheduler.compile import Request
+from distrt.transforms.cut import constants_of, enclose
+
+_ATTRIBUTES = ("global_block", "start_op_index", "end_op_index", "is_test", "program_id")
+_LOCAL = InProcessEngine()  # for tensors that belong to no layer
+
+
+class Scope:
+    """Names the activations that one call left on the workers.
+
+    They go with the backward pass or with the last of the outputs, not with this object.
+    """
+
+    def __init__(self) -> None:
+        self._call: weakref.ref[Node] | None = None
+
+    @property
+    def holds_activations(self) -> bool:
+        node = self._call and self._call()
+        return node is not None and node.pull_back is not None
+
+
+def run_program(
+    X: Sequence[Tensor] | None,
+    Params: Sequence[Tensor] | None,
+    Out: Sequence[Tensor],
+    OutScope: Sequence[Scope] | None = None,
+    DOut: Sequence[Tensor] | None = None,
+    *attrs: Any,
+    **keywords: Any,
+) -> None:
+    """Fill `Out`. Tensors bind to the block's values by name.
+
+    `attrs` alternate names and values: global_block, and optionally start_op_index, end_op_index,
+    is_test and program_id. The last is a label only, since plans are cached by the block itself.
+    """
+    with blame_operator("run_program"):
+        attributes = _attributes(attrs, keywords)
+        if DOut:
+            raise ArgumentError("expected DOut to be None or empty: there are no double gradients")
+        scopes = [OutScope] if isinstance(OutScope, Scope) else list(OutScope or ())
+        if len(scopes) > 1 or not all(isinstance(scope, Scope) for scope in scopes):
+            raise ArgumentError("expected OutScope to hold one Scope")
+        inputs, parameters, outputs = _named("X", X), _named("Params", Params), _named("Out", Out)
+        if not outputs or any(isinstance(one._storage, Parameter) for one in outputs.values()):
+            raise ArgumentError("expected Out to hold at least one tensor, and no parameter")
+        whole = attributes["global_block"].program
+        start, end = _range(attributes, len(whole.operations))
+        program = _stretch(whole, start, end, tuple(outputs), frozenset(inputs))
+        tensors = parameters | inputs
+        _check_bindings(program, whole, tensors, inputs)
+        runner = _runner_of(parameters)
+        with no_grad() if attributes.get("is_test") else contextlib.nullcontext():
+            if program is not whole and not runner.has_cuts and runner.config.worker_count:
+                runner.plan(Request(whole))  # a stretch must not decide where the model is cut
+            results = run_on(runner, program, tensors, tensors)
+        for target, result in zip(outputs.values(), results, strict=True):
+            target._fill(result.known, result._producer)
+        nodes = [result._producer[0] for result in results if result._producer]
+        for scope in scopes:
+            scope._call = weakref.ref(nodes[0]) if nodes else None
+
+
+def _attributes(attrs: Sequence[Any], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    if len(attrs) % 2 or not all(isinstance(name, str) for name in attrs[::2]):
+        raise ArgumentError("expected attributes as alternating names and values")
+    attributes: dict[str, Any] = {}
+    for name, value in (*zip(attrs[::2], attrs[1::2], strict=True), *keywords.items()):
+        if name not in _ATTRIBUTES:
+            raise ArgumentError(f"there is no attribute {name!r}; {suggestion(name, _ATTRIBUTES)}")
+        if name in attributes:
+            raise ArgumentError(f"the attribute {name!r} is given twice")
+        attributes[name] = value
+    if not isinstance(attributes.get("global_block"), Block):
+        raise ArgumentError("expected the attribute global_block, such as layer.program(x).block()")
+    return attributes
+
+
+def _range(attributes: Mapping[str, Any], count: int) -> tuple[int, int]:
+    start, end = attributes.get("start_op_index", 0), attributes.get("end_op_index", count)
+    with contextlib.suppress(TypeError):
+        if 0 <= operator.index(start) < operator.index(end) <= count:
+            return int(start), int(end)
+    raise ArgumentError(
+        f"expected integers with 0 <= start_op_index < end_op_index <= {count}, "
+        f"got {start!r} and {end!r}"
+    )
+
+
+def _named(role: str, tensors: Any) -> dict[str, Tensor]:
+    if isinstance(tensors, Mapping):
+        tensors = tensors.values()
+    named: dict[str, Tensor] = {}
+    for tensor in [tensors] if isinstance(tensors, Tensor) else () if tensors is None else tensors:
+        if not isinstance(tensor, Tensor) or not tensor.name:
+            raise ArgumentError(f"expected {role} to hold Tensors that have names")
+        if named.setdefault(tensor.name, tensor) is not tensor:
+            raise ArgumentError(f"{role} has two tensors named {tensor.name!r}")
+    return named
+
+
+@functools.lru_cache(maxsize=32)
+def _stretch(
+    whole: Program, start: int, end: int, wanted: tuple[str, ...], given: frozenset[str]
+) -> Program:
+    """The operations from `start` to `end`, as a program. Earlier constants need not be given."""
+    if (start, end) == (0, len(whole.operations)) and wanted == _names(whole.outputs):
+        return whole
+    operations = whole.operations[start:end]
+    made = {value.name: value for operation in operations for value in operation.results}
+    for name in wanted:
+        if name not in made:
+            hint = suggestion(name, dict.fromkeys([*_names(whole.outputs), *made]).keys() & made)
+            raise ArgumentError(f"operations {start} to {end} make no value {name!r}; {hint}")
+    constants = constants_of(whole.operations[:end])
+    updates = [(state, new) for state, new in whole.updates if new.name in made]
+    outputs: list[Value] = []
+    copies = []
+    for value in map(made.__getitem__, wanted):
+        outputs.append(Value(f"{value.name}@out", value.type) if value in constants else value)
+        if value in constants:  # a stage puts out only what it computes
+            copies.append(Operation(Identity(), (value,), (outputs[-1],), operations[-1].origin))
+    needed = needed_for([*operations, *copies], [*outputs, *(new for _, new in updates)])
+    constants = {value: one for value, one in constants.items() if value.name not in given}
+    return enclose(needed, outputs, whole.parameters, constants, updates)
+
+
+def _check_bindings(
+    program: Program, whole: Program, tensors: Mapping[str, Tensor], inputs: Mapping[str, Tensor]
+) -> None:
+    missing = [v.name for v in (*program.inputs, *program.parameters) if v.name not in tensors]
+    if missing:
+        raise ArgumentError(
+            f"expected X or Params to have tensors named {', '.join(map(repr, missing[:12]))}"
+            f"{' and more' * (len(missing) > 12)}; X has {list(inputs)}"
+        )
+    if unused := inputs.keys() - _names((*program.inputs, *whole.inputs, *whole.parameters)):
+        known = {value.name for operation in whole.operations for value in operation.results}
+        for name in sorted(unused - known):
+            hint = suggestion(name, _names(program.inputs))
+            raise ArgumentError(f"the block has no value {name!r}; {hint}")
+    for value in (*program.inputs, *program.parameters):
+        InputSpec(value.name, value.type.shape, value.type.dtype).check(tensors[value.name].type)
+
+
+def _runner_of(parameters: Mapping[str, Tensor]) -> Runner:
+    storages = (tensor._storage for tensor in parameters.values())
+    return next((one.runner for one in storages if isinstance(one, Parameter)), _LOCAL._runner)
+
+
+def _names(values: Sequence[Value]) -> tuple[str, ...]:
+    return tuple(value.name for value in values)

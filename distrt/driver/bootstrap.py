@@ -1,0 +1,106 @@
+"""The Ray actor. It is sent by value and imports nothing of distrt, which a node may lack."""
+
+import hashlib
+import importlib
+import importlib.util
+import io
+import os
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+import ray
+
+# Arrays and functions are pickled by these, so their major versions must agree.
+_MATCHED = ("numpy", "cloudpickle", "ml-dtypes")
+_NEEDED = ("numba", "scipy", "threadpoolctl")
+
+
+def package_files() -> dict[str, Path]:
+    """The files of the distrt that this process would import, by their names in an archive."""
+    spec = importlib.util.find_spec("distrt")
+    if spec is None or spec.origin is None:
+        return {}
+    root = Path(spec.origin).parent
+    paths = [
+        Path(folder, name)
+        for folder, _, names in os.walk(root, followlinks=True)
+        if "__pycache__" not in folder
+        for name in names
+    ]
+    return {f"distrt/{path.relative_to(root).as_posix()}": path for path in sorted(paths)}
+
+
+def fingerprint(files: Mapping[str, Path]) -> str:
+    digest = hashlib.sha256()
+    for name, path in files.items():
+        digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:32]
+
+
+def archive(files: Mapping[str, Path]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as zipped:
+        for name, path in files.items():
+            zipped.writestr(name, path.read_bytes())
+    return buffer.getvalue()
+
+
+def versions() -> dict[str, str | None]:
+    found: dict[str, str | None] = {}
+    for name in (*_MATCHED, *_NEEDED):
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            found[name] = None
+    return found
+
+
+def mismatches(driver: Mapping[str, str | None], node: Mapping[str, str | None]) -> list[str]:
+    return [
+        f"{name} is {node[name] or 'missing'} there and {driver[name]} on the driver"
+        for name in node
+        if node[name] is None
+        or (name in _MATCHED and str(node[name]).split(".")[0] != str(driver[name]).split(".")[0])
+    ]
+
+
+class Bootstrap:
+    def survey(self) -> tuple[str, dict[str, str | None], str, str, list[str]]:
+        """The node's distrt and libraries, its id and address, and this actor's GPUs."""
+        context, host = ray.get_runtime_context(), ray.util.get_node_ip_address()
+        gpus = context.get_accelerator_ids().get("GPU", [])
+        return fingerprint(package_files()), versions(), context.get_node_id(), host, gpus
+
+    def start(self, name: str, code: bytes | None, environment: Mapping[str, str]) -> None:
+        os.environ.update(environment)
+        if code is not None:
+            sys.path.insert(0, str(_unpacked(name, code)))
+        self._actor = importlib.import_module("distrt.workers.actor").Actor()
+
+    def work(self, method: str, *arguments: Any) -> Any:
+        return self._actor.handle(method, *arguments)
+
+    @ray.method(concurrency_group="control")
+    def control(self, method: str, *arguments: Any) -> Any:
+        """Answers on a thread of its own, while `work` runs."""
+        return self._actor.handle(method, *arguments)
+
+
+def _unpacked(name: str, code: bytes) -> Path:
+    """A lasting folder, so that the kernels compiled beside the code are found again."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distrt", "code")
+    if not (cache / name).is_dir():
+        cache.mkdir(parents=True, exist_ok=True)
+        draft = Path(tempfile.mkdtemp(dir=cache))
+        zipfile.ZipFile(io.BytesIO(code)).extractall(draft)
+        try:
+            draft.rename(cache / name)
+        except OSError:  # another worker was quicker
+            shutil.rmtree(draft)
+    return cache / name

@@ -1,0 +1,113 @@
+"""One eager call of a program: a fill-drain plan that pauses until `backward` is called."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+
+import numpy as np
+
+from distrt.driver.parameters import Parameter
+from distrt.driver.runner import Runner
+from distrt.errors import ClosedError, GradientError
+from distrt.ir.builder import free_values, needed_for
+from distrt.ir.program import Program
+from distrt.ir.types import Array
+from distrt.ops.reverse import influenced_by
+from distrt.scheduler.compile import Request
+
+
+class _Habits:
+    """What is known of a program's calls for one set of wanted gradients."""
+
+    def __init__(self, program: Program, wanted: Set[str]) -> None:
+        sources = (v for v in (*program.inputs, *program.parameters) if v.name in wanted)
+        active = influenced_by(program.operations, sources)
+        self.differentiable = frozenset(v.name for v in program.outputs if v in active)
+        self.seeded = self.differentiable  # the outputs that the last backward came through
+        operations = needed_for(program.operations, program.outputs)
+        read = set(free_values(operations, program.outputs))
+        self.stateless = None  # the program without its updates, if it can be run again
+        if not any(state in read for state, _ in program.updates):
+            used = tuple(value for value in program.parameters if value in read)
+            self.stateless = replace(program, parameters=used, operations=operations, updates=())
+
+
+_HABITS: weakref.WeakKeyDictionary[Program, dict[Set[str], _Habits]] = weakref.WeakKeyDictionary()
+
+
+class EagerCall:
+    """The plan must know beforehand which outputs will get gradients, so it expects the same as
+    last time. When that is wrong, the backward pass repeats the forward one under the right plan.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        request: Request,
+        inputs: Mapping[str, Array],
+        parameters: Mapping[str, Parameter],
+        frozen: Set[str],
+    ) -> None:
+        known, wanted = _HABITS.setdefault(request.program, {}), request.wanted
+        if wanted not in known:
+            known[wanted] = _Habits(request.program, wanted)
+        self._runner, self._habits, self._request = runner, known[wanted], request
+        self._arguments = inputs, parameters, frozen
+        self.differentiable, self._seeded = self._habits.differentiable, self._habits.seeded
+        with runner.lock:
+            try:
+                self._call = runner.begin(self._expecting(self._seeded), *self._arguments)
+            except GradientError:  # which is an error only if a gradient does take that path
+                if self._habits.stateless is None:
+                    raise
+                self._seeded = self._habits.seeded = frozenset()
+                self._call = runner.begin(self._expecting(self._seeded), *self._arguments)
+            try:
+                runner.forward(self._call)
+            except BaseException:
+                self._call.release()
+                raise
+            self._versions = [(one, one.version) for one in parameters.values()]
+        self.outputs = self._call.outputs
+
+    def backward(self, seeds: Mapping[str, Array]) -> Mapping[str, Array]:
+        """Add to the parameters' gradients, and return the inputs'."""
+        runner, call, habits = self._runner, self._call, self._habits
+        try:
+            with runner.lock:
+                _check_unchanged(runner, self._versions)
+                if habits.stateless is None:
+                    zeros = {name: np.zeros_like(self.outputs[name]) for name in self._seeded}
+                    seeds = {**zeros, **seeds}
+                elif seeds.keys() != self._seeded:
+                    call.release()
+                    again = replace(
+                        self._request, program=habits.stateless, seeded=frozenset(seeds)
+                    )
+                    call = runner.begin(again, *self._arguments, call.stream)
+                    habits.seeded = again.seeded
+                runner.backward(call, seeds)
+        finally:
+            call.release()
+        return call.input_gradients
+
+    def _expecting(self, seeded: frozenset[str]) -> Request:
+        if not seeded:
+            return replace(self._request, wanted=frozenset())
+        return replace(self._request, seeded=seeded, pauses=True)
+
+
+def _check_unchanged(runner: Runner, versions: Sequence[tuple[Parameter, int]]) -> None:
+    if runner.is_closed:
+        raise ClosedError(
+            "the saved activations are gone: a pipeline was opened or closed, or the layer was "
+            "moved, since the forward pass. Run the forward pass again."
+        )
+    for parameter, version in versions:
+        if parameter.version != version:
+            raise GradientError(
+                f"the parameter {parameter.name!r} has changed since the forward pass. "
+                "Call backward before optimizer.step() or set_value, or run the forward pass again."
+            )

@@ -1,0 +1,197 @@
+"""Workers as Ray actors. Ray places, starts, watches and commands them; it carries no activations."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import cloudpickle as ray_pickle
+from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from distrt.config import Config
+from distrt.driver import bootstrap
+from distrt.driver.cluster import WorkerInfo
+from distrt.driver.ray_session import ray_session
+from distrt.driver.seats import Seat, assign_seats, per_worker
+from distrt.errors import ClusterError, DeviceError, WorkerLostError
+from distrt.plan import Order, Status
+from distrt.workers.actor import RemoteError
+
+logger = logging.getLogger(__name__)
+
+_STATUS_SECONDS = 1.0
+_LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for starting Python
+
+
+class RayCluster:
+    rendezvous = False
+
+    def __init__(self, config: Config) -> None:
+        self._actors: list[Any] = []
+        self._timeout = max(config.timeout, _LEAST_START_SECONDS)
+        self._cleanup = contextlib.ExitStack()
+        with self._cleanup:
+            is_private = self._cleanup.enter_context(ray_session(config.cluster, config.timeout))
+            seats = _find_seats(config, is_private)
+            self._place(seats, config, is_private)
+            self._start(seats, {"HOME": str(Path.home())} if is_private else {})
+            self._cleanup = self._cleanup.pop_all()
+
+    def submit(self, worker: int, order: Order) -> Any:
+        return self._actors[worker].work.remote("execute", order)
+
+    def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
+        try:
+            return ray.get(list(handles), timeout=seconds)
+        except RayTaskError as error:
+            if not isinstance(error.cause, RemoteError):
+                raise ClusterError(f"a worker failed: {error}") from None
+            failure = error.cause.unwrapped()
+        except GetTimeoutError:
+            return None
+        except RayActorError as error:
+            ids = [actor._actor_id.hex() for actor in self._actors]
+            name = f"worker {ids.index(error.actor_id)}" if error.actor_id in ids else "a worker"
+            raise WorkerLostError(f"{name} died, and its parameters with it") from error
+        except RayError as error:
+            raise ClusterError(f"Ray failed: {error}") from error
+        raise failure
+
+    def statuses(self) -> list[Status | None]:
+        handles = [actor.control.remote("status") for actor in self._actors]
+        ready, _ = ray.wait(handles, num_returns=len(handles), timeout=_STATUS_SECONDS)
+        statuses: list[Status | None] = [None] * len(handles)
+        for handle in ready:
+            with contextlib.suppress(RayError):
+                statuses[handles.index(handle)] = ray.get(handle)
+        return statuses
+
+    def abort(self, attempt: int) -> None:
+        for actor in self._actors:
+            actor.control.options(num_returns=0).remote("abort", attempt)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _place(self, seats: Sequence[Seat], config: Config, is_private: bool) -> None:
+        bundles = [dict(seat.resources) for seat in seats]
+        group = ray.util.placement_group(bundles, strategy=config.placement.upper())
+        self._cleanup.callback(self._vacate, group)
+        # A cluster that others manage may still grow, or come free.
+        hopeless = is_private and not _might_fit(bundles, ray.cluster_resources())
+        if hopeless or not group.wait(config.timeout):
+            raise _no_room(bundles, "" if hopeless else f" within {config.timeout:g} s")
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        ray_pickle.register_pickle_by_value(bootstrap)
+        actor_class: Any = ray.remote(concurrency_groups={"control": 1})(bootstrap.Bootstrap)
+        for bundle, index in zip(bundles, neighbourly(bundles, nodes), strict=True):
+            custom = {k: v for k, v in bundle.items() if k not in ("CPU", "GPU", "memory")}
+            options = actor_class.options(
+                num_cpus=bundle["CPU"],
+                num_gpus=bundle.get("GPU"),
+                memory=bundle.get("memory"),
+                resources=custom,
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            )
+            self._actors.append(options.remote())
+
+    def _vacate(self, group: Any) -> None:
+        if ray.is_initialized():  # the user may have shut it down already
+            for actor in self._actors:
+                ray.kill(actor)
+            ray.util.remove_placement_group(group)
+
+    def _start(self, seats: Sequence[Seat], environment: Mapping[str, str]) -> None:
+        actors, files = self._actors, bootstrap.package_files()
+        ours, versions = bootstrap.fingerprint(files), bootstrap.versions()
+        surveys = self._gather([actor.survey.remote() for actor in actors])
+        codes, libraries, nodes, hosts, gpus = zip(*surveys, strict=True)
+        for host, found in zip(hosts, libraries, strict=True):
+            if faults := bootstrap.mismatches(versions, found):
+                raise ClusterError(f"the node {host} cannot run this driver: {'; '.join(faults)}")
+        code = bootstrap.archive(files) if set(codes) != {ours} else None
+        self._gather(
+            [
+                actor.start.remote(ours, None if theirs == ours else code, environment)
+                for actor, theirs in zip(actors, codes, strict=True)
+            ]
+        )
+        # Ray shows each actor its own GPU alone, which is therefore always number 0.
+        devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
+        opened = self._each("open", devices, [seat.threads for seat in seats])
+        count = len(actors)
+        addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
+        shared = (addresses, secrets.token_bytes(32), self._timeout)
+        links = self._each("connect", range(count), *([one] * count for one in shared))
+        self.links = {(a, b): links[a][b] for a in range(count) for b in range(a + 1, count)}
+        self.workers: Sequence[WorkerInfo] = [
+            WorkerInfo(pid, nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads, (i,))
+            for i, (pid, threads) in enumerate(opened)
+        ]
+
+    def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
+        calls = zip(self._actors, *arguments, strict=True)
+        return self._gather([actor.work.remote(method, *rest) for actor, *rest in calls])
+
+    def _gather(self, handles: Sequence[Any]) -> list[Any]:
+        try:
+            results = self.wait(handles, self._timeout)
+        except Exception:
+            for handle in handles:  # or Ray would print the others' errors as unhandled
+                with contextlib.suppress(RayError):
+                    ray.get(handle, timeout=_STATUS_SECONDS)
+            raise
+        if results is None:
+            raise ClusterError(f"the workers did not start within {self._timeout:g} s")
+        return results
+
+
+def _find_seats(config: Config, is_private: bool) -> list[Seat]:
+    totals = ray.cluster_resources()
+    cpus, gpus = int(totals.get("CPU", 0)), int(totals.get("GPU", 0))
+    if is_private and not gpus and "gpu" in per_worker(config.device, 1):
+        from distrt.kernels.cuda.backend import device_count
+
+        device_count()  # which says what is missing
+        raise DeviceError("CuPy sees a GPU, but Ray found none on this machine")
+    seats = assign_seats(config, cpus, gpus, is_private)
+    threads = sum(seat.threads for seat in seats)
+    if is_private and threads > cpus:
+        logger.warning("The workers have %d threads, but there are only %d cores.", threads, cpus)
+    return seats
+
+
+def neighbourly(bundles: Sequence[Mapping[str, float]], nodes: Mapping[int, str]) -> list[int]:
+    """A bundle for each worker. Equal bundles are swapped so that neighbours share a node."""
+    order = list(dict.fromkeys(nodes[index] for index in range(len(bundles))))
+    equals: dict[Any, list[int]] = defaultdict(list)
+    for index in sorted(range(len(bundles)), key=lambda index: order.index(nodes[index])):
+        equals[frozenset(bundles[index].items())].append(index)
+    return [equals[frozenset(bundle.items())].pop(0) for bundle in bundles]
+
+
+def _might_fit(bundles: Sequence[Mapping[str, float]], totals: Mapping[str, float]) -> bool:
+    names = {name for bundle in bundles for name in bundle}
+    return all(sum(b.get(n, 0) for b in bundles) <= totals.get(n, 0) + 1e-9 for n in names)
+
+
+def _no_room(bundles: Sequence[Mapping[str, float]], when: str) -> ClusterError:
+    names = sorted({name for bundle in bundles for name in bundle})
+
+    def show(resources: Mapping[str, float]) -> str:
+        return ", ".join(f"{resources.get(name, 0):g} {name}" for name in names)
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return ClusterError(
+        f"the cluster did not provide the workers{when}. "
+        f"They ask for: {'; '.join(map(show, bundles))}. "
+        f"Its nodes have: {'; '.join(show(node['Resources']) for node in nodes)}. "
+        f"Free in all: {show(ray.available_resources())}."
+    )

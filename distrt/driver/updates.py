@@ -1,0 +1,105 @@
+"""Optimizer steps on parameters that may be at home or on workers."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distrt.driver.parameters import Parameter
+from distrt.ir.arrays import HOST
+from distrt.ops.storage import Moments, Record, Storage
+from distrt.opset.updates import UpdateRule
+
+if TYPE_CHECKING:
+    from distrt.driver.runner import Runner
+
+
+def with_gradients(storages: Iterable[Storage]) -> list[Storage]:
+    return [
+        one
+        for one in storages
+        if (one.has_grad if isinstance(one, Parameter) else one.read_grad() is not None)
+    ]
+
+
+def squared_norm(storages: Sequence[Storage]) -> float:
+    """Of their gradients together. A tied weight counts once."""
+    total = 0.0
+    groups: dict[Runner, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for storage in storages:
+        if isinstance(storage, Parameter) and storage.home is None:
+            groups[storage.runner][storage.require_holders()[0]].append(storage.name)
+        else:
+            total += float(np.square(storage.read_grad(), dtype=np.float64).sum())
+    for runner, by_worker in groups.items():
+        commands = {worker: ("measure", tuple(names)) for worker, names in by_worker.items()}
+        total += sum(runner.dispatcher.call(commands).values())
+    return total
+
+
+def clip_factor(norm: float, limit: float | None) -> float:
+    """As `torch.nn.utils.clip_grad_norm_` has it."""
+    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+
+
+def update(
+    storages: Sequence[Storage], optimizer: int, rule: UpdateRule, lr: float, scale: float
+) -> None:
+    """Workers get their share with their next call, which saves a round trip in every step."""
+    held = [one for one in storages if isinstance(one, Parameter) and one.home is None]
+    _make_room([one for one in held if optimizer not in one.held_moments], optimizer, rule)
+    groups: dict[tuple[Runner, int, int], list[str]] = defaultdict(list)
+    for parameter in held:
+        for worker in parameter.require_holders():
+            step = parameter.held_moments[optimizer][0] + 1
+            groups[parameter.runner, worker, step].append(parameter.name)
+    for (runner, worker, step), names in groups.items():
+        runner.dispatcher.queue([worker], "update", tuple(names), optimizer, rule, lr, step, scale)
+    for storage in storages:
+        record = storage.home if isinstance(storage, Parameter) else storage
+        if isinstance(record, Record):
+            _update_here(record, optimizer, rule, lr, scale)
+        if isinstance(storage, Parameter):
+            storage.version += 1
+            if record is None:
+                steps, count = storage.held_moments[optimizer]
+                storage.held_moments[optimizer] = steps + 1, count
+
+
+def forget(storages: Iterable[Storage], optimizer: int) -> None:
+    """Free the state of an optimizer that is gone."""
+    runners = set()
+    for storage in storages:
+        record = storage.home if isinstance(storage, Parameter) else storage
+        if isinstance(record, Record):
+            record.moments.pop(optimizer, None)
+        if isinstance(storage, Parameter) and storage.held_moments.pop(optimizer, None):
+            runners.add(storage.runner)
+    for runner in runners:
+        runner.queue("forget", optimizer)
+
+
+def _make_room(parameters: Sequence[Parameter], optimizer: int, rule: UpdateRule) -> None:
+    groups: dict[Runner, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    for parameter in parameters:
+        for worker in parameter.require_holders():
+            groups[parameter.runner][worker].append(parameter.name)
+    for runner, by_worker in groups.items():
+        runner.dispatcher.call(
+            {w: ("prepare", tuple(names), optimizer, rule) for w, names in by_worker.items()}
+        )
+    for parameter in parameters:
+        parameter.held_moments[optimizer] = 0, rule.moments
+
+
+def _update_here(record: Record, optimizer: int, rule: UpdateRule, lr: float, scale: float) -> None:
+    assert record.grad is not None
+    zeros = (np.zeros(record.type.shape, record.type.dtype),) * rule.moments
+    before = record.moments.get(optimizer, Moments(0, zeros))
+    weight, *moments = (np.array(array) for array in (record.value, *before.arrays))
+    with np.errstate(all="ignore"):
+        rule.apply(HOST, lr, before.steps + 1, weight, record.grad * scale, *moments)
+    record.value, record.moments[optimizer] = weight, Moments(before.steps + 1, tuple(moments))

@@ -1,0 +1,107 @@
+"""A Python function over named parameters, as a model."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+from distrt.errors import ArgumentError, ProgramError, suggestion
+from distrt.importers.model import Function, InputSpec, Model
+from distrt.ir.types import Array
+from distrt.ops.expr import Expr, as_expr, numeric_array
+from distrt.ops.trace import Trace
+
+
+def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Model:
+    if not callable(fn):
+        raise ArgumentError(f"expected a function fn(params, *inputs), got {type(fn).__name__}")
+    if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+        raise ArgumentError("expected params to map names to arrays")
+    arrays = {name: _own(numeric_array(array)) for name, array in params.items()}
+    traced = _Traced(fn)
+    function = Function(
+        "forward", traced.inputs, (), traced.body, arrange=traced.arrange, pack=traced.pack
+    )
+    return Model({"forward": function}, arrays, training=True)
+
+
+def _own(array: Array) -> Array:
+    """A broadcast scalar stays as it is, so that a model can be planned without being allocated."""
+    return (
+        array
+        if array.ndim and not any(array.strides) and not array.flags.writeable
+        else array.copy()
+    )
+
+
+class _Parameters(dict[str, Expr]):
+    def __missing__(self, name: str) -> Expr:
+        raise _UnknownParameterError(
+            f"there is no parameter {name!r}; {suggestion(str(name), self)}"
+        )
+
+
+class _UnknownParameterError(ArgumentError, KeyError):
+    __str__ = ArgumentError.__str__
+
+
+class _Traced:
+    """Inputs take the names of the function's arguments, and `*xs` gives xs0, xs1 and so on."""
+
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        self._fn, self._signature = fn, inspect.signature(fn)
+        self._keys: Sequence[str] | None = None  # if the function returns a dict
+        arguments = list(self._signature.parameters.values())
+        if not arguments:
+            raise ArgumentError("expected a function fn(params, *inputs), but it takes nothing")
+        if arguments[0].kind is not arguments[0].VAR_POSITIONAL:
+            self._signature = self._signature.replace(parameters=arguments[1:])
+        self.inputs = [
+            InputSpec(one.name, optional=one.default is not one.empty)
+            for one in self._signature.parameters.values()
+            if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
+        ]
+
+    def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise ArgumentError(f"expected the inputs {self._signature}: {error}") from None
+        inputs = {}
+        for name, value in given.items():
+            argument = self._signature.parameters[name]
+            if argument.kind is argument.VAR_POSITIONAL:
+                inputs |= {f"{name}{index}": item for index, item in enumerate(value)}
+            else:
+                inputs |= value if argument.kind is argument.VAR_KEYWORD else {name: value}
+        return inputs
+
+    def body(
+        self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
+    ) -> dict[str, Expr]:
+        args: list[Any] = []
+        kwargs = dict(inputs)
+        for name, argument in self._signature.parameters.items():
+            if argument.kind is argument.VAR_POSITIONAL:
+                names = (f"{name}{index}" for index in range(len(inputs)))
+                args += [kwargs.pop(one) for one in names if one in kwargs]
+            elif argument.kind in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD):
+                args.append(kwargs.pop(name, argument.default))
+        result = self._fn(_Parameters(parameters), *args, **kwargs)
+        self._keys = list(result) if isinstance(result, Mapping) else None
+        if isinstance(result, tuple | list):
+            result = {f"out{index}": value for index, value in enumerate(result)}
+        outputs = result if isinstance(result, Mapping) else {"out": result}
+        if not outputs or any(
+            isinstance(v, tuple | list | Mapping | None) for v in outputs.values()
+        ):
+            raise ProgramError(
+                "expected the traced function to return a tensor, or a flat tuple or dict of them"
+            )
+        return {str(name): as_expr(value) for name, value in outputs.items()}
+
+    def pack(self, outputs: Sequence[Expr]) -> Any:
+        if self._keys is not None:
+            return dict(zip(self._keys, outputs, strict=True))
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)

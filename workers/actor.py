@@ -1,0 +1,88 @@
+"""A worker in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import traceback
+from collections.abc import Sequence
+from typing import Any
+
+import cloudpickle
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from distrt.errors import DistrtError
+from distrt.plan import Order, Status
+from distrt.workers.executor import OperationError
+from distrt.workers.transport.link import Link
+from distrt.workers.transport.mesh import Address, Doorway
+from distrt.workers.transport.staged import StagedLink
+from distrt.workers.watch import Watch
+from distrt.workers.worker import Worker, open_backend
+
+
+class RemoteError(Exception):
+    """An error in a form that is sure to survive the trip to the driver."""
+
+    @staticmethod
+    def wrapping(error: Exception) -> RemoteError:
+        cause, place = (
+            (error.error, error.place) if isinstance(error, OperationError) else (error, "")
+        )
+        try:
+            payload = cloudpickle.dumps(cause)
+            pickle.loads(payload)
+        except Exception:
+            payload = pickle.dumps(DistrtError(f"{type(cause).__name__}: {cause}"))
+        return RemoteError(payload, place, "".join(traceback.format_exception(cause)))
+
+    def unwrapped(self) -> Exception:
+        payload, place, remote_traceback = self.args
+        error: Exception = pickle.loads(payload)
+        error.__cause__ = Exception(f"in the worker:\n{remote_traceback}")
+        return OperationError(error, place) if place else error
+
+
+class Actor:
+    """`abort` and `status` are called on a second thread, while `execute` runs."""
+
+    def __init__(self) -> None:
+        self._watch = Watch()
+
+    def handle(self, method: str, *arguments: Any) -> Any:
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception as error:
+            raise RemoteError.wrapping(error) from None
+
+    def open(self, device: str, threads: int) -> tuple[int, int]:
+        """Returns the process id, and the threads that BLAS really has."""
+        self._device, self._backend = device, open_backend(device)
+        threadpool_limits(threads)  # only now are the BLAS libraries loaded
+        pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
+        return os.getpid(), min(pools, default=threads)
+
+    def listen(self, node: str, host: str, has_remote_peers: bool) -> Address:
+        self._doorway = Doorway(node, host, has_remote_peers)
+        return self._doorway.address
+
+    def connect(
+        self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
+    ) -> dict[int, str]:
+        """Returns the kind of link to each peer."""
+        links: dict[int, Link] = self._doorway.connect(
+            index, addresses, secret, self._watch, timeout
+        )
+        if self._device != "cpu":
+            links = {peer: StagedLink(link, self._backend) for peer, link in links.items()}
+        self._worker = Worker(index, self._backend, links, self._watch)
+        return {peer: link.name for peer, link in links.items()}
+
+    def execute(self, order: Order) -> Any:
+        return self._worker.execute(order)
+
+    def abort(self, attempt: int) -> None:
+        self._watch.abort(attempt)
+
+    def status(self) -> Status:
+        return self._worker.status()

@@ -1,0 +1,68 @@
+"""A worker's plans, and the memory that they run in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from distrt.kernels.backend import Backend, Workspace
+from distrt.plan import Job, WorkerPlan
+from distrt.workers.binding import Memory
+from distrt.workers.executor import Executor
+from distrt.workers.scope import Scope
+from distrt.workers.transport.link import Link
+from distrt.workers.watch import Watch
+
+
+class Arena:
+    """Plans share buffers as large as the largest needs. Only a paused call has slots of its own."""
+
+    def __init__(
+        self, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch
+    ) -> None:
+        self._backend, self._scope, self._links, self._watch = backend, scope, links, watch
+        self._workspace = Workspace(backend)
+        self._scratch, self._slots = backend.allocate(0), backend.allocate(0)
+        self._plans: dict[int, WorkerPlan] = {}
+        self._executors: dict[int, Executor] = {}
+        self._paused: dict[int, Executor] = {}
+        self._spare: Executor | None = None  # of the call that was resumed last
+
+    def install(self, number: int, plan: WorkerPlan) -> None:
+        self._plans[number] = plan
+
+    def evict(self, number: int) -> None:
+        self._plans.pop(number, None)
+        self._executors.pop(number, None)
+
+    def release(self, pause: int) -> None:
+        self._spare = self._paused.pop(pause, self._spare)
+
+    def executor(self, job: Job) -> Executor:
+        assert job.plan is not None
+        if job.pause is None:
+            if job.plan not in self._executors:
+                self._executors[job.plan] = self._create(self._plans[job.plan], own_slots=False)
+            return self._executors[job.plan]
+        if job.part == 0:
+            plan, spare, self._spare = self._plans[job.plan], self._spare, None
+            if spare is None or spare.plan is not plan:
+                del spare
+                spare = self._create(plan, own_slots=True)
+            self._paused[job.pause] = spare
+        return self._paused[job.pause]
+
+    def _create(self, plan: WorkerPlan, own_slots: bool) -> Executor:
+        allocate = self._backend.allocate
+        shared_slots = 0 if own_slots else plan.slot_bytes
+        if plan.scratch_bytes > self._scratch.size or shared_slots > self._slots.size:
+            sizes = max(plan.scratch_bytes, self._scratch.size), max(shared_slots, self._slots.size)
+            # Let go of the old buffers first, so that both never exist at once.
+            self._executors.clear()
+            self._spare = None
+            self._scratch = self._slots = allocate(0)
+            self._scratch, self._slots = map(allocate, sizes)
+        for peer, nbytes in plan.backlog.items():
+            self._links[peer].reserve(nbytes)
+        slots = allocate(plan.slot_bytes) if own_slots else self._slots
+        memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots)
+        return Executor(plan, memory, self._links, self._watch)

@@ -1,0 +1,101 @@
+"""Bind a stage's code to memory once, so that running it is a flat list of calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from distrt.ir.program import Operation
+from distrt.ir.strides import View
+from distrt.ir.types import Array
+from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
+from distrt.opset.elementwise import Identity
+from distrt.opset.shape import Constant
+from distrt.plan import Phase, Region, StageCode
+from distrt.workers.scope import GRADIENT, VALUE, Scope
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Everything that a plan's places refer to."""
+
+    backend: Backend
+    workspace: Workspace
+    scope: Scope
+    scratch: Array
+    slots: Array
+
+
+def upload_constants(backend: Backend, code: StageCode) -> dict[str, Array]:
+    buffers = {}
+    for operation in code.constants:
+        assert isinstance(operation.op, Constant)
+        name, kind = operation.results[0].name, operation.results[0].type
+        buffers[name] = backend.allocate(kind.nbytes)
+        target = backend.window(buffers[name], 0, kind.dtype, View.dense(kind.shape))
+        backend.upload(target, operation.op.array)
+    return buffers
+
+
+class BoundStage:
+    """One stage's code in one slot."""
+
+    def __init__(
+        self, code: StageCode, memory: Memory, constants: Mapping[str, Array], slot: int
+    ) -> None:
+        self._code, self._memory, self._constants, self._slot = code, memory, constants, slot
+        self._arrays: dict[str, Array] = {}
+        self._calls: dict[Phase, list[Call]] = {}
+        self._operations: dict[int, Operation] = {}  # by the id of a call
+
+    def has(self, name: str) -> bool:
+        return name in self._code.places
+
+    def array(self, name: str) -> Array:
+        if name not in self._arrays:
+            self._arrays[name] = self._locate(name)
+        return self._arrays[name]
+
+    def calls(self, phase: Phase) -> list[Call]:
+        if phase not in self._calls:
+            calls = [call for one in self._code.operations[phase] for call in self._bind(one)]
+            self._calls[phase] = self._with_state(calls) if phase is Phase.FORWARD else calls
+        return self._calls[phase]
+
+    def operation_of(self, call: Call | None) -> Operation | None:
+        return self._operations.get(id(call))
+
+    def _with_state(self, calls: list[Call]) -> list[Call]:
+        """State is read from a copy in the slot, where the backward pass finds it unchanged."""
+        copy, scope = self._memory.backend.xp.copyto, self._memory.scope
+        loads: list[Call] = []
+        stores: list[Call] = []
+        for state, new in self._code.updates:
+            loads.append(partial(copy, self.array(state.name), scope.array(state.name)))
+            stores.append(partial(copy, scope.array(state.name), self.array(new.name)))
+        return [*loads, *calls, *stores]
+
+    def _bind(self, operation: Operation) -> list[Call]:
+        backend = self._memory.backend
+        operands = [self.array(value.name) for value in operation.operands]
+        results = [self.array(value.name) for value in operation.results]
+        accumulate = self._code.places[operation.results[0].name].region is Region.GRADIENT
+        site = Site(backend, self._memory.workspace, operands, results, accumulate)
+        if accumulate and type(operation.op) is Identity:
+            site.call(backend.xp.add, results[0], operands[0], out=results[0])
+        else:
+            bind(operation.op, site)
+        self._operations.update(dict.fromkeys(map(id, site.calls), operation))
+        return site.calls
+
+    def _locate(self, name: str) -> Array:
+        place, memory = self._code.places[name], self._memory
+        if isinstance(place.key, int):
+            in_slot = place.region is Region.SLOT
+            buffer, start = (memory.slots, self._slot) if in_slot else (memory.scratch, 0)
+            return memory.backend.window(buffer, start + place.key, place.dtype, place.view)
+        if place.region is Region.CONSTANT:
+            return memory.backend.window(self._constants[place.key], 0, place.dtype, place.view)
+        layer = GRADIENT if place.region is Region.GRADIENT else VALUE
+        return memory.scope.array(place.key, layer, place.view)

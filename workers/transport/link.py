@@ -1,0 +1,97 @@
+"""The contract of a link between two workers, and what all links through host memory share."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from distrt.errors import ClusterError, WorkerLostError
+from distrt.ir.types import Array
+from distrt.kernels.backend import aligned
+from distrt.workers.watch import Watch
+
+
+class Tag(NamedTuple):
+    attempt: int
+    message: int
+
+
+class Link(Protocol):
+    """One end. Every wait ends in an error if the attempt is aborted or the peer dies."""
+
+    name: str
+    rendezvous: bool  # if so, both ends must take their messages in one order
+
+    def reserve(self, nbytes: int) -> None:
+        """Expect this many bytes to be sent and not yet received. More must still work."""
+
+    def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
+        """The arrays may be strided, and may be overwritten as soon as this returns."""
+
+    def receive(self, tag: Tag, into: Sequence[Array]) -> None:
+        """Fill dense arrays. Messages of earlier attempts are dropped."""
+
+    def close(self) -> None: ...
+
+
+class Message(NamedTuple):
+    data: Array  # flat bytes
+    release: Callable[[], None] = lambda: None
+
+
+class HostLink:
+    """Matches messages by tag, in whatever order they arrive."""
+
+    rendezvous = False
+
+    def __init__(self, peer: int, watch: Watch) -> None:
+        self._peer, self._watch = peer, watch
+        self._arrived: dict[Tag, Message] = {}
+        self._attempt = 0
+
+    def reserve(self, nbytes: int) -> None:
+        """Buffers come from the heap unless a link says otherwise."""
+
+    def receive(self, tag: Tag, into: Sequence[Array]) -> None:
+        while tag not in self._arrived:
+            self._watch.check()
+            self._wait()
+        data, release = self._arrived.pop(tag)
+        if data.size != message_bytes(into):
+            raise ClusterError(
+                f"expected {message_bytes(into)} bytes from worker {self._peer}, got {data.size}"
+            )
+        for target, source in zip(into, laid_out(into, data), strict=True):
+            np.copyto(target, source)
+        release()
+        if tag.attempt != self._attempt:
+            self._attempt = tag.attempt
+            for stale in [other for other in self._arrived if other.attempt < tag.attempt]:
+                self._arrived.pop(stale).release()
+
+    def _wait(self) -> None:
+        """Move what has come into `_arrived`, waiting for no longer than `POLL_SECONDS`."""
+        raise NotImplementedError
+
+    def _lost(self) -> WorkerLostError:
+        return WorkerLostError(f"the link to worker {self._peer} was cut")
+
+
+def message_bytes(arrays: Sequence[Array]) -> int:
+    return sum(aligned(array.nbytes) for array in arrays)
+
+
+def laid_out(arrays: Sequence[Array], data: Array) -> Iterator[Array]:
+    """Where each of `arrays` lies within a message."""
+    start = 0
+    for array in arrays:
+        yield np.ndarray(array.shape, array.dtype, data, start)
+        start += aligned(array.nbytes)
+
+
+def pack(arrays: Sequence[Array], data: Array | None = None) -> Array:
+    """Copy `arrays` into `data`, or into a new message whose padding leaks nothing."""
+    data = np.zeros(message_bytes(arrays), np.uint8) if data is None else data
+    for source, target in zip(arrays, laid_out(arrays, data), strict=True):
+        np.copyto(target, source)
+    return data

@@ -1,0 +1,143 @@
+"""Links within a node: data in shared memory, and short notices over a Unix socket.
+
+The memory is a memfd, which has no name, so nothing is left behind however a worker ends. The
+socket is what wakes a waiting worker when its peer dies.
+"""
+
+import bisect
+import mmap
+import os
+import select
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from distrt.ir.types import Array
+from distrt.kernels.backend import ALIGNMENT
+from distrt.workers.transport.link import HostLink, Message, Tag, message_bytes, pack
+from distrt.workers.watch import POLL_SECONDS, Watch
+
+_NOTICE = struct.Struct("<Bqqqq")  # kind, attempt, message, position, bytes
+_SEGMENT, _DATA, _RELEASE = range(3)
+_SPIN_SECONDS = 3e-4  # waking from sleep takes longer than a small stage does
+
+
+def is_available() -> bool:
+    return hasattr(os, "memfd_create")
+
+
+def _map(descriptor: int, size: int) -> Array:
+    try:
+        memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        return np.frombuffer(memory, np.uint8)
+    finally:
+        os.close(descriptor)
+
+
+class ShmLink(HostLink):
+    """Each end writes to a segment of its own, and moves to a larger one when that is full.
+
+    Positions count on from one segment to the next, so that a late release is recognised.
+    """
+
+    name = "shared memory"
+
+    def __init__(self, peer: int, watch: Watch, connection: socket.socket) -> None:
+        super().__init__(peer, watch)
+        connection.setblocking(False)
+        self._connection = connection
+        self._ours: Array = np.empty(0, np.uint8)
+        self._theirs: Array = np.empty(0, np.uint8)
+        self._our_base = self._their_base = 0
+        self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
+
+    def reserve(self, nbytes: int) -> None:
+        if nbytes <= self._ours.size:
+            return
+        descriptor = os.memfd_create("distrt")
+        os.ftruncate(descriptor, nbytes)
+        base, ours = self._our_base + self._ours.size, _map(os.dup(descriptor), nbytes)
+        try:
+            self._notify(_NOTICE.pack(_SEGMENT, 0, 0, base, nbytes), descriptor)
+        finally:
+            os.close(descriptor)
+        self._our_base, self._ours, self._in_use = base, ours, []
+
+    def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
+        size = message_bytes(arrays)
+        room = max(size, ALIGNMENT)
+        self._drain()
+        start = 0
+        for block_start, block_end in self._in_use:
+            if block_start - start >= room:
+                break
+            start = block_end
+        if start + room > self._ours.size:
+            self.reserve(max(2 * self._ours.size, room))
+            start = 0
+        pack(arrays, self._ours[start : start + size])
+        self._notify(_NOTICE.pack(_DATA, *tag, self._our_base + start, size))
+        bisect.insort(self._in_use, (start, start + room))
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _wait(self) -> None:
+        deadline = time.perf_counter() + _SPIN_SECONDS
+        while not self._read_notice():
+            if time.perf_counter() > deadline:
+                self._sleep(select.POLLIN)
+                self._read_notice()
+                return
+            os.sched_yield()
+
+    def _sleep(self, events: int) -> None:
+        poller = select.poll()
+        poller.register(self._connection, events)
+        poller.poll(POLL_SECONDS * 1e3)
+
+    def _drain(self) -> None:
+        while self._read_notice():
+            pass
+
+    def _read_notice(self) -> bool:
+        try:
+            notice, descriptors, _, _ = socket.recv_fds(self._connection, _NOTICE.size, 1)
+        except BlockingIOError:
+            return False
+        except OSError:
+            raise self._lost() from None
+        if not notice:
+            raise self._lost()
+        kind, attempt, message, position, size = _NOTICE.unpack(notice)
+        if kind == _SEGMENT:
+            self._their_base, self._theirs = position, _map(descriptors[0], size)
+        elif kind == _DATA:
+            start = position - self._their_base
+            release = partial(self._notify, _NOTICE.pack(_RELEASE, 0, 0, position, 0))
+            self._arrived[Tag(attempt, message)] = Message(self._theirs[start:][:size], release)
+        else:
+            start = position - self._our_base
+            self._in_use = [block for block in self._in_use if block[0] != start]
+        return True
+
+    def _notify(self, notice: bytes, *descriptors: int) -> None:
+        while True:
+            try:
+                if descriptors:
+                    socket.send_fds(self._connection, [notice], descriptors)
+                else:
+                    self._connection.send(notice)
+                return
+            except BlockingIOError:
+                if notice[0] == _RELEASE:
+                    return  # the peer may be idle; at worst it moves to a new segment sooner
+                self._watch.check()
+                self._drain()  # the peer may be stuck on a notice of its own
+                self._sleep(select.POLLIN | select.POLLOUT)
+            except OSError:
+                raise self._lost() from None

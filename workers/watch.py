@@ -1,0 +1,30 @@
+"""What a worker's other thread may see of, and do to, the call that is running."""
+
+from distrt.errors import DistrtError
+
+POLL_SECONDS = 0.05  # the longest that a wait goes without looking for an abort
+
+
+class AbortedError(DistrtError):
+    """The driver gave the attempt up. It has a better error than this to report."""
+
+
+class Watch:
+    def __init__(self) -> None:
+        self.attempt = 0
+        self.progress = 0
+        self.doing: object = None  # printed only if the step stalls
+        self.waiting_for: int | None = None
+        self._aborted = -1
+
+    def advance(self, doing: object, waiting_for: int | None = None) -> None:
+        self.check()
+        self.progress += 1
+        self.doing, self.waiting_for = doing, waiting_for
+
+    def abort(self, attempt: int) -> None:
+        self._aborted = max(self._aborted, attempt)
+
+    def check(self) -> None:
+        if self.attempt <= self._aborted:
+            raise AbortedError(f"attempt {self.attempt} was aborted")
