@@ -15,6 +15,7 @@ from distrt.ops.expr import Expr, as_expr
 from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
+from distrt.ops.shapes import repeat
 
 Pairs = Sequence[tuple[int, int]]
 
@@ -34,6 +35,19 @@ def pixel_unshuffle(x: Expr, factor: int) -> Expr:
 def channel_shuffle(x: Expr, groups: int) -> Expr:
     grouped = x.reshape(len(x), groups, x.shape[1] // groups, *x.shape[2:])
     return grouped.swapaxes(1, 2).reshape(x.shape)
+
+
+def nearest(
+    x: Expr, axis: int, size: int, scale: float | None, corners: bool = False, centres: bool = False
+) -> Expr:
+    """Paddle and torch find the source in float32, which decides the positions on a border."""
+    old = x.shape[axis]
+    ratio = (old - 1) / max(size - 1, 1) if corners else 1 / scale if scale else old / size
+    source = np.float32(ratio) * (positions(size) + 0.5 * centres).astype(np.float32)
+    indices = np.minimum((source + 0.5 * corners).astype(INT64), old - 1)
+    if size % old == 0 and np.array_equal(indices, positions(size) // (size // old)):
+        return repeat(x, size // old, axis)  # whose gradient is a plain sum
+    return take(x, indices, axis)
 
 
 def patch_positions(

@@ -11,7 +11,7 @@ from distrt.importers.gathers import move_axis
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.paddle.rows.shapes import pairs
 from distrt.importers.source import Row
-from distrt.ir.types import INT64
+from distrt.ir.types import INT64, Array
 from distrt.ops import convolution, scatter, shapes
 from distrt.ops.expr import Expr
 from distrt.ops.indexing import take, take_along_axis
@@ -82,6 +82,34 @@ def _conv_transpose(
     return channels_first(x, data_format, transposed)
 
 
+def _deformable_conv(
+    x: Expr,
+    offsets: Expr,
+    weight: Expr,
+    mask: Expr | None = None,
+    *,
+    strides: Sequence[int],
+    paddings: Sequence[int],
+    dilations: Sequence[int],
+    deformable_groups: int = 1,
+    groups: int = 1,
+) -> Expr:
+    """Sample `x` where each element of the kernel has moved to, then mix the samples."""
+    kernel, places, taps = weight.shape[2:], offsets.shape[2:], math.prod(weight.shape[2:])
+    rows = len(x) * deformable_groups
+    check_shape([taps, *places], MAX_TABLE_ELEMENTS)
+    regular = np.indices(kernel).reshape(2, taps, 1).T * dilations - np.array(paddings)
+    regular = regular.swapaxes(0, 1) + np.indices(places).reshape(2, -1).T * strides
+    pixels = offsets.reshape(rows, taps, 2, -1).swapaxes(2, 3) + regular.astype(x.dtype)
+    grid = (2 * pixels + 1) / np.array(x.shape[2:], x.dtype) - 1
+    samples = images.grid_sample(
+        x.reshape(rows, -1, *x.shape[2:]), grid[..., ::-1], align_corners=False
+    )
+    samples = samples if mask is None else samples * mask.reshape(rows, 1, taps, -1)
+    mixer = weight.reshape(len(weight), -1, 1, 1)
+    return convolution.conv(samples.reshape(len(x), -1, *places), mixer, None, 1, 0, 1, groups)
+
+
 def _pool(
     x: Expr,
     kernel_size: Static,
@@ -130,7 +158,8 @@ def _max_pool_with_index(
     y = _pool(
         x, kernel_size, strides, paddings, "max", ceil_mode, True, "NC.", global_pooling, adaptive
     )
-    table, rank = np.zeros((), INT64), x.ndim - 2
+    table: Array = np.zeros((), INT64)
+    rank = x.ndim - 2
     for axis, (size, count) in enumerate(zip(x.shape[2:], y.shape[2:], strict=True)):
         cells = positions(count)
         if adaptive or global_pooling:
@@ -169,17 +198,6 @@ def _unpool(
     return filled.reshape(*lead, *sizes)
 
 
-def _nearest(x: Expr, axis: int, size: int, scale: float | None, align_corners: bool) -> Expr:
-    """Paddle finds the source in float32, which decides the positions that fall on a border."""
-    old = x.shape[axis]
-    ratio = (old - 1) / max(size - 1, 1) if align_corners else 1 / scale if scale else old / size
-    source = np.float32(ratio) * positions(size).astype(np.float32) + (0.5 if align_corners else 0)
-    indices = np.minimum(source.astype(INT64), old - 1)
-    if size % old == 0 and np.array_equal(indices, positions(size) // (size // old)):
-        return shapes.repeat(x, size // old, axis)  # whose gradient is a plain sum
-    return take(x, indices, axis)
-
-
 def _interpolate(
     x: Expr,
     out_size: Static,
@@ -207,7 +225,7 @@ def _interpolate(
     methods = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
     if choice("interp_method", interp_method, *methods) == "nearest":
         for axis, size in wanted.items():
-            x = _nearest(x, axis, size, scales.get(axis), align_corners)
+            x = images.nearest(x, axis, size, scales.get(axis), corners=align_corners)
         return x
     if not centre_single:  # with a step of 0, a single output lies at the input's near edge
         scales |= {axis: math.inf for axis, size in wanted.items() if size == 1}
@@ -240,6 +258,7 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(
         ["conv2d_transpose", "conv3d_transpose", "depthwise_conv2d_transpose"], _conv_transpose
     ),
+    "deformable_conv": _deformable_conv,
     **dict.fromkeys(["pool2d", "pool3d", "lp_pool2d"], _pool),
     **dict.fromkeys(["max_pool2d_with_index", "max_pool3d_with_index"], _max_pool_with_index),
     **dict.fromkeys(["unpool", "unpool3d"], _unpool),
