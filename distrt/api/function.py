@@ -82,10 +82,11 @@ class Programs:
                 self.info._inputs = list(inputs)
             return program
 
-    def pack(self, outputs: Sequence[Expr]) -> Any:
+    def pack(self, outputs: Mapping[str, Expr]) -> Any:
         if self.source.pack:
             return self.source.pack(outputs)
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        values = tuple(outputs.values())
+        return values[0] if len(values) == 1 else values
 
     def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if len(args) > len(self._specs):
@@ -123,7 +124,7 @@ class Function:
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         return self._programs.pack(self._run(inputs, named_inputs))
 
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         layer, name = self._layer, self._programs.source.name
         with blame_operator("run_program"):
             inputs = self._programs.bind(args, kwargs)
@@ -133,7 +134,10 @@ class Function:
                 raise ProgramError(
                     f"expected the engine of {name!r} to return a list of {len(program.outputs)}"
                 )
-            return [one if isinstance(one, Tensor) else Tensor(one) for one in outputs]
+            return {
+                value.name: one if isinstance(one, Tensor) else Tensor(one)
+                for value, one in zip(program.outputs, outputs, strict=True)
+            }
 
     def __repr__(self) -> str:
         return f"<Function {self.info()}>"

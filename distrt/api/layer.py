@@ -57,7 +57,7 @@ class Layer:
     def forward(self, inputs: Sequence[Any]) -> list[Tensor]:
         if not isinstance(inputs, list | tuple):
             raise ArgumentError(f"expected a list of inputs, got {type(inputs).__name__}")
-        return self.function("forward")._run(inputs, {})
+        return list(self.function("forward")._run(inputs, {}).values())
 
     def function(self, name: str) -> Function:
         return Function(self, _find("function", name, self._programs))

@@ -24,16 +24,18 @@ def target_name(position: int) -> str:
 def with_loss(
     program: Program,
     loss: Callable[..., Any] | None,
-    pack: Callable[[Sequence[Expr]], Any],
+    pack: Callable[[Mapping[str, Expr]], Any],
     targets: Sequence[TensorType],
     parameters: Mapping[str, Tensor],
     training: bool,
 ) -> Program:
-    """The loss may use the layer's parameters too. Without one, the output is the loss."""
+    """The loss may use the layer's parameters too. Without one, the output is or has `loss`."""
     with Trace("%loss", training=training, first_site=_FIRST_LOSS_SITE) as trace:
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
-        output = pack([trace.input(value.name, value.type) for value in program.outputs])
+        output = pack({v.name: trace.input(v.name, v.type) for v in program.outputs})
+        if loss is None and isinstance(output, Mapping):
+            output = output.get("loss")
         labels = [trace.input(target_name(index), kind) for index, kind in enumerate(targets)]
         if loss is None and (labels or not isinstance(output, Expr) or output.size != 1):
             raise ArgumentError(

@@ -50,7 +50,7 @@ class Function:
     """One entry point of a model. Its body is traced anew for each input signature.
 
     `arrange(args, kwargs)` turns a call with nested arguments into inputs by name, and
-    `pack(outputs)` turns the outputs, eager or traced, into what the caller gets.
+    `pack(outputs)` turns the outputs by name, eager or traced, into what the caller gets.
     """
 
     name: str
@@ -60,7 +60,7 @@ class Function:
     source_ops: Mapping[str, int] = field(default_factory=dict)  # how often each is used
     unsupported: Sequence[str] = ()  # one line for each source op that `body` cannot translate
     arrange: Callable[[Sequence[Any], Mapping[str, Any]], Mapping[str, Any]] | None = None
-    pack: Callable[[Sequence[Expr]], Any] | None = None
+    pack: Callable[[Mapping[str, Expr]], Any] | None = None
 
 
 @dataclass(frozen=True)

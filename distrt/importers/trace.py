@@ -101,7 +101,8 @@ class _Traced:
             )
         return {str(name): as_expr(value) for name, value in outputs.items()}
 
-    def pack(self, outputs: Sequence[Expr]) -> Any:
+    def pack(self, outputs: Mapping[str, Expr]) -> Any:
+        values = tuple(outputs.values())
         if self._keys is not None:
-            return dict(zip(self._keys, outputs, strict=True))
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+            return dict(zip(self._keys, values, strict=True))
+        return values[0] if len(values) == 1 else values

@@ -1,0 +1,1 @@
+"""Reading what `torch.export` makes of a module. Only the driver imports torch."""

@@ -1,0 +1,122 @@
+"""Run `torch.export` on a module whose arguments and results may have any structure."""
+
+import logging
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distrt.importers.torch import trees
+from distrt.importers.torch.program import Exported
+from distrt.importers.torch.tensors import TORCH_DTYPES
+from distrt.ir.types import TensorType
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Call:
+    """How the example inputs are passed to `forward`."""
+
+    templates: Mapping[str, Any]  # for each argument, in order
+    positional: int  # how many go by position
+    defaults: Mapping[str, Any]  # of those that may be left out
+
+    def apply(self, module: Any, tensors: Mapping[str, Any]) -> Any:
+        given = {
+            name: trees.fill(template, tensors)
+            for name, template in self.templates.items()
+            if not (slots := set(trees.slots(template))) or not slots.isdisjoint(tensors)
+        }
+        leading = list(self.templates)[: self.positional]
+        args = [given.pop(name) if name in given else self.defaults[name] for name in leading]
+        return module(*args, **given)
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """Takes tensors by name and returns a list of them. `results` is the structure they had."""
+
+    def __init__(self, module: Any, call: Call, taken: Collection[str]) -> None:
+        super().__init__()
+        self.module = module
+        results: list[Any] = []  # in a closure, since the exporter undoes changes to attributes
+
+        def run(tensors: Mapping[str, Any]) -> list[Any]:
+            outputs: dict[str, Any] = {}
+
+            def slot(path: str, leaf: Any) -> Any:
+                if isinstance(leaf, torch.Tensor | torch.SymInt | torch.SymFloat):
+                    name = trees.output_name(path, [*taken, *outputs])
+                    outputs[name] = leaf
+                    return trees.Slot(name)
+                return leaf if isinstance(leaf, bool | int | float | str) else None
+
+            with _CertainDraws():
+                returned = call.apply(module, tensors)
+            results[:] = [trees.map_leaves(slot, returned, records=True)]
+            _warn_of_custom_gradients(outputs.values())
+            return list(outputs.values())
+
+        self.run, self.results = run, lambda: results[0]
+
+    def forward(self, tensors: Mapping[str, Any]) -> list[Any]:
+        return self.run(tensors)
+
+
+class _CertainDraws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Decides `torch.rand([]) < 0`, on which transformers' models branch when LayerDrop is off."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        compares = getattr(func, "__name__", "") in ("lt", "__lt__") and len(args) == 2
+        if compares and args[0] is self._draw and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and result.ndim == 0:
+            self._draw = result
+        return result
+
+
+def _warn_of_custom_gradients(outputs: Iterable[Any]) -> None:
+    """The exporter records only the forward pass of a `torch.autograd.Function`."""
+    pending, seen = [getattr(output, "grad_fn", None) for output in outputs], {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [before for before, _ in step.next_functions]
+    custom = torch.autograd.function.BackwardCFunction
+    for name in sorted({type(step).__name__ for step in seen if isinstance(step, custom)}):
+        _log.warning(
+            "torch.export leaves out %s: gradients follow the function's forward code instead", name
+        )
+
+
+def capture(
+    module: Any,
+    call: Call,
+    types: Mapping[str, TensorType],
+    free: Mapping[str, Collection[int]],
+) -> tuple[Exported, Any]:
+    """The program and the template of its results.
+
+    The `free` axes stay symbols as far as the module allows, which may be not at all.
+    """
+    state = dict(module.named_parameters()) | dict(module.named_buffers())
+    flat = _Flat(module, call, [*trees.slots(call.templates), *state])
+    axes = {name: dict.fromkeys(free[name], torch.export.Dim.AUTO) for name in types}
+    with torch.inference_mode(False), torch.enable_grad():
+        blanks = {n: torch.zeros(t.shape, dtype=TORCH_DTYPES[t.dtype]) for n, t in types.items()}
+        try:
+            program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
+        except Exception as error:  # code that cannot take symbols fails in any number of ways
+            _log.info("exporting with fixed sizes, since free ones gave: %.200s", error)
+            program = torch.export.export(flat, (blanks,), strict=False)
+    arguments = {"tensors": {name: trees.Slot(name) for name in types}}
+    outputs = list(trees.slots(flat.results()))
+    owners = {tensor.data_ptr(): name for name, tensor in state.items() if tensor.numel()}
+    exported = Exported(program, list(types), outputs, arguments, "module.", owners)
+    return exported, flat.results()

@@ -1,0 +1,171 @@
+"""Import a live module. A private copy of it is exported again whenever a call needs that."""
+
+import copy
+import inspect
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrt.errors import ArgumentError, ProgramError, ShapeError
+from distrt.importers.model import Function, InputSpec, Model
+from distrt.importers.torch import trees
+from distrt.importers.torch.capture import Call, capture
+from distrt.importers.torch.program import Exported, function_of, weights_only
+from distrt.importers.torch.tensors import dtype_of, without_torch
+from distrt.ir.types import TensorType
+from distrt.ops.expr import Expr
+from distrt.ops.trace import Trace
+
+_log = logging.getLogger(__name__)
+_KEPT_EXPORTS = 32
+
+
+def import_module(module: Any, example_inputs: Any) -> Model:
+    """`example_inputs` is a tensor, a tuple of positional arguments, or a mapping of keywords."""
+    if not isinstance(module, torch.nn.Module):
+        raise ArgumentError(f"expected a torch.nn.Module, got {type(module).__name__}")
+    call, types = _example_call(module, example_inputs)
+    twin = _hollow_copy(module)
+    tensors = [
+        *module.named_parameters(remove_duplicate=False),
+        *module.named_buffers(remove_duplicate=False),
+    ]
+    weights = weights_only(tensors, module.state_dict(), id)
+    function = _Exports(twin, weights.aliases, call, types).function()
+    arrays = {name: array.copy() for name, array in weights.parameters.items()}
+    return replace(weights, functions={"forward": function}, parameters=arrays)
+
+
+def _hollow_copy(module: Any) -> Any:
+    """A copy on the CPU whose parameters are never filled, so that they take no memory."""
+    name, copies = type(module).__name__, {}
+    for part in module.modules():
+        for tensor in (*part.parameters(False), *part.buffers(False), *vars(part).values()):
+            if not torch.is_tensor(tensor) or id(tensor) in copies:
+                continue
+            if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+                raise ArgumentError(f"{name} has weights without values; load or initialise them")
+            with torch.inference_mode(False):
+                if isinstance(tensor, torch.nn.Parameter):
+                    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    # All that can have gradients do, so that the user may thaw any of them.
+                    copies[id(tensor)] = torch.nn.Parameter(blank, blank.is_floating_point())
+                else:
+                    copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
+    try:
+        return copy.deepcopy(module, copies)
+    except (TypeError, RuntimeError) as error:
+        raise ArgumentError(f"expected a module that can be copied; {name}: {error}") from error
+
+
+def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return example if isinstance(example, tuple | list) else (example,), {}
+
+
+def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType]]:
+    args, keywords = _split_example(example)
+    signature = inspect.signature(module.forward)
+    try:
+        signature.bind(*args, **keywords)
+    except TypeError as error:
+        raise ArgumentError(
+            f"the example inputs do not fit {type(module).__name__}.forward: {error}"
+        ) from None
+    formal = signature.parameters
+    names = [n for n, p in formal.items() if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    names += [f"input{place}" for place in range(len(names), len(args))]
+    ordered = {**{name: keywords[name] for name in formal if name in keywords}, **keywords}
+    types: dict[str, TensorType] = {}
+
+    def slot(path: str, leaf: Any) -> Any:
+        if torch.is_tensor(leaf):
+            types[path] = TensorType(tuple(leaf.shape), dtype_of(leaf, path))
+        elif isinstance(leaf, np.ndarray | Expr):
+            types[path] = TensorType.of(leaf)
+        return trees.Slot(path) if path in types else leaf
+
+    templates = trees.map_leaves(slot, dict(zip(names, args, strict=False)) | ordered)
+    defaults = {name: p.default for name, p in formal.items() if p.default is not p.empty}
+    defaults |= {name: None for name in keywords if name not in formal}
+    return Call(templates, len(args), defaults), types
+
+
+@dataclass(frozen=True)
+class _Variant:
+    training: bool
+    exported: Exported
+    function: Function
+
+
+class _Exports:
+    """The module's graphs so far: one for each mode, set of inputs, and range of sizes."""
+
+    def __init__(
+        self, module: Any, aliases: Mapping[str, str], call: Call, types: Mapping[str, TensorType]
+    ) -> None:
+        self._module, self._aliases, self._call, self._examples = module, aliases, call, types
+        self._label = type(module).__name__
+        self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
+        self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
+        # An image's height and width are slow to export as symbols, so they wait until they vary.
+        self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
+
+    def function(self) -> Function:
+        optional = set(
+            trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])
+        )
+        return replace(
+            self._export(self._examples, training=False),
+            inputs=[
+                InputSpec(name, (None,) * kind.ndim, kind.dtype, name in optional)
+                for name, kind in self._examples.items()
+            ],
+            body=self._body,
+            arrange=self._arrange,
+            pack=self._pack,
+        )
+
+    def _body(
+        self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
+    ) -> Mapping[str, Expr]:
+        types = {name: inputs[name].type for name in self._examples if name in inputs}
+        shapes = {name: kind.shape for name, kind in types.items()}
+        for variant in self._variants:
+            alike = (variant.training, variant.exported.inputs) == (trace.training, list(types))
+            if alike and variant.exported.objection(shapes, trusts_ones=False) is None:
+                return variant.function.body(trace, parameters, inputs)
+        return self._export(types, trace.training).body(trace, parameters, inputs)
+
+    def _export(self, types: Mapping[str, TensorType], training: bool) -> Function:
+        for name, kind in types.items():
+            sizes = enumerate(zip(kind.shape, self._examples[name].shape, strict=True))
+            self._free[name].update(axis for axis, (new, old) in sizes if new != old)
+        listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
+        what = f"{self._label} in {'train' if training else 'eval'} mode for {listed}"
+        _log.info("exporting %s", what)
+        self._module.train(training)
+        try:
+            exported, results = capture(self._module, self._call, types, self._free)
+        except Exception as error:  # whatever the module's own code raises
+            is_example = all(kind == self._examples[name] for name, kind in types.items())
+            cause = f"{type(error).__name__}: {error!s:.1000}"
+            raise (ProgramError if is_example else ShapeError)(
+                f"torch.export failed on {what}.\n{cause}"
+            ) from error
+        function = function_of(*exported.read(self._aliases), self._label)
+        self._results[tuple(function.output_names)] = results
+        self._variants.appendleft(_Variant(training, exported, function))
+        return function
+
+    def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return without_torch(trees.arrange(self._call.templates, args, kwargs))
+
+    def _pack(self, outputs: Mapping[str, Expr]) -> Any:
+        return trees.fill(self._results[tuple(outputs)], outputs)

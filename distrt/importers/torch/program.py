@@ -1,0 +1,145 @@
+"""An `ExportedProgram`: its graph, its weights, and the sizes that it holds for."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+from distrt.errors import UnsupportedOpError
+from distrt.importers.build import build_function
+from distrt.importers.model import Function, InputSpec, Model
+from distrt.importers.source import Graph, Key
+from distrt.importers.torch import trees
+from distrt.importers.torch.decompose import decompose
+from distrt.importers.torch.reader import Reader
+from distrt.importers.torch.table import torch_table
+from distrt.importers.torch.tensors import dtype_of, to_array
+from distrt.ir.types import Shape
+
+_STATE = (InputKind.PARAMETER, InputKind.BUFFER)
+_IGNORED_OUTPUTS = (OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
+
+
+def weights_only(
+    tensors: Iterable[tuple[str, Any]], saved: Iterable[str], identity: Callable[[Any], Any]
+) -> Model:
+    """A model without functions. Of tensors with one `identity`, the first gives the name."""
+    first: dict[Any, str] = {}
+    owned, aliases = {}, {}
+    for name, tensor in tensors:
+        if (owner := first.setdefault(identity(tensor), name)) == name:
+            owned[name] = tensor
+        else:
+            aliases[name] = owner
+    return Model(
+        {},
+        {name: to_array(tensor, name) for name, tensor in owned.items()},
+        frozenset(name for name, tensor in owned.items() if not tensor.requires_grad),
+        aliases=aliases,
+        unsaved=frozenset([*owned, *aliases]).difference(saved),
+    )
+
+
+@dataclass(frozen=True)
+class Exported:
+    """`inputs` and `outputs` name the program's own, in order. None marks one that is no tensor."""
+
+    program: Any
+    inputs: Sequence[str | None]
+    outputs: Sequence[str | None]
+    arguments: Mapping[str, Any]  # a template for each, as torch's guards refer to them
+    prefix: str = ""  # of weights and layer paths, if the module was exported inside a wrapper
+    # Weights by address. One that the code reaches through a plain list passes for a constant.
+    owners: Mapping[int, str] = field(default_factory=dict)
+
+    def examples(self) -> dict[str, Any]:
+        """A fake tensor for each input, whose sizes may be symbols."""
+        nodes = self.program.graph.find_nodes(op="placeholder")
+        pairs = zip(self.program.graph_signature.input_specs, nodes, strict=True)
+        values = [node.meta.get("val") for spec, node in pairs if spec.kind == InputKind.USER_INPUT]
+        return {name: value for name, value in zip(self.inputs, values, strict=True) if name}
+
+    def specs(self) -> dict[str, InputSpec]:
+        return {
+            name: InputSpec(
+                name, tuple(s if isinstance(s, int) else None for s in x.shape), dtype_of(x, name)
+            )
+            for name, x in self.examples().items()
+        }
+
+    def objection(self, shapes: Mapping[str, Shape], trusts_ones: bool) -> str | None:
+        """Which of the exporter's assumptions about sizes these inputs break, if any.
+
+        It takes free sizes to be above one, yet lets users run the program at zero and one.
+        """
+        bound: dict[Any, int] = {}
+        derived = []
+        for name, example in self.examples().items():
+            for axis, (size, actual) in enumerate(zip(example.shape, shapes[name], strict=True)):
+                symbol = size if isinstance(size, int) else size.node.expr
+                place = f"axis {axis} of {name!r}"
+                if limits := self.program.range_constraints.get(symbol):
+                    lowest = 0 if trusts_ones and limits.lower <= 2 else limits.lower
+                    if not lowest <= actual <= limits.upper:
+                        return f"{place} to be from {lowest} to {float(limits.upper):.0f}"
+                if getattr(symbol, "is_Symbol", False):
+                    bound.setdefault(symbol, actual)
+                derived.append((place, symbol, actual))
+        for place, symbol, actual in derived:
+            expected = symbol if isinstance(symbol, int) else symbol.subs(bound)
+            if getattr(expected, "is_number", True) and expected != actual:
+                return f"{place} to be {expected}"
+        blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        scope = {**SYMPY_INTERP, "math": math, "inf": math.inf}
+        scope["L"] = trees.fill(self.arguments, blanks)
+        # torch keeps the remaining conditions as Python expressions, and runs them just so.
+        return next((code for code in self.program._guards_code if not eval(code, scope)), None)
+
+    def read(self, aliases: Mapping[str, str]) -> tuple[Graph, Mapping[str, int]]:
+        """The graph, and how often it uses each operator."""
+        reader, signature = Reader(decompose, self.prefix), self.program.graph_signature
+        tape, names, specs = reader.tape, iter(self.inputs), self.specs()
+        inputs: dict[Key, InputSpec] = {}
+        parameters: dict[Key, str] = {}
+
+        def state(target: str) -> Key:
+            name = target.removeprefix(self.prefix)
+            name = aliases.get(name, name)
+            parameters[name] = name
+            return name
+
+        arguments: list[Key] = []
+        for spec in signature.input_specs:
+            if spec.kind in _STATE:
+                arguments.append(state(spec.target))
+            elif spec.kind == InputKind.CONSTANT_TENSOR:
+                tensor = self.program.constants[spec.target]
+                owner = self.owners.get(tensor.data_ptr())
+                arguments.append(
+                    state(self.prefix + owner) if owner else reader.constant(tensor, spec.target)
+                )
+            elif spec.kind == InputKind.USER_INPUT and (name := next(names)):
+                arguments.append(tape.key())
+                inputs[arguments[-1]] = specs[name]
+            elif hasattr(spec.arg, "value"):
+                arguments.append(tape.emit("@literal", value=spec.arg.value))
+            else:
+                raise UnsupportedOpError(f"expected {spec.arg.name!r} to be a tensor or a constant")
+        reader.state.update(parameters)
+        results = reader.read(self.program.graph_module, arguments)
+        outputs, names = {}, iter(self.outputs)
+        for spec, key in zip(signature.output_specs, results, strict=True):
+            if spec.kind == OutputKind.USER_OUTPUT:
+                if name := next(names):
+                    outputs[name] = tape.emit("@tensor", key)
+            elif spec.kind not in _IGNORED_OUTPUTS:
+                tape.assign(state(spec.target), key)
+        return Graph(inputs, parameters, tuple(tape.steps), outputs), reader.counts
+
+
+def function_of(graph: Graph, counts: Mapping[str, int], label: str) -> Function:
+    return replace(build_function("forward", graph, torch_table(), label), source_ops=dict(counts))

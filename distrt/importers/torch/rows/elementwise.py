@@ -1,0 +1,178 @@
+"""Arithmetic and activations. The reader casts each result to the dtype it has in torch."""
+
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import ml_dtypes
+
+from distrt.importers import activations
+from distrt.importers.constants import choice
+from distrt.importers.gathers import per_axis
+from distrt.importers.source import Row
+from distrt.ir.types import BOOL
+from distrt.ops import arithmetic, layers, shapes, special
+from distrt.ops.arithmetic import clip, where
+from distrt.ops.expr import Expr, as_expr
+
+Term = Any  # a tensor or a Python number
+
+
+def scaled(x: Term, factor: Term) -> Term:
+    return x if not isinstance(factor, Expr) and factor == 1 else x * factor
+
+
+def filler(x: Expr, value: Term) -> Expr:
+    """`value` in the dtype of `x`."""
+    return value.astype(x.dtype) if isinstance(value, Expr) else x.scalar(value)
+
+
+def _binary(function: Callable[[Term, Term], Expr]) -> Row:
+    return lambda x, other: function(x, other)
+
+
+def _logical(function: Callable[[Expr, Expr], Expr]) -> Row:
+    return lambda x, other: function(x.astype(BOOL), other.astype(BOOL))
+
+
+def _divide(x: Expr, other: Term, rounding_mode: str | None = None) -> Expr:
+    if choice("rounding_mode", rounding_mode, None, "floor", "trunc") is None:
+        return x / other
+    if rounding_mode == "floor":
+        return x // other
+    return special.trunc(x / other) if x.type.is_float else (x - _fmod(x, other)) // other
+
+
+def _fmod(x: Expr, other: Term) -> Expr:
+    remainder: Expr = arithmetic.sign(x) * (abs(x) % abs(other))
+    return remainder
+
+
+def _power(x: Term, exponent: Term) -> Expr:
+    if not isinstance(exponent, Expr) and exponent == 0.5:
+        return arithmetic.sqrt(x)
+    power: Expr = x**exponent
+    return power
+
+
+def _round(x: Expr, decimals: int = 0) -> Expr:
+    return special.round(x * 10.0**decimals) / 10.0**decimals if decimals else special.round(x)
+
+
+def _nan_to_num(x: Expr, nan: float | None, posinf: float | None, neginf: float | None) -> Expr:
+    if not x.type.is_float:
+        return x
+    largest = float(ml_dtypes.finfo(x.dtype).max)
+    y = where(x == math.inf, largest if posinf is None else posinf, x)
+    y = where(x == -math.inf, -largest if neginf is None else neginf, y)
+    return where(special.isnan(x), nan or 0, y)
+
+
+def _hardtanh(x: Expr, min_val: float = 0, max_val: float = 6) -> Expr:
+    """Unlike a clamp, it has no slope on its bounds."""
+    above = layers.relu(x) if min_val == 0 else where(x <= min_val, min_val, x)
+    return where(x >= max_val, max_val, above)
+
+
+def _glu(x: Expr, dim: int) -> Expr:
+    value, gate = shapes.split(x, 2, dim)
+    return value * layers.sigmoid(gate)
+
+
+def _along(function: Callable[[Expr, int], Expr]) -> Row:
+    return lambda x, dim, dtype, half_to_float=False: function(
+        x.astype(dtype).reshape(x.shape or (1,)), dim
+    ).reshape(x.shape)
+
+
+def safe_softmax(x: Expr, axis: int) -> Expr:
+    """Zeros where every score is minus infinity."""
+    blind = (x == -math.inf).all(axis, keepdims=True)
+    return where(blind, 0, layers.softmax(where(blind, 0, x), axis))
+
+
+_COMPARISONS = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_BITWISE = {"and": operator.and_, "or": operator.or_, "xor": operator.xor}
+
+ROWS: Mapping[str, Row] = {
+    "add": lambda x, other, alpha: x + scaled(other, alpha),
+    "sub": lambda x, other, alpha: x - scaled(other, alpha),
+    "rsub": lambda x, other, alpha: other - scaled(x, alpha),
+    "mul": _binary(operator.mul),
+    "div": _divide,
+    "true_divide": _divide,
+    "floor_divide": _binary(operator.floordiv),
+    "remainder": _binary(operator.mod),
+    "fmod": _fmod,
+    "pow": _power,
+    "maximum": _binary(arithmetic.maximum),
+    "minimum": _binary(arithmetic.minimum),
+    "max.other": _binary(arithmetic.maximum),
+    "min.other": _binary(arithmetic.minimum),
+    "atan2": _binary(special.arctan2),
+    "logaddexp": _binary(special.logaddexp),
+    "lerp": lambda x, end, weight: x + weight * (end - x),
+    "addcmul": lambda x, tensor1, tensor2, value: x + scaled(tensor1 * tensor2, value),
+    "addcdiv": lambda x, tensor1, tensor2, value: x + scaled(tensor1 / tensor2, value),
+    **dict.fromkeys(["clamp", "clip"], lambda x, min, max: clip(x, min, max)),
+    "clamp_min": lambda x, min: clip(x, min),
+    "clamp_max": lambda x, max: clip(x, None, max),
+    "where": lambda condition, self, other: where(condition, self, other),
+    "masked_fill": lambda x, mask, value: where(mask, filler(x, value), x),
+    "nan_to_num": _nan_to_num,
+    **{name: _binary(function) for name, function in _COMPARISONS.items()},
+    **{f"logical_{name}": _logical(function) for name, function in _BITWISE.items()},
+    **{f"bitwise_{name}": _binary(function) for name, function in _BITWISE.items()},
+    **{f"__{name}__": _binary(function) for name, function in _BITWISE.items()},
+    "logical_not": lambda x: ~x.astype(BOOL),
+    "bitwise_not": lambda x: ~as_expr(x),
+    "isnan": special.isnan,
+    "isinf": special.isinf,
+    "isfinite": special.isfinite,
+    "neg": lambda x: -x,
+    "abs": arithmetic.abs,
+    **dict.fromkeys(["sign", "sgn"], arithmetic.sign),
+    "floor": arithmetic.floor,
+    "ceil": special.ceil,
+    "round": _round,
+    "trunc": special.trunc,
+    "square": lambda x: x * x,
+    "sqrt": arithmetic.sqrt,
+    "rsqrt": lambda x: 1 / arithmetic.sqrt(x),
+    "reciprocal": lambda x: 1 / x,
+    "log2": lambda x: arithmetic.log(x) / math.log(2),
+    "log10": lambda x: arithmetic.log(x) / math.log(10),
+    "exp2": lambda x: 2.0**x,
+    "erfc": lambda x: 1 - arithmetic.erf(x),
+    **{name: getattr(arithmetic, name) for name in ("exp", "log", "sin", "cos", "erf")},
+    **{name: getattr(special, name) for name in ("expm1", "log1p", "tan", "sinh", "cosh")},
+    **{
+        f"a{name}": getattr(special, f"arc{name}")
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+    },
+    **{name: getattr(layers, name) for name in ("relu", "sigmoid", "silu", "tanh", "leaky_relu")},
+    "gelu": lambda x, approximate: layers.gelu(
+        x, choice("approximate", approximate, "none", "tanh") == "tanh"
+    ),
+    "relu6": _hardtanh,
+    "hardtanh": _hardtanh,
+    "hardsigmoid": lambda x: _hardtanh(x + 3) / 6,
+    "hardswish": lambda x: x * _hardtanh(x + 3) / 6,
+    "prelu": lambda x, weight: activations.prelu(
+        x, weight.reshape(()) if weight.size == 1 else per_axis(weight, x, 1)
+    ),
+    "elu": activations.elu,
+    "celu": activations.celu,
+    "selu": activations.selu,
+    "mish": activations.mish,
+    "softplus": activations.softplus,
+    "log_sigmoid": activations.log_sigmoid,
+    "threshold": activations.thresholded_relu,
+    "hardshrink": lambda x, lambd: activations.hard_shrink(x, lambd),
+    "softshrink": lambda x, lambd: activations.soft_shrink(x, lambd),
+    "glu": _glu,
+    **dict.fromkeys(["softmax", "_softmax"], _along(layers.softmax)),
+    **dict.fromkeys(["log_softmax", "_log_softmax"], _along(layers.log_softmax)),
+    "_safe_softmax": _along(safe_softmax),
+}

@@ -1,0 +1,119 @@
+"""Reading and writing parts of a tensor."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distrt.importers import lookups
+from distrt.importers.constants import Static, elements, integer, is_known, positions
+from distrt.importers.source import Row
+from distrt.importers.torch.rows.elementwise import Term, filler, scaled
+from distrt.ir.types import BOOL, broadcast_shapes, normalize_axis
+from distrt.ops import scatter
+from distrt.ops.arithmetic import cumsum, where
+from distrt.ops.expr import Expr, as_expr
+from distrt.ops.indexing import take, take_along_axis
+
+_REDUCTIONS = {"sum": "add", "prod": "multiply"}
+
+
+def _at(x: Expr, dim: int, item: Any) -> tuple[Any, ...]:
+    return (*[slice(None)] * normalize_axis(dim, x.ndim), item)
+
+
+def _span(x: Expr, dim: int, start: Static, end: Static, step: Static) -> tuple[Any, ...]:
+    return _at(
+        x, dim, slice(*(None if one is None else integer(one) for one in (start, end, step)))
+    )
+
+
+def _place(x: Expr, dim: int, index: Static) -> tuple[Any, ...]:
+    return _at(x, dim, integer(index) if is_known(index) else index)
+
+
+def _key(indices: Sequence[Expr | None]) -> tuple[Expr | slice, ...]:
+    return tuple(slice(None) if index is None else index for index in indices)
+
+
+def _index_put(x: Expr, indices: Sequence[Expr | None], values: Expr, accumulate: bool) -> Expr:
+    key = _key(indices)
+    while len(key) > 1 and isinstance(key[-1], slice):
+        key = key[:-1]
+    return lookups.index_put(x, key, values, accumulate)
+
+
+def _scatter(
+    x: Expr,
+    dim: int,
+    index: Expr,
+    src: Expr | None = None,
+    value: Term = None,
+    reduce: str = "assign",
+    include_self: bool = True,
+) -> Expr:
+    values = filler(x, value if src is None else src)
+    mode = _REDUCTIONS.get(reduce, reduce)
+    return lookups.scatter_along(x, index, values, dim, mode, include_self)
+
+
+def _masked_scatter(x: Expr, mask: Expr, source: Expr) -> Expr:
+    chosen = mask.broadcast_to(x.shape).reshape(x.size)
+    turns = where(chosen, cumsum(chosen, 0) - 1, 0)
+    return where(mask, take(source.reshape(source.size), turns.reshape(x.shape)), x)
+
+
+def _masked_select(x: Expr, mask: Expr) -> Expr:
+    shape = broadcast_shapes(x.shape, mask.shape)
+    return x.broadcast_to(shape)[np.broadcast_to(elements(mask), shape)]
+
+
+def _take_along(x: Expr, indices: Expr, dim: int | None) -> Expr:
+    if dim is None:
+        return take(x.reshape(x.size), indices.reshape(indices.size))
+    return take_along_axis(x, indices, dim)
+
+
+def _nonzero(x: Expr) -> Expr:
+    return as_expr(np.argwhere(elements(x.astype(BOOL))))
+
+
+def _histogram(x: Expr, bins: int, min: float, max: float) -> Expr:
+    flat = x.reshape(x.size).astype(np.float64)
+    low, high = (flat.min(), flat.max()) if min == max == 0 else (min, max)
+    cell = where(flat == high, bins - 1, (flat - low) * bins // (high - low))
+    return (cell[:, None] == positions(bins)).sum(0)
+
+
+ROWS: Mapping[str, Row] = {
+    "slice": lambda x, dim, start, end, step: x[_span(x, dim, start, end, step)],
+    "select": lambda x, dim, index: x[_place(x, dim, index)],
+    "slice_scatter": lambda x, src, dim, start, end, step: scatter.set_item(
+        x, _span(x, dim, start, end, step), src
+    ),
+    "select_scatter": lambda x, src, dim, index: scatter.set_item(x, _place(x, dim, index), src),
+    **dict.fromkeys(["index", "_unsafe_index"], lambda x, indices: x[_key(indices)]),
+    **dict.fromkeys(["index_put", "_unsafe_index_put"], _index_put),
+    "index_select": lambda x, dim, index: take(x, index.reshape(index.size), dim),
+    "index_add": lambda x, dim, index, source, alpha: scatter.index_add(
+        x, index.reshape(index.size), scaled(source, alpha), dim
+    ),
+    "index_copy": lambda x, dim, index, source: scatter.set_item(x, _at(x, dim, index), source),
+    "index_fill": lambda x, dim, index, value: scatter.set_item(x, _at(x, dim, index), value),
+    "gather": lambda x, dim, index, sparse_grad: lookups.gather_along(x, index, dim),
+    "take_along_dim": _take_along,
+    "take": lambda x, index: take(x.reshape(x.size), index),
+    **dict.fromkeys(["scatter", "scatter_reduce"], _scatter),
+    "scatter_add": lambda x, dim, index, src: _scatter(x, dim, index, src, reduce="add"),
+    "masked_scatter": _masked_scatter,
+    "masked_select": _masked_select,
+    "nonzero": _nonzero,
+    **dict.fromkeys(["nonzero_numpy", "where.default"], lambda x: list(_nonzero(x).T)),
+    "searchsorted": lambda ordered, self, out_int32, right, side: lookups.searchsorted(
+        ordered, as_expr(self), out_int32, right or side == "right"
+    ),
+    "bucketize": lambda x, boundaries, out_int32, right: lookups.searchsorted(
+        boundaries, as_expr(x), out_int32, right
+    ),
+    "histc": _histogram,
+}

@@ -1,0 +1,251 @@
+"""Normalisation, embeddings, dropout, attention, recurrence and the losses."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+
+import ml_dtypes
+
+from distrt.errors import UnsupportedOpError
+from distrt.importers import losses
+from distrt.importers.constants import Static, ints, number
+from distrt.importers.gathers import move_axis, per_axis
+from distrt.importers.sequences import recurrent_layers
+from distrt.importers.source import Row
+from distrt.ir.types import BOOL
+from distrt.ops import layers, shapes, special
+from distrt.ops.arithmetic import stop_gradient, where
+from distrt.ops.expr import Expr, evaluator
+from distrt.opset.recurrent import Kind
+
+_REDUCTIONS = ("none", "mean", "sum")
+
+
+def _batch_norm(
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    momentum: Static,
+    eps: float,
+    running_mean: Expr | None = None,
+    running_var: Expr | None = None,
+    training: bool = False,
+) -> Expr:
+    if running_mean is None or running_var is None:
+        one_row = x.swapaxes(0, 1).reshape(1, x.shape[1], -1)
+        y = layers.instance_norm(one_row, weight, bias, eps)
+        return y.reshape(x.shape[1], len(x), *x.shape[2:]).swapaxes(0, 1)
+    return layers.batch_norm(
+        *(x, running_mean, running_var, weight, bias),
+        training=training,
+        momentum=1 - number(momentum) if training else 1,
+        eps=eps,
+        unbiased=True,
+    )
+
+
+@functools.wraps(_batch_norm)
+def _native_batch_norm(x: Expr, **settings: Static) -> list[Expr | None]:
+    """The statistics have been assigned already, so the two last results change nothing."""
+    state = [settings.get(name) for name in ("running_mean", "running_var")]
+    return [_batch_norm(x, **settings), None, None, *state]
+
+
+def _instance_norm(
+    x: Expr,
+    weight: Expr | None,
+    bias: Expr | None,
+    running_mean: Expr | None,
+    running_var: Expr | None,
+    use_input_stats: bool,
+    momentum: float,
+    eps: float,
+) -> Expr:
+    if not use_input_stats:
+        return _batch_norm(x, weight, bias, momentum, eps, running_mean, running_var)
+    lines = stop_gradient(x).reshape(*x.shape[:2], -1)
+    for state, new in ((running_mean, lines.mean(2)), (running_var, special.var(lines, 2, ddof=1))):
+        if state is not None:
+            evaluator().assign(state, state + momentum * (new.mean(0) - state))
+    return layers.instance_norm(x, weight, bias, eps)
+
+
+def _scale_of(x: Expr, weight: Expr | None, normalized_shape: Static) -> Expr:
+    return x.scalar(1).broadcast_to(ints(normalized_shape)) if weight is None else weight
+
+
+def _layer_norm(
+    x: Expr, normalized_shape: Static, weight: Expr | None, bias: Expr | None, eps: float
+) -> Expr:
+    return layers.layer_norm(x, _scale_of(x, weight, normalized_shape), bias, eps)
+
+
+def _rms_norm(x: Expr, normalized_shape: Static, weight: Expr | None, eps: float | None) -> Expr:
+    smallest = float(ml_dtypes.finfo(x.dtype if x.dtype.itemsize > 2 else "float32").eps)
+    scale = _scale_of(x, weight, normalized_shape)
+    return layers.rms_norm(x, scale, smallest if eps is None else eps)
+
+
+def _embedding(table: Expr, indices: Expr, padding_idx: int, sparse: bool) -> Expr:
+    """The padding row is read like any other, but never trained."""
+    rows = layers.embedding(indices, table)
+    if padding_idx < 0:
+        return rows
+    return where((indices == padding_idx)[..., None], stop_gradient(rows), rows)
+
+
+def _dropout(x: Expr, p: Static, train: bool | None) -> Expr:
+    return layers.dropout(x, number(p), train is not False)
+
+
+def _feature_dropout(x: Expr, p: Static, train: bool) -> Expr:
+    ones = x.scalar(1).broadcast_to((*x.shape[:2], *[1] * (x.ndim - 2)))
+    return x * _dropout(ones, p, train) if train else x
+
+
+def _attention(
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    attn_mask: Expr | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: Static,
+    enable_gqa: bool,
+) -> Expr:
+    if enable_gqa:
+        key, value = (shapes.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    factor = 1 / math.sqrt(query.shape[-1]) if scale is None else number(scale)
+    if (
+        dropout_p
+        or not 2 < query.ndim < 5
+        or not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    ):
+        return _attention_in_steps(query * factor, key, value, attn_mask, dropout_p, is_causal)
+    if query.ndim == 4:
+        return layers.attention(query, key, value, attn_mask, is_causal, scale=factor)
+    mask = None if attn_mask is None else attn_mask[..., None, :, :]
+    q, k, v = (x[:, None] for x in (query, key, value))
+    return layers.attention(q, k, v, mask, is_causal, scale=factor)[:, 0]
+
+
+def _attention_in_steps(
+    q: Expr, k: Expr, v: Expr, mask: Expr | None, dropout: float, causal: bool
+) -> Expr:
+    """For what the fused op lacks: dropout on the weights, and operands that broadcast."""
+    scores, zero = q @ k.swapaxes(-1, -2), q.scalar(0)
+    if mask is not None and mask.dtype == BOOL:
+        mask = where(mask, zero, -math.inf)
+    if causal:
+        future = shapes.triu(q.scalar(-math.inf).broadcast_to(scores.shape[-2:]), 1)
+        mask = future if mask is None else mask + future
+    if mask is None:
+        return layers.dropout(layers.softmax(scores), dropout, True) @ v
+    blind = (mask == -math.inf).all(-1, keepdims=True)  # such a query gives zeros
+    weights = layers.softmax(scores + where(blind, zero, mask))
+    return where(blind, zero, layers.dropout(weights, dropout, True) @ v)
+
+
+def _recurrent(
+    kind: Kind,
+    x: Expr,
+    hx: Expr | Sequence[Expr],
+    params: Sequence[Expr],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> list[Expr]:
+    each = 4 if has_biases else 2
+    cells = [params[first : first + each] for first in range(0, len(params), each)]
+    if len(cells) != num_layers * (1 + bidirectional):
+        raise UnsupportedOpError("expected an LSTM without proj_size")
+    first_states = [hx] if isinstance(hx, Expr) else hx
+    x = x.swapaxes(0, 1) if batch_first else x
+    y, states = recurrent_layers(kind, x, first_states, cells, bidirectional, dropout * train)
+    return [y.swapaxes(0, 1) if batch_first else y, *states]
+
+
+def _cross_entropy(
+    x: Expr,
+    target: Expr,
+    weight: Expr | None,
+    reduction: int,
+    ignore_index: int,
+    label_smoothing: float,
+) -> Expr:
+    """Classes are on the second axis. The target is labels, or a probability for each class."""
+    axis, how = min(1, x.ndim - 1), _REDUCTIONS[reduction]
+    if weight is None and not label_smoothing and not target.type.is_float:
+        each = layers.cross_entropy(move_axis(x, axis, -1), target, ignore_index, reduction="none")
+        return _weighted_mean(each, target != ignore_index, how)
+    scores = layers.log_softmax(x, axis)
+    weighted = scores if weight is None else scores * per_axis(weight, x, axis)
+    uniform = -weighted.mean(axis) * label_smoothing
+    if target.type.is_float:
+        return losses.reduce(uniform - (weighted * target).sum(axis) * (1 - label_smoothing), how)
+    each, weights = losses.negative_log_likelihood(scores, target, weight, ignore_index, axis)
+    smoothed = each * (1 - label_smoothing) + where(target != ignore_index, uniform, 0)
+    return _weighted_mean(smoothed, weights, how)
+
+
+def _nll_loss(
+    x: Expr, target: Expr, weight: Expr | None, reduction: int, ignore_index: int
+) -> Expr:
+    each = losses.negative_log_likelihood(x, target, weight, ignore_index, min(1, x.ndim - 1))
+    return _weighted_mean(*each, _REDUCTIONS[reduction])
+
+
+def _weighted_mean(each: Expr, weights: Expr, how: str) -> Expr:
+    return each.sum() / weights.sum() if how == "mean" else losses.reduce(each, how)
+
+
+def _reduced(each: Expr, reduction: int, weight: Expr | None = None) -> Expr:
+    return losses.reduce(each if weight is None else each * weight, _REDUCTIONS[reduction])
+
+
+_CELLS: Mapping[str, Kind] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
+_NATIVE_BATCH_NORMS = [
+    "native_batch_norm",
+    "_native_batch_norm_legit",
+    "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit_no_training",
+]
+
+ROWS: Mapping[str, Row] = {
+    "batch_norm": _batch_norm,
+    **dict.fromkeys(_NATIVE_BATCH_NORMS, _native_batch_norm),
+    "instance_norm": _instance_norm,
+    "layer_norm": _layer_norm,
+    "native_layer_norm": lambda x, normalized_shape, weight, bias, eps: [
+        _layer_norm(x, normalized_shape, weight, bias, eps)
+    ],
+    "rms_norm": _rms_norm,
+    "group_norm": lambda x, num_groups, weight, bias, eps: layers.group_norm(
+        x, num_groups, weight, bias, eps
+    ),
+    "native_group_norm": lambda x, weight, bias, N, C, HxW, group, eps: [
+        layers.group_norm(x, group, weight, bias, eps)
+    ],
+    "embedding": _embedding,
+    "dropout": _dropout,
+    "native_dropout": lambda x, p, train: [_dropout(x, p, train)],
+    "feature_dropout": _feature_dropout,
+    "scaled_dot_product_attention": _attention,
+    **{f"{name}.input": functools.partial(_recurrent, kind) for name, kind in _CELLS.items()},
+    "cross_entropy_loss": _cross_entropy,
+    **dict.fromkeys(["nll_loss", "nll_loss_nd", "nll_loss2d"], _nll_loss),
+    "mse_loss": lambda x, target, reduction: _reduced((x - target) ** 2, reduction),
+    "l1_loss": lambda x, target, reduction: _reduced(abs(x - target), reduction),
+    "huber_loss": lambda x, target, reduction, delta: _reduced(
+        losses.huber(x, target, delta), reduction
+    ),
+    "binary_cross_entropy": lambda x, target, weight, reduction: _reduced(
+        losses.binary_cross_entropy(x, target), reduction, weight
+    ),
+    "binary_cross_entropy_with_logits": lambda x, target, weight, pos_weight, reduction: _reduced(
+        losses.binary_cross_entropy_with_logits(x, target, pos_weight), reduction, weight
+    ),
+}

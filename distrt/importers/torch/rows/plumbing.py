@@ -1,0 +1,79 @@
+"""Sizes, Python numbers, assertions, and the steps that the reader adds of its own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from distrt.errors import ShapeError, UnsupportedOpError
+from distrt.importers.constants import is_known, number, positions
+from distrt.importers.source import Row
+from distrt.ir.types import DType
+from distrt.ops.arithmetic import stop_gradient, where
+from distrt.ops.expr import Expr, as_expr, evaluator
+from distrt.ops.scatter import set_item
+from distrt.ops.special import isfinite
+
+
+def _item(x: Expr) -> Any:
+    """A number that depends on data stays a tensor."""
+    return number(x) if is_known(x) else stop_gradient(x.reshape(()))
+
+
+def _assert(condition: Any, assert_msg: str) -> None:
+    if condition is False:
+        raise ShapeError(assert_msg)
+
+
+def _result(results: Sequence[Expr | None], index: int) -> Expr:
+    result = results[index] if index < len(results) else None
+    if result is None:
+        raise UnsupportedOpError(f"the model reads result {index}, which distrt does not compute")
+    return result
+
+
+def _settle(value: Any, dtype: DType, detached: bool = False) -> Expr:
+    tensor = as_expr(value).astype(dtype)
+    return stop_gradient(tensor) if detached and tensor.type.is_float else tensor
+
+
+def _overwrite(old: Expr, new: Expr) -> Expr:
+    """A write that autograd does not see leaves the gradient's path as it was."""
+    if not old.type.is_float:
+        return new
+    return stop_gradient(new) + where(isfinite(old), old - stop_gradient(old), 0)
+
+
+def _put(x: Expr, places: Expr, values: Expr) -> Expr:
+    return set_item(x.reshape(x.size), places, values).reshape(x.shape)
+
+
+ROWS: Mapping[str, Row] = {
+    "sym_size": lambda x, dim: x.shape[dim],
+    "sym_numel": lambda x: x.size,
+    **dict.fromkeys(["item", "_local_scalar_dense"], _item),
+    "_assert_scalar": _assert,
+    # These check what tracing has settled already, or data, which no step stops to look at.
+    **dict.fromkeys(
+        [
+            "_assert_tensor_metadata",
+            "_assert_async",
+            "sym_constrain_range",
+            "sym_constrain_range_for_size",
+        ],
+        lambda x, **conditions: None,
+    ),
+}
+
+INTERNAL: Mapping[str, Row] = {
+    "@literal": lambda value: value,
+    "@constant": lambda array: evaluator().constant(array),
+    "@call": lambda *values, function: function(*values),
+    "@result": _result,
+    "@settle": _settle,
+    "@tensor": as_expr,
+    "@places": lambda x: as_expr(positions(x.size).reshape(x.shape)),
+    "@put": _put,
+    "@overwrite": _overwrite,
+    "@unpermute": lambda x, dims: x.transpose(np.argsort(np.mod(dims, x.ndim)).tolist()),
+}

@@ -1,0 +1,37 @@
+"""The table of ATen operators. A row serves every overload that has no row of its own."""
+
+import functools
+
+from distrt.importers.source import Table
+from distrt.importers.torch.rows import (
+    creation,
+    elementwise,
+    images,
+    indexing,
+    layers,
+    plumbing,
+    reductions,
+    shapes,
+)
+
+SECTIONS = {
+    "Arithmetic and activations": elementwise.ROWS,
+    "New tensors and copies": creation.ROWS,
+    "Shapes": shapes.ROWS,
+    "Indexing": indexing.ROWS,
+    "Products and reductions": reductions.ROWS,
+    "Images": images.ROWS,
+    "Layers and losses": layers.ROWS,
+    "Sizes and assertions": plumbing.ROWS,
+}
+
+# Where and in which order torch would store a result, and how it would draw random numbers.
+_HARMLESS = """
+    device layout memory_format pin_memory non_blocking cudnn_enable cudnn_enabled generator
+"""
+
+
+@functools.cache
+def torch_table() -> Table:
+    rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
+    return Table(rows | dict(plumbing.INTERNAL), frozenset(_HARMLESS.split()))

@@ -1,0 +1,43 @@
+"""torch's tensors and dtypes as NumPy's."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrt.errors import DTypeError
+from distrt.ir.types import BFLOAT16, Array, DType
+
+_NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
+DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
+DTYPES[torch.bfloat16] = BFLOAT16
+TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+
+
+def dtype_of(tensor: Any, name: str) -> DType:
+    if tensor.dtype not in DTYPES or tensor.layout != torch.strided:
+        raise DTypeError(
+            f"expected {name!r} to be a dense tensor of real numbers or booleans, "
+            f"got {tensor.dtype} in {tensor.layout}"
+        )
+    return DTYPES[tensor.dtype]
+
+
+def to_array(tensor: Any, name: str) -> Array:
+    """It shares the memory of a contiguous tensor on the CPU."""
+    dtype = dtype_of(tensor, name)
+    tensor = tensor.detach().cpu().contiguous()
+    return (tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).numpy().view(dtype)
+
+
+def without_torch(inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """NumPy alone cannot take a tensor that is bfloat16, on a GPU or in need of a gradient."""
+    return {name: to_array(x, name) if torch.is_tensor(x) else x for name, x in inputs.items()}
+
+
+def as_exported(number: Any) -> Any:
+    """The value that a symbolic number had for the example inputs, or 1 if data decide it."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    return 1 if number.node.hint is None else number.node.hint

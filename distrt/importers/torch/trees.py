@@ -1,0 +1,133 @@
+"""Nested arguments and results. A template is such a nest, with a `Slot` for each tensor."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from distrt.errors import ArgumentError, suggestion
+
+
+class Slot:
+    """The place of the input or output that has this name."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Record(dict[str, Any]):
+    """What a dataclass of outputs becomes. As in transformers, keys and positions work too."""
+
+    def __init__(self, values: Mapping[str, Any], fields: Collection[str] = ()) -> None:
+        super().__init__(values)
+        self._fields = frozenset(fields)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self or name in vars(self).get("_fields", ()):
+            return self.get(name)
+        raise AttributeError(f"there is no output {name!r}; {suggestion(name, self)}")
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else self.to_tuple()[key]
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(self.values())
+
+
+def _children(tree: Any) -> Mapping[Any, Any] | None:
+    if isinstance(tree, Mapping):
+        return tree
+    if isinstance(tree, tuple | list):
+        return dict(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    return None
+
+
+def _joined(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def map_leaves(
+    function: Callable[[str, Any], Any], tree: Any, path: str = "", records: bool = False
+) -> Any:
+    """`function` gets each leaf after its dotted path. With `records`, dataclasses become those."""
+    children = _children(tree)
+    if children is None:
+        return function(path, tree)
+    mapped = {
+        key: map_leaves(function, child, _joined(path, key), records)
+        for key, child in children.items()
+    }
+    if isinstance(tree, Record):
+        return Record(mapped, tree._fields)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        if not records:
+            return dataclasses.replace(tree, **mapped)
+        present = {key: value for key, value in mapped.items() if value is not None}
+        return Record(present, [field.name for field in dataclasses.fields(tree)])
+    if isinstance(tree, Mapping):
+        return mapped
+    if hasattr(tree, "_fields"):
+        return type(tree)(**mapped)
+    keeps_type = isinstance(tree, list) or hasattr(tree, "n_fields")  # as `torch.max` returns
+    return (type(tree) if keeps_type else tuple)(list(mapped.values()))
+
+
+def slots(template: Any) -> Iterator[str]:
+    if isinstance(template, Slot):
+        yield template.name
+    for child in (_children(template) or {}).values():
+        yield from slots(child)
+
+
+def fill(template: Any, values: Mapping[str, Any]) -> Any:
+    return map_leaves(lambda _, x: values[x.name] if isinstance(x, Slot) else x, template)
+
+
+def output_name(path: str, taken: Collection[str]) -> str:
+    """A key serves as it is, unless an input or a parameter has that name."""
+    plain = path and not path[0].isdigit() and path not in taken
+    name = path if plain else _joined("output", path).rstrip(".")
+    return output_name(f"{name}_", taken) if name in taken else name
+
+
+def arrange(
+    templates: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A call's tensors by name. `templates` has one for each argument, in order."""
+    if len(args) > len(templates):
+        raise ArgumentError(
+            f"expected at most {len(templates)} inputs ({', '.join(templates)}), got {len(args)}"
+        )
+    given = dict(zip(templates, args, strict=False))
+    known = {**{name: Slot(name) for name in slots(templates)}, **templates}
+    for name, value in kwargs.items():
+        if name in given:
+            raise ArgumentError(f"the input {name!r} is given twice")
+        if name not in known and value is not None:
+            raise ArgumentError(
+                f"the example inputs had no {name!r}, so the layer cannot take it; "
+                f"{suggestion(name, templates)}"
+            )
+        given[name] = value
+    present = ((name, value) for name, value in given.items() if value is not None)
+    return dict(pair for name, value in present for pair in _matched(known[name], value, name))
+
+
+def _matched(template: Any, value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    expected = _children(template)
+    if isinstance(template, Slot):
+        yield template.name, value
+    elif expected is None:
+        if hasattr(value, "shape") or value != template:
+            raise ArgumentError(
+                f"expected {path} to be {template!r}, as in the example inputs, got {value!r:.60}; "
+                "only tensors may differ between calls"
+            )
+    else:
+        children = _children(value)
+        if children is None or set(children) != set(expected):
+            got = type(value).__name__ if children is None else list(children)
+            raise ArgumentError(f"expected {path} to hold the items {list(expected)}, got {got}")
+        for key, child in expected.items():
+            yield from _matched(child, children[key], _joined(path, key))
