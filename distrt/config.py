@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import numbers
 import os
@@ -95,10 +94,20 @@ def _resources(value: Any) -> Mapping[str, float]:
     if not isinstance(value, Mapping):
         raise ValueError("a mapping such as {'GPU': 0.5}")
     standard = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
-    amounts = {standard.get(_text(k).lower(), k): _positive(v) for k, v in value.items()}
+    amounts = {standard.get(_text(k).lower(), str(k)): _positive(v) for k, v in value.items()}
     if amounts.get("GPU", 0) > 1:
         raise ValueError("at most 1 GPU for a worker")
     return amounts
+
+
+def _parse_yaml(text: bytes | str) -> Any:
+    from ruamel.yaml import YAML  # YAML 1.2, in which 1e-3 is a number
+    from ruamel.yaml.error import YAMLError
+
+    try:
+        return YAML(typ="safe", pure=True).load(text)
+    except (YAMLError, RecursionError, TypeError) as error:
+        raise ConfigError(f"expected YAML: {error}") from None
 
 
 _AUTO = _choice("auto")
@@ -164,26 +173,32 @@ class Config:
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Config:
         """Read a file that maps settings to values. Their letter case does not matter."""
-        from ruamel.yaml import YAML, YAMLError  # YAML 1.2, in which 1e-3 is a number
-
         try:
             with Path(path).open("rb") as file:
                 text = file.read(_MAX_FILE_BYTES + 1)
             if len(text) > _MAX_FILE_BYTES:
                 raise ConfigError("the file is over the limit of 1 MiB")
-            document = YAML(typ="safe", pure=True).load(text)
+            document = _parse_yaml(text)
             if not isinstance(document, dict | None):
                 raise ConfigError("expected lines of the form `setting: value`")
             settings = {str(k).lower().replace("-", "_"): v for k, v in (document or {}).items()}
             if len(settings) < len(document or {}):
                 raise ConfigError("a setting is given twice, in different spellings")
             return cls(**settings)
-        except (OSError, ValueError, YAMLError, RecursionError) as error:
+        except (OSError, ValueError) as error:
             raise ConfigError(f"{path}: {error}") from None
 
     def replace(self, /, **settings: Any) -> Config:
         """A copy in which `settings` override these."""
-        return Config(**{**dataclasses.asdict(self), **settings})
+        return Config(**{**vars(self), **settings})
+
+    def _replace_from_text(self, settings: Mapping[str, str]) -> Config:
+        """As `replace`, with each value written in YAML. A list needs no brackets."""
+        values = {name: _parse_yaml(f"[{text}]") for name, text in settings.items()}
+        values = {name: one[0] if len(one) == 1 else one for name, one in values.items()}
+        if not isinstance(values.get("cuts"), list | None):
+            values["cuts"] = [values["cuts"]]
+        return self.replace(**values)
 
     @property
     def worker_count(self) -> int | None:

@@ -14,7 +14,7 @@ from distrt.workers.watch import Watch
 
 
 class Arena:
-    """Plans share buffers as large as the largest needs. Only a paused call has slots of its own."""
+    """Plans share buffers that fit the largest. Only a paused call has slots of its own."""
 
     def __init__(
         self, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch

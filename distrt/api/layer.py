@@ -9,7 +9,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.api.engine import Engine, InProcessEngine
@@ -97,8 +96,9 @@ class Layer:
         for alias, array in given.items():
             name = self._model.aliases.get(alias, alias)
             value = _find("parameter", name, self._parameters)._conformed(array, "value")
-            if not np.array_equal(values.setdefault(name, value), value, equal_nan=True):
+            if name in values and values[name].tobytes() != value.tobytes():
                 raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
+            values[name] = value
         for name, value in values.items():
             self._storages[name].write(value)
         if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):

@@ -109,7 +109,7 @@ class Pipeline:
             return self._runner.plan(self._request(inputs, targets, self._optimizer)[0])
 
     def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
-        """Forward, backward and update. Gradients that were there already count, and are cleared."""
+        """Forward, backward and update. Earlier gradients count too; all are cleared."""
         start, optimizer = time.perf_counter(), self._optimizer
         if optimizer is None:
             raise ArgumentError("expected an optimizer, as in Pipeline(layer, optimizer=...)")
@@ -194,7 +194,7 @@ def _open_cluster(config: Config, place: str) -> Cluster:
 
 
 def _check_arguments(layer: Any, config: Any, loss: Any, optimizer: Any) -> None:
-    expected = {
+    expected: dict[str, tuple[Any, Any, str]] = {
         "layer": (layer, Layer, "a Layer, from trace, load or from_torch"),
         "config": (config, Config | str | os.PathLike | None, "a Config or a YAML file's path"),
         "optimizer": (optimizer, Optimizer | None, "one of distrt.optim's"),

@@ -37,7 +37,7 @@ class Scope:
 
     @property
     def holds_activations(self) -> bool:
-        node = self._call and self._call()
+        node = self._call() if self._call else None
         return node is not None and node.pull_back is not None
 
 

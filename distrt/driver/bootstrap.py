@@ -86,7 +86,7 @@ class Bootstrap:
     def work(self, method: str, *arguments: Any) -> Any:
         return self._actor.handle(method, *arguments)
 
-    @ray.method(concurrency_group="control")
+    @ray.method(concurrency_group="control")  # type: ignore[untyped-decorator]
     def control(self, method: str, *arguments: Any) -> Any:
         """Answers on a thread of its own, while `work` runs."""
         return self._actor.handle(method, *arguments)

@@ -112,7 +112,7 @@ def hand_over(
                 moments = dict(record.moments)
                 parameter.held_grad = record.grad is not None
                 parameter.held_moments = {k: (m.steps, len(m.arrays)) for k, m in moments.items()}
-                found = {VALUE: record.value, GRADIENT: record.grad}
+                found: dict[Layer, Array] = {VALUE: record.value, GRADIENT: record.grad}
                 found |= {(k, i): a for k, m in moments.items() for i, a in enumerate(m.arrays)}
                 arrays |= {(parameter.name, key): found[key] for key in parameter.layers()}
         dispatcher.ask(worker, "write", arrays)

@@ -1,4 +1,4 @@
-"""Workers as Ray actors. Ray places, starts, watches and commands them; it carries no activations."""
+"""Workers as Ray actors. Ray places, watches and commands them, but carries no activations."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class RayCluster:
 
     def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
         try:
-            return ray.get(list(handles), timeout=seconds)
+            return list(ray.get(list(handles), timeout=seconds))
         except RayTaskError as error:
             if not isinstance(error.cause, RemoteError):
                 raise ClusterError(f"a worker failed: {error}") from None

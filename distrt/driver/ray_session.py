@@ -14,12 +14,12 @@ import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
 from ray._private import ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
 from distrt.errors import ClusterError
 
@@ -78,7 +78,10 @@ def local_environment(home: Path) -> Iterator[None]:
         "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     }
     # Ray read the last two when it was imported.
-    constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    constants: dict[str, Any] = {
+        "ENABLE_RAY_CLUSTER": False,
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False,
+    }
     with mock.patch.dict(os.environ, variables), mock.patch.multiple(ray_constants, **constants):
         yield
 
@@ -104,7 +107,7 @@ def _start_private(stack: contextlib.ExitStack) -> None:
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     scratch = tempfile.TemporaryDirectory(prefix="distrt", dir=parent, ignore_cleanup_errors=True)
     home = Path(stack.enter_context(scratch))
-    tokens = AuthenticationTokenLoader.instance()
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()
     tokens.reset_cache()
     stack.callback(tokens.reset_cache)
     stack.callback(ray.shutdown)

@@ -33,7 +33,7 @@ def squared_norm(storages: Sequence[Storage]) -> float:
         if isinstance(storage, Parameter) and storage.home is None:
             groups[storage.runner][storage.require_holders()[0]].append(storage.name)
         else:
-            total += float(np.square(storage.read_grad(), dtype=np.float64).sum())
+            total += float(np.square(np.asarray(storage.read_grad(), np.float64)).sum())
     for runner, by_worker in groups.items():
         commands = {worker: ("measure", tuple(names)) for worker, names in by_worker.items()}
         total += sum(runner.dispatcher.call(commands).values())
@@ -76,7 +76,8 @@ def forget(storages: Iterable[Storage], optimizer: int) -> None:
         record = storage.home if isinstance(storage, Parameter) else storage
         if isinstance(record, Record):
             record.moments.pop(optimizer, None)
-        if isinstance(storage, Parameter) and storage.held_moments.pop(optimizer, None):
+        if isinstance(storage, Parameter) and optimizer in storage.held_moments:
+            del storage.held_moments[optimizer]
             runners.add(storage.runner)
     for runner in runners:
         runner.queue("forget", optimizer)

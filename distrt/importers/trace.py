@@ -68,7 +68,7 @@ class _Traced:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ArgumentError(f"expected the inputs {self._signature}: {error}") from None
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for name, value in given.items():
             argument = self._signature.parameters[name]
             if argument.kind is argument.VAR_POSITIONAL:

@@ -104,7 +104,7 @@ def elementwise(op: ew.Elementwise, *operands: Operand) -> Expr:
 
 def _exceeds_range(operands: Sequence[Operand]) -> bool:
     limits = [np.iinfo(x.dtype) for x in operands if isinstance(x, Expr) and x.dtype.kind in "iu"]
-    numbers = [int(x) for x in operands if isinstance(x, int)]
+    numbers: list[Any] = [x for x in operands if isinstance(x, int)]
     return any(not limit.min <= number <= limit.max for limit in limits for number in numbers)
 
 

@@ -1,4 +1,4 @@
-"""Links between nodes: raw buffers over a socket, moved by two threads while the worker computes."""
+"""Links between nodes: raw buffers, moved by two threads while the worker computes."""
 
 import contextlib
 import socket

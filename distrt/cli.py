@@ -1,0 +1,152 @@
+"""The command line: inspect, plan and run."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import re
+import zipfile
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+
+from distrt.api.layer import Layer, load
+from distrt.api.pipeline import Pipeline
+from distrt.config import Config
+from distrt.driver.seats import per_worker
+from distrt.errors import ArgumentError, DistrtError
+from distrt.importers.limits import check_shape
+from distrt.importers.load import load_model
+from distrt.ir.types import FLOAT32, Array
+from distrt.ops.tape import no_grad
+from distrt.scheduler.compile import Request, Target, compile_call
+from distrt.scheduler.cost import CPU_CORE, GPU
+from distrt.scheduler.report import format_bytes
+
+_MODEL = click.argument("model", type=click.Path(path_type=Path))
+_FUNCTION = click.option("--function", default="forward", show_default=True)
+_FILE = click.Path(dir_okay=False, path_type=Path)
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (DistrtError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands)
+@click.version_option(package_name="distrt")
+def main() -> None:
+    """Run a Paddle, ONNX or .pt2 MODEL as a pipeline."""
+    logging.basicConfig(format="%(message)s")
+
+
+def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    for field in reversed(dataclasses.fields(Config)):
+        flag = f"--{field.name.replace('_', '-')}"
+        command = click.option(flag, metavar="VALUE", help="A setting, written as in YAML.")(
+            command
+        )
+    return click.option("--config", type=_FILE, help="A YAML file, which flags override.")(command)
+
+
+def _config(config: Path | None, **flags: str | None) -> Config:
+    base = Config.from_yaml(config) if config else Config()
+    return base._replace_from_text({name: text for name, text in flags.items() if text is not None})
+
+
+@main.command()
+@_MODEL
+def inspect(model: Path) -> None:
+    """List the functions, inputs, parameters and operators, and any that are unsupported."""
+    loaded = load_model(model)
+    for function in loaded.functions.values():
+        click.echo(f"function {function.name}")
+        for spec in function.inputs:
+            click.echo(f"  input {spec.name}: {spec}")
+        for name in function.output_names:
+            click.echo(f"  output {name}")
+        counts = Counter(function.source_ops)
+        listed = ", ".join(f"{name} x{count}" for name, count in counts.most_common())
+        click.echo(f"  {counts.total()} operators: {listed}")
+        for line in function.unsupported:
+            click.echo(f"  UNSUPPORTED {line}")
+    arrays = loaded.parameters
+    weights, nbytes = sum(a.size for a in arrays.values()), sum(a.nbytes for a in arrays.values())
+    click.echo(f"{len(arrays)} parameters: {weights:,} weights, {format_bytes(nbytes)}")
+    for name, array in arrays.items():
+        frozen = " (frozen)" * (name in loaded.frozen)
+        click.echo(f"  {name}: {array.dtype.name}{list(array.shape)}{frozen}")
+
+
+@main.command()
+@_MODEL
+@_FUNCTION
+@click.option("--input", "shapes", multiple=True, metavar="NAME=8x3x224x224[:DTYPE]")
+@click.option("--inference", is_flag=True, help="Plan the forward pass alone.")
+@_with_settings
+def plan(model: Path, function: str, shapes: Sequence[str], inference: bool, **flags: Any) -> None:
+    """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
+    config, layer = _config(**flags), load(model)
+    program = layer.program(function=function, **_placeholders(layer, function, shapes))
+    request = Request(program)
+    if not inference:
+        wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
+        seeded = frozenset(value.name for value in program.outputs if value.type.is_float)
+        request = Request(program, wanted, seeded, moments=2)
+    speeds = GPU if set(per_worker(config.device, 1)) == {"gpu"} else CPU_CORE
+    click.echo(compile_call(request, config, Target(config.worker_count or 2, speeds)).summary)
+
+
+@main.command()
+@_MODEL
+@_FUNCTION
+@click.option("--inputs", type=_FILE, required=True, help="An .npz file with an array per input.")
+@click.option("--outputs", type=_FILE, required=True, help="The .npz file to write.")
+@_with_settings
+def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
+    """Run inference through a pipeline."""
+    config, layer, arrays = _config(**flags), load(model), _read_arrays(inputs)
+    program = layer.program(function=function, **arrays)  # so that bad input starts no cluster
+    if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():
+        raise ArgumentError(f"{outputs}: expected a new file in a folder that exists")
+    with no_grad(), Pipeline(layer, config):
+        tensors = layer.function(function)._run((), arrays)
+    with zipfile.ZipFile(outputs, "w") as archive:  # np.savez would reserve some names
+        for value, tensor in zip(program.outputs, tensors, strict=True):
+            with archive.open(f"{value.name}.npy", "w", force_zip64=True) as file:
+                np.save(file, np.asarray(tensor))
+            click.echo(f"{value.name}: {value.type}")
+
+
+def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[str, Array]:
+    """Arrays that take no memory. An input whose shape is fixed need not be given."""
+    specs = {spec.name: spec for spec in layer.function(function)._programs.source.inputs}
+    kinds: dict[str, tuple[Any, Any]] = {
+        name: (spec.shape, spec.dtype)
+        for name, spec in specs.items()
+        if spec.shape is not None and None not in spec.shape and not spec.optional
+    }
+    for text in shapes:
+        found = re.fullmatch(r"(.+)=((?:\d{1,18}[xX,]?)*)(?::(\w+))?", text.strip())
+        if not found or (found[3] and found[3].lower() not in np.sctypeDict):
+            raise ArgumentError(f"expected an input such as x=8x3x224x224, got {text!r}")
+        dtype = (found[3] or "").lower() or getattr(specs.get(found[1]), "dtype", None)
+        kinds[found[1]] = list(map(int, re.findall(r"\d+", found[2]))), dtype
+    for shape, _ in kinds.values():
+        check_shape(shape)
+    return {n: np.broadcast_to(np.ones((), dtype or FLOAT32), s) for n, (s, dtype) in kinds.items()}
+
+
+def _read_arrays(path: Path) -> dict[str, Array]:
+    try:
+        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
+            return dict(archive)
+    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+        raise ArgumentError(f"{path}: expected arrays as np.savez writes them: {error}") from None

@@ -1,0 +1,127 @@
+"""What every link must do. A suite for one kind subclasses `LinkContract` and defines `ends`."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+from distrt.errors import WorkerLostError
+from distrt.ir.strides import View
+from distrt.ir.types import BFLOAT16
+from distrt.workers.transport.link import Tag
+from distrt.workers.watch import AbortedError
+
+
+@dataclass
+class End:
+    """A link, with the watch and the backend of its worker."""
+
+    link: object
+    watch: object
+    backend: object
+
+    def empty(self, like):
+        buffer = self.backend.allocate(like.nbytes)
+        return self.backend.window(buffer, 0, like.dtype, View.dense(like.shape))
+
+    def put(self, array):
+        target = self.empty(array)
+        self.backend.upload(target, array)
+        return target
+
+    def send(self, tag, *arrays):
+        self.link.send(Tag(*tag), [self.put(array) for array in arrays])
+
+    def receive(self, tag, *likes):
+        into = [self.empty(like) for like in likes]
+        self.link.receive(Tag(*tag), into)
+        return [self.backend.download(array) for array in into]
+
+
+def together(*functions):
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result() for future in [pool.submit(one) for one in functions]]
+
+
+def skip_if_rendezvous(end):
+    if end.link.rendezvous:
+        pytest.skip("both ends of this link keep one order")
+
+
+class LinkContract:
+    def test_arrays_of_every_kind_arrive_whole(self, ends):
+        arrays = [
+            np.arange(24.0).reshape(2, 3, 4),
+            np.array([True, False, True]),
+            np.zeros((0, 5), np.float32),
+            np.array(7),
+            np.array([1.5, np.inf, -2], BFLOAT16),
+            np.arange(1 << 20, dtype=np.int32),
+        ]
+        for sender, receiver in (ends, ends[::-1]):
+            _, got = together(
+                lambda end=sender: end.send((0, 0), *arrays),
+                lambda end=receiver: end.receive((0, 0), *arrays),
+            )
+            for actual, expected in zip(got, arrays, strict=True):
+                np.testing.assert_array_equal(actual, expected, strict=True)
+
+    def test_a_strided_array_may_be_overwritten_once_it_is_sent(self, ends):
+        sender, receiver = ends
+        array = np.arange(12.0).reshape(3, 4)
+
+        def send():
+            source = sender.put(array)
+            sender.link.send(Tag(0, 0), [source.T])
+            sender.backend.clear(source)
+
+        _, (got,) = together(send, lambda: receiver.receive((0, 0), array.T))
+        np.testing.assert_array_equal(got, array.T)
+
+    def test_a_slow_receiver_and_full_buffers_lose_nothing(self, ends):
+        sender, receiver = ends
+        sender.link.reserve(256)
+        messages = [np.full(1 + 37 * number % 900, number) for number in range(600)]
+
+        def receive():
+            return [receiver.receive((0, n), like)[0] for n, like in enumerate(messages)]
+
+        _, got = together(lambda: [sender.send((0, n), m) for n, m in enumerate(messages)], receive)
+        assert all(map(np.array_equal, got, messages))
+
+    def test_both_ends_may_send_before_either_receives(self, ends):
+        skip_if_rendezvous(ends[0])
+        large = np.arange(1 << 21)
+        for number, end in enumerate(ends):
+            end.send((0, 0), large + number)
+        for number, end in enumerate(ends[::-1]):
+            np.testing.assert_array_equal(end.receive((0, 0), large)[0], large + number)
+
+    def test_messages_are_matched_by_tag_and_stale_ones_are_ignored(self, ends):
+        sender, receiver = ends
+        skip_if_rendezvous(sender)
+        for tag in [(0, 1), (2, 0), (1, 2), (1, 0), (0, 0), (1, 1)]:
+            sender.send(tag, np.array(tag))
+        for tag in [(1, 0), (1, 1), (1, 2), (2, 0)]:
+            assert tuple(receiver.receive(tag, np.array(tag))[0]) == tag
+
+    def test_an_abort_ends_a_wait_and_the_link_still_works(self, ends):
+        sender, receiver = ends
+
+        def wait():
+            with pytest.raises(AbortedError):
+                receiver.receive((0, 0), np.zeros(3))
+
+        together(wait, lambda: [end.watch.abort(0) for end in ends])
+        sender.watch.attempt = receiver.watch.attempt = 1
+        _, (got,) = together(
+            lambda: sender.send((1, 0), np.ones(3)), lambda: receiver.receive((1, 0), np.ones(3))
+        )
+        assert got.tolist() == [1, 1, 1]
+
+    def test_a_peer_that_is_gone_ends_a_wait(self, ends):
+        ends[0].link.close()
+        for _ in range(2):
+            with pytest.raises(WorkerLostError, match="worker 0"):
+                ends[1].receive((0, 0), np.zeros(3))
