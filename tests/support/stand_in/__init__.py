@@ -9,7 +9,7 @@ from types import ModuleType
 
 from support.stand_in import arrays, cublas, kernels, machine, nccl
 
-_CUDA = "Event Memory MemoryPointer Stream UnownedMemory alloc_pinned_memory"
+_CUDA = "Event Memory MemoryPointer Stream UnownedMemory alloc_pinned_memory get_current_stream"
 _RUNTIME = """CUDARuntimeError eventDestroy getDevice getDeviceCount getDeviceProperties
     ipcCloseMemHandle ipcGetEventHandle ipcGetMemHandle ipcOpenEventHandle ipcOpenMemHandle
     memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync

@@ -1,6 +1,7 @@
 """Arrays that compute as NumPy's do, and refuse what CuPy's refuse."""
 
 import operator
+from types import SimpleNamespace
 
 import numpy as np
 import scipy.special
@@ -78,7 +79,8 @@ class ndarray:
     nbytes = property(lambda self: self._host.nbytes)
     itemsize = property(lambda self: self._host.itemsize)
     strides = property(lambda self: self._host.strides)
-    flags = property(lambda self: _Flags(self._host.flags.c_contiguous))
+    flags = property(lambda self: SimpleNamespace(c_contiguous=self._host.flags.c_contiguous))
+    device = property(lambda self: SimpleNamespace(id=self._device))
     T = property(lambda self: self.transpose())
 
     @property
@@ -124,13 +126,6 @@ class ndarray:
 
     def __setitem__(self, key, value):
         _unwrap(self)[_key(key)] = _unwrap(value)
-
-
-class _Flags:
-    __slots__ = ("c_contiguous",)
-
-    def __init__(self, c_contiguous):
-        self.c_contiguous = c_contiguous
 
 
 def _key(key):
@@ -204,10 +199,14 @@ def empty(shape, dtype=float):
     return _wrap(np.ndarray(shape, dtype, padded, -padded.ctypes.data % 512))
 
 
-def asarray(a, dtype=None):
+def array(obj, dtype=None, order="K"):
+    return _wrap(np.array(_unwrap(obj) if isinstance(obj, ndarray) else obj, dtype, order=order))
+
+
+def asarray(a, dtype=None, order=None):
     if isinstance(a, ndarray):
-        return a if dtype is None else a.astype(dtype, copy=False)
-    return _wrap(np.array(a, dtype))
+        return _wrap(np.asarray(_unwrap(a), dtype, order), [a])
+    return array(a, dtype, order or "K")
 
 
 def copyto(dst, src, casting="same_kind"):
@@ -236,5 +235,5 @@ erf = _lifted("erf", scipy.special.erf)
 NAMESPACE = {
     **{name: _ufunc(name) for name in UFUNCS},
     **{name: _lifted(name, getattr(np, name), keywords) for name, keywords in FUNCTIONS.items()},
-    **{item.__name__: item for item in (ndarray, empty, asarray, copyto)},
+    **{item.__name__: item for item in (ndarray, empty, array, asarray, copyto)},
 }

@@ -207,6 +207,10 @@ Stream.null = Stream(null=True)
 memcpyHostToDevice, memcpyDeviceToHost, memcpyDeviceToDevice = 1, 2, 3
 
 
+def get_current_stream():
+    return Stream.null
+
+
 def stream_at(ptr):
     return _STREAMS[ptr]
 
