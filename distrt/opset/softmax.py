@@ -57,7 +57,10 @@ class SoftmaxGrad(Op):
 class LogSoftmax(Softmax):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         x = _shifted(xp, x, self.axis)
-        return x - xp.log(xp.exp(x).sum(self.axis, keepdims=True))
+        # The largest term is 1. Keeping it out of the sum keeps a confident row's small loss.
+        rest = xp.where(x == 0, 0, xp.exp(x)).sum(self.axis, keepdims=True)
+        ties = (x == 0).sum(self.axis, keepdims=True).astype(x.dtype)
+        return x - xp.log1p(rest + (ties - 1))
 
     def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
         return (dy - Exp()(y) * dy.sum(self.axis, keepdims=True),)
