@@ -1,5 +1,6 @@
 """Pick the reader for a model or a checkpoint by its file name."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -21,7 +22,27 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     path = Path(path)
     if path.suffix in (".pdparams", ".safetensors"):
         raise ModelFileError(f"{path}: expected a model with its program, but this is only weights")
+    if path.suffix.lower() == ".onnx":
+        return _load_onnx(path)
+    if path.suffix.lower() == ".pt2":
+        return _load_pt2(path)
     return load_paddle(path)
+
+
+def _load_pt2(path: Path) -> Model:
+    if importlib.util.find_spec("torch") is None:
+        raise ModelFileError(f"{path}: reading a .pt2 needs `pip install 'distrt[torch]'`")
+    from distrt.importers.torch.saved import load_pt2
+
+    return load_pt2(path)
+
+
+def _load_onnx(path: Path) -> Model:
+    if importlib.util.find_spec("onnx") is None:
+        raise ModelFileError(f"{path}: reading ONNX needs `pip install 'distrt[onnx]'`")
+    from distrt.importers.onnx.saved import load_onnx
+
+    return load_onnx(path)
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, Array]:

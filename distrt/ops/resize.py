@@ -15,7 +15,7 @@ from distrt.ops.indexing import take
 from distrt.ops.shapes import repeat
 
 _MODES = ("nearest", "linear", "cubic")
-_COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
+COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 _ROUNDINGS: Mapping[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
@@ -48,7 +48,7 @@ def resize(
     """
     rounding = rounding or ("floor" if coordinates == "asymmetric" else "round_prefer_ceil")
     _require_choice("mode", mode, _MODES)
-    _require_choice("coordinates", coordinates, _COORDINATES)
+    _require_choice("coordinates", coordinates, COORDINATES)
     _require_choice("rounding", rounding, _ROUNDINGS)
     if not isinstance(sizes, Mapping) or not isinstance(scales, Mapping | None):
         raise ArgumentError("resize: expected sizes and scales by axis, such as {2: 32, 3: 32}")
@@ -61,11 +61,15 @@ def resize(
                 f"resize: expected positive sizes and scales, got {sizes} for {x.type}"
             )
         source = source_positions(x.shape[axis], size, coordinates, given.get(axis))
-        if mode == "nearest":
-            x = _pick(x, axis, _ROUNDINGS[rounding](source))
-        else:
-            x = _blend(x, axis, source, None if mode == "linear" else cubic_a)
+        x = resample(x, axis, source, mode, rounding, cubic_a)
     return x
+
+
+def resample(x: Expr, axis: int, source: Array, mode: str, rounding: str, cubic_a: float) -> Expr:
+    """The values of `x` at the fractional positions `source` of one axis."""
+    if mode == "nearest":
+        return _pick(x, axis, _ROUNDINGS[rounding](source))
+    return _blend(x, axis, source, None if mode == "linear" else cubic_a)
 
 
 def _require_choice(name: str, value: str, choices: Collection[str]) -> None:

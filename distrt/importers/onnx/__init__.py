@@ -1,0 +1,1 @@
+"""ONNX files: a reader, and a table of what their operators mean."""

@@ -1,0 +1,272 @@
+"""An ONNX graph becomes a source graph. Local functions are written out where they are called."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+
+from distrt.errors import ModelFileError, UnsupportedOpError
+from distrt.importers.build import Walk
+from distrt.importers.model import InputSpec
+from distrt.importers.onnx.control import CONTROL
+from distrt.importers.onnx.dtypes import DTYPES, type_name
+from distrt.importers.onnx.schemas import (
+    body_for,
+    check_signature,
+    find_schema,
+    has_body,
+    is_too_new,
+)
+from distrt.importers.onnx.scope import Attributes, Scope, domain_name, in_order, read_opsets, text
+from distrt.importers.onnx.table import TABLE
+from distrt.importers.onnx.tensors import Store
+from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
+from distrt.ir.program import Origin
+from distrt.ir.types import BOOL, FLOAT32, INT64, Array, DType
+from distrt.ops.expr import Expr
+
+MAX_NODES = 250_000  # with every call of a function written out
+
+_PLAIN_VALUES: dict[str, DType] = {
+    "value_float": FLOAT32,
+    "value_floats": FLOAT32,
+    "value_int": INT64,
+    "value_ints": INT64,
+}
+_UNSUPPORTED = ""  # the kind of a node that no row translates
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The value of an initializer or of a `Constant` node."""
+
+    array: Array
+    tensor: TensorProto | None  # where a new value could be saved
+    is_initializer: bool
+
+
+@dataclass(frozen=True)
+class Call:
+    """One node, with its names looked up."""
+
+    origin: Origin
+    operands: tuple[Key | None, ...]
+    results: tuple[Key | None, ...]
+    attributes: Attributes
+
+
+class Reader:
+    """Gives every value a key of its own: its name, unless another value has that already.
+
+    No step gives the `stored` values, since each may yet become a parameter or a constant.
+    """
+
+    def __init__(self, store: Store, functions: Iterable[FunctionProto] = ()) -> None:
+        self._store = store
+        self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in functions}
+        self._keys: set[Key] = set()
+        self._nodes = 0
+        self.stored: dict[Key, Stored] = {}
+        self.switches: set[Key] = set()  # the model's boolean inputs
+        self.counts: Counter[str] = Counter()
+
+    def read(self, graph: GraphProto, scope: Scope) -> Graph:
+        # Older files list every initializer as an input too.
+        initialized = {t.name for t in graph.initializer}
+        initialized.update(t.values.name for t in graph.sparse_initializer)
+        inputs, refusals = {}, []
+        for value in (value for value in graph.input if value.name not in initialized):
+            key, kind = self._define(value.name, scope), value.type.tensor_type
+            sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in kind.shape.dim)
+            dtype = DTYPES.get(kind.elem_type)
+            inputs[key] = InputSpec(value.name, sizes if kind.HasField("shape") else None, dtype)
+            if dtype is None:
+                form = (value.type.WhichOneof("value") or "undefined").removesuffix("_type")
+                name = type_name(kind.elem_type) if form == "tensor" else form
+                refusals.append(_refusal(f"an input of type {name}", value.name))
+            elif dtype == BOOL:
+                self.switches.add(key)
+        block = self._block(graph, scope)
+        outputs = dict(zip((value.name for value in graph.output), block.results, strict=True))
+        if not outputs:
+            raise ModelFileError("expected a graph with outputs")
+        return Graph(inputs, {}, (*refusals, *block.steps), outputs)
+
+    def subgraph(self, call: Call, name: str) -> Block:
+        attribute, outer = call.attributes[name]
+        scope = outer.inner({}, call.origin.path)
+        arguments = tuple(self._define(value.name, scope) for value in attribute.g.input)
+        return replace(self._block(attribute.g, scope), arguments=arguments)
+
+    def fresh(self, name: str = "") -> Key:
+        key = name
+        while not key or key in self._keys:
+            key = f"{key}#{len(self._keys)}"
+        self._keys.add(key)
+        return key
+
+    def plain(self, attributes: Attributes) -> dict[str, Any]:
+        return {name: self._value(attribute) for name, (attribute, _) in attributes.items()}
+
+    def constants(self, but: Collection[Key] = ()) -> tuple[Step, ...]:
+        """The steps that give the stored values."""
+        return tuple(
+            Node("Constant", Origin("Constant"), (), (key,), {"value": stored.array})
+            for key, stored in self.stored.items()
+            if key not in but
+        )
+
+    def _define(self, name: str, scope: Scope) -> Key:
+        if name in scope.names.maps[0]:
+            raise ModelFileError(f"the value {name!r} is defined twice")
+        key = scope.names[name] = self.fresh(text(name))
+        return key
+
+    def _block(self, graph: GraphProto, scope: Scope) -> Block:
+        steps: list[Step] = []
+        for tensor in graph.initializer:
+            steps += self._keep(self._define(tensor.name, scope), tensor, scope, True)
+        for sparse in graph.sparse_initializer:
+            key = self._define(sparse.values.name, scope)
+            self.stored[key] = Stored(self._store.dense(sparse), None, True)
+        steps += self._steps(graph.node, scope)
+        results = [scope.lookup(value.name) for value in graph.output]
+        if None in results:
+            raise ModelFileError(f"expected a value for each output of the graph {graph.name!r}")
+        return Block(tuple(steps), (), tuple(keys_in(results)))
+
+    def _keep(self, key: Key, tensor: TensorProto, scope: Scope, initializer: bool) -> list[Step]:
+        if tensor.data_type not in DTYPES:
+            return [_refusal(f"a tensor of type {type_name(tensor.data_type)}", str(key))]
+        place = tensor if scope.caller is None else None  # all calls share a function's tensors
+        self.stored[key] = Stored(self._store.array(tensor), place, initializer)
+        return []
+
+    def _steps(self, nodes: Sequence[NodeProto], scope: Scope) -> list[Step]:
+        steps: list[Step] = []
+        for node in in_order(nodes):
+            self._nodes += 1
+            if self._nodes > MAX_NODES:
+                raise ModelFileError(f"the graph is past the limit of {MAX_NODES} nodes")
+            steps += self._node(node, scope)
+        return steps
+
+    def _node(self, node: NodeProto, scope: Scope) -> list[Step]:
+        domain, kind = domain_name(node.domain), text(node.op_type)
+        origin = Origin(f"{domain}.{kind}" if domain else kind, _layer_path(node, scope))
+        operands, attributes = tuple(map(scope.lookup, node.input)), scope.attributes(node)
+        results = tuple(self._define(name, scope) if name else None for name in node.output)
+        call = Call(origin, operands, results, attributes)
+        if function := self._functions.get((domain, kind, node.overload)):
+            return self.inline(function, call, scope)
+        self.counts[origin.source] += 1
+        if domain:
+            return [_refusal(origin.source, origin.path)]
+        opset = scope.opsets[""]
+        schema = find_schema(kind, opset)
+        if is_too_new(schema, opset):
+            return [_refusal(f"{kind} of opset {opset}", origin.path)]
+        if schema:
+            try:
+                check_signature(node, schema)
+            except ModelFileError as error:
+                raise ModelFileError(f"{origin}: {error}") from None
+        if kind == "Constant":
+            return self._constant(call, scope)
+        if kind in CONTROL and (kind != "Scan" or opset > 8):
+            return CONTROL[kind](self, call)
+        values = self.plain(attributes)
+        facts: dict[str, Any] = {"opset": opset, "outputs": [r is not None for r in results]}
+        if schema and has_body(schema):
+            bare = _bare(kind, call)
+            facts["body"] = functools.partial(_run_body, self._store, origin, bare, opset)
+            if kind not in TABLE.rows:  # the body reads all that the standard declares
+                kind = "body"
+                values = {name: v for name, v in values.items() if name not in schema.attributes}
+        return [Node(kind, origin, operands, results, values | facts)]
+
+    def _constant(self, call: Call, scope: Scope) -> list[Step]:
+        ((name, (attribute, _)),), key = call.attributes.items(), call.results[0] or self.fresh()
+        if name == "value":
+            return self._keep(key, attribute.t, scope, False)
+        if name == "sparse_value":
+            array = self._store.dense(attribute.sparse_tensor)
+        elif name in _PLAIN_VALUES:
+            array = np.asarray(self._value(attribute), _PLAIN_VALUES[name])
+        else:
+            return [_refusal(f"Constant with {name}", call.origin.path)]
+        self.stored[key] = Stored(array, None, False)
+        return []
+
+    def inline(self, function: FunctionProto, call: Call, scope: Scope) -> list[Step]:
+        if len(call.operands) > len(function.input) or len(call.results) > len(function.output):
+            raise ModelFileError(f"{call.origin} has more inputs or outputs than its function")
+        names: dict[str, Key | None] = dict.fromkeys(function.input)
+        names.update(zip(function.input, call.operands, strict=False))
+        defaults = {attribute.name: (attribute, scope) for attribute in function.attribute_proto}
+        opsets = {**scope.opsets, **read_opsets(function.opset_import)}
+        sealed = Scope(opsets, caller={**defaults, **call.attributes}, depth=scope.depth)
+        inner = sealed.inner(names, call.origin.path)
+        steps = self._steps(function.node, inner)
+        for result, name in zip(call.results, function.output, strict=False):
+            if result is not None:
+                steps.append(Node("Identity", call.origin, (inner.lookup(name),), (result,)))
+        return steps
+
+    def _value(self, attribute: AttributeProto) -> Any:
+        if attribute.type == AttributeProto.TENSOR and attribute.t.data_type in DTYPES:
+            return self._store.array(attribute.t)
+        if attribute.type == AttributeProto.STRING:
+            return text(attribute.s)
+        if attribute.type == AttributeProto.STRINGS:
+            return list(map(text, attribute.strings))
+        return helper.get_attribute_value(attribute)
+
+
+def _refusal(what: str, path: str) -> Node:
+    return Node(_UNSUPPORTED, Origin(what, path), (), ())
+
+
+def _layer_path(node: NodeProto, scope: Scope) -> str:
+    """torch names a node `/encoder/layer.0/Add`, which is in the layer `encoder.layer.0`."""
+    name = text(node.name) or scope.path or text(next(iter(node.output), ""))
+    return name.rpartition("/")[0].strip("/").replace("/", ".") or name.strip("/")
+
+
+def _bare(kind: str, call: Call) -> bytes:
+    """The node by itself. As bytes, since a message keeps all of the parsed file alive."""
+    inputs, outputs = (
+        ["" if key is None else f"{prefix}{place}" for place, key in enumerate(keys)]
+        for prefix, keys in (("in", call.operands), ("out", call.results))
+    )
+    node = NodeProto(op_type=kind, input=inputs, output=outputs)
+    for name, (attribute, _) in call.attributes.items():
+        node.attribute.append(attribute)
+        node.attribute[-1].name = name
+    return bytes(node.SerializeToString())
+
+
+def _run_body(
+    store: Store, origin: Origin, data: bytes, opset: int, *operands: Expr | None
+) -> tuple[Any, ...]:
+    """Apply the standard's definition of a node, which may depend on the types of its operands."""
+    node, reader = NodeProto.FromString(data), Reader(store)
+    operands = operands[: len(node.input)]
+    body, version = body_for(node, opset, [None if x is None else x.type for x in operands])
+    scope = Scope({"": version})
+    inputs = tuple(reader.fresh(name) if name else None for name in node.input)
+    outputs = tuple(reader.fresh(name) if name else None for name in node.output)
+    steps = reader.inline(body, Call(origin, inputs, outputs, scope.attributes(node)), scope)
+    graph = Graph({}, {}, (*reader.constants(), *steps), {})
+    if missing := TABLE.unsupported(graph):
+        raise UnsupportedOpError(f"its definition needs operators: {'; '.join(missing)}")
+    variables = {key: x for key, x in zip(inputs, operands, strict=True) if key is not None}
+    walk = Walk(TABLE, frozenset(keys_read(graph.steps)), f"the definition of {node.op_type}")
+    walk.run(graph.steps, variables)
+    return tuple(None if key is None else variables[key] for key in outputs)

@@ -1,0 +1,111 @@
+"""An ONNX file as a whole, in and out."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from distrt.errors import ModelFileError
+from distrt.importers.build import build_function
+from distrt.importers.drafts import replacing
+from distrt.importers.limits import reading
+from distrt.importers.model import Model
+from distrt.importers.onnx.dtypes import to_dtype
+from distrt.importers.onnx.reader import Reader
+from distrt.importers.onnx.scope import Scope, read_opsets
+from distrt.importers.onnx.table import TABLE
+from distrt.importers.onnx.tensors import Store, is_external, tensors_in
+from distrt.importers.onnx.weights import choose_parameters
+from distrt.importers.source import Graph
+from distrt.ir.types import Array
+
+MAX_FILE_BYTES = (1 << 31) - 1  # protobuf's own limit; larger models use external data
+
+_DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data")
+_PARAMETER = "distrt.parameter"  # marks, in memory only, a tensor whose data was taken out
+_ALIGNMENT = 64
+
+
+def load_onnx(path: Path) -> Model:
+    with reading(path, "an ONNX model"):
+        model, store = _parse(path), Store(path)
+        reader = Reader(store, model.functions)
+        graph = reader.read(model.graph, Scope(read_opsets(model.opset_import)))
+        # torch writes every parameter as an initializer, and its other tensors as Constant nodes.
+        keys, frozen = choose_parameters(
+            graph, reader.stored, constants_too=model.producer_name != "pytorch"
+        )
+    names = {key: str(key) for key in keys}
+    # In a program a name stands for one value, but ONNX lets an input be an output too.
+    taken = {*names, *graph.inputs}
+    outputs = {f"{n}.out" if n in taken else n: key for n, key in graph.outputs.items()}
+    graph = Graph(graph.inputs, names, (*reader.constants(but=names), *graph.steps), outputs)
+    function = build_function("forward", graph, TABLE, str(path))
+    for key, name in names.items():
+        _hollow(reader.stored[key].tensor, name)
+    return Model(
+        {"forward": replace(function, source_ops=dict(reader.counts))},
+        {name: reader.stored[key].array for key, name in names.items()},
+        frozenset(map(str, frozen)),
+        {entry.key: entry.value for entry in model.metadata_props},
+        save=functools.partial(_save, model.SerializeToString(), store),
+    )
+
+
+def _parse(path: Path) -> ModelProto:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ModelFileError(f"{size} bytes is past the limit of {MAX_FILE_BYTES}")
+    if not path.is_file():
+        raise ModelFileError("expected an ONNX model, but this is not a file")
+    try:
+        model: ModelProto = ModelProto.FromString(path.read_bytes())
+    except DecodeError:
+        raise ModelFileError("expected an ONNX model, but it is damaged or cut short") from None
+    if not model.HasField("graph") or not model.opset_import:
+        raise ModelFileError("expected an ONNX model with a graph and opsets; it may be cut short")
+    return model
+
+
+def _hollow(tensor: TensorProto | None, parameter: str) -> None:
+    """Leave only a name, so that what is kept for saving holds no second copy of the weights."""
+    assert tensor is not None
+    for name in (*_DATA_FIELDS, "external_data"):
+        tensor.ClearField(name)
+    tensor.external_data.add(key=_PARAMETER, value=parameter)
+
+
+def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) -> None:
+    """Tensors that were external go to one file beside the model, `NAME.onnx.data`."""
+    if path.suffix.lower() != ".onnx":
+        raise ModelFileError(f"{path}: expected a name that ends in the source's format, .onnx")
+    model, data_path = ModelProto.FromString(hollow), path.with_name(f"{path.name}.data")
+    tensors = list(tensors_in(model))
+    with replacing(path, [*[data_path] * any(map(is_external, tensors)), path]) as files:
+        for tensor in tensors:
+            marks = [entry.value for entry in tensor.external_data if entry.key == _PARAMETER]
+            if marks:
+                array = np.ascontiguousarray(arrays[marks[0]], to_dtype(tensor.data_type))
+                data = array.reshape(-1).view(np.uint8).data
+            elif is_external(tensor):
+                with reading(path, "the source's external data"):
+                    data = store.external_bytes(tensor)
+            else:
+                continue
+            tensor.ClearField("external_data")
+            if is_external(tensor):
+                _append(files[0], data_path.name, tensor, data)
+            else:
+                tensor.raw_data = bytes(data)
+        files[-1].write(model.SerializeToString())
+
+
+def _append(file: BinaryIO, location: str, tensor: TensorProto, data: memoryview) -> None:
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(data)

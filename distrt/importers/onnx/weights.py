@@ -1,0 +1,109 @@
+"""Tell a model's weights from its other stored values. ONNX itself does not say which they are."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
+
+import numpy as np
+
+from distrt.importers.onnx.reader import Stored
+from distrt.importers.source import Graph, Key, Node, all_steps, keys_in
+from distrt.ir.types import Array, is_float
+
+Slots = Mapping[str, slice]
+"""Some operands of each of some operators."""
+
+_ALL, _LATER = slice(None), slice(1, None)
+
+
+def _slots(kinds: str, positions: slice) -> dict[str, slice]:
+    return dict.fromkeys(kinds.split(), positions)
+
+
+_WEIGHTS = {
+    **_slots("MatMul Gemm Einsum", _ALL),
+    **_slots("Conv ConvTranspose PRelu LayerNormalization RMSNormalization", _LATER),
+    **_slots("BatchNormalization InstanceNormalization GroupNormalization", _LATER),
+    **_slots("LSTM GRU RNN", slice(1, 4)),
+}
+_STATISTICS = {"BatchNormalization": slice(3, 5)}
+_SETTINGS = {
+    **_slots("Range ConstantOfShape NonZero", _ALL),
+    **_slots("Reshape Expand Slice Tile Pad Split TopK OneHot Resize Upsample Clip", _LATER),
+    **_slots("QuantizeLinear DequantizeLinear", _LATER),
+    **_slots("QLinearConv QLinearMatMul", slice(1, 3)),
+    "RotaryEmbedding": _LATER,
+}
+_REARRANGING = frozenset(
+    ["Identity", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Cast", "Flatten"]
+)
+_PRODUCTS = frozenset(["MatMul", "Conv", "ConvTranspose"])
+
+_MOST_CONSTANT_BYTES = 1024  # more than this in 8-bit integers is a quantised weight
+_HIDDEN = -1e4  # what an additive mask hides a position with, or less
+
+
+def choose_parameters(
+    graph: Graph, stored: Mapping[Key, Stored], constants_too: bool
+) -> tuple[list[Key], frozenset[Key]]:
+    """The stored values that are parameters, and those of them that are never trained."""
+    nodes = [step for step in all_steps(graph.steps) if isinstance(step, Node)]
+    outputs = set(graph.outputs.values())
+    producers = {key: node for node in nodes for key in keys_in(node.results)}
+
+    def source(key: Key) -> Key:
+        while key in producers and producers[key].kind in _REARRANGING:
+            key = next(keys_in(producers[key].operands[:1]), "")
+        return key
+
+    def is_projection(key: Key) -> bool:
+        node = producers.get(key)
+        operands = keys_in(node.operands) if node and node.kind in _PRODUCTS else ()
+        return any(source(operand) in stored for operand in operands)
+
+    weights = set(map(source, _filling(_WEIGHTS, nodes)))
+    for terms in (list(keys_in(node.operands)) for node in nodes if node.kind == "Add"):
+        weights.update(map(source, terms if any(map(is_projection, terms)) else ()))  # biases
+    settings = _deciding(_filling(_SETTINGS, nodes), producers)
+    integers = {key for key, value in stored.items() if _is_quantised(value.array)}
+
+    def is_parameter(key: Key, value: Stored) -> bool:
+        if value.tensor is None or key in settings or value.array.ndim == 0:
+            return False
+        if not is_float(value.array.dtype) or not (value.is_initializer or constants_too):
+            return key in integers
+        return key in weights or not (
+            value.array.size <= 1 or key in outputs or _is_mask(value.array)
+        )
+
+    chosen = [key for key, value in stored.items() if is_parameter(key, value)]
+    statistics = map(source, _filling(_STATISTICS, nodes))
+    return chosen, frozenset(chosen) & {*integers, *statistics}
+
+
+def _is_quantised(array: Array) -> bool:
+    return array.dtype.kind in "iu" and array.itemsize == 1 and array.size > _MOST_CONSTANT_BYTES
+
+
+def _filling(slots: Slots, nodes: Iterable[Node]) -> Iterator[Key]:
+    return keys_in(chain(*(n.operands[slots[n.kind]] for n in nodes if n.kind in slots)))
+
+
+def _deciding(keys: Iterable[Key], producers: Mapping[Key, Node]) -> set[Key]:
+    """`keys`, and all whose elements they are computed from."""
+    found, pending = set(), list(keys)
+    while pending:
+        if (key := pending.pop()) not in found:
+            found.add(key)
+            node = producers.get(key)
+            if node and node.kind not in ("Shape", "Size"):
+                pending += keys_in(node.operands[:1] if node.kind == "CastLike" else node.operands)
+    return found
+
+
+def _is_mask(array: Array) -> bool:
+    """Whether it holds zeros and ones, or zeros and a huge negative number, and nothing else."""
+    flat = array.reshape(-1)
+    for sample in (flat[:256], flat):  # so that a large weight is not read through
+        if len(values := np.unique(sample.astype(np.float32)).tolist()) > 2:
+            return False
+    return values == [0, 1] or (values[0] <= _HIDDEN and values[-1] in (0, values[0]))
