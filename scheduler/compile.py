@@ -29,6 +29,7 @@ from distrt.transforms.cut import computing, cut
 from distrt.transforms.fuse import fuse
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch, whole_name
 from distrt.transforms.precision import lower_precision
+from distrt.transforms.recover import recover
 from distrt.transforms.simplify import simplify
 
 logger = logging.getLogger(__name__)
@@ -80,7 +81,8 @@ def compile_call(request: Request, config: Config, target: Target) -> Compiled:
     cuts = target.cuts
     if cuts is None and config.cuts is not None:
         cuts = resolve_cuts(request.program, config.cuts)
-    program = fuse(simplify(request.program), cuts if cuts and config.cuts else ())
+    barriers = cuts if cuts and config.cuts else ()
+    program = fuse(recover(simplify(request.program), barriers), barriers)
     if config.precision:
         program = lower_precision(program, FLOAT16 if config.precision == "float16" else BFLOAT16)
     batching, pieces = _split_batch(program, request, config, target.workers)
