@@ -29,10 +29,11 @@ _SAME_WITH_X = """
     logcumsumexp logical_not logit logsigmoid logsumexp maxout p_norm pad pixel_shuffle
     pixel_unshuffle reciprocal relu relu6 round rrelu rsqrt selu share_data sigmoid sign silu sin
     sinh softmax softplus softsign sqrt square squared_l2_norm stanh swish tan tanh tanh_shrink
-    temporal_shift thresholded_relu trunc lrn
+    temporal_shift thresholded_relu
+    renorm multinomial trunc lrn
 """
 _SAME_WITH_X_AND_Y = """
-    bitwise_and bitwise_or bitwise_xor bmm dist dot equal equal_all greater_equal greater_than kron
+    bitwise_and bitwise_or bitwise_xor bmm fill_diagonal_tensor dist dot equal equal_all greater_equal greater_than kron
     less_equal less_than logical_and logical_or logical_xor not_equal
 """
 _ELEMENTWISE = {
@@ -101,6 +102,7 @@ FORMS: Mapping[str, Form] = {
     "cross": _form("cross", "X Y", axis="dim"),
     "einsum": _form("einsum", "Operands*"),
     "frobenius_norm": _form("frobenius_norm", axis="dim"),
+    "inverse": _form("inverse", "Input", "Output"),
     "kthvalue": _form("kthvalue", "X", "Out Indices"),
     "matmul": _form("matmul", "X Y", transpose_x="transpose_X", transpose_y="transpose_Y"),
     "matmul_v2": _form("matmul", "X Y", transpose_x="trans_x", transpose_y="trans_y"),
@@ -125,6 +127,11 @@ FORMS: Mapping[str, Form] = {
     "uniform_random": _form("uniform", "", shape=_SHAPE),
     "bernoulli": _form("bernoulli"),
     "linspace": _form("linspace", "Start Stop Num"),
+    "logspace": _form("logspace", "Start Stop Num Base"),
+    "randint": _form("randint", "", shape=_SHAPE),
+    "randperm": _form("randperm", ""),
+    "tril_indices": _form("tril_indices", "", "out"),
+    "triu_indices": _form("triu_indices", "", "out"),
     "one_hot_v2": _form("one_hot", num_classes="depth_tensor depth"),
     "range": _form("arange", "Start End Step"),
     "sequence_mask": _form("sequence_mask", "X", "Y", max_len="MaxLenTensor maxlen"),
@@ -161,11 +168,13 @@ FORMS: Mapping[str, Form] = {
     "crop_tensor": _form("crop", shape="Shape ShapeTensor", offsets="Offsets OffsetsTensor"),
     "gather": _form("gather", "X Index", axis="Axis"),
     "gather_nd": _form("gather_nd", "X Index"),
+    "gather_tree": _form("gather_tree", "Ids Parents"),
     "index_add": _form("index_add", "X Index AddValue"),
     "index_put": _form("index_put", "x indices* value", "out"),
     "index_sample": _form("index_sample", "X Index"),
     "index_select": _form("index_select", "X Index", axis="dim"),
     "masked_select": _form("masked_select", "X Mask", "Y"),
+    "multiplex": _form("multiplex", "X* Ids"),
     "put_along_axis": _form(
         "put_along_axis",
         "Input Index Value",
@@ -209,6 +218,8 @@ FORMS: Mapping[str, Form] = {
     },
     "affine_channel": _form("affine_channel", "X Scale Bias"),
     "affine_grid": _form("affine_grid", "Theta", "Output", output_shape="OutputShape"),
+    "deformable_conv": _form("deformable_conv", "Input Offset Filter Mask", "Output"),
+    "deformable_conv_v1": _form("deformable_conv", "Input Offset Filter", "Output"),
     "dropout": _form("dropout", "X Seed", p="dropout_prob", mode="dropout_implementation"),
     "fold": _form("fold", "X", "Y"),
     "grid_sampler": _form("grid_sample", "X Grid", "Output"),
@@ -235,6 +246,12 @@ FORMS: Mapping[str, Form] = {
     "softmax_with_cross_entropy": _form(
         "cross_entropy_with_softmax", "Logits Label", "Softmax Loss"
     ),
+    "warpctc": _form("warpctc", "Logits Label LogitsLength LabelLength", "Loss"),
+    # Graphs
+    "graph_send_recv": _form("send_u_recv", "X Src_index Dst_index", out_size="Out_size"),
+    "graph_send_ue_recv": _form("send_ue_recv", "X Y Src_index Dst_index", out_size="Out_size"),
+    "graph_send_uv": _form("send_uv", "x y src_index dst_index", "out"),
+    "segment_pool": _form("segment_pool", "X SegmentIds"),
     # Lists and control flow
     "assert": _form("assert", "Cond Data*", ""),
     "lod_array_length": _form("array_length"),

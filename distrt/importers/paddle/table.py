@@ -4,6 +4,7 @@ from distrt.importers.paddle.rows import (
     creation,
     custom,
     elementwise,
+    graphs,
     images,
     indexing,
     layers,
@@ -21,6 +22,7 @@ SECTIONS = {
     "Products and reductions": reductions.ROWS,
     "Images": images.ROWS,
     "Layers and losses": layers.ROWS,
+    "Graphs": graphs.ROWS,
     "Lists and copies": lists.ROWS,
 }
 
@@ -35,7 +37,7 @@ _HARMLESS = """
     trainer_id slot epmap height_sections table_names table_class entry entry_config
     Scale_in Scale_in_eltwise Scale_weights Scale_out Scale_x Scale_y scale_x scale_y scale_out
     force_fp32_output fuse_alpha fuse_beta fuse_brelu_threshold x_data_format y_data_format
-    diag_step diag_val
+    diag_step diag_val im2col_step
 """
 _INERT = {
     **dict.fromkeys(

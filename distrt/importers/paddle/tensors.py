@@ -36,7 +36,8 @@ def read_tensors(path: Path, declared: Mapping[str, Declared], *, mapped: bool) 
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         else:
             data = file.read()
-        arrays, offset = {}, 0
+        arrays: dict[str, Array] = {}
+        offset = 0
         for name in sorted(declared):
             if offset == len(data):
                 raise ModelFileError(

@@ -1,7 +1,7 @@
 """New tensors: constants, ranges, shapes and random numbers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,10 @@ from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.paddle.schema import dtype_or, to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, INT64, Array, DType
-from distrt.ops.arithmetic import floor
+from distrt.ops.arithmetic import floor, log
 from distrt.ops.expr import Expr, as_expr
 from distrt.ops.shapes import one_hot
+from distrt.ops.sorting import argsort, topk
 
 Code = str | int  # of a dtype
 
@@ -110,12 +111,13 @@ def _one_hot(x: Expr, num_classes: Static, dtype: Code = "float32") -> Expr:
 def _sequence_mask(x: Expr, max_len: Static = -1, out_dtype: Code = "int64") -> Expr:
     from_data = is_known(max_len) and integer(max_len) < 0
     size = integer(x.max() if from_data else max_len)
-    return (x[..., None] > positions(size)).astype(to_dtype(out_dtype))
+    return (x[..., None] > as_expr(positions(size))).astype(to_dtype(out_dtype))
 
 
 def _uniform(shape: Static, min: Static = -1.0, max: Static = 1.0, dtype: Code = 5) -> Expr:
     check_shape(sizes := ints(shape))
-    return noise.uniform(sizes, to_dtype(dtype)) * (number(max) - number(min)) + number(min)
+    low, high = float(number(min)), float(number(max))
+    return noise.uniform(sizes, to_dtype(dtype)) * (high - low) + low
 
 
 def _gaussian(shape: Static, mean: float = 0.0, std: float = 1.0, dtype: Code = 5) -> Expr:
@@ -125,6 +127,25 @@ def _gaussian(shape: Static, mean: float = 0.0, std: float = 1.0, dtype: Code = 
 
 def _randint(shape: Static, low: int, high: int, dtype: Code = "int64") -> Expr:
     return floor(_uniform(shape, low, high, "float64")).astype(to_dtype(dtype))
+
+
+def _multinomial(weights: Expr, num_samples: Static = 1, replacement: bool = False) -> Expr:
+    """The weights that win a race of exponential clocks (Efraimidis and Spirakis 2006)."""
+    count = integer(num_samples)
+    if not replacement:
+        return topk(weights / -log(noise.uniform(weights.shape, weights.dtype)), count)[1]
+    check_shape(shape := [*weights.shape[:-1], count, weights.shape[-1]])
+    return (weights[..., None, :] / -log(noise.uniform(shape, weights.dtype))).argmax(-1)
+
+
+def _triangle_indices(function: Callable[[int, int, int], Any]) -> Row:
+    def row(
+        rows: int = 0, cols: int = 0, offset: int = 0, dtype: Code = 3, row: int = 0, col: int = 0
+    ) -> Expr:
+        check_shape(shape := [rows or row, cols or col], MAX_TABLE_ELEMENTS)
+        return as_expr(np.array(function(shape[0], offset, shape[1]), to_dtype(dtype)))
+
+    return row
 
 
 ROWS: Mapping[str, Row] = {
@@ -141,7 +162,12 @@ ROWS: Mapping[str, Row] = {
     "assign_value": _assign_value,
     "arange": _arange,
     "linspace": _linspace,
+    "logspace": lambda start, stop, count, base, dtype: (
+        scalar(base) ** _linspace(start, stop, count, "float64")
+    ).astype(to_dtype(dtype)),
     "eye": _eye,
+    "tril_indices": _triangle_indices(np.tril_indices),
+    "triu_indices": _triangle_indices(np.triu_indices),
     "one_hot": _one_hot,
     "sequence_mask": _sequence_mask,
     "shape": lambda x: as_expr(np.array(x.shape, np.int32)),
@@ -154,6 +180,8 @@ ROWS: Mapping[str, Row] = {
     "uniform": _uniform,
     "gaussian": _gaussian,
     "randint": _randint,
+    "randperm": lambda n, dtype: argsort(_uniform([n])).astype(to_dtype(dtype)),
+    "multinomial": _multinomial,
     "bernoulli": lambda x: (noise.uniform(x.shape, FLOAT32) < x).astype(x.dtype),
     "legacy.fill_constant": _fill_constant,
     "legacy.assign_value": _legacy_assign_value,

@@ -8,9 +8,10 @@ import numpy as np
 from distrt.errors import UnsupportedOpError
 from distrt.importers import gathers, lookups
 from distrt.importers.constants import Static, integer, ints, is_known, positions
+from distrt.importers.limits import MAX_UNROLLED_TURNS, check_shape
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis
-from distrt.ops import scatter
+from distrt.ops import scatter, shapes
 from distrt.ops.arithmetic import where
 from distrt.ops.expr import Expr, as_expr
 from distrt.ops.indexing import take, take_along_axis
@@ -143,6 +144,21 @@ def _scatter(x: Expr, index: Expr, updates: Expr, overwrite: bool = True) -> Exp
     return scatter.index_add(scatter.set_item(x, index, 0), index, updates)
 
 
+def _multiplex(choices: Sequence[Expr], index: Expr) -> Expr:
+    stacked = shapes.stack(choices, 1)
+    return take_along_axis(stacked, gathers.per_axis(index, stacked, 0), 1)[:, 0]
+
+
+def _gather_tree(ids: Expr, parents: Expr) -> Expr:
+    """Follow each beam of `[time, batch, beams]` back from its last step."""
+    check_shape([len(ids)], MAX_UNROLLED_TURNS)
+    beams, steps = as_expr(positions(ids.shape[2])[None]), []
+    for step in reversed(range(len(ids))):
+        steps.append(take_along_axis(ids[step], beams, 1))
+        beams = take_along_axis(parents[step], beams, 1)
+    return shapes.stack(steps[::-1])
+
+
 def _known_mask(mask: Expr) -> Any:
     if mask.known is None:
         raise UnsupportedOpError(
@@ -173,6 +189,8 @@ ROWS: Mapping[str, Row] = {
     "scatter_nd_add": gathers.scatter_nd_add,
     "index_add": scatter.index_add,
     "index_put": lookups.index_put,
+    "multiplex": _multiplex,
+    "gather_tree": _gather_tree,
     "searchsorted": lookups.searchsorted,
     "nonzero": lambda mask: as_expr(np.argwhere(_known_mask(mask))),
     "masked_select": _masked_select,

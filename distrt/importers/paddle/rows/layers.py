@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from distrt.importers import losses
 from distrt.importers.constants import Static, choice, number
+from distrt.importers.ctc import ctc_loss
 from distrt.importers.gathers import move_axis, per_axis
 from distrt.importers.paddle.rows.images import channels_first
 from distrt.importers.sequences import recurrent_layers
@@ -116,8 +117,8 @@ def _dropout(
     x: Expr, seed_tensor: Expr | None, p: Static = 0.5, mode: str = "downgrade_in_infer"
 ) -> Expr:
     y = layers.dropout(x, number(p))
-    rescales = choice("mode", mode, "upscale_in_train", "downgrade_in_infer") == "upscale_in_train"
-    return y if rescales else y * (1 - number(p))
+    choice("mode", mode, "upscale_in_train", "downgrade_in_infer", "downscale_in_infer")
+    return y if mode == "upscale_in_train" else y * (1 - number(p))
 
 
 def _flash_attention(
@@ -213,6 +214,21 @@ def _kl_divergence(x: Expr, label: Expr, reduction: str = "mean", log_target: bo
     return losses.reduce(each, reduction)
 
 
+def _ctc(
+    logits: Expr,
+    labels: Expr,
+    lengths: Expr,
+    label_lengths: Expr,
+    blank: int = 0,
+    norm_by_times: bool = False,
+) -> Expr:
+    loss = ctc_loss(layers.log_softmax(logits), labels, lengths, label_lengths, blank)
+    loss = where(loss == math.inf, 0, loss)
+    if norm_by_times:  # which scales the gradient only
+        loss = stop_gradient(loss) + (loss - stop_gradient(loss)) / lengths.astype(loss.dtype)
+    return loss[:, None]
+
+
 def _label_smooth(label: Expr, prior: Expr | None, epsilon: float = 0.0) -> Expr:
     spread = 1 / label.shape[-1] if prior is None else prior.reshape(prior.size)
     return (1 - epsilon) * label + epsilon * spread
@@ -234,9 +250,11 @@ ROWS: Mapping[str, Row] = {
     "sparse_weight_embedding": _embedding,
     "lookup_table": lambda table, ids, padding_idx=-1: _embedding(ids[..., 0], table, padding_idx),
     "dropout": _dropout,
+    "fused_dropout_add": lambda x, y, seed_tensor, p, mode: _dropout(x, None, p, mode) + y,
     "flash_attn": _flash_attention,
     "rnn": _rnn,
     "cross_entropy_with_softmax": _softmax_cross_entropy,
+    "warpctc": _ctc,
     "nll_loss": _nll_loss,
     "bce_loss": losses.binary_cross_entropy,
     "sigmoid_cross_entropy_with_logits": _sigmoid_cross_entropy,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from distrt.importers import gathers, ranks
 from distrt.importers.constants import Static, choice, integer, ints
+from distrt.importers.inverse import Inverse
 from distrt.importers.paddle.rows.shapes import as_matrix
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
@@ -42,6 +43,13 @@ def _matmul_with_flatten(
 def _linear(x: Expr, weight: Expr, bias: Expr | None, transpose_weight: bool = False) -> Expr:
     product = _matmul(x, weight, transpose_y=transpose_weight)
     return product if bias is None else product + bias
+
+
+def _fused_linear(
+    x: Expr, y: Expr, bias: Expr, trans_x: bool, trans_y: bool, activation: str = "none"
+) -> Expr:
+    choice("activation", activation, "none")
+    return _matmul(x, y, trans_x, trans_y) + bias
 
 
 def _bilinear(x: Expr, y: Expr, weight: Expr, bias: Expr | None) -> Expr:
@@ -110,6 +118,11 @@ def _p_norm(
 def _normalize(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
     length = arithmetic.sqrt((x * x).sum(axis, keepdims=True) + epsilon)
     return x / length, length
+
+
+def _renorm(x: Expr, p: float, axis: int, max_norm: float) -> Expr:
+    others = [one for one in range(x.ndim) if one != normalize_axis(axis, x.ndim)]
+    return x * (max_norm / arithmetic.maximum(ranks.vector_norm(x, p, others, True), max_norm))
 
 
 def _position(function: Callable[[Expr, int | None, bool], Expr]) -> Row:
@@ -195,6 +208,8 @@ ROWS: Mapping[str, Row] = {
     "einsum": _einsum,
     "cross": _cross,
     "kron": _kron,
+    "inverse": lambda x: Inverse()(x),
+    "fused_gemm_epilogue": _fused_linear,
     "trace": lambda x, offset=0, axis1=0, axis2=1: gathers.diagonal(x, offset, axis1, axis2).sum(
         -1
     ),
@@ -220,6 +235,7 @@ ROWS: Mapping[str, Row] = {
     "squared_l2_norm": lambda x: (x * x).sum().reshape(1),
     "dist": lambda x, y, p=2.0: ranks.vector_norm(x - y, p, None, False),
     "norm": _normalize,
+    "renorm": _renorm,
     "argmax": _position(Expr.argmax),
     "argmin": _position(Expr.argmin),
     "max_with_index": _with_index(Expr.argmax),

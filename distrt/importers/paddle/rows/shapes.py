@@ -15,6 +15,7 @@ from distrt.ir.types import broadcast_shapes, normalize_axis
 from distrt.ops import shapes
 from distrt.ops.expr import Expr
 from distrt.ops.padding import pad
+from distrt.ops.scatter import set_item
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "edge": "edge"}
 _PAD_MODES |= {"circular": "wrap"}
@@ -117,6 +118,14 @@ def _diag_embed(x: Expr, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Exp
     return y.transpose(np.argsort(order).tolist())
 
 
+def _fill_diagonal_tensor(x: Expr, y: Expr, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Expr:
+    pair = [normalize_axis(axis, x.ndim) for axis in (dim1, dim2)]
+    order = [*(axis for axis in range(x.ndim) if axis not in pair), *pair]
+    steps = np.arange(y.shape[-1])
+    key = (..., steps + max(-offset, 0), steps + max(offset, 0))
+    return set_item(x.transpose(order), key, y).transpose(np.argsort(order).tolist())
+
+
 def _padded(x: Expr, widths: Sequence[Sequence[int]], mode: str, value: Static) -> Expr:
     check_shape([max(map(abs, itertools.chain([0], *widths)))], MAX_TABLE_ELEMENTS)
     return pad(x, widths, _PAD_MODES[choice("mode", mode, *_PAD_MODES)], scalar(value))
@@ -162,6 +171,7 @@ ROWS: Mapping[str, Row] = {
     "triu": lambda x, diagonal=0: _triangle(x, diagonal, False),
     "diag": _diag,
     "diag_embed": _diag_embed,
+    "fill_diagonal_tensor": _fill_diagonal_tensor,
     "diagonal": gathers.diagonal,
     "pad": lambda x, pad_value=0.0, *, paddings: _padded(x, pairs(paddings), "constant", pad_value),
     "pad3d": lambda x, paddings, mode="constant", pad_value=0.0, data_format="NCDHW": _pad_spatial(

@@ -1,0 +1,1 @@
+"""Models written with Paddle, and the script that exports them with reference values."""
