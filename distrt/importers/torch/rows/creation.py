@@ -46,7 +46,7 @@ def _linspace(start: Static, end: Static, steps: Static, dtype: DType) -> Expr:
 
 
 def _eye(n: int, dtype: DType, m: int | None = None) -> Expr:
-    return (as_expr(positions(n))[:, None] == positions(n if m is None else m)).astype(dtype)
+    return as_expr(positions(n)[:, None] == positions(n if m is None else m)).astype(dtype)
 
 
 def _randint(low: int, high: int, size: Static, dtype: DType) -> Expr:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import ml_dtypes
+import numpy as np
 
 from distrt.importers import activations
 from distrt.importers.constants import choice
@@ -36,7 +36,7 @@ def _logical(function: Callable[[Expr, Expr], Expr]) -> Row:
     return lambda x, other: function(x.astype(BOOL), other.astype(BOOL))
 
 
-def _divide(x: Expr, other: Term, rounding_mode: str | None = None) -> Expr:
+def _divide(x: Expr, other: Expr | float, rounding_mode: str | None = None) -> Expr:
     if choice("rounding_mode", rounding_mode, None, "floor", "trunc") is None:
         return x / other
     if rounding_mode == "floor":
@@ -44,9 +44,9 @@ def _divide(x: Expr, other: Term, rounding_mode: str | None = None) -> Expr:
     return special.trunc(x / other) if x.type.is_float else (x - _fmod(x, other)) // other
 
 
-def _fmod(x: Expr, other: Term) -> Expr:
-    remainder: Expr = arithmetic.sign(x) * (abs(x) % abs(other))
-    return remainder
+def _fmod(x: Expr, other: Expr | float) -> Expr:
+    size = abs(other) if isinstance(other, Expr) else max(other, -other)
+    return arithmetic.sign(x) * (abs(x) % size)
 
 
 def _power(x: Term, exponent: Term) -> Expr:
@@ -56,6 +56,10 @@ def _power(x: Term, exponent: Term) -> Expr:
     return power
 
 
+def _sign_bit(x: Expr) -> Expr:
+    return (x < 0) | (1 / x < 0)
+
+
 def _round(x: Expr, decimals: int = 0) -> Expr:
     return special.round(x * 10.0**decimals) / 10.0**decimals if decimals else special.round(x)
 
@@ -63,7 +67,7 @@ def _round(x: Expr, decimals: int = 0) -> Expr:
 def _nan_to_num(x: Expr, nan: float | None, posinf: float | None, neginf: float | None) -> Expr:
     if not x.type.is_float:
         return x
-    largest = float(ml_dtypes.finfo(x.dtype).max)
+    largest = float(np.nextafter(x.dtype.type(math.inf), x.dtype.type(0)))
     y = where(x == math.inf, largest if posinf is None else posinf, x)
     y = where(x == -math.inf, -largest if neginf is None else neginf, y)
     return where(special.isnan(x), nan or 0, y)
@@ -110,6 +114,12 @@ ROWS: Mapping[str, Row] = {
     "minimum": _binary(arithmetic.minimum),
     "max.other": _binary(arithmetic.maximum),
     "min.other": _binary(arithmetic.minimum),
+    "fmax": lambda x, other: where((x >= other) | special.isnan(other), x, other),
+    "fmin": lambda x, other: where((x <= other) | special.isnan(other), x, other),
+    "copysign": lambda x, other: where(_sign_bit(as_expr(other)), -abs(x), abs(x)),
+    "signbit": _sign_bit,
+    **dict.fromkeys(["bitwise_left_shift", "__lshift__"], lambda x, other: x * 2**other),
+    **dict.fromkeys(["bitwise_right_shift", "__rshift__"], lambda x, other: x // 2**other),
     "atan2": _binary(special.arctan2),
     "logaddexp": _binary(special.logaddexp),
     "lerp": lambda x, end, weight: x + weight * (end - x),

@@ -82,7 +82,7 @@ def _histogram(x: Expr, bins: int, min: float, max: float) -> Expr:
     flat = x.reshape(x.size).astype(np.float64)
     low, high = (flat.min(), flat.max()) if min == max == 0 else (min, max)
     cell = where(flat == high, bins - 1, (flat - low) * bins // (high - low))
-    return (cell[:, None] == positions(bins)).sum(0)
+    return (cell[:, None] == as_expr(positions(bins))).sum(0)
 
 
 ROWS: Mapping[str, Row] = {

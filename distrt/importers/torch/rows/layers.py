@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 
-import ml_dtypes
+import numpy as np
 
 from distrt.errors import UnsupportedOpError
 from distrt.importers import losses
@@ -81,7 +81,7 @@ def _layer_norm(
 
 
 def _rms_norm(x: Expr, normalized_shape: Static, weight: Expr | None, eps: float | None) -> Expr:
-    smallest = float(ml_dtypes.finfo(x.dtype if x.dtype.itemsize > 2 else "float32").eps)
+    smallest = float(np.finfo(x.dtype if x.dtype.itemsize > 2 else np.float32).eps)
     scale = _scale_of(x, weight, normalized_shape)
     return layers.rms_norm(x, scale, smallest if eps is None else eps)
 

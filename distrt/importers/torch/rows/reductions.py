@@ -92,6 +92,9 @@ ROWS: Mapping[str, Row] = {
     "outer": lambda x, vec2: x[:, None] * vec2,
     "addmm": lambda x, mat1, mat2, beta, alpha: _add_product(x, mat1, mat2, beta, alpha),
     "baddbmm": lambda x, batch1, batch2, beta, alpha: _add_product(x, batch1, batch2, beta, alpha),
+    "addbmm": lambda x, batch1, batch2, beta, alpha: _add_product(
+        x, batch1.swapaxes(0, 1).reshape(batch1.shape[1], -1), batch2.as_matrix(), beta, alpha
+    ),
     "bilinear": lambda x, input2, weight, bias: (
         einsum("...i,oij,...j->...o", x, weight, input2) + (0 if bias is None else bias)
     ),
@@ -105,6 +108,10 @@ ROWS: Mapping[str, Row] = {
     "prod": _reduction(special.prod),
     **dict.fromkeys(["max", "amax"], _reduction(Expr.max)),
     **dict.fromkeys(["min", "amin"], _reduction(Expr.min)),
+    "aminmax": lambda x, dim, keepdim: [
+        x.min(_axes(x, dim), keepdim),
+        x.max(_axes(x, dim), keepdim),
+    ],
     "any": _reduction(Expr.any),
     "all": _reduction(Expr.all),
     "logsumexp": _reduction(special.logsumexp),

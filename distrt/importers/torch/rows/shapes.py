@@ -66,7 +66,8 @@ def _pad(x: Expr, widths: Static, mode: str = "constant", value: float | None = 
 
 
 def _diff(x: Expr, n: int, dim: int, prepend: Expr | None, append: Expr | None) -> Expr:
-    x = shapes.concat([part for part in (prepend, x, append) if part is not None], dim)
+    if n:
+        x = shapes.concat([part for part in (prepend, x, append) if part is not None], dim)
     for _ in range(n):
         later, earlier = shapes.split(x, [1], dim)[1], shapes.split(x, [-1], dim)[0]
         x = later - earlier if x.dtype.kind != "b" else later ^ earlier

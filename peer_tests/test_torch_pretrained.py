@@ -1,0 +1,99 @@
+"""Downloaded models fine-tune on two stages as they do in torch."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from numpy.testing import assert_allclose
+from peer_tests.torch_cases.compare import arrays
+
+import distrt
+
+pytestmark = pytest.mark.timeout(900)
+
+ROOT = Path(__file__).parents[1]
+SENTENCES = [
+    "The ferry leaves at dawn, and it waits for nobody.",
+    "Bread rises slowly in a cold kitchen.",
+    "She counted the lamps along the pier twice before she went home.",
+    "Rain again.",
+    "A map is of little use in fog.",
+]
+
+
+def texts(name, step):
+    """Each step has another number of rows, padded to another length."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="right")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    batch = tokenizer(SENTENCES[step : 2 * step + 3], padding=True, return_tensors="pt")
+    ids, mask = batch["input_ids"], batch["attention_mask"]
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.where(mask > 0, -100)}
+
+
+def images(name, step):
+    return {"pixel_values": torch.randn(4, 3, 96, 96), "labels": torch.randint(1000, (4,))}
+
+
+CASES = {
+    "distilbert/distilgpt2": ("CausalLM", texts, ["embd_pdrop", "attn_pdrop", "resid_pdrop"]),
+    "google-t5/t5-small": ("Seq2SeqLM", texts, ["dropout_rate"]),
+    "distilbert/distilbert-base-uncased": ("MaskedLM", texts, ["dropout", "attention_dropout"]),
+    "microsoft/resnet-50": ("ImageClassification", images, []),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("CausalLM", texts, []),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_three_steps_on_two_stages_give_torchs_losses(name):
+    task, make_batch, dropouts = CASES[name]
+    torch.manual_seed(0)
+    # Dropout is off, since the two would draw different masks.
+    module = getattr(transformers, f"AutoModelFor{task}").from_pretrained(
+        name, dtype=torch.float32, **dict.fromkeys(dropouts, 0.0)
+    )
+    batches = [make_batch(name, step) for step in range(3)]
+    layer = distrt.from_torch(module, batches[0]).train()
+    with distrt.Pipeline(
+        layer,
+        optimizer=distrt.optim.AdamW(layer.parameters(), lr=2e-5),
+        stages=2,
+        microbatches=1 if make_batch is images else 2,  # batch norm couples the rows
+    ) as pipeline:
+        losses = [pipeline.train_step(arrays(batch)).loss for batch in batches]
+
+    optimizer, expected = torch.optim.AdamW(module.train().parameters(), lr=2e-5), []
+    for batch in batches:
+        loss = module(**batch).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        expected.append(loss.item())
+    print(
+        f"{name}: largest gap {max(abs(a - b) for a, b in zip(losses, expected, strict=True)):.1e}"
+    )
+    assert_allclose(losses, expected, rtol=0, atol=1e-3)
+
+    with torch.no_grad():
+        tuned = module.eval()(**batches[0]).loss
+        module.load_state_dict({key: torch.from_numpy(w) for key, w in layer.state_dict().items()})
+        assert_allclose(module(**batches[0]).loss, tuned, rtol=0, atol=1e-3)
+
+
+def test_the_example_hands_back_weights_that_fit_the_text_better(tmp_path):
+    name = "distilbert/distilgpt2"
+    config = transformers.AutoConfig.from_pretrained(name, n_layer=2, n_embd=24)
+    start = transformers.AutoModelForCausalLM.from_config(config)
+    start.save_pretrained(tmp_path / "start")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "start")
+    (tmp_path / "text.txt").write_text(" ".join(SENTENCES))
+    command = [sys.executable, ROOT / "examples/finetune_hf.py", "start", "text.txt"]
+    command += ["--stages=2", "--steps=8", "--length=16", "--lr=1e-2", "--output=tuned"]
+    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
+    before, after = map(float, re.search(r"(\S+) before, (\S+) after", printed.stdout).groups())
+    assert after < before - 1
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert not torch.equal(tuned.lm_head.weight, start.lm_head.weight)

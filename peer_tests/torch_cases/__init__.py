@@ -1,0 +1,1 @@
+"""Modules to import, and how their results are held against torch."""
