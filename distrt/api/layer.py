@@ -91,7 +91,7 @@ class Layer:
 
     def set_state_dict(self, arrays: Mapping[str, ArrayLike] | str | os.PathLike[str]) -> None:
         """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing."""
-        given = read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
+        given = self._read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
         values: dict[str, Array] = {}
         for alias, array in given.items():
             name = self._model.aliases.get(alias, alias)
@@ -103,6 +103,17 @@ class Layer:
             self._storages[name].write(value)
         if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
             logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
+
+    def _read_state(self, path: str | os.PathLike[str]) -> dict[str, Array]:
+        """A checkpoint with all that is trained may also hold weights that the export left out."""
+        state, names = read_state(path), self._parameters.keys() | self._model.aliases.keys()
+        trained = {name for name, one in self._parameters.items() if not one.stop_gradient}
+        if trained and trained <= state.keys() and (unused := sorted(state.keys() - names)):
+            logger.warning(
+                "%d arrays in %s are not used, such as %r.", len(unused), path, unused[0]
+            )
+            return {name: array for name, array in state.items() if name in names}
+        return state
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the source format with today's weights, or else a safetensors file."""
