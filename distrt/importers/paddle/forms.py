@@ -26,15 +26,15 @@ def _form(kind: str, operands: str = "X", results: str = "Out", /, **sources: st
 _SAME_WITH_X = """
     abs acos acosh asin asinh assign atan atanh bitwise_not ceil celu channel_shuffle cos cosh
     cumprod cumsum elu erf exp expm1 flip floor gelu gumbel_softmax log log10 log1p log2 log_softmax
-    logcumsumexp logical_not logit logsigmoid logsumexp maxout p_norm pad pixel_shuffle
-    pixel_unshuffle reciprocal relu relu6 round rrelu rsqrt selu share_data sigmoid sign silu sin
-    sinh softmax softplus softsign sqrt square squared_l2_norm stanh swish tan tanh tanh_shrink
-    temporal_shift thresholded_relu
-    renorm multinomial trunc lrn
+    logcumsumexp logical_not logit logsigmoid logsumexp lrn maxout multinomial p_norm pad
+    pixel_shuffle pixel_unshuffle reciprocal relu relu6 renorm round rrelu rsqrt selu share_data
+    sigmoid sign silu sin sinh softmax softplus softsign sqrt square squared_l2_norm stanh swish tan
+    tanh tanh_shrink temporal_shift thresholded_relu trunc
 """
 _SAME_WITH_X_AND_Y = """
-    bitwise_and bitwise_or bitwise_xor bmm fill_diagonal_tensor dist dot equal equal_all greater_equal greater_than kron
-    less_equal less_than logical_and logical_or logical_xor not_equal
+    bitwise_and bitwise_or bitwise_xor bmm dist dot equal equal_all fill_diagonal_tensor
+    greater_equal greater_than kron less_equal less_than logical_and logical_or logical_xor
+    not_equal
 """
 _ELEMENTWISE = {
     "add": "add",
