@@ -14,9 +14,8 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from distrt.errors import DistrtError
 from distrt.plan import Order, Status
 from distrt.workers.executor import OperationError
-from distrt.workers.transport.link import Link
 from distrt.workers.transport.mesh import Address, Doorway
-from distrt.workers.transport.staged import StagedLink
+from distrt.workers.transport.probe import Probe
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
 
@@ -57,7 +56,7 @@ class Actor:
 
     def open(self, device: str, threads: int) -> tuple[int, int]:
         """Returns the process id, and the threads that BLAS really has."""
-        self._device, self._backend = device, open_backend(device)
+        self._backend = open_backend(device)
         threadpool_limits(threads)  # only now are the BLAS libraries loaded
         pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
         return os.getpid(), min(pools, default=threads)
@@ -68,15 +67,13 @@ class Actor:
 
     def connect(
         self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
-    ) -> dict[int, str]:
-        """Returns the kind of link to each peer."""
-        links: dict[int, Link] = self._doorway.connect(
-            index, addresses, secret, self._watch, timeout
-        )
-        if self._device != "cpu":
-            links = {peer: StagedLink(link, self._backend) for peer, link in links.items()}
+    ) -> tuple[dict[int, str], bool]:
+        """Returns the kind of link to each peer, and whether any needs one global order."""
+        probe = Probe(index, addresses[index].node, self._backend, timeout)
+        links = self._doorway.connect(index, addresses, secret, self._watch, timeout, probe.link)
         self._worker = Worker(index, self._backend, links, self._watch)
-        return {peer: link.name for peer, link in links.items()}
+        names = {peer: link.name for peer, link in links.items()}
+        return names, any(link.rendezvous for link in links.values())
 
     def execute(self, order: Order) -> Any:
         return self._worker.execute(order)

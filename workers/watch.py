@@ -25,6 +25,9 @@ class Watch:
     def abort(self, attempt: int) -> None:
         self._aborted = max(self._aborted, attempt)
 
+    def is_aborted(self, attempt: int) -> bool:
+        return attempt <= self._aborted
+
     def check(self) -> None:
         if self.attempt <= self._aborted:
             raise AbortedError(f"attempt {self.attempt} was aborted")

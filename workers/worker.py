@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -152,6 +153,8 @@ class Worker:
         return Outcome(collected, self.measure(job.measured))
 
     def roll_back(self, attempt: int) -> None:
+        with contextlib.suppress(Exception):  # or what a GPU put off would fail the next job
+            self._backend.finish()
         if attempt == self._undo_attempt:
             for target, saved in self._undo:
                 self._backend.xp.copyto(target, saved)

@@ -12,6 +12,7 @@ from distrt.config import Config
 from distrt.driver.cluster import WorkerInfo
 from distrt.driver.seats import per_worker, usable_cores
 from distrt.errors import ConfigError
+from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.plan import Order, Status
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.staged import StagedLink
@@ -23,11 +24,7 @@ def local_devices(config: Config, place: str) -> list[str]:
     """One device for each worker. GPUs are dealt out in turn; "auto" means the layer's `place`."""
     if config.device == "auto":
         return [place] * (config.worker_count or 1)
-    gpus = 0
-    if "gpu" in per_worker(config.device, 1):
-        from distrt.kernels.cuda.backend import device_count
-
-        gpus = device_count()
+    gpus = device_count() if "gpu" in per_worker(config.device, 1) else 0
     kinds = per_worker(config.device, config.worker_count or gpus or 1)
     return [
         kind if kind == "cpu" else f"gpu:{kinds[:index].count('gpu') % gpus}"
@@ -49,10 +46,12 @@ class InProcessCluster:
         self.links: dict[tuple[int, int], str] = {}
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
-            if devices[index] != "cpu":
+            if isinstance(backend, CudaBackend):
                 links = {peer: StagedLink(link, backend) for peer, link in links.items()}
             self._workers.append(Worker(index, backend, links, self._watches[index]))
-            self.links |= {(index, peer): one.name for peer, one in links.items() if peer > index}
+            for peer, link in links.items():  # a GPU's end has the fuller name
+                pair = min(index, peer), max(index, peer)
+                self.links[pair] = max(self.links.get(pair, ""), link.name, key=len)
         self._pools = [futures.ThreadPoolExecutor(1, "distrt worker") for _ in devices]
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config.threads, 1)[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import secrets
 from collections import defaultdict
@@ -31,8 +32,6 @@ _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for st
 
 
 class RayCluster:
-    rendezvous = False
-
     def __init__(self, config: Config) -> None:
         self._actors: list[Any] = []
         self._timeout = max(config.timeout, _LEAST_START_SECONDS)
@@ -129,8 +128,13 @@ class RayCluster:
         count = len(actors)
         addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
         shared = (addresses, secrets.token_bytes(32), self._timeout)
-        links = self._each("connect", range(count), *([one] * count for one in shared))
-        self.links = {(a, b): links[a][b] for a in range(count) for b in range(a + 1, count)}
+        linked = self._each("connect", range(count), *([one] * count for one in shared))
+        links, rendezvous = zip(*linked, strict=True)
+        self.rendezvous = any(rendezvous)
+        self.links = {  # a GPU's end has the fuller name
+            (a, b): max(links[a][b], links[b][a], key=len)
+            for a, b in itertools.combinations(range(count), 2)
+        }
         self.workers: Sequence[WorkerInfo] = [
             WorkerInfo(pid, nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads, (i,))
             for i, (pid, threads) in enumerate(opened)

@@ -10,7 +10,7 @@ import socket
 import struct
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from distrt.errors import ClusterError
@@ -29,6 +29,11 @@ class Address:
     node: str
     local: str | None  # an abstract Unix socket, if the node has shared-memory links
     remote: tuple[str, int] | None
+
+
+def host_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
+    kind = shm.ShmLink if connection.family == socket.AF_UNIX else TcpLink
+    return kind(peer, watch, connection)
 
 
 class Doorway:
@@ -50,7 +55,13 @@ class Doorway:
         self.address = Address(node, local, remote)
 
     def connect(
-        self, index: int, addresses: Sequence[Address], secret: bytes, watch: Watch, timeout: float
+        self,
+        index: int,
+        addresses: Sequence[Address],
+        secret: bytes,
+        watch: Watch,
+        timeout: float,
+        make_link: Callable[[int, Watch, socket.socket], Link] = host_link,
     ) -> dict[int, Link]:
         """Call the workers before this one, and answer those after it."""
         deadline = time.monotonic() + timeout
@@ -81,10 +92,7 @@ class Doorway:
                         # On its own thread, so that a silent stranger holds nobody up.
                         arguments = (listener.accept()[0],)
                         threading.Thread(target=answer, args=arguments, daemon=True).start()
-        return {
-            peer: (shm.ShmLink if one.family == socket.AF_UNIX else TcpLink)(peer, watch, one)
-            for peer, one in connections.items()
-        }
+        return {peer: make_link(peer, watch, connections[peer]) for peer in sorted(connections)}
 
     def _dial(self, address: Address, timeout: float) -> socket.socket:
         if address.node == self.address.node and address.local:

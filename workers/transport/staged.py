@@ -1,26 +1,37 @@
 """A GPU worker's end of a link through host memory."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent import futures
 
 import numpy as np
 
 from distrt.ir.types import Array
-from distrt.kernels.backend import Backend
+from distrt.kernels.cuda.backend import CudaBackend
 from distrt.workers.transport.link import Link, Tag
 
 
 class StagedLink:
+    """A thread waits for the downloads and passes them on, while the worker queues more work.
+
+    `host` must allow a send on one thread during a receive on another.
+    """
+
     rendezvous = False
 
-    def __init__(self, host: Link, backend: Backend) -> None:
+    def __init__(self, host: Link, backend: CudaBackend) -> None:
         self._host, self._backend = host, backend
         self.name = f"pinned memory and {host.name}"
+        self._sender = futures.ThreadPoolExecutor(1, "distrt sender")
+        self._pending = deque[futures.Future[None]]()
+        backend.background.add(self)
 
     def reserve(self, nbytes: int) -> None:
-        self._host.reserve(nbytes)
+        self._later(lambda: self._host.reserve(nbytes))
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
-        self._host.send(tag, [self._backend.download(array) for array in arrays])
+        downloads = [self._backend.downloads.start(array) for array in arrays]
+        self._later(lambda: self._host.send(tag, [download.result() for download in downloads]))
 
     def receive(self, tag: Tag, into: Sequence[Array]) -> None:
         landed = [np.empty(array.shape, array.dtype) for array in into]
@@ -28,5 +39,17 @@ class StagedLink:
         for target, source in zip(into, landed, strict=True):
             self._backend.upload(target, source)
 
+    def finish(self) -> None:
+        pending, self._pending = self._pending, deque()
+        futures.wait(pending)
+        for one in pending:
+            one.result()
+
     def close(self) -> None:
+        self._sender.shutdown()
         self._host.close()
+
+    def _later(self, work: Callable[[], None]) -> None:
+        while self._pending and self._pending[0].done():
+            self._pending.popleft().result()
+        self._pending.append(self._sender.submit(work))

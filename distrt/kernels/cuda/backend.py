@@ -1,7 +1,10 @@
 """A GPU as a worker's device."""
 
+import contextlib
 import math
+import weakref
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
@@ -26,6 +29,13 @@ __all__ = ["CudaBackend", "device_count"]
 _NORM_BLOCKS = 1024
 
 
+class Background(Protocol):
+    """Something, such as a link, whose work goes on beside the computing."""
+
+    def finish(self) -> None:
+        """Wait for that work, and raise its error."""
+
+
 class CudaBackend:
     """Queues every call. Only `download`, `squared_norm` and `finish` wait for the device."""
 
@@ -40,6 +50,8 @@ class CudaBackend:
             {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast}
         )
         self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
+        self.background = weakref.WeakSet[Background]()
+        self._peak_bytes = 0
 
     def allocate(self, nbytes: int) -> Array:
         return self.gpu.empty((nbytes,), np.dtype(np.uint8))
@@ -97,10 +109,17 @@ class CudaBackend:
 
     def peak_bytes(self) -> int:
         self.gpu.activate()
-        return int(self.gpu.cupy.get_default_memory_pool().total_bytes())  # the pool never shrinks
+        pooled: int = self.gpu.cupy.get_default_memory_pool().total_bytes()  # it seldom shrinks
+        self._peak_bytes = max(self._peak_bytes, pooled + self.gpu.reserved_bytes)
+        return self._peak_bytes
 
     def finish(self) -> None:
         (number,) = self.download(self._arrays.failure).tolist()
         if number:
             self.gpu.clear(self._arrays.failure)
+        # A link's error comes first, since a broken link leaves nonsense for checks to fail on.
+        with contextlib.ExitStack() as stack:
+            for work in self.background:
+                stack.callback(work.finish)
+        if number:
             raise self._arrays.error(number)

@@ -113,6 +113,8 @@ class Gpu:
         self.cupy = load_cupy()
         self.runtime = self.cupy.cuda.runtime
         self.properties: dict[str, Any] = self.runtime.getDeviceProperties(index)
+        self.bus: str = self.runtime.deviceGetPCIBusId(index)  # names the card within its node
+        self.reserved_bytes = 0
         self.compute = self.cupy.cuda.Stream.null
         self.activate: Call = functools.partial(self.runtime.setDevice, index)
         self._modules: dict[Module, Any] = {}
@@ -129,11 +131,13 @@ class Gpu:
         """Memory for other streams and processes. The pool's may still be in use by queued work."""
         self.activate()
         try:
-            return self.cupy.cuda.Memory(nbytes)
+            memory = self.cupy.cuda.Memory(nbytes)
         except self.runtime.CUDARuntimeError as error:
             if "cudaErrorMemoryAllocation" not in str(error):
                 raise
             raise self._out_of_memory(error) from error
+        self.reserved_bytes += nbytes
+        return memory
 
     def _out_of_memory(self, error: Exception) -> DeviceError:
         free, total = (f"{size / 2**20:,.0f}" for size in self.runtime.memGetInfo())
@@ -149,6 +153,11 @@ class Gpu:
         """Fill a dense array with zeros."""
         self.activate()
         self.runtime.memsetAsync(array.data.ptr, 0, array.nbytes, self.compute.ptr)
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        """Between two addresses on this device, which must be the current one."""
+        within = self.runtime.memcpyDeviceToDevice
+        self.runtime.memcpyAsync(target, source, nbytes, within, self.compute.ptr)
 
     def launcher(self, module: Module, name: str, grid: Grid, *arguments: object) -> Call:
         """A call that queues a kernel. Python's numbers are passed as 64 bits, and None as null."""

@@ -7,7 +7,7 @@ computing uses, so the two overlap, and only a fast copy within the device waits
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,32 @@ UPLOADS_IN_FLIGHT = 2**27  # bytes; beyond this the host waits for the device to
 def host_bytes(array: Array) -> Array:
     """A dense host array as flat bytes, without a copy."""
     return array.reshape(-1).view(np.uint8)
+
+
+def densely(gpu: Gpu, arrays: Sequence[Array]) -> list[Array]:
+    gpu.activate()
+    return [array if array.flags.c_contiguous else array.copy() for array in arrays]
+
+
+def gather(gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range) -> None:
+    """Copy the bytes `piece` of dense arrays, laid end to end, to the address `buffer`."""
+    for address, offset, size in _overlaps(arrays, piece):
+        gpu.copy(buffer + offset, address, size)
+
+
+def scatter(gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range) -> None:
+    """The reverse of `gather`."""
+    for address, offset, size in _overlaps(arrays, piece):
+        gpu.copy(address, buffer + offset, size)
+
+
+def _overlaps(arrays: Sequence[Array], piece: range) -> Iterator[tuple[int, int, int]]:
+    position = 0
+    for array in arrays:
+        start, stop = max(position, piece.start), min(position + array.nbytes, piece.stop)
+        if start < stop:
+            yield array.data.ptr + start - position, start - piece.start, stop - start
+        position += array.nbytes
 
 
 class _Stage:
@@ -42,7 +68,7 @@ def _pieces(nbytes: int) -> Iterator[tuple[int, int]]:
         yield start, min(LARGEST_PIECE, nbytes - start)
 
 
-def _capacity(nbytes: int) -> int:
+def capacity_for(nbytes: int) -> int:
     return max(SMALLEST_PIECE, 1 << (nbytes - 1).bit_length())
 
 
@@ -63,13 +89,12 @@ class Uploads:
             return copy_now(gpu, target, landed)
         data = host_bytes(np.ascontiguousarray(np.broadcast_to(source, target.shape), target.dtype))
         for start, size in _pieces(data.size):
-            stage = self._free_stage(_capacity(size))
+            stage = self._free_stage(capacity_for(size))
             stage.host[:size] = data[start : start + size]
             staged, inward = stage.device.ptr, runtime.memcpyHostToDevice
             runtime.memcpyAsync(staged, stage.pinned.ptr, size, inward, self._stream.ptr)
             gpu.compute.wait_event(self._stream.record(stage.halfway))
-            within = runtime.memcpyDeviceToDevice
-            runtime.memcpyAsync(target.data.ptr + start, staged, size, within, gpu.compute.ptr)
+            gpu.copy(target.data.ptr + start, staged, size)
             gpu.compute.record(stage.released)
 
     def _free_stage(self, capacity: int) -> _Stage:
@@ -96,30 +121,26 @@ class Downloads:
 
     def fetch(self, array: Array) -> Array:
         """A new host array, brought a piece at a time so that little memory is pinned."""
-        array, result = self._dense(array), np.empty(array.shape, array.dtype)
+        (array,), result = densely(self._gpu, [array]), np.empty(array.shape, array.dtype)
         for start, size in _pieces(array.nbytes):
             self._collect(self._queue(array, start, size), host_bytes(result)[start : start + size])
         return result
 
     def start(self, array: Array) -> Download:
         """Queue a copy of what `array` holds at this point of the computing."""
-        array = self._dense(array)
+        (array,) = densely(self._gpu, [array])
         stages = [self._queue(array, start, size) for start, size in _pieces(array.nbytes)]
         return Download(self, TensorType.of(array), stages)
 
-    def _dense(self, array: Array) -> Array:
-        self._gpu.activate()
-        return array if array.flags.c_contiguous else array.copy()
-
     def _queue(self, array: Array, start: int, size: int) -> _Stage:
-        gpu, runtime, capacity = self._gpu, self._gpu.runtime, _capacity(size)
+        gpu, runtime, capacity = self._gpu, self._gpu.runtime, capacity_for(size)
         with self._lock:
             stage = next((stage for stage in self._free if stage.size == capacity), None)
             if stage:
                 self._free.remove(stage)
         stage = stage or _Stage(gpu, capacity)
-        staged, within = stage.device.ptr, runtime.memcpyDeviceToDevice
-        runtime.memcpyAsync(staged, array.data.ptr + start, size, within, gpu.compute.ptr)
+        staged = stage.device.ptr
+        gpu.copy(staged, array.data.ptr + start, size)
         self._stream.wait_event(gpu.compute.record(stage.halfway))
         outward = runtime.memcpyDeviceToHost
         runtime.memcpyAsync(stage.pinned.ptr, staged, size, outward, self._stream.ptr)

@@ -4,13 +4,15 @@ It offers only the names below, which tests/gpu/test_stand_in.py holds against t
 """
 
 import sys
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 from support.stand_in import arrays, cublas, kernels, machine, nccl
 
 _CUDA = "Event Memory MemoryPointer Stream UnownedMemory alloc_pinned_memory get_current_stream"
-_RUNTIME = """CUDARuntimeError eventDestroy getDevice getDeviceCount getDeviceProperties
+_RUNTIME = """CUDARuntimeError deviceGetPCIBusId eventDestroy eventRecord getDevice getDeviceCount
+    getDeviceProperties
     ipcCloseMemHandle ipcGetEventHandle ipcGetMemHandle ipcOpenEventHandle ipcOpenMemHandle
     memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync
     setDevice streamWaitEvent"""
@@ -24,7 +26,11 @@ def _chosen(source, names):
 
 
 SURFACE = {
-    "cupy": {**arrays.NAMESPACE, "RawModule": kernels.RawModule},
+    "cupy": {
+        **arrays.NAMESPACE,
+        **_chosen(kernels, "RawModule"),
+        **_chosen(machine, "get_default_memory_pool"),
+    },
     "cupy.cuda": _chosen(machine, _CUDA),
     "cupy.cuda.runtime": {**_chosen(machine, _RUNTIME), **cublas.DATA_TYPES},
     "cupy.cuda.cublas": _chosen(cublas, _CUBLAS),
@@ -40,7 +46,7 @@ def modules():
     made = {}
     for name, members in SURFACE.items():
         made[name] = ModuleType(name)
-        vars(made[name]).update(members)
+        vars(made[name]).update(members, __spec__=ModuleSpec(name, None))
         parent, _, child = name.rpartition(".")
         if parent:
             setattr(made[parent], child, made[name])

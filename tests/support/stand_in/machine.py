@@ -12,6 +12,7 @@ import mmap
 import os
 import pickle
 import threading
+import types
 import weakref
 
 import numpy as np
@@ -29,6 +30,7 @@ class State:
         self.pinned = weakref.WeakSet()
         self.exported = weakref.WeakValueDictionary()
         self.opened = {}
+        self.pooled = collections.Counter()  # the most bytes in one allocation, by device
 
 
 STATE = State()
@@ -51,27 +53,36 @@ def host_waits(tick=None):
     STATE.finished = max(STATE.finished, next(STATE.ticks) if tick is None else tick)
 
 
+def _cards():
+    """Ray gives an actor its card through CUDA_VISIBLE_DEVICES, under the number 0."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None:
+        return range(STATE.devices)
+    return [int(card) for card in visible.split(",") if card]
+
+
 def getDevice():
     return getattr(STATE.local, "device", 0)
 
 
 def setDevice(device):
-    if not 0 <= device < STATE.devices:
+    if not 0 <= device < len(_cards()):
         raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
     STATE.local.device = device
 
 
 def getDeviceCount():
-    if not STATE.devices:
+    if not _cards():
         raise CUDARuntimeError("cudaErrorNoDevice: no CUDA-capable device is detected")
-    return STATE.devices
+    return len(_cards())
 
 
 def getDeviceProperties(device):
-    """Ray gives an actor its card through CUDA_VISIBLE_DEVICES, under the number 0."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    card = int(visible.split(",")[device]) if visible else device
-    return {"name": b"stand-in", "major": 8, "uuid": bytes([card + 1]) * 16}
+    return {"name": b"stand-in", "major": 8}
+
+
+def deviceGetPCIBusId(device):
+    return f"0000:{_cards()[device]:02x}:00.0"
 
 
 def memGetInfo():
@@ -100,6 +111,11 @@ class UnownedMemory(BaseMemory):
 def require_room(size):
     if size > STATE.capacity:
         raise OutOfMemoryError(f"Out of memory allocating {size:,} bytes")
+    STATE.pooled[getDevice()] = max(STATE.pooled[getDevice()], size)
+
+
+def get_default_memory_pool():
+    return types.SimpleNamespace(total_bytes=lambda: STATE.pooled[getDevice()])
 
 
 class Memory(BaseMemory):
@@ -269,6 +285,10 @@ def ipcOpenEventHandle(handle):
 
 def eventDestroy(event):
     del STATE.opened[event]
+
+
+def eventRecord(event, stream):
+    stream_at(stream).record(_EVENTS[event])
 
 
 def streamWaitEvent(stream, event, flags=0):

@@ -40,7 +40,7 @@ def _dial(address):
 
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
-        card = machine.getDeviceProperties(machine.getDevice())["uuid"]
+        card = machine.deviceGetPCIBusId(machine.getDevice()).encode()
         self._aborted, self._error = threading.Event(), None
         self._outgoing, self._incoming, cards = {}, {}, {card}
         with socket.socket(socket.AF_UNIX) as listener:
@@ -52,7 +52,7 @@ class NcclCommunicator:
                 self._outgoing[peer].sendall(bytes([rank]) + card)
             for _ in range(ndev - 1):
                 line, _ = listener.accept()
-                greeting = line.recv(17, socket.MSG_WAITALL)
+                greeting = line.recv(1 + len(card), socket.MSG_WAITALL)
                 self._incoming[greeting[0]] = line
                 cards.add(greeting[1:])
         if len(cards) < ndev:

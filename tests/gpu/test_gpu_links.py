@@ -1,0 +1,200 @@
+"""The links of GPU workers, as the probe makes them, with threads in place of the workers."""
+
+import threading
+from functools import partial
+
+import numpy as np
+import pytest
+
+from distrt.errors import ClusterError, WorkerLostError
+from distrt.kernels.cuda.backend import device_count
+from distrt.workers.transport import nccl, probe
+from distrt.workers.transport.mesh import Doorway
+from distrt.workers.watch import AbortedError, Watch
+from distrt.workers.worker import open_backend
+from support.links import End, LinkContract, together
+
+ARRAY = np.arange(5.0)
+
+
+@pytest.fixture
+def linked(monkeypatch):
+    """`linked(*devices)[a][b]` is worker a's end of its link to b."""
+    monkeypatch.setenv("STAND_IN_PEERS_ARE_THREADS", "1")
+    made = []
+
+    def make(*devices, nodes=None):
+        nodes = nodes or "a" * len(devices)
+        doors = [Doorway(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
+
+        def connect(index):
+            backend, watch = open_backend(devices[index]), Watch()
+            chooser = probe.Probe(index, nodes[index], backend, 60)
+            addresses = [door.address for door in doors]
+            links = doors[index].connect(index, addresses, b"secret", watch, 60, chooser.link)
+            return {peer: End(link, watch, backend) for peer, link in links.items()}
+
+        workers = together(*(partial(connect, index) for index in range(len(devices))))
+        made.extend(end.link for ends in workers for end in ends.values())
+        return workers
+
+    yield make
+    for link in made:
+        link.close()
+
+
+def pair(workers, name):
+    ends = [workers[0][1], workers[1][0]]
+    assert max((end.link.name for end in ends), key=len) == name
+    return ends
+
+
+def pass_one(sender, receiver, attempt, array=ARRAY):
+    """A whole attempt of one message."""
+    sender.watch.attempt = receiver.watch.attempt = attempt
+    _, ((got,), _) = together(
+        lambda: (sender.send((attempt, 0), array), sender.backend.finish()),
+        lambda: (receiver.receive((attempt, 0), array), receiver.backend.finish()),
+    )
+    np.testing.assert_array_equal(got, array)
+
+
+class TestPinnedMemory(LinkContract):
+    @pytest.fixture(params=["shared memory", "tcp"])
+    def ends(self, cuda, linked, request):
+        nodes = "ab" if request.param == "tcp" else "aa"
+        devices = ("cpu", "gpu:0") if request.param == "tcp" else ("gpu:0", "cpu")
+        return pair(linked(*devices, nodes=nodes), f"pinned memory and {request.param}")
+
+
+class TestCudaIpc(LinkContract):
+    """A real card refuses handles from the same process; test_gpu_ray.py uses two."""
+
+    @pytest.fixture
+    def ends(self, stand_in, linked):
+        return pair(linked("gpu:1", "gpu:1"), "CUDA IPC")
+
+    def test_slots_are_used_again_even_after_an_abort(self, ends):
+        for attempt in range(0, 40, 2):
+            ends[0].send((attempt, 0), ARRAY)  # which nobody receives
+            pass_one(*ends, attempt + 1)
+            pass_one(*ends[::-1], attempt + 1)  # and so the releases have arrived
+        assert len(ends[0].link._ours) == 2
+
+
+class TestNccl(LinkContract):
+    @pytest.fixture
+    def ends(self, cuda, linked, monkeypatch):
+        if device_count() < 2 or not nccl.load_nccl().available:
+            pytest.skip("NCCL needs its library and two cards")
+        monkeypatch.setattr(nccl, "PIECE_BYTES", 2**20 + 8)
+        return pair(linked("gpu:0", "gpu:1"), "NCCL")
+
+    def stuck(self, ends, cure, error):
+        """Worker 1 waits on its device for a message that is never sent, until `cure`."""
+        sender, receiver = ends
+        together(lambda: sender.send((0, 0), ARRAY), lambda: receiver.receive((0, 0), ARRAY))
+        threading.Timer(0.2, cure).start()
+        with pytest.raises(error):  # noqa: PT012 (a real device fails in the second call)
+            receiver.receive((0, 1), ARRAY)
+            receiver.backend.finish()
+
+    def test_the_watchdog_frees_a_device_whose_peer_has_died(self, ends):
+        self.stuck(ends, ends[0].link.close, WorkerLostError)
+
+    def test_an_abort_frees_the_device_and_the_next_attempt_works(self, ends):
+        self.stuck(ends, lambda: [end.watch.abort(0) for end in ends], AbortedError)
+        pass_one(*ends, 1)
+        pass_one(*ends[::-1], 2)
+
+    def test_a_message_of_an_attempt_that_failed_does_not_reach_the_next(self, ends):
+        sender, receiver = ends
+        together(
+            lambda: [sender.send((0, number), -ARRAY) for number in range(2)],
+            lambda: (receiver.receive((0, 0), ARRAY), receiver.backend.finish()),
+        )
+        pass_one(sender, receiver, 1)  # before news of the abort has reached either
+
+    def test_attempts_that_succeed_share_a_communicator(self, ends):
+        first = ends[0].link._communicator
+        for attempt in range(3):
+            pass_one(*ends, attempt)
+        assert ends[0].link._communicator is first
+
+
+def test_an_error_that_nccl_reports_later_ends_the_wait(stand_in, linked):
+    sender, receiver = pair(linked("gpu:0", "gpu:1"), "NCCL")
+
+    def send():
+        sender.send((0, 0), ARRAY)
+        with pytest.raises(ClusterError, match=r"NCCL link to worker 1 failed.*sizes differ"):
+            sender.backend.finish()
+        receiver.watch.abort(0)
+
+    def receive():
+        with pytest.raises(AbortedError):
+            receiver.receive((0, 0), np.zeros(9))
+
+    together(send, receive)
+
+
+def test_each_pair_gets_the_best_link_that_it_can_have(stand_in, linked):
+    workers = linked("gpu:0", "gpu:0", "gpu:1", "cpu", "gpu:0", nodes="aaaab")
+    assert {peer: end.link.name for peer, end in workers[0].items()} == {
+        1: "CUDA IPC",
+        2: "NCCL",
+        3: "pinned memory and shared memory",
+        # The stand-in's NCCL sees through the pretence of a second node.
+        4: "pinned memory and tcp (no NCCL: NCCL_ERROR_INVALID_USAGE: two ranks are on one GPU)",
+    }
+    for peer, end in workers[0].items():
+        pass_one(end, workers[peer][0], 0)
+
+
+def test_a_card_that_refuses_handles_falls_back_and_says_why(cuda, linked, monkeypatch):
+    monkeypatch.delenv("STAND_IN_PEERS_ARE_THREADS")
+    workers = linked("gpu:0", "gpu:0")
+    assert workers[0][1].link.name.startswith("pinned memory and shared memory (no CUDA IPC: cuda")
+    pass_one(workers[0][1], workers[1][0], 0)
+
+
+def _missing(module, monkeypatch):
+    monkeypatch.setattr(module, "available", False)
+
+
+def _offline(module, monkeypatch):
+    def refuse():
+        raise module.NcclError("NCCL_ERROR_SYSTEM_ERROR")
+
+    monkeypatch.setattr(module, "get_unique_id", refuse)
+
+
+def _one_rank_fails(module, monkeypatch):
+    def start(ranks, identity, rank):
+        if not rank:
+            threading.Event().wait(60)
+        raise module.NcclError("NCCL_ERROR_SYSTEM_ERROR")
+
+    monkeypatch.setattr(module, "NcclCommunicator", start)
+
+
+def _hanging(module, monkeypatch):
+    monkeypatch.setattr(module, "NcclCommunicator", lambda *_: threading.Event().wait(60))
+    monkeypatch.setattr(probe, "NCCL_SECONDS", 0.1)
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (_missing, "it is not installed"),
+        (_offline, "it found no network interface"),
+        (_one_rank_fails, "NCCL_ERROR_SYSTEM_ERROR"),
+        (_hanging, "it did not start within 0.1 s"),
+    ],
+)
+def test_nccl_that_does_not_work_falls_back_and_says_why(
+    stand_in, linked, monkeypatch, fault, reason
+):
+    fault(nccl.load_nccl(), monkeypatch)
+    ends = pair(linked("gpu:0", "gpu:1"), f"pinned memory and shared memory (no NCCL: {reason})")
+    pass_one(*ends, 0)

@@ -1,0 +1,158 @@
+"""Choose the link between two workers by trying the fastest that could serve them.
+
+Both ends run the same steps and tell each other how each went, so they always choose alike.
+"""
+
+from __future__ import annotations
+
+import select
+import socket
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from distrt.errors import ClusterError
+from distrt.ir.types import Array
+from distrt.kernels.backend import Backend
+from distrt.kernels.cuda.backend import CudaBackend
+from distrt.workers.transport import nccl
+from distrt.workers.transport.cuda_ipc import CudaIpcLink, OwnSlot, PeerSlot
+from distrt.workers.transport.link import Link, Tag
+from distrt.workers.transport.mesh import host_link
+from distrt.workers.transport.notes import hear, swap, tell
+from distrt.workers.transport.staged import StagedLink
+from distrt.workers.watch import Watch
+
+NCCL_SECONDS = 60.0  # to form; where the network or peer access is broken, NCCL hangs instead
+_LONGEST_REASON = 120
+
+
+class Probe:
+    """One worker's side. All workers must take their peers in ascending order."""
+
+    def __init__(self, index: int, node: str, backend: Backend, timeout: float) -> None:
+        self._index, self._timeout = index, timeout
+        self._backend = backend if isinstance(backend, CudaBackend) else None
+        self._card = self._no_nccl = None
+        if self._backend:
+            self._card = f"{node} {self._backend.gpu.bus}"
+            self._no_nccl = None if nccl.load_nccl().available else "it is not installed"
+
+    def link(self, peer: int, watch: Watch, connection: socket.socket) -> Link:
+        connection.settimeout(self._timeout)
+        try:
+            return self._choose(peer, watch, connection)
+        except OSError as error:
+            raise ClusterError(f"worker {self._index} cannot link to {peer}: {error!r}") from None
+
+    def _choose(self, peer: int, watch: Watch, connection: socket.socket) -> Link:
+        backend, remark = self._backend, ""
+        theirs = swap(connection, card=self._card, no_nccl=self._no_nccl)
+        if not backend and not theirs["card"]:
+            return host_link(peer, watch, connection)
+        if backend and theirs["card"] == self._card:
+            if not (fault := _try_ipc(backend, connection)):
+                return CudaIpcLink(peer, watch, backend.gpu, connection)
+            remark = f" (no CUDA IPC: {fault})"
+        elif backend and theirs["card"]:
+            if not (fault := self._no_nccl or theirs["no_nccl"]):
+                communicator = _try_nccl(backend, int(self._index > peer), connection)
+                if not (fault := communicator.failure):
+                    if abs(self._index - peer) > 1:  # it holds memory, and may never be needed
+                        communicator.abort("it is not in use")
+                    return nccl.NcclLink(
+                        self._index, peer, watch, backend, connection, communicator
+                    )
+                self._no_nccl = fault = _short(fault)  # rather than wait again with every peer
+            remark = f" (no NCCL: {fault})"
+        host = _two_way(peer, watch, connection, self._index < peer)
+        link: Link = StagedLink(host, backend) if backend else host
+        link.name += remark
+        return link
+
+
+def _short(reason: object) -> str:
+    return str(reason).encode("ascii", "replace").decode().partition("\n")[0][:_LONGEST_REASON]
+
+
+def _try_ipc(backend: CudaBackend, connection: socket.socket) -> str | None:
+    """Each end reads bytes that the other wrote. Returns what went wrong at either."""
+    gpu, pattern = backend.gpu, np.arange(251, dtype=np.uint8)
+    array, handles, fault = backend.allocate(pattern.size), None, None
+    try:
+        backend.upload(array, pattern)
+        ours = OwnSlot(gpu, pattern.size)
+        ours.write([array])
+        handles = ours.handles
+    except gpu.runtime.CUDARuntimeError as error:
+        fault = _short(error)
+    if handles := swap(connection, handles=handles)["handles"]:
+        try:
+            backend.clear(array)
+            theirs = PeerSlot(gpu, handles)
+            theirs.read([array])
+            theirs.close()
+            if not np.array_equal(backend.download(array), pattern):
+                fault = "the bytes changed on the way"
+        except gpu.runtime.CUDARuntimeError as error:
+            fault = _short(error)
+    return swap(connection, fault=fault)["fault"] or fault
+
+
+def _try_nccl(backend: CudaBackend, rank: int, connection: socket.socket) -> nccl.Communicator:
+    """A communicator that has carried a byte each way, or else has a `failure` at both ends."""
+    identity = "" if rank else nccl.new_identity()
+    identity = swap(connection, identity=identity)["identity"] or identity
+    communicator = nccl.Communicator(backend.gpu, rank, identity)
+    deadline, verdict = time.monotonic() + NCCL_SECONDS, None
+    while communicator.is_forming():
+        if verdict is None and select.select([connection], [], [], 0)[0]:
+            verdict = hear(connection)
+        if verdict and verdict["fault"]:
+            communicator.abort(verdict["fault"])
+        elif time.monotonic() > deadline:
+            communicator.abort(f"it did not start within {NCCL_SECONDS:g} s")
+    tell(connection, fault=communicator.failure and _short(communicator.failure))
+    if fault := (verdict or hear(connection))["fault"]:
+        communicator.abort(fault)
+    return communicator
+
+
+def _two_way(peer: int, watch: Watch, connection: socket.socket, is_first: bool) -> Link:
+    """A host link that can send on one thread while it receives on another."""
+    if connection.family != socket.AF_UNIX:
+        return host_link(peer, watch, connection)
+    if is_first:
+        second, given = socket.socketpair(socket.AF_UNIX, connection.type)
+        with given:
+            socket.send_fds(connection, [b"."], [given.fileno()])
+    else:
+        _, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+        if not descriptors:
+            raise ConnectionResetError
+        second = socket.socket(fileno=descriptors[0])
+    lanes = [host_link(peer, watch, one) for one in (connection, second)]
+    return _Lanes(*(lanes if is_first else lanes[::-1]))
+
+
+class _Lanes:
+    """A link for each direction."""
+
+    rendezvous = False
+
+    def __init__(self, outward: Link, inward: Link) -> None:
+        self._outward, self._inward, self.name = outward, inward, outward.name
+
+    def reserve(self, nbytes: int) -> None:
+        self._outward.reserve(nbytes)
+
+    def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
+        self._outward.send(tag, arrays)
+
+    def receive(self, tag: Tag, into: Sequence[Array]) -> None:
+        self._inward.receive(tag, into)
+
+    def close(self) -> None:
+        self._outward.close()
+        self._inward.close()
