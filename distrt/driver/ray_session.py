@@ -68,6 +68,7 @@ def local_environment(home: Path) -> Iterator[None]:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     (home / ".ray").mkdir(mode=0o700, exist_ok=True)
     if not (token := home / ".ray" / "auth_token").exists():
+        token.touch(mode=0o600)
         token.write_text(secrets.token_hex(32))
     variables = {
         "HOME": str(home),
