@@ -1,0 +1,5 @@
+# Two CPU workers on a private Ray cluster that listens on loopback only.
+cluster: local
+device: cpu
+stages: 2
+microbatches: 8

@@ -1,0 +1,108 @@
+"""Whole programs, each with a Ray of its own."""
+
+import json
+import shlex
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from distrt.errors import ClusterError
+from support.models import mlp
+from support.processes import (
+    DRIVER,
+    ROOT,
+    environment_in,
+    eventually,
+    free_port,
+    in_namespace,
+    output_of,
+    short_home,
+    started,
+    without_distrt,
+)
+
+pytestmark = pytest.mark.ray
+
+RUN_DRIVER = shlex.join([sys.executable, str(DRIVER)])
+
+
+@pytest.fixture
+def home():
+    with short_home() as folder:
+        yield folder
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def test_a_private_cluster_listens_on_loopback_and_contacts_nobody(home):
+    script = f"HOME={home} {RUN_DRIVER} '{{}}' listeners; grep ^Ip: /proc/net/snmp"
+    seen, names, counts = in_namespace(script, cwd=home).splitlines()
+    assert dict(zip(names.split(), counts.split(), strict=True))["OutNoRoutes"] == "0"
+    assert set(json.loads(seen)["listeners"]) <= {"127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"}
+    assert json.loads(seen)["changed"] == []
+    assert not (home / ".ray").exists()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_the_driver(home, ending):
+    command = [sys.executable, DRIVER, "{}", "forever"]
+    shared_before = set(Path("/dev/shm").glob("*distrt*"))
+    with started(command, stdout=subprocess.PIPE, env=environment_in(home)) as driver:
+        pids = json.loads(driver.stdout.readline())["pids"]
+        driver.send_signal(ending)
+        driver.wait(60)
+        eventually(lambda: not any(map(is_running, pids)), 30)
+    assert set(Path("/dev/shm").glob("*distrt*")) == shared_before
+    assert ending == signal.SIGKILL or not list(home.glob("distrt*"))
+
+
+def test_nobody_at_the_address_is_a_prompt_error():
+    with pytest.raises(ClusterError, match=r"cannot join the Ray cluster at 127.0.0.1"):
+        mlp().pipeline(cluster=f"127.0.0.1:{free_port()}")
+
+
+def test_a_head_without_distrt_serves_a_driver_and_then_a_job(home):
+    environment, port, dashboard = environment_in(home), free_port(), free_port()
+    environment["XDG_CACHE_HOME"] = str(home / "cache")
+    command = ["ray", "start", "--head", "--block", "--num-cpus=2", f"--port={port}"]
+    command += [f"--dashboard-port={dashboard}", "--dashboard-agent-listen-port=0"]
+    command += [f"--ray-client-server-port={free_port()}"]
+    log = home / "head.log"
+    bare = environment | without_distrt(home) | {"PYTHONUNBUFFERED": "1"}
+    with log.open("w") as file, started(command, env=bare, cwd=home, stdout=file):
+        eventually(lambda: "Ray runtime started" in log.read_text())
+        joined = environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
+        output_of([sys.executable, DRIVER, "{}"], env=joined, cwd=home)
+        assert list(home.glob("cache/distrt/code/*/distrt/workers/actor.py"))
+
+        submit = [sys.executable, ROOT / "examples/submit_job.py"]
+        submit += [f"--address=http://127.0.0.1:{dashboard}", DRIVER, '{"microbatches": 3}']
+        followed = output_of(submit, env=environment, cwd=home)
+    assert "2 stages, 3 micro-batches" in followed
+    assert followed.endswith("SUCCEEDED\n")
+
+
+def test_two_nodes_in_separate_networks(home):
+    environment = environment_in(home)
+    del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+    script = f"""
+        unshare -n sleep 600 & other=$!
+        until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do :; done
+        ip link add near type veth peer name far netns $other
+        ip address add 10.77.0.1/30 dev near; ip link set near up
+        nsenter -t $other -n sh -ec 'ip link set lo up; ip address add 10.77.0.2/30 dev far
+            ip link set far up'
+        ray start --head --node-ip-address=10.77.0.1 --num-cpus=1 --include-dashboard=false >&2
+        nsenter -t $other -n ray start --address=10.77.0.1:6379 --node-ip-address=10.77.0.2 \\
+            --num-cpus=1 >&2
+        {RUN_DRIVER} '{{"cluster": "10.77.0.1:6379"}}'
+    """
+    seen = json.loads(in_namespace(script, env=environment, cwd=home).splitlines()[-1])
+    assert seen["nodes"] == 2
+    assert "linked by tcp" in seen["plan"]

@@ -1,0 +1,54 @@
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from distrt.driver.ray_session import local_environment
+from distrt.errors import ClusterError
+from support.models import assert_same, gradients, mlp, tied_gpt
+from support.processes import eventually, short_home
+
+pytestmark = pytest.mark.ray
+
+
+@pytest.fixture(scope="module")
+def nodes():
+    """A Ray that the user has started: two nodes of two CPUs."""
+    with short_home() as home, local_environment(home):
+        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        head = {"num_cpus": 2, "include_dashboard": False, "temp_dir": str(home)}
+        cluster = Cluster(initialize_head=True, head_node_args=head)
+        try:
+            cluster.add_node(num_cpus=2, resources={"far": 4})
+            ray.init(cluster.address)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def test_neighbours_share_a_node_and_the_gradients_are_exact(nodes):
+    case = tied_gpt()
+    layer = case.layer()
+    with case.pipeline(layer, cluster=None, stages=4, placement="spread") as pipeline:
+        pipeline.forward_backward(case.inputs, case.targets)
+        first, second, third, fourth = (worker.node_id for worker in pipeline.workers)
+        plan = str(pipeline.plan(case.inputs, case.targets))
+    assert first == second != third == fourth
+    assert "0 and 1 are linked by shared memory" in plan
+    assert "1 and 2 are linked by tcp" in plan
+    assert_same(gradients(layer.parameters()), case.reference()[1])
+    assert ray.is_initialized()
+    eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_resources_choose_the_node_and_the_threads(nodes):
+    resources = [{"CPU": 2, "far": 1}, {"CPU": 1}]
+    with mlp().pipeline(cluster=nodes.address, resources=resources) as pipeline:
+        far = next(node["NodeID"] for node in ray.nodes() if "far" in node["Resources"])
+        assert [(w.node_id == far, w.threads) for w in pipeline.workers] == [(True, 2), (False, 1)]
+
+
+def test_a_worker_larger_than_any_node_times_out_with_the_figures(nodes):
+    with pytest.raises(ClusterError, match=r"within 1 s.*ask for: 3 CPU.*have: 2 CPU; 2 CPU"):
+        mlp().pipeline(cluster=None, stages=1, threads=3, timeout=1)
+    eventually(lambda: ray.available_resources().get("CPU") == 4)
