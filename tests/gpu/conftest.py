@@ -12,6 +12,8 @@ from distrt.kernels.cuda.backend import CudaBackend, device_count
 from support import stand_in as stand_in_package
 from support.stand_in.machine import STATE
 
+_DEVICES = ["stand-in", pytest.param("hardware", marks=pytest.mark.gpu)]
+
 
 @functools.cache
 def _why_no_gpu():
@@ -22,11 +24,16 @@ def _why_no_gpu():
     return None
 
 
+def _require_compiler():
+    if sys.platform != "linux" or not shutil.which("g++"):
+        pytest.skip("the stand-in needs Linux and g++")
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """Makes `cupy` the stand-in, and gives its state."""
-    if sys.platform != "linux" or not shutil.which("g++"):
-        pytest.skip("the stand-in needs Linux and g++")
+    _require_compiler()
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, module in stand_in_package.modules().items():
         monkeypatch.setitem(sys.modules, name, module)
     monkeypatch.setattr(STATE.local, "device", 0, raising=False)
@@ -34,7 +41,7 @@ def stand_in(monkeypatch):
         yield STATE
 
 
-@pytest.fixture(params=["stand-in", pytest.param("hardware", marks=pytest.mark.gpu)])
+@pytest.fixture(params=_DEVICES)
 def cuda(request):
     """Says which of the two `cupy` is."""
     if request.param == "stand-in":
@@ -42,6 +49,19 @@ def cuda(request):
     elif _why_no_gpu():
         pytest.skip(_why_no_gpu())
     return request.param
+
+
+@pytest.fixture(scope="module", params=_DEVICES)
+def cuda_environment(request, tmp_path_factory):
+    """As `cuda`, for other processes: the variables under which they, and Ray, see the GPUs."""
+    if request.param == "hardware":
+        return pytest.skip(_why_no_gpu()) if _why_no_gpu() else {}
+    _require_compiler()
+    return {
+        "PYTHONPATH": stand_in_package.search_path(tmp_path_factory.mktemp("stand-in")),
+        "CUDA_VISIBLE_DEVICES": "2,3",
+        "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}',
+    }
 
 
 @pytest.fixture

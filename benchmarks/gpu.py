@@ -1,0 +1,156 @@
+"""Time a GPT-2-small training step in bfloat16 on one GPU, beside PyTorch's eager mode.
+
+Both start from the same weights and batch, keep float32 master weights, take the batch from the
+host and read the loss back every step. PyTorch gets autocast, its fused attention and fused AdamW.
+Each runs in a process of its own, and their first losses must agree.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy as np
+
+LEARNING_RATE = 1e-4
+WARM_UP = 3
+
+
+def initial_weights(size):
+    random, width = np.random.default_rng(0), size.width
+
+    def normal(*shape):
+        return 0.02 * random.standard_normal(shape, np.float32)
+
+    weights = {"tokens": normal(size.vocabulary, width), "positions": normal(size.length, width)}
+    linears = {"qkv": (1, 3), "mix": (1, 1), "up": (1, 4), "down": (4, 1)}
+    for block in range(size.layers):
+        for name, (inputs, outputs) in linears.items():
+            weights[f"{block}.{name}.weight"] = normal(inputs * width, outputs * width)
+            weights[f"{block}.{name}.bias"] = np.zeros(outputs * width, np.float32)
+    for name in ["last", *(f"{block}.norm{n}" for block in range(size.layers) for n in (1, 2))]:
+        weights[f"{name}.weight"] = np.ones(width, np.float32)
+        weights[f"{name}.bias"] = np.zeros(width, np.float32)
+    return weights
+
+
+def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack):
+    """GPT-2 with tied embeddings, in whichever framework the keywords come from."""
+
+    def layer(function, name, x):
+        return function(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
+
+    x = embed(tokens, weights["tokens"]) + weights["positions"]
+    for block in range(size.layers):
+        qkv = layer(linear, f"{block}.qkv", layer(norm, f"{block}.norm1", x))
+        parts = unstack(qkv.reshape(size.batch, size.length, 3, size.heads, -1))
+        mixed = attend(*(part.swapaxes(1, 2) for part in parts)).swapaxes(1, 2).reshape(x.shape)
+        x = x + layer(linear, f"{block}.mix", mixed)
+        hidden = gelu(layer(linear, f"{block}.up", layer(norm, f"{block}.norm2", x)))
+        x = x + layer(linear, f"{block}.down", hidden)
+    return layer(norm, "last", x) @ weights["tokens"].T
+
+
+def time_distrt(size, tokens, labels):
+    import distrt
+    from distrt import ops
+
+    functions = {
+        "embed": ops.embedding,
+        "linear": ops.linear,
+        "norm": ops.layer_norm,
+        "gelu": lambda x: ops.gelu(x, approximate=True),
+        "attend": lambda q, k, v: ops.attention(q, k, v, causal=True),
+        "unstack": lambda x: [x[:, :, part] for part in range(3)],
+    }
+    layer = distrt.trace(lambda w, ids: gpt(size, w, ids, **functions), initial_weights(size))
+    with distrt.Pipeline(
+        layer,
+        loss=ops.cross_entropy,
+        optimizer=distrt.optim.AdamW(layer.parameters(), lr=LEARNING_RATE),
+        stages=1,
+        microbatches=1,
+        cluster="inprocess",
+        device=size.device,
+        precision="bfloat16",
+    ) as pipeline:
+        return timed(size, lambda: pipeline.train_step(tokens, labels).loss)
+
+
+def time_torch(size, tokens, labels):
+    import torch
+    from torch.nn import functional
+
+    device = "cuda" if size.device == "gpu" else "cpu"
+    arrays = initial_weights(size).items()
+    weights = {name: torch.tensor(w, device=device, requires_grad=True) for name, w in arrays}
+    optimizer = torch.optim.AdamW(weights.values(), lr=LEARNING_RATE, fused=True)
+    functions = {
+        "embed": functional.embedding,
+        "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
+        "norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
+        "gelu": lambda x: functional.gelu(x, approximate="tanh"),
+        "attend": lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True),
+        "unstack": lambda x: x.unbind(2),
+    }
+
+    def step():
+        ids, targets = (torch.from_numpy(array).to(device) for array in (tokens, labels))
+        with torch.autocast(device, torch.bfloat16):
+            logits = gpt(size, weights, ids, **functions)
+            loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
+    return {**timed(size, step), "device": card}
+
+
+def timed(size, step):
+    losses, seconds = [step() for _ in range(WARM_UP)], []
+    for _ in range(size.steps):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    return {"losses": losses, "seconds": statistics.median(seconds)}
+
+
+def compare(size):
+    results = {}
+    for side, python in (("distrt", sys.executable), ("torch", size.torch_python)):
+        command = [python, __file__, *sys.argv[1:], "--only", side]
+        ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+        if ended.returncode:
+            sys.exit(f"the {side} run failed")
+        result = results[side] = json.loads(ended.stdout.splitlines()[-1])
+        losses = ", ".join(f"{loss:.3f}" for loss in result["losses"])
+        print(f"{side:7}{1e3 * result['seconds']:9.2f} ms a step; first losses {losses}")
+    ours, theirs = results["distrt"], results["torch"]
+    if not np.allclose(ours["losses"], theirs["losses"], rtol=0.01):
+        sys.exit("the losses differ, so the times cannot be compared")
+    ratio = theirs["seconds"] / ours["seconds"]
+    print(f"distrt runs at {ratio:.2f} times the speed of torch eager on {theirs['device']}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    sizes = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257, "length": 1024}
+    for name, default in {**sizes, "batch": 8, "steps": 30}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
+    parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
+    parser.add_argument("--only", choices=["distrt", "torch"], help="time one side, print JSON")
+    size = parser.parse_args()
+    if size.only is None:
+        return compare(size)
+    text = np.random.default_rng(1).integers(size.vocabulary, size=(size.batch, size.length + 1))
+    measure = time_distrt if size.only == "distrt" else time_torch
+    print(json.dumps(measure(size, text[:, :-1].copy(), text[:, 1:].copy())))
+
+
+if __name__ == "__main__":
+    main()

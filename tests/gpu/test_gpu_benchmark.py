@@ -1,0 +1,21 @@
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+
+SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
+TINY = "--layers 1 --width 64 --heads 1 --vocabulary 37 --length 16 --batch 2 --steps 1"
+
+
+def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, monkeypatch, capsys):
+    def losses(device):
+        arguments = [*TINY.split(), "--only", "distrt", "--device", device]
+        monkeypatch.setattr(sys, "argv", [SCRIPT, *arguments])
+        runpy.run_path(SCRIPT, run_name="__main__")
+        return json.loads(capsys.readouterr().out)["losses"]
+
+    on_gpu = losses("gpu")
+    assert on_gpu[0] > on_gpu[1] > on_gpu[2]
+    np.testing.assert_allclose(on_gpu, losses("cpu"), rtol=1e-3)
