@@ -1,10 +1,10 @@
 """Models of transformers need no wrapper: outputs and gradients are torch's, on two stages."""
 
 import pytest
-from peer_tests.torch_cases.architectures import ARCHITECTURES, build
-from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
 
 import distrt
+from peer_tests.torch_cases.architectures import ARCHITECTURES, build
+from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
 
 # Batch norm in train mode, and the sort that groups all rows' tokens by expert.
 COUPLED = {"resnet", "regnet", "mobilenet_v2", "mixtral"}

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from peer_tests.torch_cases.architectures import build
-from peer_tests.torch_cases.compare import assert_close, assert_same_gradients, assert_same_outputs
-from peer_tests.torch_cases.modules import Lambda, Stateful
 from safetensors.torch import load_file
 from torch import nn
 from torch.export import Dim
 
 import distrt
 from distrt.errors import ModelFileError, ShapeError, UnsupportedOpError
+from peer_tests.torch_cases.architectures import build
+from peer_tests.torch_cases.compare import assert_close, assert_same_gradients, assert_same_outputs
+from peer_tests.torch_cases.modules import Lambda, Stateful
 
 FREE_BATCH = ({0: Dim.AUTO},)
 

@@ -12,6 +12,10 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose, assert_array_equal
+from torch import nn
+
+import distrt
+from distrt.errors import ArgumentError, DTypeError, ProgramError, ShapeError, UnsupportedOpError
 from peer_tests.torch_cases.compare import (
     arrays,
     assert_close,
@@ -19,10 +23,6 @@ from peer_tests.torch_cases.compare import (
     assert_same_outputs,
 )
 from peer_tests.torch_cases.modules import Lambda, Stateful
-from torch import nn
-
-import distrt
-from distrt.errors import ArgumentError, DTypeError, ProgramError, ShapeError, UnsupportedOpError
 
 
 @pytest.fixture(autouse=True)

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
-from peer_tests.torch_cases.compare import array, assert_same_gradients, assert_same_outputs
-from peer_tests.torch_cases.modules import Lambda
-from peer_tests.torch_cases.operators import CASES
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import distrt
+from peer_tests.torch_cases.compare import array, assert_same_gradients, assert_same_outputs
+from peer_tests.torch_cases.modules import Lambda
+from peer_tests.torch_cases.operators import CASES
 
 
 @pytest.fixture(autouse=True)

@@ -9,9 +9,9 @@ import pytest
 import torch
 import transformers
 from numpy.testing import assert_allclose
-from peer_tests.torch_cases.compare import arrays
 
 import distrt
+from peer_tests.torch_cases.compare import arrays
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -15,8 +15,12 @@ _SMALL = {
     **dict.fromkeys(["decoder_attention_heads", "num_experts", "num_local_experts"], 4),
     **dict.fromkeys(["head_dim", "d_kv", "d_head", "rotary_dim"], 8),
     **dict.fromkeys(["pad_token_id", "decoder_start_token_id"], 0),
-    **{"bos_token_id": 1, "eos_token_id": 2, "vocab_size": VOCABULARY},
-    **{"num_experts_per_tok": 2, "sliding_window": 5, "image_size": 32},
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "vocab_size": VOCABULARY,
+    "num_experts_per_tok": 2,
+    "sliding_window": 5,
+    "image_size": 32,
 }
 _STAGES = {"hidden_sizes": [8, 16, 16, 32], "depths": [1, 1, 1, 1]}
 _SPEECH = {"conv_dim": [8, 8], "conv_stride": [4, 2], "conv_kernel": [6, 3]}
@@ -27,8 +31,8 @@ _SETTINGS = {
     "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 4},
     "t5": {"decoder_start_token_id": 0},
     "resnet": _STAGES,
-    "convnext": _STAGES,
-    "convnextv2": _STAGES,
+    "convnext": _STAGES | {"num_stages": 4},
+    "convnextv2": _STAGES | {"num_stages": 4},
     "poolformer": _STAGES,
     "regnet": _STAGES | {"groups_width": 8},
     "segformer": _STAGES | {"num_attention_heads": [1, 2, 2, 4]},
@@ -70,8 +74,12 @@ KINDS = {
     "AutoModelForSeq2SeqLM": (_pairs, "t5 mt5 bart mbart marian pegasus m2m_100"),
     "AutoModelForImageClassification": (
         _images,
-        """resnet vit deit beit dinov2 swin swinv2 convnext convnextv2 poolformer regnet segformer
+        """resnet vit beit dinov2 swin swinv2 convnext convnextv2 poolformer regnet segformer
         mobilenet_v2""",
+    ),
+    "AutoModelForMaskedImageModeling": (
+        lambda rows, length: {"pixel_values": torch.randn(rows, 3, 32, 32)},
+        "deit",
     ),
     "AutoModel": (
         lambda rows, length: {"input_values": torch.randn(rows, 20 * length)},

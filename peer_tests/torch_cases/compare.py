@@ -57,7 +57,9 @@ def assert_same_gradients(layer, module, inputs, tolerance=1e-3, **settings):
     with distrt.Pipeline(layer, loss=any_loss, cluster="inprocess", **settings) as pipeline:
         loss = pipeline.forward_backward(arrays(inputs)).loss
     assert_allclose(loss, expected.item(), rtol=1e-4)
-    gradients = {name: p.grad for name, p in module.named_parameters() if p.grad is not None}
+    gradients = {
+        name: p.grad for name, p in module.named_parameters() if p.grad is not None and p.numel()
+    }
     # A gradient that is zero but for rounding, such as a key's bias has, needs another's scale.
     floor = 1e-3 * max(gradient.abs().max().item() for gradient in gradients.values())
     for name, weight in layer.parameters().items():

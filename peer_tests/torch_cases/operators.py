@@ -144,7 +144,7 @@ CASES = {
     ],
     "binary": lambda x, y: [
         *_each(x, "add sub mul div maximum minimum max fmax fmin atan2 logaddexp fmod", y),
-        *_each(x, "remainder copysign", y),
+        *_each(x, "remainder copysign hypot", y),
         *(x.div(y, rounding_mode=mode) for mode in ("floor", "trunc")),
         *(1 - x, 2**x, x**3, x.abs() ** y, x.abs() ** 0.5, torch.add(x, y, alpha=2)),
         *(x.addcmul(x, y, value=2), x.addcdiv(x, y), x.clamp(y, y + 1), x.clamp_min(0.1)),
@@ -187,9 +187,15 @@ CASES = {
         *(x.index_select(2, _ids(y[0, 0], 5)), x.take_along_dim(_ids(y, 5), 2)),
         *(x.scatter(1, y.argsort(1)[:, :2], y[:, :2]), x.scatter_add(1, _ids(y, 6), y)),
         x.scatter_reduce(2, _ids(y, 5), y, "mean", include_self=False),
+        _ids(x, 9).neg().scatter_reduce(2, _ids(y, 5), _ids(y, 3), "mean"),
         *(x.index_add(0, _ids(y[:, 0, 0], 4), y), x.index_fill(1, torch.tensor([1]), 2)),
         *(x.masked_scatter(y > 0, y), torch.bucketize(x, torch.tensor([-1.0, 0, 1]))),
         *(F.embedding(_ids(y, 6), x[0], padding_idx=2), x.detach().histc(4, -1, 1)),
+    ],
+    "bags": lambda x, y: [
+        F.embedding_bag(ids, x[0], offsets, mode=mode, padding_idx=2)
+        for mode in ("sum", "mean", "max")
+        for ids, offsets in [(_ids(y[0], 6), None), (_ids(y[1, :, 0], 6), torch.tensor([0, 1, 1]))]
     ],
     "products": lambda x, y: [
         *(x @ y.mT, F.linear(x, y[0], y[1, :, 0]), x[0] @ y[0, 0], x[0, 0].outer(y[0, 0])),

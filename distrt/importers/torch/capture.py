@@ -1,7 +1,8 @@
 """Run `torch.export` on a module whose arguments and results may have any structure."""
 
 import logging
-from collections.abc import Collection, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,7 +59,8 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
             _warn_of_custom_gradients(outputs.values())
             return list(outputs.values())
 
-        self.run, self.results = run, lambda: results[0]
+        self.run = run
+        self.results: Callable[[], Any] = lambda: results[0]
 
     def forward(self, tensors: Mapping[str, Any]) -> list[Any]:
         return self.run(tensors)
@@ -83,7 +85,8 @@ class _CertainDraws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 def _warn_of_custom_gradients(outputs: Iterable[Any]) -> None:
     """The exporter records only the forward pass of a `torch.autograd.Function`."""
-    pending, seen = [getattr(output, "grad_fn", None) for output in outputs], {None}
+    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
+    seen: set[Any] = {None}
     while pending:
         if (step := pending.pop()) not in seen:
             seen.add(step)
@@ -107,14 +110,12 @@ def capture(
     """
     state = dict(module.named_parameters()) | dict(module.named_buffers())
     flat = _Flat(module, call, [*trees.slots(call.templates), *state])
-    axes = {name: dict.fromkeys(free[name], torch.export.Dim.AUTO) for name in types}
-    with torch.inference_mode(False), torch.enable_grad():
+    axes = {name: dict.fromkeys(free.get(name, ()), torch.export.Dim.AUTO) for name in types}
+    with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         blanks = {n: torch.zeros(t.shape, dtype=TORCH_DTYPES[t.dtype]) for n, t in types.items()}
-        try:
-            program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
-        except Exception as error:  # code that cannot take symbols fails in any number of ways
-            _log.info("exporting with fixed sizes, since free ones gave: %.200s", error)
-            program = torch.export.export(flat, (blanks,), strict=False)
+        # torch's own recurrent layers do this, and it is harmless there.
+        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
+        program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
     arguments = {"tensors": {name: trees.Slot(name) for name in types}}
     outputs = list(trees.slots(flat.results()))
     owners = {tensor.data_ptr(): name for name, tensor in state.items() if tensor.numel()}

@@ -1,17 +1,18 @@
 """Import a live module. A private copy of it is exported again whenever a call needs that."""
 
+import contextlib
 import copy
 import inspect
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from distrt.errors import ArgumentError, ProgramError, ShapeError
+from distrt.errors import ArgumentError, DistrtError, ProgramError, ShapeError
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call, capture
@@ -102,6 +103,7 @@ class _Variant:
     training: bool
     exported: Exported
     function: Function
+    results: Any  # the template
 
 
 class _Exports:
@@ -114,6 +116,7 @@ class _Exports:
         self._label = type(module).__name__
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
+        self._takes_symbols = True
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
@@ -150,19 +153,38 @@ class _Exports:
         listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
         what = f"{self._label} in {'train' if training else 'eval'} mode for {listed}"
         _log.info("exporting %s", what)
-        self._module.train(training)
+        if self._takes_symbols:
+            # Code that cannot take symbols for sizes fails in any number of ways.
+            with contextlib.suppress(DistrtError):
+                variant = self._capture(types, training, self._free, what)
+                if not variant.function.unsupported:
+                    return self._keep(variant)
+        variant = self._capture(types, training, {}, what)
+        _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
+        self._takes_symbols = False
+        return self._keep(variant)
+
+    def _capture(
+        self,
+        types: Mapping[str, TensorType],
+        training: bool,
+        free: Mapping[str, Set[int]],
+        what: str,
+    ) -> _Variant:
         try:
-            exported, results = capture(self._module, self._call, types, self._free)
+            self._module.train(training)
+            exported, results = capture(self._module, self._call, types, free)
         except Exception as error:  # whatever the module's own code raises
             is_example = all(kind == self._examples[name] for name, kind in types.items())
-            cause = f"{type(error).__name__}: {error!s:.1000}"
-            raise (ProgramError if is_example else ShapeError)(
-                f"torch.export failed on {what}.\n{cause}"
-            ) from error
+            message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
+            raise (ProgramError if is_example else ShapeError)(message) from error
         function = function_of(*exported.read(self._aliases), self._label)
-        self._results[tuple(function.output_names)] = results
-        self._variants.appendleft(_Variant(training, exported, function))
-        return function
+        return _Variant(training, exported, function, results)
+
+    def _keep(self, variant: _Variant) -> Function:
+        self._results[tuple(variant.function.output_names)] = variant.results
+        self._variants.appendleft(variant)
+        return variant.function
 
     def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         return without_torch(trees.arrange(self._call.templates, args, kwargs))

@@ -3,7 +3,7 @@
 import keyword
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -124,27 +124,26 @@ class Reader:
         overload = f"{name}.{op._overloadname}"
         kind = overload if overload in self._table.rows else name
         schema = op._schema.arguments
-        given = dict(zip((one.name for one in schema), node.args, strict=False)) | dict(node.kwargs)
-        defaults = {one.name: one.default_value for one in schema if one.has_default_value()}
-        if torch.is_tensor(value):
-            defaults["dtype"] = DTYPES[value.dtype]
-        if name == "as_strided":
-            source = node.args[0].meta["val"]
-            layout = [*source.stride(), source.storage_offset()]
-            defaults["layout"] = layout if all(isinstance(one, int) for one in layout) else None
+        given = _arguments(node)
         step = self.tape.node(kind, *[self._ref(given.pop(one.name)) for one in schema[:1]])
         if kind not in self._table.rows:
             return step
         # A row may leave an argument unread only while it has its default.
-        attributes = self._table.attributes_for(replace(step, attributes=_renamed(defaults)))
+        defaults = {
+            _spelled(one.name): one.default_value for one in schema if one.has_default_value()
+        }
+        result = {"dtype": DTYPES[value.dtype]} if torch.is_tensor(value) else {}
+        attributes = self._table.attributes_for(replace(step, attributes=defaults | result))
+        if result.keys() & attributes.keys():
+            given.pop("dtype", None)
+        if name == "as_strided":
+            attributes |= _memory_layout(node.args[0].meta["val"])
         operands: dict[str, Ref] = {}
-        for label, argument in _renamed(given).items():
+        for label, argument in given.items():
             if _has_nodes(argument):
                 operands[label] = self._ref(argument)
                 attributes.pop(label, None)
-            elif label not in defaults or (
-                argument != defaults[label] if label != "dtype" else label not in attributes
-            ):
+            elif label not in defaults or argument != defaults[label]:
                 attributes[label] = list(argument) if isinstance(argument, list) else argument
         return replace(step, attributes=attributes, named_operands=operands)
 
@@ -231,8 +230,20 @@ def _functional(op: Any) -> Any:
     return getattr(packet, op._overloadname, None)
 
 
-def _renamed(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{name}_" if keyword.iskeyword(name) else name: v for name, v in arguments.items()}
+def _spelled(name: str) -> str:
+    return f"{name}_" if keyword.iskeyword(name) else name
+
+
+def _arguments(node: Any) -> dict[str, Any]:
+    names = (one.name for one in node.target._schema.arguments)
+    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    return {_spelled(name): argument for name, argument in given.items()}
+
+
+def _memory_layout(value: Any) -> dict[str, Any]:
+    """Strides that are symbols get a name that no row reads, so they count as unsupported."""
+    layout = [*value.stride(), value.storage_offset()]
+    return {"layout" if all(isinstance(one, int) for one in layout) else "free_strides": layout}
 
 
 def _has_nodes(argument: Any) -> bool:
@@ -254,10 +265,7 @@ def _shares_memory(node: Any, kind: str) -> bool:
         for value in (node.args[0].meta["val"], node.meta["val"])
     )
     if kind in _COPIES_UNLESS_ALIKE:
-        named = dict(
-            zip((one.name for one in node.target._schema.arguments), node.args, strict=False)
-        )
-        forced = (named | dict(node.kwargs)).get("copy")
+        forced = _arguments(node).get("copy")
         return not forced and (source.dtype, source.stride()) == (result.dtype, result.stride())
     try:
         source.view(result.shape)

@@ -29,9 +29,10 @@ SECTIONS = {
 _HARMLESS = """
     device layout memory_format pin_memory non_blocking cudnn_enable cudnn_enabled generator
 """
+_INERT = {"scale_grad_by_freq": (False,)}
 
 
 @functools.cache
 def torch_table() -> Table:
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
-    return Table(rows | dict(plumbing.INTERNAL), frozenset(_HARMLESS.split()))
+    return Table(rows | dict(plumbing.INTERNAL), frozenset(_HARMLESS.split()), _INERT)

@@ -121,6 +121,7 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], lambda x, other: x * 2**other),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], lambda x, other: x // 2**other),
     "atan2": _binary(special.arctan2),
+    "hypot": lambda x, other: arithmetic.sqrt(x * x + other * other),
     "logaddexp": _binary(special.logaddexp),
     "lerp": lambda x, end, weight: x + weight * (end - x),
     "addcmul": lambda x, tensor1, tensor2, value: x + scaled(tensor1 * tensor2, value),

@@ -9,9 +9,9 @@ from distrt.importers import lookups
 from distrt.importers.constants import Static, elements, integer, is_known, positions
 from distrt.importers.source import Row
 from distrt.importers.torch.rows.elementwise import Term, filler, scaled
-from distrt.ir.types import BOOL, broadcast_shapes, normalize_axis
+from distrt.ir.types import BOOL, FLOAT64, broadcast_shapes, normalize_axis
 from distrt.ops import scatter
-from distrt.ops.arithmetic import cumsum, where
+from distrt.ops.arithmetic import cumsum, floor, where
 from distrt.ops.expr import Expr, as_expr
 from distrt.ops.indexing import take, take_along_axis
 
@@ -53,6 +53,8 @@ def _scatter(
     include_self: bool = True,
 ) -> Expr:
     values = filler(x, value if src is None else src)
+    if reduce == "mean" and not x.type.is_float:  # which rounds down
+        return floor(_scatter(x.astype(FLOAT64), dim, index, values, None, reduce, include_self))
     mode = _REDUCTIONS.get(reduce, reduce)
     return lookups.scatter_along(x, index, values, dim, mode, include_self)
 
@@ -79,7 +81,7 @@ def _nonzero(x: Expr) -> Expr:
 
 
 def _histogram(x: Expr, bins: int, min: float, max: float) -> Expr:
-    flat = x.reshape(x.size).astype(np.float64)
+    flat = x.reshape(x.size).astype(FLOAT64)
     low, high = (flat.min(), flat.max()) if min == max == 0 else (min, max)
     cell = where(flat == high, bins - 1, (flat - low) * bins // (high - low))
     return (cell[:, None] == as_expr(positions(bins))).sum(0)

@@ -8,14 +8,16 @@ import numpy as np
 
 from distrt.errors import UnsupportedOpError
 from distrt.importers import losses
-from distrt.importers.constants import Static, ints, number
+from distrt.importers.constants import Static, ints, is_known, number, positions
 from distrt.importers.gathers import move_axis, per_axis
+from distrt.importers.lookups import searchsorted
 from distrt.importers.sequences import recurrent_layers
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL
 from distrt.ops import layers, shapes, special
-from distrt.ops.arithmetic import stop_gradient, where
-from distrt.ops.expr import Expr, evaluator
+from distrt.ops.arithmetic import maximum, stop_gradient, where
+from distrt.ops.expr import Expr, as_expr, evaluator
+from distrt.ops.scatter import put_along_axis
 from distrt.opset.recurrent import Kind
 
 _REDUCTIONS = ("none", "mean", "sum")
@@ -92,6 +94,38 @@ def _embedding(table: Expr, indices: Expr, padding_idx: int, sparse: bool) -> Ex
     if padding_idx < 0:
         return rows
     return where((indices == padding_idx)[..., None], stop_gradient(rows), rows)
+
+
+def _embedding_bag(
+    table: Expr,
+    indices: Expr,
+    offsets: Expr,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: Expr | None,
+    include_last_offset: bool,
+    padding_idx: int | None = None,
+) -> list[Expr]:
+    """An empty bag gives zeros."""
+    how, bags = ("sum", "mean", "max")[mode], offsets.size - include_last_offset
+    rows = layers.embedding(indices, table)
+    rows = rows if per_sample_weights is None else rows * per_sample_weights[:, None]
+    counted = (indices != (-1 if padding_idx is None else padding_idx))[:, None]
+    rows = where(counted, rows, -math.inf if how == "max" else 0)
+    width = indices.size // max(bags, 1)
+    even = [width * bag for bag in range(bags + 1)]
+    if is_known(offsets) and [*ints(offsets[:bags]), indices.size] == even:
+        # Bags of one size are rows of the batch, which a scatter would hide.
+        rows, counts = rows.reshape(bags, width, -1), counted.reshape(bags, width, 1).sum(1)
+        pooled = rows.max(1) if how == "max" else rows.sum(1)
+    else:
+        bag = (
+            searchsorted(offsets[:bags], as_expr(positions(indices.size)), right=True)[:, None] - 1
+        )
+        counts = put_along_axis(np.zeros((bags, 1), np.int64), bag, counted, 0, "add")
+        blank = rows.scalar(-math.inf if how == "max" else 0).broadcast_to((bags, table.shape[1]))
+        pooled = put_along_axis(blank, bag, rows, 0, "max" if how == "max" else "add")
+    return [where(counts > 0, pooled / maximum(counts, 1) if how == "mean" else pooled, 0)]
 
 
 def _dropout(x: Expr, p: Static, train: bool | None) -> Expr:
@@ -230,6 +264,9 @@ ROWS: Mapping[str, Row] = {
         layers.group_norm(x, group, weight, bias, eps)
     ],
     "embedding": _embedding,
+    **dict.fromkeys(
+        ["embedding_bag", "_embedding_bag", "_embedding_bag_forward_only"], _embedding_bag
+    ),
     "dropout": _dropout,
     "native_dropout": lambda x, p, train: [_dropout(x, p, train)],
     "feature_dropout": _feature_dropout,

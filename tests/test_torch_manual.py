@@ -1,0 +1,38 @@
+"""What can be checked of the torch importer without torch. The rest is in peer_tests."""
+
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import distrt
+from distrt.errors import ModelFileError
+from distrt.importers.torch.table import SECTIONS
+
+PAGE = Path(__file__).parents[1] / "docs" / "torch.md"
+
+
+def operator_lines():
+    names = {
+        kind: {row.removesuffix(".default") for row in rows} for kind, rows in SECTIONS.items()
+    }
+    return [f"| {kind} | `{'` `'.join(sorted(rows))}` |" for kind, rows in names.items()]
+
+
+def test_the_page_lists_every_operator():
+    table = re.search(r"(?s)\| Kind \| ATen operators \|\n\S+\n(.*?)\n\n", PAGE.read_text())
+    expected = "\n".join(operator_lines())
+    assert table[1] == expected, f"docs/torch.md should have:\n{expected}"
+
+
+def test_no_row_hides_another():
+    names = [name for rows in SECTIONS.values() for name in rows]
+    assert len(names) == len(set(names))
+
+
+@pytest.mark.parametrize("name", ["model.pt2", "MODEL.PT2"])
+def test_a_pt2_without_torch_says_what_to_install(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ModelFileError, match=rf"{name}.*distrt\[torch\]"):
+        distrt.load(name)
