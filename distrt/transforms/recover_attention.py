@@ -75,9 +75,10 @@ def _before_softmax(f: Formulas, weights: Value) -> Value | None:
     is_private = f.is_read_once(weights)
     if inner := _regrouped(f, weights):
         weights, is_private = inner, is_private and f.is_read_once(inner)
-    if choices := f.operands(weights, ew.Where):  # NaN to zero, as torch exports a blind query
-        is_nan, zero, inner = choices
-        guards = f.operands(is_nan, ew.NotEqual) == (inner, inner) and f.number(zero) == 0
+    if choices := f.operands(weights, ew.Where):  # exporters give a blind query zeros in this way
+        is_blind, zero, inner = choices
+        is_nan = f.operands(is_blind, ew.NotEqual) == (inner, inner)
+        guards = (is_nan or f.is_all(is_blind, 0)) and f.number(zero) == 0
         weights = inner if guards and inner.type == weights.type else weights
     if not is_private or f.op(weights) != Softmax(weights.type.ndim - 1):
         return None

@@ -72,6 +72,7 @@ class Reader:
         self._functions = {(domain_name(f.domain), f.name, f.overload): f for f in functions}
         self._keys: set[Key] = set()
         self._nodes = 0
+        self._sizes: dict[tuple[str, str, str], int] = {}
         self.stored: dict[Key, Stored] = {}
         self.switches: set[Key] = set()  # the model's boolean inputs
         self.counts: Counter[str] = Counter()
@@ -150,12 +151,23 @@ class Reader:
 
     def _steps(self, nodes: Sequence[NodeProto], scope: Scope) -> list[Step]:
         steps: list[Step] = []
+        self._nodes += len(nodes)
+        if max(self._nodes, self._size(nodes) if self._functions else 0) > MAX_NODES:
+            raise ModelFileError(f"the graph is past the limit of {MAX_NODES} nodes")
         for node in in_order(nodes):
-            self._nodes += 1
-            if self._nodes > MAX_NODES:
-                raise ModelFileError(f"the graph is past the limit of {MAX_NODES} nodes")
             steps += self._node(node, scope)
         return steps
+
+    def _size(self, nodes: Sequence[NodeProto]) -> int:
+        """How many nodes these become, found without writing any function out."""
+        total = len(nodes)
+        for node in nodes:
+            name = (domain_name(node.domain), node.op_type, node.overload)
+            if name in self._functions and name not in self._sizes:
+                self._sizes[name] = 0  # ends a recursion, which the limit on nesting refuses
+                self._sizes[name] = self._size(self._functions[name].node)
+            total += self._sizes.get(name, 0) + sum(self._size(a.g.node) for a in node.attribute)
+        return total
 
     def _node(self, node: NodeProto, scope: Scope) -> list[Step]:
         domain, kind = domain_name(node.domain), text(node.op_type)

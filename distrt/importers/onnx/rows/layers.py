@@ -10,6 +10,7 @@ from distrt.errors import UnsupportedOpError
 from distrt.importers import losses
 from distrt.importers.constants import Static, choice, number, positions
 from distrt.importers.gathers import per_axis
+from distrt.importers.limits import MAX_PIECES, check_shape
 from distrt.importers.onnx.dtypes import to_dtype, widened
 from distrt.importers.ranks import vector_norm
 from distrt.importers.source import Row
@@ -93,6 +94,7 @@ def _lp_normalization(x: Expr, *, axis: int = -1, p: int = 2) -> Expr:
 def _local_response_norm(
     x: Expr, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Expr:
+    check_shape([size], MAX_PIECES)
     squares = (widened(x) ** 2).reshape(len(x), 1, x.shape[1], math.prod(x.shape[2:]))
     energy = avg_pool(squares, (size, 1), 1, [((size - 1) // 2, size // 2), (0, 0)])
     return (x * (bias + alpha * energy.reshape(x.shape)) ** -beta).astype(x.dtype)

@@ -43,9 +43,13 @@ def _reduction(reducer: Reducer) -> Row:
         x: Expr, axes: Static = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Expr:
         chosen = ints(axes) or (() if noop_with_empty_axes else None)
-        return reducer(widened(x), normalize_axes(chosen, x.ndim), bool(keepdims)).astype(x.dtype)
+        return reducer(x, normalize_axes(chosen, x.ndim), bool(keepdims)).astype(x.dtype)
 
     return row
+
+
+def _composite(reducer: Reducer) -> Row:
+    return _reduction(lambda x, axes, keepdims: reducer(widened(x), axes, keepdims))
 
 
 def _extreme(largest: bool) -> Reducer:
@@ -91,14 +95,14 @@ ROWS: Mapping[str, Row] = {
     "Einsum": lambda *xs, equation: einsum(equation, *xs).astype(xs[0].dtype),
     "ReduceSum": _reduction(Expr.sum),
     "ReduceMean": _reduction(Expr.mean),
-    "ReduceProd": _reduction(special.prod),
+    "ReduceProd": _composite(special.prod),
     "ReduceMax": _reduction(_extreme(largest=True)),
     "ReduceMin": _reduction(_extreme(largest=False)),
-    "ReduceL1": _reduction(lambda x, *how: vector_norm(x, 1, *how)),
-    "ReduceL2": _reduction(lambda x, *how: vector_norm(x, 2, *how)),
-    "ReduceSumSquare": _reduction(lambda x, *how: (x * x).sum(*how)),
-    "ReduceLogSum": _reduction(lambda x, *how: log(x.sum(*how))),
-    "ReduceLogSumExp": _reduction(special.logsumexp),
+    "ReduceL1": _composite(lambda x, *how: vector_norm(x, 1, *how)),
+    "ReduceL2": _composite(lambda x, *how: vector_norm(x, 2, *how)),
+    "ReduceSumSquare": _composite(lambda x, *how: (x * x).sum(*how)),
+    "ReduceLogSum": _composite(lambda x, *how: log(x.sum(*how))),
+    "ReduceLogSumExp": _composite(special.logsumexp),
     "ArgMax": _position(Expr.argmax),
     "ArgMin": _position(Expr.argmin),
     "CumSum": _running(cumsum, 0),

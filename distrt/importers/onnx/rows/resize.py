@@ -61,15 +61,17 @@ def _resize(
 
 
 def _upsample(x: Expr, scales: Static, *, mode: str = "nearest") -> Expr:
-    shrinks = min(numbers(scales)) < 1
-    return _resize(
-        x,
-        scales=scales,
-        opset=11,
-        coordinate_transformation_mode="asymmetric",
-        mode=mode,
-        nearest_mode="ceil" if shrinks else "floor",
-    )
+    for axis, scale in zip(range(x.ndim), numbers(scales), strict=True):
+        x = _resize(
+            x,
+            scales=scale,
+            opset=11,
+            axes=[axis],
+            coordinate_transformation_mode="asymmetric",
+            mode=mode,
+            nearest_mode="ceil" if scale < 1 else "floor",
+        )
+    return x
 
 
 def _targets(
