@@ -23,6 +23,7 @@ WRONG_GRADIENTS = {
     "json": {"resize_to_one", "spectral_norm"},
     "pdmodel": {"gather", "spectral_norm", "stop_by_context", "stop_by_flag"},
 }
+ONLY_IN_OLD_PADDLE = {"quantised", "quantised_layers"}
 FAULTS_OF_OLD_PADDLE = {
     "bce_positive_weight": "its kernel is wrong for negative logits",
     "set_in_loop": "it exports a Python float as float64",
@@ -44,8 +45,9 @@ def export(request, tmp_path_factory):
 
 def load(folder, form):
     if (folder / "refused.txt").exists():
-        assert form == "pdmodel", (folder / "refused.txt").read_text()
-        pytest.skip("Paddle 2.6 cannot run or export it")
+        expected = (form == "json") == (folder.name in ONLY_IN_OLD_PADDLE)
+        assert expected, (folder / "refused.txt").read_text()
+        pytest.skip("this version of Paddle cannot run or export it")
     return distrt.load(folder / f"model.{form}"), dict(np.load(folder / "reference.npz"))
 
 
@@ -67,7 +69,7 @@ def test_a_model_matches_paddle_whole_and_in_pieces(export, form, group, name):
         compare(layer, record)
 
 
-@pytest.mark.parametrize(("form", "least"), [("json", 200), ("pdmodel", 170)])
+@pytest.mark.parametrize(("form", "least"), [("json", 250), ("pdmodel", 240)])
 def test_the_cases_use_many_operators(export, form, least):
     used = set()
     for group, name in SMALL:

@@ -20,7 +20,7 @@ import paddle
 from paddle import nn
 from paddle.base.proto import framework_pb2
 
-GROUPS = ("tensors", "layers", "control", "sequences", "images", "vision")
+GROUPS = ("tensors", "layers", "control", "sequences", "images", "decoders", "vision")
 
 
 def perturb(model, rng):

@@ -82,6 +82,9 @@ CASES = {
     "logarithms": call(lambda x: each("log log2 log10 log1p exp expm1 acosh asinh", x), POSITIVE),
     "roots": call(lambda x: each("sqrt rsqrt square reciprocal erf neg abs", x), POSITIVE),
     "rounding": call(lambda x: each("floor ceil round trunc sign frac", x * 3) + x[:, None]),
+    "gamma": call(
+        lambda x: (paddle.lgamma(x * 3), paddle.digamma(x.exp()), paddle.digamma(x.detach() * 3))
+    ),
     "logit": call(lambda x: paddle.logit(x, 0.2), UNIT),
     "stanh": call(lambda x: paddle.stanh(x, 0.5, 2.0)),
     "binary": call(lambda x, y: each("maximum minimum fmax fmin atan2 subtract", x, y), X, X),
@@ -155,6 +158,10 @@ CASES = {
     "cross": call(lambda x: paddle.cross(x[..., :3], x[..., 3:], axis=2)),
     "kron": call(paddle.kron, MATRIX, floats(2, 3)),
     "inverse": call(lambda x: paddle.inverse(x[..., :4] * 0.2 + paddle.eye(4))),
+    "determinants": call(
+        lambda x: (paddle.linalg.det(x), paddle.linalg.slogdet(x)[1]), floats("B", 3, 3)
+    ),
+    "solve": call(lambda x: paddle.linalg.solve(x[..., :4] * 0.2 + paddle.eye(4), x[..., 4:])),
     "renorm": call(lambda x: paddle.renorm(x, 2.0, 0, 4.5)),
     "trace": call(lambda x: paddle.trace(x, 1, 1, 2)),
     # New tensors

@@ -72,6 +72,8 @@ FORMS: Mapping[str, Form] = {
     # Arithmetic and activations
     "atan2": _form("atan2", "X1 X2"),
     "brelu": _form("hardtanh"),
+    "digamma": _form("digamma"),
+    "lgamma": _form("lgamma"),
     "cast": _form("cast", dtype="out_dtype"),
     "clip": _form("clip", min="Min", max="Max"),
     "hard_shrink": _form("hardshrink"),
@@ -100,6 +102,9 @@ FORMS: Mapping[str, Form] = {
     "cummax": _form("cummax", "x", "out indices"),
     "cummin": _form("cummin", "x", "out indices"),
     "cross": _form("cross", "X Y", axis="dim"),
+    "determinant": _form("det", "Input"),
+    "slogdeterminant": _form("slogdet", "Input"),
+    "solve": _form("solve", "X Y"),
     "einsum": _form("einsum", "Operands*"),
     "frobenius_norm": _form("frobenius_norm", axis="dim"),
     "inverse": _form("inverse", "Input", "Output"),
@@ -247,6 +252,20 @@ FORMS: Mapping[str, Form] = {
         "cross_entropy_with_softmax", "Logits Label", "Softmax Loss"
     ),
     "warpctc": _form("warpctc", "Logits Label LogitsLength LabelLength", "Loss"),
+    # Quantisation
+    **{
+        name: _form(name, operands)
+        for name, operands in {
+            "fake_quantize_dequantize_abs_max": "X",
+            "fake_quantize_dequantize_moving_average_abs_max": "X InScale InAccum InState",
+            "fake_channel_wise_quantize_dequantize_abs_max": "X",
+            "moving_average_abs_max_scale": "X InAccum InState",
+        }.items()
+    },
+    **{
+        name: _form(name, "X Scale ZeroPoint InAccum InState", "Y")
+        for name in ("quantize_linear", "dequantize_linear")
+    },
     # Graphs
     "graph_send_recv": _form("send_u_recv", "X Src_index Dst_index", out_size="Out_size"),
     "graph_send_ue_recv": _form("send_ue_recv", "X Y Src_index Dst_index", out_size="Out_size"),

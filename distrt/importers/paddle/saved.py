@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,6 +11,7 @@ import numpy as np
 
 from distrt.errors import ModelFileError
 from distrt.importers.build import build_function
+from distrt.importers.drafts import drafted
 from distrt.importers.limits import read_program, reading
 from distrt.importers.model import Model
 from distrt.importers.paddle.files import LOOSE, ModelFiles, at_prefix, locate, strip_suffix
@@ -153,30 +152,14 @@ def _attributes(export: _Export) -> dict[str, Any]:
 
 
 def _save(export: _Export, path: Path, arrays: Mapping[str, Array]) -> None:
-    """Write every file under a temporary name, then rename them all.
-
-    A failure thus leaves the old files whole, and arrays that are mapped from them stay valid.
-    """
-    drafts: dict[Path, Path] = {}
-    try:
-        targets = _targets(export, path)
-        for source, target in targets.items():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            drafts[target] = target.with_name(f".{secrets.token_hex(8)}.partial")
-            with drafts[target].open("xb") as file:
+    targets = _targets(export, path)
+    with drafted(path, list(targets.values())) as drafts:
+        for source, draft in zip(targets, drafts, strict=True):
+            with draft.open("xb") as file:
                 if source in export.stores:
                     write_tensors(file, export.stores[source], arrays)
                 else:
                     file.write(export.verbatim[source])
-                file.flush()
-                os.fsync(file.fileno())
-        for target, draft in drafts.items():
-            draft.replace(target)
-    except OSError as error:
-        raise ModelFileError(f"{path}: cannot save the model: {error.strerror}") from error
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
 
 
 def _targets(export: _Export, path: Path) -> dict[Path, Path]:
@@ -198,7 +181,4 @@ def _targets(export: _Export, path: Path) -> dict[Path, Path]:
         for other in others:
             if other.exists() and other not in targets.values():
                 raise ModelFileError(f"{other} would be read as part of this model; move it first")
-    for target in targets.values():
-        if target.is_dir():
-            raise ModelFileError(f"{target}: cannot save the model: a folder has this name")
     return targets

@@ -9,6 +9,7 @@ from distrt.importers.paddle.rows import (
     indexing,
     layers,
     lists,
+    quantised,
     reductions,
     shapes,
 )
@@ -23,6 +24,7 @@ SECTIONS = {
     "Images": images.ROWS,
     "Layers and losses": layers.ROWS,
     "Graphs": graphs.ROWS,
+    "Quantisation": quantised.ROWS,
     "Lists and copies": lists.ROWS,
 }
 

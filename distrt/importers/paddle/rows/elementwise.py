@@ -5,7 +5,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 
-from distrt.importers import activations, noise
+from distrt.importers import activations, gamma, noise
 from distrt.importers.constants import Static, choice, scalar
 from distrt.importers.gathers import per_axis
 from distrt.importers.paddle.schema import to_dtype
@@ -182,6 +182,9 @@ ROWS: Mapping[str, Row] = {
     "log1p": special.log1p,
     "logit": activations.logit,
     "erf": arithmetic.erf,
+    "lgamma": gamma.lgamma,
+    "gammaln": gamma.lgamma,
+    "digamma": gamma.digamma,
     "sin": arithmetic.sin,
     "cos": arithmetic.cos,
     "tan": special.tan,

@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 from distrt.importers import gathers, ranks
 from distrt.importers.constants import Static, choice, integer, ints
-from distrt.importers.inverse import Inverse
+from distrt.importers.matrices import Determinant, Inverse
 from distrt.importers.paddle.rows.shapes import as_matrix
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
-from distrt.ir.types import INT64, normalize_axis
+from distrt.ir.types import FLOAT64, INT64, normalize_axis
 from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
@@ -73,6 +73,18 @@ def _kron(x: Expr, y: Expr) -> Expr:
     x = x.reshape([n for size in left for n in (size, 1)])
     y = y.reshape([n for size in right for n in (1, size)])
     return (x * y).reshape(list(map(operator.mul, left, right)))
+
+
+def _solve(x: Expr, y: Expr) -> Expr:
+    inverse = Inverse()(x.astype(FLOAT64))
+    solution = (inverse @ y[..., None])[..., 0] if y.ndim == 1 else inverse @ y
+    return solution.astype(x.dtype)
+
+
+def _signed_log_determinant(x: Expr) -> Expr:
+    determinant = Determinant()(x.astype(FLOAT64))
+    pair = [arithmetic.sign(determinant), arithmetic.log(abs(determinant))]
+    return shapes.stack(pair).astype(x.dtype)
 
 
 def _axes(x: Expr, axis: Static, everything: bool = False) -> AxisLike:
@@ -209,6 +221,9 @@ ROWS: Mapping[str, Row] = {
     "cross": _cross,
     "kron": _kron,
     "inverse": lambda x: Inverse()(x),
+    "solve": _solve,
+    "det": lambda x: Determinant()(x),
+    "slogdet": _signed_log_determinant,
     "fused_gemm_epilogue": _fused_linear,
     "trace": lambda x, offset=0, axis1=0, axis2=1: gathers.diagonal(x, offset, axis1, axis2).sum(
         -1

@@ -75,13 +75,20 @@ def _meshgrid(lines: Sequence[Expr]) -> list[Expr]:
 
 
 def _concat(values: Sequence[Expr], axis: Static = 0) -> Expr:
-    return shapes.concat([value for value in values if value.size] or values, integer(axis))
+    parts, one = [value for value in values if value.size] or values, integer(axis)
+    if one == 0 and len({part.shape for part in parts}) == 1:
+        # Twin networks join two batches. As a reshape, that can be split into micro-batches.
+        return shapes.stack(parts).reshape(len(parts) * len(parts[0]), *parts[0].shape[1:])
+    return shapes.concat(parts, one)
 
 
 def _split(x: Expr, sections: Static = (), axis: Static = 0, num: int = 0) -> list[Expr]:
     one, sizes = integer(axis), ints(sections)
     if not sizes:
         check_shape([num], MAX_PIECES)
+        if one == 0 and len(x) % num == 0:  # the way back from `_concat`
+            opened = x.reshape(num, len(x) // num, *x.shape[1:])
+            return [opened[part] for part in range(num)]
         return shapes.split(x, num, one)
     rest = x.shape[normalize_axis(one, x.ndim)] - sum(size for size in sizes if size != -1)
     sizes = [rest if size == -1 else size for size in sizes]
