@@ -9,7 +9,7 @@ UNCAPPED := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE -u OPENBLAS_NUM_THREADS
 run: .venv/has-package
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
-test: .venv/has-test
+test: .venv/has-test .venv/has-test-cuda
 	$(BIN)/pytest -q -m "not gpu" $(ARGS)
 
 lint: .venv/has-test .venv/has-lint

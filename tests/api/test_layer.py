@@ -1,4 +1,4 @@
-import importlib.util
+import sys
 
 import numpy as np
 import pytest
@@ -66,8 +66,8 @@ def test_a_users_engine_runs_the_function_and_outlasts_a_pipeline():
         layer.set_engine("forward", print)
 
 
-@pytest.mark.skipif(importlib.util.find_spec("cupy") is not None, reason="there may be a GPU")
-def test_a_missing_gpu_is_an_error_and_never_the_cpu():
+def test_a_missing_gpu_is_an_error_and_never_the_cpu(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
     layer = mlp().layer()
     with pytest.raises(DeviceError, match="CuPy"):
         layer.to(distrt.CUDAPlace(0))

@@ -1,17 +1,21 @@
 """The links of GPU workers, as the probe makes them, with threads in place of the workers."""
 
+import itertools
 import threading
 from functools import partial
 
 import numpy as np
 import pytest
 
+from distrt.driver import inprocess
 from distrt.errors import ClusterError, WorkerLostError
 from distrt.kernels.cuda.backend import device_count
+from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport import nccl, probe
 from distrt.workers.transport.mesh import Doorway
 from distrt.workers.watch import AbortedError, Watch
 from distrt.workers.worker import open_backend
+from support.gpu_models import history, language_model, text, training, unsplit_history
 from support.links import End, LinkContract, together
 
 ARRAY = np.arange(5.0)
@@ -23,12 +27,12 @@ def linked(monkeypatch):
     monkeypatch.setenv("STAND_IN_PEERS_ARE_THREADS", "1")
     made = []
 
-    def make(*devices, nodes=None):
+    def make(*devices, nodes=None, watches=None):
         nodes = nodes or "a" * len(devices)
         doors = [Doorway(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
 
         def connect(index):
-            backend, watch = open_backend(devices[index]), Watch()
+            backend, watch = open_backend(devices[index]), watches[index] if watches else Watch()
             chooser = probe.Probe(index, nodes[index], backend, 60)
             addresses = [door.address for door in doors]
             links = doors[index].connect(index, addresses, b"secret", watch, 60, chooser.link)
@@ -198,3 +202,29 @@ def test_nccl_that_does_not_work_falls_back_and_says_why(
     fault(nccl.load_nccl(), monkeypatch)
     ends = pair(linked("gpu:0", "gpu:1"), f"pinned memory and shared memory (no NCCL: {reason})")
     pass_one(*ends, 0)
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
+    stand_in, linked, monkeypatch, schedule
+):
+    expected, backends, devices = unsplit_history(), [], ["gpu:0", "gpu:1", "cpu", "gpu:0"]
+
+    def connect(watches):
+        workers = linked(*devices, watches=watches)
+        backends.extend(next(iter(ends.values())).backend for ends in workers)
+        return [{peer: end.link for peer, end in ends.items()} for ends in workers]
+
+    monkeypatch.setattr(inprocess, "connect_threads", connect)
+    monkeypatch.setattr(inprocess, "open_backend", lambda device: backends.pop(0))
+    monkeypatch.setattr(inprocess, "StagedLink", lambda link, backend: link)
+    monkeypatch.setattr(inprocess.InProcessCluster, "rendezvous", True)
+    layer, advance = language_model(), Watch.advance
+    settings = {"device": [device[:3] for device in devices], "schedule": schedule}
+    with training(layer, microbatches=4, **settings) as pipeline:
+        for moment in range(3, 80, 19):
+            countdown = itertools.count(moment, -1)
+            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+                patch.setattr(Watch, "advance", lambda *a, c=countdown: 1 / next(c) and advance(*a))
+                pipeline.train_step(*text())
+        np.testing.assert_allclose(history(layer, pipeline), expected, rtol=1e-8, atol=1e-10)

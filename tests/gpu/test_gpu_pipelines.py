@@ -21,6 +21,7 @@ from support.gpu_models import (
     training,
     unsplit_history,
 )
+from support.paddle_records import ZOO, assert_outputs_and_gradients, recorded
 
 
 @pytest.fixture(scope="module")
@@ -193,3 +194,10 @@ def test_asking_for_a_gpu_that_is_not_there_is_an_error(stand_in, asking):
     stand_in.devices = 0
     with pytest.raises(DeviceError, match="shows no GPU"):
         asking(language_model())
+
+
+@pytest.mark.parametrize("name", ["lenet", "resnet", "encoder", "gpt", "lstm", "branch", "loop"])
+def test_a_saved_model_loaded_onto_a_card_gives_what_paddle_recorded(cuda, name):
+    layer = distrt.load(ZOO / name, distrt.CUDAPlace(0))
+    assert "gpu:0" in repr(layer.engine_map()["forward"])
+    assert_outputs_and_gradients(layer, recorded(name, ""))
