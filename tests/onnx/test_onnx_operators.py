@@ -20,6 +20,13 @@ def test_softmax_before_opset_13_spans_all_later_axes(tmp_path):
     assert_outputs(load(proto, tmp_path), inputs, [softmax(X, (1, 2))])
 
 
+@pytest.mark.parametrize(("dtype", "margin"), [(np.float32, 18), (np.float64, 40)])
+def test_log_softmax_keeps_the_small_loss_of_a_confident_row(dtype, margin, tmp_path):
+    x = np.array([[0, -margin, -margin], [4, 4, -np.inf]], dtype)
+    y = load(case("LogSoftmax", x)[0], tmp_path)(x).numpy()
+    assert_allclose(y[:, 0], [-2 * np.exp(-margin), -np.log(2)], rtol=1e-5)
+
+
 def test_an_input_that_decides_a_shape_is_read_anew_on_each_call(tmp_path):
     layer = load(case("Reshape", X, i64(6, 4))[0], tmp_path)
     for shape in [(6, 4), (8, 3), (6, 4)]:
