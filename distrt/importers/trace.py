@@ -90,9 +90,13 @@ class _Traced:
                 args.append(kwargs.pop(name, argument.default))
         result = self._fn(_Parameters(parameters), *args, **kwargs)
         self._keys = list(result) if isinstance(result, Mapping) else None
+
+        def unused(name: str) -> str:
+            return unused(f"{name}_") if name in parameters or name in inputs else name
+
         if isinstance(result, tuple | list):
-            result = {f"out{index}": value for index, value in enumerate(result)}
-        outputs = result if isinstance(result, Mapping) else {"out": result}
+            result = {unused(f"out{index}"): value for index, value in enumerate(result)}
+        outputs = result if isinstance(result, Mapping) else {unused("out"): result}
         if not outputs or any(
             isinstance(v, tuple | list | Mapping | None) for v in outputs.values()
         ):

@@ -127,3 +127,9 @@ def test_wrong_optimizer_arguments(make):
 def test_paddles_spellings_are_the_same_objects():
     assert distrt.core.Load is distrt.load
     assert distrt.core.final_state_linear is distrt.linear
+
+
+def test_parameters_and_inputs_may_have_the_names_that_outputs_get():
+    assert distrt.trace(lambda p, x: x * p["out"], {"out": np.array(2.0)})(3.0).item() == 6
+    pair = distrt.trace(lambda p, out0: (out0 + 1, out0 * p["out1"]), {"out1": np.array(2.0)})
+    assert [one.item() for one in pair(3.0)] == [4, 6]
