@@ -83,8 +83,8 @@ def test_a_transformers_model_keeps_its_keywords_and_its_output(saved):
     ("shapes", "message"),
     [
         ([(5, 3), (5, 3)], r"% 2\) == 0"),
-        ([(4, 3), (6, 3)], "axis 0 of 'inputs.1' to be 4"),
-        ([(10, 3), (10, 3)], "axis 0 of 'inputs.0' to be from 0 to 8"),
+        ([(4, 3), (6, 3)], "axis 0 of 'inputs_1' to be 4"),
+        ([(10, 3), (10, 3)], "axis 0 of 'inputs_0' to be from 0 to 8"),
         ([(4, 2), (4, 3)], r"expected float32\[\?, 3\]"),
     ],
 )

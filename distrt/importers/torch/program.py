@@ -44,6 +44,14 @@ def weights_only(
     )
 
 
+class _Arguments(dict[Any, Any]):
+    """Guards reach some arguments through `*args`, whose items are args_0 and on, or `**kwargs`."""
+
+    def __missing__(self, group: str) -> dict[Any, Any]:
+        names = {place: f"{group}_{place}" for place in range(len(self))}
+        return self | {place: self[name] for place, name in names.items() if name in self}
+
+
 @dataclass(frozen=True)
 class Exported:
     """`inputs` and `outputs` name the program's own, in order. None marks one that is no tensor."""
@@ -95,7 +103,7 @@ class Exported:
                 return f"{place} to be {expected}"
         blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
         scope = {**SYMPY_INTERP, "math": math, "inf": math.inf}
-        scope["L"] = trees.fill(self.arguments, blanks)
+        scope["L"] = _Arguments(trees.fill(self.arguments, blanks))
         # torch keeps the remaining conditions as Python expressions, and runs them just so.
         return next((code for code in self.program._guards_code if not eval(code, scope)), None)
 
