@@ -99,6 +99,12 @@ def test_a_program_past_a_limit_is_refused(tmp_path, steps):
         distrt.load(path)(X)
 
 
+def test_an_absurd_axis_is_refused_before_it_becomes_a_shape(tmp_path):
+    steps = [full(2, 1, dtype="float32"), operator("1.add", [1, 2], [3], axis=-(2**40))]
+    with pytest.raises(DistrtError, match="expected axis to be"):
+        distrt.load(write_program(tmp_path / "model.json", [X], steps, 3))(X)
+
+
 def test_deeply_nested_json_is_refused(tmp_path):
     (tmp_path / "deep.json").write_text('{"base_code":' + "[" * 10**6)
     with pytest.raises(ModelFileError, match="nested too deeply"):

@@ -20,6 +20,7 @@ def _binary(function: Callable[[Expr, Expr], Expr]) -> Row:
     def row(x: Expr, y: Expr, axis: int = -1) -> Expr:
         if axis != -1 and x.ndim != y.ndim:  # legacy programs align the shorter operand there
             rank = max(x.ndim, y.ndim)
+            choice("axis", axis, *range(-1, rank + 1))
             x, y = (v.reshape(v.shape + (1,) * (rank - axis - v.ndim)) for v in (x, y))
         return function(x, y)
 
