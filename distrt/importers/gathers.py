@@ -41,7 +41,8 @@ def _first_column(coordinates: Expr) -> Expr:
     This finds the first of them again if it is a constant, without the axes it was broadcast to.
     """
     if isinstance(coordinates, Symbol) and coordinates.shape[-1] > 1:
-        made = {v: o for o in coordinates.trace.builder.operations for v in o.results}
+        recent = coordinates.trace.builder.operations[-256:]  # so that loading stays linear
+        made = {value: operation for operation in recent for value in operation.results}
         joined = made.get(coordinates.value)
         if joined and joined.op == Concat(coordinates.ndim - 1, coordinates.shape[-1]):
             first = made.get(joined.operands[0])
