@@ -3,6 +3,7 @@
 import mmap
 import shutil
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 import distrt
 from distrt.errors import ModelFileError
 from distrt.importers.load import load_model
+from distrt.importers.paddle.tensors import Declared, read_tensors, write_tensors
 from support.paddle_programs import copied
 from support.paddle_records import ZOO, assert_close, assert_outputs, recorded
 
@@ -99,6 +101,16 @@ def test_trained_weights_can_be_saved_over_their_source_from_an_open_pipeline(tm
         assert_array_equal(again.state_dict()[key], weight)
     assert np.abs(again(record["in_0"]).numpy() - record["out_0"]).max() > 1e-3
     assert_close(bystander(record["in_0"]), record["out_0"])
+
+
+def test_bfloat16_weights_are_rounded_to_the_nearest_even_when_saved(tmp_path):
+    declared, path = {"w": Declared((1004,), "bfloat16", True)}, tmp_path / "model.pdiparams"
+    ties = [1 + 2**-8, 1 + 3 * 2**-8, np.nan, -np.inf]
+    weight = np.float32([*ties, *np.random.default_rng(0).normal(size=1000)])
+    with path.open("wb") as file:
+        write_tensors(file, declared, {"w": weight})
+    expected = weight.astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert_array_equal(read_tensors(path, declared, mapped=True)["w"], expected)
 
 
 def test_saving_refuses_to_leave_a_model_that_would_load_wrongly(tmp_path):
