@@ -260,6 +260,16 @@ def test_what_cannot_be_imported_is_refused_with_the_reason(module, example, err
         distrt.from_torch(module, example)
 
 
+def test_a_forward_that_writes_to_a_trained_weight_is_refused():
+    def halve(module, inputs):
+        module.weight.detach().div_(2)
+
+    module = nn.Linear(2, 2)
+    module.register_forward_pre_hook(halve)
+    with pytest.raises(UnsupportedOpError, match="writing to the parameter weight"):
+        distrt.from_torch(module, torch.ones(2, 2))
+
+
 def test_a_shape_that_depends_on_data_is_refused():
     x = torch.randn(4)
     with pytest.raises(distrt.DistrtError, match=r"(?s)depends on data.*aten.index"):

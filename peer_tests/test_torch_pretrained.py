@@ -59,13 +59,17 @@ def test_three_steps_on_two_stages_give_torchs_losses(name):
     layer = distrt.from_torch(module, batches[0]).train()
     with distrt.Pipeline(
         layer,
-        optimizer=distrt.optim.AdamW(layer.parameters(), lr=2e-5),
+        optimizer=distrt.optim.AdamW(layer.parameters(), lr=1e-5),
         stages=2,
         microbatches=1 if make_batch is images else 2,  # batch norm couples the rows
     ) as pipeline:
         losses = [pipeline.train_step(arrays(batch)).loss for batch in batches]
 
-    optimizer, expected = torch.optim.AdamW(module.train().parameters(), lr=2e-5), []
+    if make_batch is images:
+        # torch's own float32 losses stray 1e-3 from its float64 ones here, as ReLUs flip.
+        module = module.double()
+        batches = [batch | {"pixel_values": batch["pixel_values"].double()} for batch in batches]
+    optimizer, expected = torch.optim.AdamW(module.train().parameters(), lr=1e-5), []
     for batch in batches:
         loss = module(**batch).loss
         loss.backward()

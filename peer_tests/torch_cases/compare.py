@@ -47,7 +47,11 @@ def assert_same_outputs(layer, module, inputs, tolerance=1e-4):
 def any_loss(output):
     """The model's own loss, or else a number that every element of its first output counts in."""
     first = floats_in(output)[0]
-    return first if first.ndim == 0 else ((first - 0.5) ** 2).mean()
+    if first.ndim == 0:
+        return first
+    # A target that varies, since the distance from a constant is the same for any normalised row.
+    target = np.cos(np.arange(first.shape[-1]), dtype=np.float32)
+    return ((first - (torch.from_numpy(target) if torch.is_tensor(first) else target)) ** 2).mean()
 
 
 def assert_same_gradients(layer, module, inputs, tolerance=1e-3, **settings):

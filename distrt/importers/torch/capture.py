@@ -92,7 +92,9 @@ def _warn_of_custom_gradients(outputs: Iterable[Any]) -> None:
             seen.add(step)
             pending += [before for before, _ in step.next_functions]
     custom = torch.autograd.function.BackwardCFunction
-    for name in sorted({type(step).__name__ for step in seen if isinstance(step, custom)}):
+    names = {type(step).__name__ for step in seen if isinstance(step, custom)}
+    # A generated one belongs to a library's operator, which has a row or is refused.
+    for name in sorted(name for name in names if not name.startswith("GeneratedBackwardFor")):
         _log.warning(
             "torch.export leaves out %s: gradients follow the function's forward code instead", name
         )

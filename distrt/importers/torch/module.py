@@ -5,7 +5,7 @@ import copy
 import inspect
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +37,7 @@ def import_module(module: Any, example_inputs: Any) -> Model:
         *module.named_buffers(remove_duplicate=False),
     ]
     weights = weights_only(tensors, module.state_dict(), id)
-    function = _Exports(twin, weights.aliases, call, types).function()
+    function = _Exports(twin, replace(weights, parameters={}), call, types).function()
     arrays = {name: array.copy() for name, array in weights.parameters.items()}
     return replace(weights, functions={"forward": function}, parameters=arrays)
 
@@ -105,14 +105,17 @@ class _Variant:
     function: Function
     results: Any  # the template
 
+    def takes(self, names: Iterable[str], training: bool) -> bool:
+        return (self.training, self.exported.inputs) == (training, list(names))
+
 
 class _Exports:
     """The module's graphs so far: one for each mode, set of inputs, and range of sizes."""
 
     def __init__(
-        self, module: Any, aliases: Mapping[str, str], call: Call, types: Mapping[str, TensorType]
+        self, module: Any, weights: Model, call: Call, types: Mapping[str, TensorType]
     ) -> None:
-        self._module, self._aliases, self._call, self._examples = module, aliases, call, types
+        self._module, self._weights, self._call, self._examples = module, weights, call, types
         self._label = type(module).__name__
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
@@ -141,7 +144,7 @@ class _Exports:
         types = {name: inputs[name].type for name in self._examples if name in inputs}
         shapes = {name: kind.shape for name, kind in types.items()}
         for variant in self._variants:
-            alike = (variant.training, variant.exported.inputs) == (trace.training, list(types))
+            alike = variant.takes(types, trace.training)
             if alike and variant.exported.objection(shapes, trusts_ones=False) is None:
                 return variant.function.body(trace, parameters, inputs)
         return self._export(types, trace.training).body(trace, parameters, inputs)
@@ -175,10 +178,10 @@ class _Exports:
             self._module.train(training)
             exported, results = capture(self._module, self._call, types, free)
         except Exception as error:  # whatever the module's own code raises
-            is_example = all(kind == self._examples[name] for name, kind in types.items())
+            only_sizes_differ = any(one.takes(types, training) for one in self._variants)
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
-            raise (ProgramError if is_example else ShapeError)(message) from error
-        function = function_of(*exported.read(self._aliases), self._label)
+            raise (ShapeError if only_sizes_differ else ProgramError)(message) from error
+        function = function_of(*exported.read(self._weights), self._label)
         return _Variant(training, exported, function, results)
 
     def _keep(self, variant: _Variant) -> Function:

@@ -107,7 +107,7 @@ class Exported:
         # torch keeps the remaining conditions as Python expressions, and runs them just so.
         return next((code for code in self.program._guards_code if not eval(code, scope)), None)
 
-    def read(self, aliases: Mapping[str, str]) -> tuple[Graph, Mapping[str, int]]:
+    def read(self, weights: Model) -> tuple[Graph, Mapping[str, int]]:
         """The graph, and how often it uses each operator."""
         reader, signature = Reader(decompose, self.prefix), self.program.graph_signature
         tape, names, specs = reader.tape, iter(self.inputs), self.specs()
@@ -116,7 +116,7 @@ class Exported:
 
         def state(target: str) -> Key:
             name = target.removeprefix(self.prefix)
-            name = aliases.get(name, name)
+            name = weights.aliases.get(name, name)
             parameters[name] = name
             return name
 
@@ -124,6 +124,9 @@ class Exported:
         for spec in signature.input_specs:
             if spec.kind in _STATE:
                 arguments.append(state(spec.target))
+                # A frozen parameter that the model writes to, such as a running average, is state.
+                if spec.kind == InputKind.PARAMETER and arguments[-1] not in weights.frozen:
+                    reader.parameters.add(arguments[-1])
             elif spec.kind == InputKind.CONSTANT_TENSOR:
                 tensor = self.program.constants[spec.target]
                 owner = self.owners.get(tensor.data_ptr())
@@ -137,7 +140,7 @@ class Exported:
                 arguments.append(tape.emit("@literal", value=spec.arg.value))
             else:
                 raise UnsupportedOpError(f"expected {spec.arg.name!r} to be a tensor or a constant")
-        reader.state.update(parameters)
+        reader.buffers.update(parameters.keys() - reader.parameters)
         results = reader.read(self.program.graph_module, arguments)
         outputs, names = {}, iter(self.outputs)
         for spec, key in zip(signature.output_specs, results, strict=True):

@@ -9,7 +9,6 @@ from typing import Any, TypeAlias
 
 import torch
 
-from distrt.errors import UnsupportedOpError
 from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import DTYPES, as_exported, to_array
@@ -33,7 +32,8 @@ class Reader:
     ) -> None:
         self.tape = Tape()
         self.counts: Counter[str] = Counter()
-        self.state: set[Key] = set()  # parameters and buffers
+        self.buffers: set[Key] = set()
+        self.parameters: set[Key] = set()
         self._decompose, self._prefix, self._origin = decompose, prefix, origin
         self._table = torch_table()
         self._keys: dict[Any, Any] = {}  # by FX node: a key, a list of keys, or a subgraph
@@ -98,8 +98,7 @@ class Reader:
     def _operator(self, node: Any) -> Key:
         op, value = node.target, node.meta.get("val")
         if torch.is_tensor(value) and value.dtype not in DTYPES:
-            self.tape.origin = replace(self.tape.origin, source=f"{_name(op)} to {value.dtype}")
-            return self.tape.emit(self.tape.origin.source)
+            return self._refuse(f"to {value.dtype}")
         first = op._schema.arguments[0].alias_info if op._schema.arguments else None
         in_place = first is not None and first.is_write
         step = self._row_step(node, in_place)
@@ -112,11 +111,20 @@ class Reader:
         if not in_place or torch.Tag.inplace_view in op.tags:
             return self._apply(node, step, first is not None and _shares_memory(node, step.kind))
         if not isinstance(node.args[0], torch.fx.Node):
-            raise UnsupportedOpError(f"{self.tape.origin} writes to a list of tensors")
+            return self._refuse("writing to a list of tensors")
         target = self._key(node.args[0])
-        is_state = self.tape.owner(target) in self.state
-        self.tape.write(target, self._apply(node, step, False), self._detached and not is_state)
+        owner = self.tape.owner(target)
+        if owner in self.parameters:
+            return self._refuse(f"writing to the parameter {owner}")
+        unseen = self._detached and owner not in self.buffers
+        self.tape.write(target, self._apply(node, step, False), unseen)
         return target
+
+    def _refuse(self, circumstance: str) -> Key:
+        """A step that has no row, so that it is listed with all else that is unsupported."""
+        origin = self.tape.origin
+        self.tape.origin = replace(origin, source=f"{origin.source} {circumstance}")
+        return self.tape.emit(self.tape.origin.source)
 
     def _row_step(self, node: Any, in_place: bool) -> Node:
         op, value = node.target, node.meta.get("val")

@@ -63,7 +63,7 @@ def _function(program: Any, weights: Model, label: str) -> Function:
     results = trees.map_leaves(_naming(name_output), call.out_spec.unflatten(outputs), records=True)
 
     exported = Exported(program, _names(inputs), _names(outputs), arguments)
-    graph, counts = exported.read(weights.aliases)
+    graph, counts = exported.read(weights)
     modes = {mode: function_of(in_mode(graph, mode), counts, label) for mode in (False, True)}
 
     def body(
