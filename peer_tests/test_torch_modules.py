@@ -251,6 +251,7 @@ def test_all_unknown_operators_are_named_together():
         (nn.ReLU(), {"x": torch.ones(2)}, ArgumentError, "do not fit ReLU.forward"),
         (nn.ReLU(), torch.ones(2, dtype=torch.complex64), DTypeError, "'input' to be a dense"),
         (nn.Linear(2, 2, device="meta"), torch.ones(2), ArgumentError, "weights without values"),
+        (Lambda(lambda x: None), torch.ones(2), ProgramError, "to return tensors"),
         (nn.Linear(3, 2), torch.ones(2, 2), ProgramError, "torch.export failed on Linear"),
         (Lambda(lambda x: x if x.sum() > 0 else -x), torch.ones(2), ProgramError, "data-dependent"),
     ],
@@ -262,7 +263,7 @@ def test_what_cannot_be_imported_is_refused_with_the_reason(module, example, err
 
 def test_a_forward_that_writes_to_a_trained_weight_is_refused():
     def halve(module, inputs):
-        module.weight.detach().div_(2)
+        module.weight.data.div_(2)
 
     module = nn.Linear(2, 2)
     module.register_forward_pre_hook(halve)

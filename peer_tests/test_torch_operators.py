@@ -41,6 +41,15 @@ def test_values_and_gradients(name):
                 assert_allclose(actual.grad.numpy(), expected.grad, 1e-6, 1e-6)
 
 
+class CausalTransformer(nn.Transformer):
+    def __init__(self):
+        super().__init__(5, 1, 1, 1, 8, dropout=0.0, batch_first=True)
+
+    def forward(self, x):
+        mask = self.generate_square_subsequent_mask(x.shape[1])
+        return super().forward(x, x, mask, mask)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -49,8 +58,10 @@ def test_values_and_gradients(name):
         lambda: nn.RNN(5, 4, nonlinearity="relu", batch_first=True),
         lambda: nn.InstanceNorm1d(6, affine=True, track_running_stats=True),
         lambda: nn.utils.parametrizations.weight_norm(nn.Conv1d(6, 2, 3)),
+        lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 4)),
+        CausalTransformer,
     ],
-    ids=["lstm", "gru", "rnn", "instance_norm", "weight_norm"],
+    ids=["lstm", "gru", "rnn", "instance_norm", "weight_norm", "spectral_norm", "transformer"],
 )
 def test_layers_with_weights_or_state(make):
     module, x = make(), torch.randn(3, 6, 5)

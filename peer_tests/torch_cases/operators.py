@@ -47,7 +47,7 @@ def _without_autograd(x, y):
         norm = z.norm() + x[0]
         z.clamp_(max=0.5)
     with torch.autocast("cpu", enabled=False):
-        return z / norm + y.detach() * x
+        return z / norm + y.detach() * x + x.data * y
 
 
 def _written_by_index(x, y):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from distrt.importers.torch import trees
+from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
 from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.ir.types import TensorType
@@ -53,7 +54,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                     return trees.Slot(name)
                 return leaf if isinstance(leaf, bool | int | float | str) else None
 
-            with _CertainDraws():
+            with exportable(module):
                 returned = call.apply(module, tensors)
             results[:] = [trees.map_leaves(slot, returned, records=True)]
             _warn_of_custom_gradients(outputs.values())
@@ -64,23 +65,6 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, tensors: Mapping[str, Any]) -> list[Any]:
         return self.run(tensors)
-
-
-class _CertainDraws(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    """Decides `torch.rand([]) < 0`, on which transformers' models branch when LayerDrop is off."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._draw = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        compares = getattr(func, "__name__", "") in ("lt", "__lt__") and len(args) == 2
-        if compares and args[0] is self._draw and isinstance(args[1], int | float) and args[1] <= 0:
-            return False
-        result = func(*args, **(kwargs or {}))
-        if func is torch.rand and result.ndim == 0:
-            self._draw = result
-        return result
 
 
 def _warn_of_custom_gradients(outputs: Iterable[Any]) -> None:

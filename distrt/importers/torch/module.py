@@ -28,8 +28,8 @@ _KEPT_EXPORTS = 32
 
 def import_module(module: Any, example_inputs: Any) -> Model:
     """`example_inputs` is a tensor, a tuple of positional arguments, or a mapping of keywords."""
-    if not isinstance(module, torch.nn.Module):
-        raise ArgumentError(f"expected a torch.nn.Module, got {type(module).__name__}")
+    if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
+        raise ArgumentError(f"expected a torch.nn.Module in Python, got {type(module).__name__}")
     call, types = _example_call(module, example_inputs)
     twin = _hollow_copy(module)
     tensors = [

@@ -9,7 +9,7 @@ import torch
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-from distrt.errors import UnsupportedOpError
+from distrt.errors import ProgramError, UnsupportedOpError
 from distrt.importers.build import build_function
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.source import Graph, Key
@@ -149,6 +149,10 @@ class Exported:
                     outputs[name] = tape.emit("@tensor", key)
             elif spec.kind not in _IGNORED_OUTPUTS:
                 tape.assign(state(spec.target), key)
+        if not outputs:
+            raise ProgramError(
+                "expected forward to return tensors, bare or in tuples, lists, dicts or dataclasses"
+            )
         return Graph(inputs, parameters, tuple(tape.steps), outputs), reader.counts
 
 

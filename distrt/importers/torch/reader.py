@@ -102,17 +102,18 @@ class Reader:
         first = op._schema.arguments[0].alias_info if op._schema.arguments else None
         in_place = first is not None and first.is_write
         step = self._row_step(node, in_place)
+        written = node.args[0] if in_place else node.kwargs.get("out")
         if self._table.objection(step):
             function = self._decompose(_functional(op) if in_place else op, node, self.tape.origin)
             if function is not None:
                 # The first argument comes first, which is all that a view relies on.
                 operands = map(self._key, node.all_input_nodes)
                 step = self.tape.node("@call", *operands, function=function)
-        if not in_place or torch.Tag.inplace_view in op.tags:
+        if written is None or torch.Tag.inplace_view in op.tags:
             return self._apply(node, step, first is not None and _shares_memory(node, step.kind))
-        if not isinstance(node.args[0], torch.fx.Node):
+        if not isinstance(written, torch.fx.Node):
             return self._refuse("writing to a list of tensors")
-        target = self._key(node.args[0])
+        target = self._key(written)
         owner = self.tape.owner(target)
         if owner in self.parameters:
             return self._refuse(f"writing to the parameter {owner}")
@@ -133,6 +134,7 @@ class Reader:
         kind = overload if overload in self._table.rows else name
         schema = op._schema.arguments
         given = _arguments(node)
+        given.pop("out", None)
         step = self.tape.node(kind, *[self._ref(given.pop(one.name)) for one in schema[:1]])
         if kind not in self._table.rows:
             return step

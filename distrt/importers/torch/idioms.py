@@ -1,0 +1,49 @@
+"""Common code that `torch.export` stumbles on, and what it is replaced by while exporting."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+# The name and the position of the hint without which these compare their mask with a causal one.
+_CAUSAL_HINTS = {
+    torch.nn.TransformerEncoder: ("is_causal", 3),
+    torch.nn.TransformerDecoder: ("tgt_is_causal", 6),
+}
+
+
+@contextlib.contextmanager
+def exportable(module: Any) -> Iterator[None]:
+    """No replacement changes a result."""
+    with contextlib.ExitStack() as stack:
+        for part in module.modules():
+            if hint := _CAUSAL_HINTS.get(type(part)):
+                hook = functools.partial(_read_the_mask, *hint)
+                stack.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
+        with _Calls():
+            yield
+
+
+def _read_the_mask(name: str, position: int, module: Any, args: Any, kwargs: Any) -> Any:
+    is_open = len(args) <= position and kwargs.get(name) is None
+    return args, (kwargs | {name: False} if is_open else kwargs)
+
+
+class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__()
+        self._draw = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.data.__get__:  # which the exporter loses track of
+            return args[0].detach()
+        # transformers' models branch on `torch.rand([]) < 0` when LayerDrop is off.
+        compares = getattr(func, "__name__", "") in ("lt", "__lt__") and len(args) == 2
+        if compares and args[0] is self._draw and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
+        result = func(*args, **(kwargs or {}))
+        if func is torch.rand and result.ndim == 0:
+            self._draw = result
+        return result
