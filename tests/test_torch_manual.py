@@ -4,6 +4,7 @@ import re
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import distrt
@@ -29,6 +30,12 @@ def test_the_page_lists_every_operator():
 def test_no_row_hides_another():
     names = [name for rows in SECTIONS.values() for name in rows]
     assert len(names) == len(set(names))
+
+
+def test_an_output_named_loss_needs_no_loss_function():
+    layer = distrt.trace(lambda p, x: {"y": x, "loss": (x * p["w"]).sum()}, {"w": [2.0, 3.0]})
+    with distrt.Pipeline(layer, stages=1, cluster="inprocess") as pipeline:
+        assert pipeline.forward_backward(np.ones((4, 2))).loss == 20
 
 
 @pytest.mark.parametrize("name", ["model.pt2", "MODEL.PT2"])

@@ -96,7 +96,10 @@ def capture(
     """
     state = dict(module.named_parameters()) | dict(module.named_buffers())
     flat = _Flat(module, call, [*trees.slots(call.templates), *state])
-    axes = {name: dict.fromkeys(free.get(name, ()), torch.export.Dim.AUTO) for name in types}
+    axes = {  # torch fixes a size of zero or one anyway, and warns if it was asked not to
+        name: {axis: torch.export.Dim.AUTO for axis in free.get(name, ()) if kind.shape[axis] > 1}
+        for name, kind in types.items()
+    }
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         blanks = {n: torch.zeros(t.shape, dtype=TORCH_DTYPES[t.dtype]) for n, t in types.items()}
         # torch's own recurrent layers do this, and it is harmless there.
