@@ -16,10 +16,13 @@ from distrt.ops.layers import linear
 from distrt.ops.tape import no_grad
 from distrt.ops.tensor import Tensor
 from distrt.opset.custom import OpMetaInfo
+from distrt.schedule import Action, Phase, Schedule
+from distrt.scheduler.report import Plan
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Action",
     "Block",
     "CPUPlace",
     "CUDAPlace",
@@ -33,8 +36,11 @@ __all__ = [
     "OpMetaInfoBuilder",
     "OpMetaInfoMap",
     "Operation",
+    "Phase",
     "Pipeline",
+    "Plan",
     "Program",
+    "Schedule",
     "Scope",
     "StepResult",
     "Tensor",

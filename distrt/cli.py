@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 import re
 import zipfile
 from collections import Counter
@@ -17,14 +18,15 @@ import numpy as np
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config
-from distrt.driver.seats import per_worker
+from distrt.driver.seats import asks_for_gpu, assign_seats, devices_of, usable_cores
 from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
 from distrt.ir.types import FLOAT32, Array
 from distrt.ops.tape import no_grad
-from distrt.scheduler.compile import Request, Target, compile_call
-from distrt.scheduler.cost import CPU_CORE, GPU
+from distrt.scheduler.choice import Target
+from distrt.scheduler.compile import compile_call
+from distrt.scheduler.pieces import Request
 from distrt.scheduler.report import format_bytes
 
 _MODEL = click.argument("model", type=click.Path(path_type=Path))
@@ -90,8 +92,16 @@ def inspect(model: Path) -> None:
 @_FUNCTION
 @click.option("--input", "shapes", multiple=True, metavar="NAME=8x3x224x224[:DTYPE]")
 @click.option("--inference", is_flag=True, help="Plan the forward pass alone.")
+@click.option("--save-config", type=_FILE, help="Write the settings that repeat this plan.")
 @_with_settings
-def plan(model: Path, function: str, shapes: Sequence[str], inference: bool, **flags: Any) -> None:
+def plan(
+    model: Path,
+    function: str,
+    shapes: Sequence[str],
+    inference: bool,
+    save_config: Path | None,
+    **flags: Any,
+) -> None:
     """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
     config, layer = _config(**flags), load(model)
     program = layer.program(function=function, **_placeholders(layer, function, shapes))
@@ -100,8 +110,12 @@ def plan(model: Path, function: str, shapes: Sequence[str], inference: bool, **f
         wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
         seeded = frozenset(value.name for value in program.outputs if value.type.is_float)
         request = Request(program, wanted, seeded, moments=2)
-    speeds = GPU if set(per_worker(config.device, 1)) == {"gpu"} else CPU_CORE
-    click.echo(compile_call(request, config, Target(config.worker_count or 2, speeds)).summary)
+    seats = assign_seats(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
+    devices = devices_of(config, [(seat.device, seat.threads, "", math.inf) for seat in seats])
+    summary = compile_call(request, config, Target(devices)).summary
+    click.echo(summary)
+    if save_config:
+        summary.config.to_yaml(save_config)
 
 
 @main.command()

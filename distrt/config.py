@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,11 @@ from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
 from distrt.errors import ConfigError, suggestion
+from distrt.schedule import Schedule
 
 _MAX_FILE_BYTES = 1 << 20
 _MAX_WORKERS = 1024
+_STAGES_PER_WORKER = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "interleaved": 2, "zero_bubble_v": 2}
 
 Auto: TypeAlias = Literal["auto"]
 Parser: TypeAlias = Callable[[Any], Any]
@@ -100,6 +103,35 @@ def _resources(value: Any) -> Mapping[str, float]:
     return amounts
 
 
+def _size(value: Any) -> int:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b", str(value).strip().lower()[:64])
+    if isinstance(value, str) and found:
+        power = " kmgt".index(found[2] or " ")
+        value = round(float(found[1]) * (1024 if found[3] else 1000) ** power)
+    try:
+        return _whole(value)
+    except ValueError:
+        raise ValueError("a number of bytes, or a size such as '2GiB' or '500MB'") from None
+
+
+def _flag(value: Any) -> bool:
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    if not isinstance(value, bool | str) or str(value).strip().lower() not in words:
+        raise ValueError("true or false")
+    return words[str(value).strip().lower()]
+
+
+def _schedule(value: Any) -> str | Schedule:
+    if isinstance(value, Schedule | list):  # the latter is how YAML holds one
+        return value if isinstance(value, Schedule) else Schedule(value)
+    name = value.replace("-", "_") if isinstance(value, str) else value
+    return str(_choice("auto", *_STAGES_PER_WORKER)(name))
+
+
+def _location(value: Any) -> str:
+    return _text(os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
 def _parse_yaml(text: bytes | str) -> Any:
     from ruamel.yaml import YAML  # YAML 1.2, in which 1e-3 is a number
     from ruamel.yaml.error import YAMLError
@@ -120,7 +152,12 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
             _list_of(_either(_whole, _text), "a list of layer paths or operation indices from 1")
         ),
         "microbatches": _either(_whole, _AUTO),
-        "schedule": _choice("auto", "1f1b", "gpipe"),
+        "schedule": _schedule,
+        "replicas": _COUNT,
+        "memory_limit": _optional(_per_worker(_size)),
+        "recompute": _either(
+            _flag, _list_of(_flag, "a list with one of those for each stage"), _AUTO
+        ),
         "device": _either(_per_worker(_choice("cpu", "gpu")), _AUTO),
         "threads": _either(_per_worker(_whole), _AUTO),
         "cluster": _optional(_cluster),
@@ -130,6 +167,9 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "clip_norm": _optional(_positive),
         "seed": lambda value: _whole(value, 0),
         "batch_coupling": _choice("refuse", "per_microbatch"),
+        "checkpoint_dir": _optional(_location),
+        "checkpoint_every": _whole,
+        "max_failures": _either(lambda value: _whole(value, 0), _AUTO),
         "timeout": _positive,
     }
 )
@@ -143,7 +183,10 @@ class Config:
     workers: int | Auto = "auto"
     cuts: tuple[int | str, ...] | None = None
     microbatches: int | Auto = "auto"
-    schedule: str = "auto"
+    schedule: str | Schedule = "auto"
+    replicas: int | Auto = 1
+    memory_limit: int | tuple[int, ...] | None = None
+    recompute: bool | Auto | tuple[bool, ...] = "auto"
     device: str | tuple[str, ...] = "auto"
     threads: int | Auto | tuple[int, ...] = "auto"
     cluster: str | None = None
@@ -153,6 +196,9 @@ class Config:
     clip_norm: float | None = None
     seed: int = 0
     batch_coupling: str = "refuse"
+    checkpoint_dir: str | None = None
+    checkpoint_every: int = 100
+    max_failures: int | Auto = "auto"
     timeout: float = 300.0
 
     def __init__(self, /, **settings: Any) -> None:
@@ -165,10 +211,9 @@ class Config:
                 shown = repr(value)[:200] if isinstance(value, str | int | float) else None
                 got = shown or ("nothing" if value is None else f"a {type(value).__name__}")
                 raise ConfigError(f"{name}: expected {error}; got {got}") from None
-        counts = self._counts()
-        if len(set(counts.values())) > 1:
-            listed = ", ".join(f"{name} gives {count}" for name, count in counts.items())
-            raise ConfigError(f"expected one number of stages, with a worker each, but {listed}")
+        self._check_counts()
+        if "checkpoint_every" in settings and self.checkpoint_dir is None:
+            raise ConfigError("checkpoint_every: expected a checkpoint_dir to go with it")
 
     @classmethod
     def from_yaml(cls, path: str | os.PathLike[str]) -> Config:
@@ -200,22 +245,59 @@ class Config:
             values["cuts"] = [values["cuts"]]
         return self.replace(**values)
 
-    @property
-    def worker_count(self) -> int | None:
-        """How many workers the settings ask for, if any of them says."""
-        return next(iter(self._counts().values()), None)
+    def to_yaml(self, path: str | os.PathLike[str]) -> None:
+        """Write the settings that were given."""
+        from ruamel.yaml import YAML
 
-    def _counts(self) -> dict[str, int]:
-        counts = {
-            name: value
-            for name in ("stages", "workers")
-            if (value := getattr(self, name)) != "auto"
-        }
+        def plain(value: Any) -> Any:
+            if isinstance(value, Schedule | tuple):
+                return list(map(plain, value.orders if isinstance(value, Schedule) else value))
+            return str(value) if isinstance(value, str) else value
+
+        YAML(typ="safe", pure=True).dump({k: plain(v) for k, v in vars(self).items()}, Path(path))
+
+    @property
+    def _stage_count(self) -> int | None:
+        return next(iter(self._stage_counts().values()), None)
+
+    @property
+    def _worker_count(self) -> int | None:
+        """Of one replica, if the settings say."""
+        stages, each = self._stage_count, _STAGES_PER_WORKER.get(self.schedule, 1)  # type: ignore[arg-type]
+        return next(iter(self._worker_counts().values()), stages and max(1, stages // each))
+
+    def _stage_counts(self) -> dict[str, int]:
+        counts = {} if self.stages == "auto" else {"stages": self.stages}
         if self.cuts is not None:
             counts["cuts"] = len(self.cuts) + 1
-        for name in ("device", "threads", "resources"):
-            if isinstance(value := getattr(self, name), tuple):
-                if not value:
-                    raise ConfigError(f"{name}: expected one value for each worker; got none")
-                counts[name] = len(value)
+        if isinstance(self.recompute, tuple):
+            counts["recompute"] = len(self.recompute)
+        if isinstance(self.schedule, Schedule):
+            counts["schedule"] = len(self.schedule.owners)
         return counts
+
+    def _worker_counts(self) -> dict[str, int]:
+        counts = {} if self.workers == "auto" else {"workers": self.workers}
+        for name in ("device", "threads", "resources", "memory_limit"):
+            if isinstance(value := getattr(self, name), tuple):
+                counts[name] = len(value)
+        if isinstance(self.schedule, Schedule):
+            counts["schedule"] = len(self.schedule.orders)
+        return counts
+
+    def _check_counts(self) -> None:
+        for noun, counts in (("stages", self._stage_counts()), ("workers", self._worker_counts())):
+            if len(set(counts.values())) > 1 or 0 in counts.values():
+                listed = ", ".join(f"{name} gives {count}" for name, count in counts.items())
+                raise ConfigError(f"expected one number of {noun}, from 1, but {listed}")
+        stages, workers = self._stage_count, self._worker_count
+        if isinstance(self.schedule, Schedule):
+            if self.microbatches not in ("auto", count := self.schedule.microbatches):
+                raise ConfigError(f"microbatches: expected the schedule's {count}")
+        elif stages and workers:
+            each = [1, 2] if self.schedule == "auto" else [_STAGES_PER_WORKER[self.schedule]]
+            if stages / workers not in each:
+                raise ConfigError(
+                    f"the schedule {self.schedule!r} gives each worker "
+                    f"{' or '.join(map(str, each))} stages, which does not make {stages} on {workers} workers"
+                )

@@ -73,6 +73,18 @@ class WorkerLostError(ClusterError):
     """A worker died, and the parameters that it held died with it."""
 
 
+class RestoredError(WorkerLostError):
+    """A worker was lost and replaced. The pipeline works, but the eager step must be run again."""
+
+
+class CheckpointError(DistrtError):
+    """A checkpoint cannot be written, is missing, or belongs to another model."""
+
+
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint is cut short or altered."""
+
+
 class StalledError(DistrtError):
     """A step made no progress within the timeout."""
 

@@ -8,25 +8,29 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from distrt.ir.layout import Layout
+from distrt.ir.op import Op
 from distrt.ir.program import Operation, Value
 from distrt.ir.strides import View
 from distrt.ir.types import Array, DType, TensorType
+from distrt.schedule import Action, Phase
+
+TIE_GROUP_BYTES = 1 << 23  # shared gradients are exchanged in groups of about this size
 
 
-class Phase(enum.StrEnum):
-    FORWARD = "forward"
-    BACKWARD = "backward"
+class Span(NamedTuple):
+    action: Action
+    worker: int
+    start: float
+    end: float
 
 
-class Action(NamedTuple):
-    """One pass of one stage over one micro-batch."""
+class Probe(NamedTuple):
+    """An op on operands that lie in memory as they will in a plan."""
 
-    phase: Phase
-    stage: int
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"the {self.phase} pass of stage {self.stage}, micro-batch {self.microbatch}"
+    op: Op
+    operands: tuple[tuple[DType, View], ...]
+    results: tuple[TensorType, ...]
+    accumulate: bool
 
 
 class Region(enum.Enum):
@@ -125,7 +129,7 @@ class Job:
     trained: tuple[str, ...] = ()
     accumulated: tuple[str, ...] = ()  # those of `trained` that have a gradient already
     written: tuple[str, ...] = ()  # state
-    ties: tuple[Tie, ...] = ()
+    ties: tuple[tuple[Tie, ...], ...] = ()  # in groups
     measured: tuple[str, ...] = ()  # gradients that count towards this worker's share of the norm
     loss_scale: float = 1.0
 
@@ -142,6 +146,7 @@ class Tie(NamedTuple):
 class Outcome(NamedTuple):
     collected: dict[str, Array]
     squared_norm: float
+    busy_seconds: float
 
 
 class Status(NamedTuple):
@@ -151,6 +156,7 @@ class Status(NamedTuple):
     doing: str | None
     waiting_for: int | None
     peak_bytes: int
+    process_bytes: int
 
 
 Command: TypeAlias = tuple[Any, ...]

@@ -1,31 +1,71 @@
-"""Estimates of time, from arithmetic and bytes. The partitioner uses only their ratios."""
+"""What ops and transfers cost. These are estimates; the driver's subclass measures."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from distrt.ir.program import Operation
-from distrt.ir.strides import View
+from distrt.ir.types import TensorType
+from distrt.plan import Probe, Region, StageCode
 
 
 @dataclass(frozen=True)
-class Speeds:
-    """Round figures for a kind of device."""
+class Device:
+    kind: str = "cpu"  # or "gpu"
+    threads: int = 1
+    memory: float = math.inf  # bytes
+    hardware: str = ""  # equal for devices that are equally fast
 
+
+class Speeds(NamedTuple):
     flops: float  # a second
     memory: float  # bytes a second
-    link: float  # bytes a second
+    link: float  # bytes a second, for each end
     call: float  # seconds
 
 
-CPU_CORE = Speeds(flops=8e10, memory=2e10, link=5e9, call=2e-6)
-GPU = Speeds(flops=3e13, memory=1e12, link=2e10, call=8e-6)
+class Cost(NamedTuple):
+    seconds: float
+    workspace: int = 0  # bytes that the kernel needs besides its results
 
 
-def seconds(operation: Operation, speeds: Speeds) -> float:
-    types = [value.type for value in operation.operands]
-    if not types or operation.op.view(View.dense(types[0].shape)) is not None:
-        return 0.0
-    written = sum(value.type.nbytes for value in operation.results)
-    flops = operation.op.flops(*types)
+_ROUND_FIGURES = {
+    "cpu": Speeds(flops=1e11, memory=2e10, link=1e10, call=2e-6),
+    "gpu": Speeds(flops=3e13, memory=1e12, link=2e10, call=8e-6),
+}
+MESSAGE_SECONDS = 3e-5  # at each end, whatever its size
+CALL_SECONDS = 4e-4  # of the driver, for each step
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.is_measured = False
+
+    def speeds(self, device: Device) -> Speeds:
+        speeds = _ROUND_FIGURES[device.kind]
+        is_threaded = device.kind == "cpu"  # and only BLAS is, and not perfectly
+        return speeds._replace(flops=speeds.flops * device.threads**0.8) if is_threaded else speeds
+
+    def of(self, device: Device, probes: Sequence[Probe]) -> list[Cost]:
+        speeds = Costs.speeds(self, device)
+        return [Cost(_estimate(probe, speeds)) for probe in probes]
+
+
+def probe_of(operation: Operation, code: StageCode) -> Probe:
+    operands = (code.places[value.name] for value in operation.operands)
+    return Probe(
+        operation.op,
+        tuple((place.dtype, place.view) for place in operands),
+        tuple(value.type for value in operation.results),
+        code.places[operation.results[0].name].region is Region.GRADIENT,
+    )
+
+
+def _estimate(probe: Probe, speeds: Speeds) -> float:
+    types = [TensorType(view.shape, dtype) for dtype, view in probe.operands]
+    written = sum(kind.nbytes for kind in probe.results) * (1 + probe.accumulate)
+    flops = probe.op.flops(*types)
     # Reading a few rows of a large table costs as much as the rows, not the table.
     read = sum(kind.nbytes if flops else min(kind.nbytes, 4 * written + 4096) for kind in types)
     return speeds.call + flops / speeds.flops + (read + written) / speeds.memory

@@ -35,26 +35,26 @@ def _index_of(program: Program, path: str) -> int:
 
 
 def follow_cuts(
-    operations: Sequence[Operation], indices: Sequence[int], holders: Mapping[str, Sequence[int]]
+    operations: Sequence[Operation], indices: Sequence[int], readers: Mapping[str, Sequence[int]]
 ) -> list[int]:
-    """Where each worker's stage starts: near `indices`, but leaving parameters where they are.
+    """Where each stage starts: near `indices`, but leaving parameters where they are.
 
     Another signature, mode or function has other operations than the one that fixed the cuts. A
-    stage may come out empty. A parameter that cannot be reached in order gets another holder.
+    stage may come out empty. A parameter that cannot be reached in order gets another reader.
     """
     origins = [operation.origin.index for operation in operations]
     hints = [bisect.bisect_left(origins, index) for index in indices]
-    anchors: list[tuple[int, int]] = []  # a position, and the worker that must run it
+    anchors: list[tuple[int, int]] = []  # a position, and the stage that must run it
     for position, operation in enumerate(operations):
-        held = [set(holders[v.name]) for v in operation.operands if holders.get(v.name)]
+        held = [set(readers[v.name]) for v in operation.operands if readers.get(v.name)]
         earliest = anchors[-1][1] if anchors else 0
-        options = [worker for worker in set.intersection(*held or [set()]) if worker >= earliest]
+        options = [stage for stage in set.intersection(*held or [set()]) if stage >= earliest]
         if options:
             hinted = bisect.bisect(hints, position)
             anchors.append((position, hinted if hinted in options else min(options)))
     starts = [0]
-    for worker, hint in enumerate(hints, 1):
-        low = max((position + 1 for position, owner in anchors if owner < worker), default=0)
-        high = min((p for p, owner in anchors if owner >= worker), default=len(operations))
+    for stage, hint in enumerate(hints, 1):
+        low = max((position + 1 for position, owner in anchors if owner < stage), default=0)
+        high = min((p for p, owner in anchors if owner >= stage), default=len(operations))
         starts.append(max(starts[-1], low, min(hint, high)))
     return starts

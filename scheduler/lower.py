@@ -8,22 +8,26 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from distrt.ir.program import Value
-from distrt.plan import Action, Collect, Feed, Instruction, Phase, Receive, Run, Send
-from distrt.scheduler.simulate import Span, Task
+from distrt.kernels.backend import aligned
+from distrt.plan import Collect, Feed, Instruction, Receive, Run, Send, Span, StageCode
+from distrt.schedule import Action, Phase
+from distrt.scheduler.schedules import Pass
 from distrt.transforms.autodiff import Differentiated
 
 
 @dataclass
 class Flow:
-    """What enters and leaves one task."""
+    """What enters and leaves one pass."""
 
     fed: list[Value] = field(default_factory=list)
     collected: list[Value] = field(default_factory=list)
-    sent: dict[Task, list[Value]] = field(default_factory=lambda: defaultdict(list))
-    needs: list[Task] = field(default_factory=list)
+    sent: dict[Pass, list[Value]] = field(default_factory=lambda: defaultdict(list))
+    needs: list[Pass] = field(default_factory=list)
 
 
-def trace_flows(stages: Sequence[Differentiated], collected: Set[str]) -> dict[Task, Flow]:
+def trace_flows(
+    stages: Sequence[Differentiated], codes: Sequence[StageCode], collected: Set[str]
+) -> dict[Pass, Flow]:
     """The stage graph. What no stage makes is fed by the driver."""
     programs = {(Phase.FORWARD, index): stage.forward for index, stage in enumerate(stages)}
     programs |= {(Phase.BACKWARD, i): s.backward for i, s in enumerate(stages) if s.backward}
@@ -47,11 +51,18 @@ def trace_flows(stages: Sequence[Differentiated], collected: Set[str]) -> dict[T
                 flow.needs.append(maker)
         made = {value for operation in program.operations for value in operation.results}
         flow.collected += [v for v in program.outputs if v.name in collected and v in made]
+    for index, code in enumerate(codes):
+        if Phase.WEIGHT in code.operations:
+            flows[Phase.WEIGHT, index] = Flow(needs=[(Phase.BACKWARD, index)])
     return flows
 
 
+def message_bytes(values: Sequence[Value]) -> int:
+    return sum(aligned(value.type.nbytes) for value in values)
+
+
 def lower(
-    timeline: Sequence[Span], flows: Mapping[Task, Flow], rendezvous: bool = False
+    timeline: Sequence[Span], flows: Mapping[Pass, Flow], rendezvous: bool = False
 ) -> dict[int, list[Instruction]]:
     """Each worker's instructions.
 
@@ -83,9 +94,12 @@ def lower(
 
 
 def assign_slots(
-    instructions: Sequence[Instruction], sizes: Mapping[int, int]
+    instructions: Sequence[Instruction], code: Mapping[tuple[int, int], StageCode]
 ) -> tuple[dict[tuple[int, int], int], int]:
-    """The offset of each stage and micro-batch, whose slot has `sizes[stage]`; and the total."""
+    """The offset of each stage and micro-batch, and the bytes of all slots."""
+    sizes: dict[int, int] = defaultdict(int)
+    for (stage, _), variant in code.items():
+        sizes[stage] = max(sizes[stage], variant.slot_bytes)
     last = {one.action[1:]: position for position, one in enumerate(instructions)}
     offsets: dict[tuple[int, int], int] = {}
     free: dict[int, list[int]] = defaultdict(list)

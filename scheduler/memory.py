@@ -10,11 +10,13 @@ from distrt.ir.strides import View
 from distrt.kernels.backend import aligned
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
-from distrt.plan import Phase, Place, Region, StageCode
+from distrt.plan import Place, Region, StageCode
+from distrt.schedule import Phase
 from distrt.transforms.autodiff import Differentiated
+from distrt.transforms.split_backward import split_backward
 
 
-def lay_out(stage: Differentiated) -> StageCode:
+def lay_out(stage: Differentiated, splits_backward: bool) -> StageCode:
     forward, backward = stage.forward, stage.backward
     phases = {Phase.FORWARD: list(forward.operations)}
     lasting = [*forward.inputs, *forward.live_out, *(value for value, _ in stage.returned)]
@@ -24,6 +26,12 @@ def lay_out(stage: Differentiated) -> StageCode:
     if backward:
         phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
         lasting += backward.inputs
+    if backward and splits_backward:
+        first, second = split_backward(phases[Phase.BACKWARD], {v for v, _ in stage.returned})
+        if second:
+            phases[Phase.BACKWARD], phases[Phase.WEIGHT] = first, second
+            made = {value for operation in first for value in operation.results}
+            lasting += [v for operation in second for v in operation.operands if v in made]
     everything = list(itertools.chain(*phases.values()))
     if any(CONTEXT in operation.operands for operation in everything):
         lasting.append(CONTEXT)

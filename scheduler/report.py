@@ -1,6 +1,12 @@
 """The plan as users see it."""
 
+import html
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+from distrt.config import Config
+from distrt.plan import Span
+from distrt.scheduler import pictures
 
 
 @dataclass(frozen=True)
@@ -13,17 +19,23 @@ class StageSummary:
     parameter_count: int
     seconds: float  # for all micro-batches
     sent_bytes: int
+    recompute: bool
 
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """How one kind of call will run. Time and memory are estimates, not measurements."""
+    """How one kind of call will run, and what it is expected to take."""
 
     stage_summaries: tuple[StageSummary, ...]
-    microbatches: int
+    microbatches: int  # for each replica
     schedule: str
+    replicas: int
     predicted_seconds: float
+    is_measured: bool  # whether the costs of ops were measured, or only estimated
     peak_bytes: tuple[int, ...]  # of each worker: parameters, their state, and activations
+    costliest: tuple[tuple[str, float], ...]  # ops, and their seconds in a call
+    config: Config  # gives this plan again, with no search
+    _spans: tuple[Span, ...]
     notes: tuple[str, ...] = ()
 
     @property
@@ -35,32 +47,59 @@ class Plan:
         """The `cuts` setting that gives these stages."""
         return tuple(stage.first for stage in self.stage_summaries[1:])
 
+    @property
+    def idle_share(self) -> float:
+        return pictures.idle_share(self._spans)
+
     def __repr__(self) -> str:
+        table = self._table()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
+        return "\n".join([self._title(), *rows, *pictures.as_text(self._spans), *self.notes])
+
+    def _repr_html_(self) -> str:
+        return self._html({"predicted": self._spans})
+
+    def _html(self, timelines: pictures.Timelines) -> str:
+        costliest = [(name, f"{seconds * 1e3:.3g} ms") for name, seconds in self.costliest]
+        parts = [f"<p><b>{html.escape(self._title())}</b></p>", pictures.as_svg(timelines)]
+        parts += [html_table(self._table()), html_table([("costliest ops", "a call"), *costliest])]
+        return "\n".join([*parts, *(f"<p>{html.escape(note)}</p>" for note in self.notes)])
+
+    def _title(self) -> str:
+        return (
+            f"{self.stages} stage{'s' * (self.stages > 1)}, "
+            f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}, {self.schedule}"
+            f"{f', {self.replicas} replicas' * (self.replicas > 1)}; "
+            f"{self.predicted_seconds * 1e3:,.1f} ms a call and {self.idle_share:.0%} idle, "
+            f"by {'measured' if self.is_measured else 'estimated'} costs"
+        )
+
+    def _table(self) -> list[Sequence[str]]:
         work = sum(stage.seconds for stage in self.stage_summaries)
-        table = [
-            ("stage", "worker", "operations", "begins at", "weights", "work", "memory", "sends")
-        ]
-        table += [
+        rows = [
             (
                 str(index),
                 str(stage.worker),
                 f"{stage.first}-{stage.last}",
                 stage.begins_at,
                 f"{stage.parameter_count:,}",
-                f"{stage.seconds / work:.0%}",
+                f"{stage.seconds / work:.0%}" + " (recomputed)" * stage.recompute,
                 format_bytes(self.peak_bytes[stage.worker]),
                 format_bytes(stage.sent_bytes),
             )
             for index, stage in enumerate(self.stage_summaries)
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        title = (
-            f"{self.stages} stage{'s' * (self.stages > 1)}, "
-            f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}, {self.schedule}; "
-            f"estimated {self.predicted_seconds * 1e3:.3g} ms a call"
-        )
-        rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        return "\n".join([title, *rows, *self.notes])
+        heads = ("stage", "worker", "operations", "begins at", "weights", "work", "memory", "sends")
+        return [heads, *rows]
+
+
+def html_table(rows: Sequence[Sequence[str]]) -> str:
+    lines = (
+        "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    )
+    return f"<table>{''.join(f'<tr>{line}</tr>' for line in lines)}</table>"
 
 
 def format_bytes(count: float) -> str:

@@ -1,79 +1,77 @@
 """Play a schedule against the stage graph. This both validates it and predicts its timeline."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
 
 from distrt.errors import PlanError
-from distrt.plan import Action, Phase
-from distrt.scheduler.schedules import Schedule
-
-Task: TypeAlias = tuple[Phase, int]
-"""One pass of one stage, for any micro-batch."""
+from distrt.plan import Span
+from distrt.schedule import Action, Phase, Schedule
+from distrt.scheduler.schedules import Pass
 
 
-@dataclass(frozen=True)
-class Span:
-    action: Action
-    worker: int
-    start: float
-    end: float
+def chain_of(schedule: Schedule, has_backward: bool = True) -> dict[Pass, list[Pass]]:
+    """What each pass needs if every stage reads the one before it."""
+    needs: dict[Pass, list[Pass]] = {}
+    last = len(schedule.owners) - 1
+    for stage in range(last + 1):
+        needs[Phase.FORWARD, stage] = [(Phase.FORWARD, stage - 1)] * (stage > 0)
+        if has_backward:
+            later = [(Phase.BACKWARD, stage + 1)] * (stage < last)
+            needs[Phase.BACKWARD, stage] = [(Phase.FORWARD, stage), *later]
+        if has_backward and schedule.splits_backward:
+            needs[Phase.WEIGHT, stage] = [(Phase.BACKWARD, stage)]
+    return needs
 
 
-def simulate(
-    schedule: Schedule,
-    needs: Mapping[Task, Sequence[Task]],
-    seconds: Mapping[Task, float],
-    microbatches: int,
-) -> list[Span]:
-    """When each action runs. `needs` lists every task, with those whose results it reads."""
-    _check_complete(schedule, needs, microbatches)
-    queues = [list(reversed(order)) for order in schedule.orders]
-    clocks = [0.0] * len(queues)
-    done: dict[Action, Span] = {}
-
-    def awaited(action: Action) -> list[Action]:
-        return [Action(*task, action.microbatch) for task in needs[action[:2]]]
-
-    while any(queues):
-        before = len(done)
-        for worker, queue in enumerate(queues):
-            while queue and all(other in done for other in awaited(queue[-1])):
-                action = queue.pop()
-                start = max([clocks[worker], *(done[other].end for other in awaited(action))])
-                clocks[worker] = start + seconds[action[:2]]
-                done[action] = Span(action, worker, start, clocks[worker])
-        if len(done) == before:
-            blockers = {
-                worker: next(other for other in awaited(queue[-1]) if other not in done)
-                for worker, queue in enumerate(queues)
-                if queue
-            }
-            raise _deadlock(queues, blockers)
-    return sorted(done.values(), key=lambda span: span.start)
-
-
-def _check_complete(
-    schedule: Schedule, needs: Mapping[Task, Sequence[Task]], microbatches: int
-) -> None:
+def validate(schedule: Schedule) -> None:
+    """A schedule that passes finishes on any program, since skips add no new order."""
+    needs = chain_of(schedule)
     given = Counter(action for order in schedule.orders for action in order)
-    required = Counter(Action(*task, one) for task in needs for one in range(microbatches))
+    required = Counter(Action(*one, m) for one in needs for m in range(schedule.microbatches))
     for action in required - given:
         raise PlanError(f"the schedule leaves out {action}")
     for action in given - required:
         fault = "repeats" if action in required else "has no use for"
         raise PlanError(f"the schedule {fault} {action}")
-    owners: dict[int, int] = {}
-    for worker, order in enumerate(schedule.orders):
-        for action in order:
-            if owners.setdefault(action.stage, worker) != worker:
-                raise PlanError(f"the schedule gives stage {action.stage} to two workers")
+    simulate(schedule, needs, dict.fromkeys(needs, 1.0))
+
+
+def simulate(
+    schedule: Schedule,
+    needs: Mapping[Pass, Sequence[Pass]],
+    seconds: Mapping[Pass, float],
+    ready: Sequence[float] = (),
+) -> list[Span]:
+    """When each action runs, once its worker is `ready`. Passes not in `needs` are skipped."""
+    queues = [[a for a in reversed(order) if a[:2] in needs] for order in schedule.orders]
+    clocks = list(ready) or [0.0] * len(queues)
+    ends: dict[tuple[Phase, int, int], float] = {}
+    spans: list[Span] = []
+    blockers: dict[int, Action] = {}
+    sleepers: dict[Action, list[int]] = defaultdict(list)
+    awake = list(range(len(queues)))
+    while awake:
+        worker = awake.pop()
+        queue = queues[worker]
+        while queue:
+            action = queue[-1]
+            awaited = [(*one, action.microbatch) for one in needs[action[:2]]]
+            if missing := [other for other in awaited if other not in ends]:
+                blockers[worker] = Action(*missing[0])
+                sleepers[blockers[worker]].append(worker)
+                break
+            start = max([clocks[worker], *map(ends.__getitem__, awaited)])
+            ends[queue.pop()] = clocks[worker] = start + seconds[action[:2]]
+            spans.append(Span(action, worker, start, clocks[worker]))
+            awake += sleepers.pop(action, ())
+    if any(queues):
+        raise _deadlock(queues, blockers)
+    return sorted(spans, key=lambda span: span.start)
 
 
 def _deadlock(queues: Sequence[Sequence[Action]], blockers: Mapping[int, Action]) -> PlanError:
     owners = {action: worker for worker, queue in enumerate(queues) for action in queue}
-    path = [min(blockers)]
+    path = [min(owners.values())]
     while (following := owners[blockers[path[-1]]]) not in path:
         path.append(following)
     lines = (

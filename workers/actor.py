@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
+import threading
 import traceback
 from collections.abc import Sequence
 from typing import Any
@@ -11,9 +13,10 @@ from typing import Any
 import cloudpickle
 from threadpoolctl import threadpool_info, threadpool_limits
 
-from distrt.errors import DistrtError
+from distrt.errors import DistrtError, WorkerLostError
 from distrt.plan import Order, Status
 from distrt.workers.executor import OperationError
+from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.mesh import Address, Doorway
 from distrt.workers.transport.probe import Probe
 from distrt.workers.watch import Watch
@@ -54,12 +57,12 @@ class Actor:
         except Exception as error:
             raise RemoteError.wrapping(error) from None
 
-    def open(self, device: str, threads: int) -> tuple[int, int]:
-        """Returns the process id, and the threads that BLAS really has."""
+    def open(self, device: str, threads: int) -> tuple[int, int, str, int]:
+        """Returns the process id, the threads that BLAS really has, the hardware and its memory."""
         self._backend = open_backend(device)
         threadpool_limits(threads)  # only now are the BLAS libraries loaded
         pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-        return os.getpid(), min(pools, default=threads)
+        return os.getpid(), min(pools, default=threads), *self._backend.describe()
 
     def listen(self, node: str, host: str, has_remote_peers: bool) -> Address:
         self._doorway = Doorway(node, host, has_remote_peers)
@@ -74,6 +77,22 @@ class Actor:
         self._worker = Worker(index, self._backend, links, self._watch)
         names = {peer: link.name for peer, link in links.items()}
         return names, any(link.rendezvous for link in links.values())
+
+    def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
+        """Take orders from a driver on this node, on a thread that sleeps between them."""
+        (channel,) = self._doorway.connect(0, addresses, secret, Watch(), timeout, Channel).values()
+        threading.Thread(target=self._keep_serving, args=(channel,), daemon=True).start()
+
+    def _keep_serving(self, channel: Channel) -> None:
+        with contextlib.closing(channel), contextlib.suppress(WorkerLostError):  # of the driver
+            while True:
+                wait_for_any([channel], None)
+                for attempt, order in channel.take():
+                    try:
+                        result = self.handle("execute", order)
+                    except RemoteError as error:
+                        result = error
+                    channel.put(attempt, result)
 
     def execute(self, order: Order) -> Any:
         return self._worker.execute(order)

@@ -12,7 +12,8 @@ from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
-from distrt.plan import Phase, Region, StageCode
+from distrt.plan import Region, StageCode
+from distrt.schedule import Phase
 from distrt.workers.scope import GRADIENT, VALUE, Scope
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -12,7 +13,8 @@ from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Call
-from distrt.plan import Action, Collect, Feed, Job, Phase, Receive, Run, Send, WorkerPlan
+from distrt.plan import Collect, Feed, Job, Receive, Run, Send, WorkerPlan
+from distrt.schedule import Action, Phase
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.transport.link import Link, Tag
 from distrt.workers.watch import Watch
@@ -55,14 +57,16 @@ class Executor:
                 bound[*key, slot] = BoundStage(plan.code[key], memory, self._constants[key], slot)
             self._stages[stage, microbatch] = bound[*key, slot]
 
-    def run(self, job: Job) -> dict[str, Array]:
-        """Returns what was collected, still on the device."""
+    def run(self, job: Job, passes: list[tuple[Action, float, float]]) -> dict[str, Array]:
+        """Returns what was collected, still on the device. Adds each pass's times to `passes`."""
         watch, collected = self._watch, dict[str, Array]()
         for instruction in self.plan.parts[job.part]:
             action = instruction.action
             stage = self._stages[action[1:]]
             if isinstance(instruction, Run):
+                start = time.time()
                 self._run(stage, action, job.stream)
+                passes.append((action, start, time.time()))
                 continue
             arrays = [stage.array(name) for name in instruction.names]
             match instruction:
@@ -100,7 +104,7 @@ class Executor:
             if isinstance(layout, Rows):
                 rows = layout.window(fed[name], span.start, len(span))
                 self._backend.upload(target.reshape(rows.shape), rows)
-            elif layout is PARTIAL and piece:  # the first piece is the whole sum
+            elif layout is PARTIAL and span.start:  # the first piece is the whole sum
                 self._backend.clear(target)
             else:
                 self._backend.upload(target, fed[name])
@@ -108,15 +112,17 @@ class Executor:
     def _collect(
         self, names: Sequence[str], arrays: Sequence[Array], merged: dict[str, Array], piece: int
     ) -> None:
-        backend, span = self._backend, self.plan.spans[piece]
+        backend, span, first = self._backend, self.plan.spans[piece], self.plan.spans[0].start
         for name, source in zip(names, arrays, strict=True):
             kind, layout = self.plan.whole[name]
             is_first = name not in merged
             if is_first:
+                if isinstance(layout, Rows):  # a replica has only some of the rows
+                    kind = layout.resize(kind, self.plan.spans[-1].stop - first)
                 buffer = backend.allocate(kind.nbytes)
                 merged[name] = backend.window(buffer, 0, kind.dtype, View.dense(kind.shape))
             if isinstance(layout, Rows):
-                rows = layout.window(merged[name], span.start, len(span))
+                rows = layout.window(merged[name], span.start - first, len(span))
                 backend.xp.copyto(rows, source.reshape(rows.shape))
             elif is_first:
                 backend.xp.copyto(merged[name], source)

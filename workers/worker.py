@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import resource
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 from distrt.errors import OutOfMemoryError
-from distrt.ir.strides import View
 from distrt.ir.types import Array, TensorType
-from distrt.kernels.backend import Backend
+from distrt.kernels.backend import Backend, copy_of, empty_like
 from distrt.opset.updates import UpdateRule
-from distrt.plan import Command, Job, Order, Outcome, Status, Tie, WorkerPlan
+from distrt.plan import Command, Job, Order, Outcome, Probe, Span, Status, WorkerPlan
+from distrt.schedule import Action
+from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.executor import OperationError
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
-from distrt.workers.transport.link import Link, Tag
+from distrt.workers.ties import equalise
+from distrt.workers.transport.link import Link
+from distrt.workers.transport.local import LocalLink
 from distrt.workers.watch import AbortedError, Watch
 
 
@@ -36,7 +44,11 @@ class Worker:
     """Holds arrays and follows orders. The driver keeps all the books."""
 
     def __init__(self, index: int, backend: Backend, links: Mapping[int, Link], watch: Watch):
-        self._index, self._backend, self._links, self._watch = index, backend, links, watch
+        self._index, self._backend, self._watch = index, backend, watch
+        self._links = links = {**links, index: LocalLink(backend)}
+        self._lock = threading.Lock()
+        self._recent: deque[tuple[int, list[tuple[Action, float, float]]]] = deque(maxlen=32)
+        self._earlier_peak = 0
         self._scope = Scope(backend)
         self._arena = Arena(backend, self._scope, links, watch)
         self._undo: list[tuple[Array, Array]] = []  # arrays that the last job changed, as they were
@@ -44,6 +56,11 @@ class Worker:
         self._queued_done = 0
 
     def execute(self, order: Order) -> Any:
+        """An order that was given up may come late, by another route than its successor."""
+        with self._lock:
+            return self._execute(order) if order.attempt >= self._watch.attempt else None
+
+    def _execute(self, order: Order) -> Any:
         watch = self._watch
         watch.attempt = order.attempt
         self._backend.xp.activate()
@@ -69,7 +86,11 @@ class Worker:
     def status(self) -> Status:
         watch = self._watch
         doing = None if watch.doing is None else str(watch.doing)
-        return Status(watch.progress, doing, watch.waiting_for, self._backend.peak_bytes())
+        peak = max(self._earlier_peak, self._backend.peak_bytes())
+        peak += sum(getattr(link, "shared_bytes", 0) for link in self._links.values())
+        unit = 1 if sys.platform == "darwin" else 1024
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return Status(watch.progress, doing, watch.waiting_for, peak, resident)
 
     def _obey(self, command: Command) -> Any:
         self._watch.progress += 1
@@ -103,7 +124,7 @@ class Worker:
 
     def add_gradient(self, name: str, gradient: Array) -> None:
         total = self._scope.array(name, GRADIENT)
-        term = self._like(total)
+        term = empty_like(self._backend, total)
         self._backend.upload(term, gradient)
         self._backend.xp.add(total, term, out=total)
 
@@ -138,9 +159,11 @@ class Worker:
             self._keep(run)
         for run in scope.runs(job.trained, GRADIENT):
             backend.clear(run)
-        collected = {} if job.plan is None else self._arena.executor(job).run(job)
-        for tie in job.ties:
-            self._equalise(tie)
+        passes: list[tuple[Action, float, float]] = []
+        self._recent.append((self._watch.attempt, passes))
+        collected = {} if job.plan is None else self._arena.executor(job).run(job, passes)
+        for group in job.ties:
+            equalise(group, self._index, scope, backend, self._links, self._watch)
         if job.loss_scale != 1:
             for run in scope.runs(job.trained, GRADIENT):
                 backend.xp.multiply(run, 1 / job.loss_scale, out=run)
@@ -150,7 +173,8 @@ class Worker:
         backend.finish()
         for name, array in collected.items():
             collected[name] = array if isinstance(array, np.ndarray) else backend.download(array)
-        return Outcome(collected, self.measure(job.measured))
+        busy = sum(end - start for _, start, end in passes)
+        return Outcome(collected, self.measure(job.measured), busy)
 
     def roll_back(self, attempt: int) -> None:
         with contextlib.suppress(Exception):  # or what a GPU put off would fail the next job
@@ -160,32 +184,33 @@ class Worker:
                 self._backend.xp.copyto(target, saved)
         self._undo = []
 
+    def spans(self, attempts: Sequence[int]) -> list[Span]:
+        recent = (passes for attempt, passes in self._recent if attempt in attempts)
+        return [Span(action, self._index, *times) for one in recent for action, *times in one]
+
+    def limit_threads(self, threads: int) -> None:
+        threadpool_limits(threads)
+
+    def time_ops(self, probes: Sequence[Probe], threads: int | None) -> list[Any]:
+        with self._profiling(threads):
+            return profile.time_ops(self._backend, probes)
+
+    def time_memory(self, threads: int | None) -> float:
+        with self._profiling(threads):
+            return profile.memory_speed(self._backend)
+
+    def time_link(self, peer: int) -> float:
+        with self._profiling(None):
+            link, attempt = self._links[peer], self._watch.attempt
+            return profile.link_speed(self._backend, link, attempt, self._index < peer)
+
+    @contextlib.contextmanager
+    def _profiling(self, threads: int | None) -> Iterator[None]:
+        self._earlier_peak = max(self._earlier_peak, self._backend.peak_bytes())
+        with threadpool_limits(threads) if threads else contextlib.nullcontext():
+            yield
+        self._backend.forget_peak()
+
     def _keep(self, array: Array) -> tuple[Array, Array]:
-        saved = self._like(array)
-        self._backend.xp.copyto(saved, array)
-        self._undo.append((array, saved))
-        return array, saved
-
-    def _like(self, array: Array) -> Array:
-        buffer = self._backend.allocate(array.nbytes)
-        return self._backend.window(buffer, 0, array.dtype, View.dense(array.shape))
-
-    def _equalise(self, tie: Tie) -> None:
-        """One holder adds in a fixed order and sends the sum back, so copies agree bit for bit."""
-        array = self._scope.array(tie.name, GRADIENT if tie.is_gradient else VALUE)
-        (first, *others), tag = tie.holders, Tag(self._watch.attempt, tie.message)
-        doing = f"the exchange of {tie.name}"
-        if self._index != first:
-            self._watch.advance(doing, first)
-            if tie.is_gradient:
-                self._links[first].send(tag, [array])
-            self._links[first].receive(tag, [array])
-            return
-        if tie.is_gradient:
-            term = self._like(array)
-            for other in others:
-                self._watch.advance(doing, other)
-                self._links[other].receive(tag, [term])
-                self._backend.xp.add(array, term, out=array)
-        for other in others:
-            self._links[other].send(tag, [array])
+        self._undo.append((array, copy_of(self._backend, array)))
+        return self._undo[-1]

@@ -17,7 +17,7 @@ from distrt.ir.types import Array
 from distrt.ops.tape import Node
 from distrt.ops.tensor import Tensor
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.compile import Request
+from distrt.scheduler.pieces import Request
 
 
 @runtime_checkable
@@ -43,7 +43,8 @@ class InProcessEngine:
         return run_on(self._runner, program, inputs, parameters)
 
     def _new_runner(self) -> Runner:
-        config = Config(timeout=float("inf"))  # one worker cannot wait on another
+        # One worker cannot wait on another, and the device itself says when it is full.
+        config = Config(stages=1, microbatches=1, timeout=float("inf"), memory_limit=1 << 62)
         return Runner(config, functools.partial(InProcessCluster, config, self._device))
 
     def __repr__(self) -> str:

@@ -41,6 +41,7 @@ class Layer:
             name: Parameter(name, array, self._local._runner)
             for name, array in model.parameters.items()
         }
+        self._local._runner.parameters = self._storages
         self._parameters: dict[str, Tensor] = {}
         for name, storage in self._storages.items():
             is_frozen = name in model.frozen or not storage.type.is_float
@@ -167,7 +168,7 @@ class Layer:
 
     def _detach(self, runner: Runner) -> None:
         try:
-            runner.close(self._storages.values())
+            runner.close()
         finally:
             self._move_to(None)
             self._swap_engines(self._pipeline, self._local)
@@ -175,10 +176,12 @@ class Layer:
 
     def _move_to(self, runner: Runner | None) -> None:
         """Bring the parameters home, and promise them to `runner` or to the in-process engine."""
-        self._local._runner.close(self._storages.values() if self._pipeline is None else ())
+        self._local._runner.close()
         self._local._runner = self._local._new_runner()
+        runner = runner or self._local._runner
+        runner.parameters = self._storages
         for storage in self._storages.values():
-            storage.runner = runner or self._local._runner
+            storage.runner = runner
 
     def _swap_engines(self, old: Engine | None, new: Engine) -> None:
         self._engines = {name: new if one is old else one for name, one in self._engines.items()}

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from distrt.driver import updates
 from distrt.driver.parameters import Parameter
+from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError
 from distrt.ops.storage import Storage
 from distrt.ops.tensor import Tensor
@@ -46,23 +47,27 @@ class Optimizer:
 
     def step(self) -> None:
         """Update from the gradients, after the `clip_norm` of the pipeline that holds them."""
-        storages = self._ready()
-        runners = dict.fromkeys(one.runner for one in storages if isinstance(one, Parameter))
-        limits = [runner.config.clip_norm for runner in runners if runner.config.clip_norm]
-        with contextlib.ExitStack() as stack:
-            for runner in sorted(runners, key=id):
-                stack.enter_context(runner.lock)
-            norm = 0.0
-            if limits or any(runner.config.precision == "float16" for runner in runners):
-                norm = math.sqrt(updates.squared_norm(storages))
-                for runner in runners:
-                    runner.rescale(overflowed=not math.isfinite(norm))
-            if math.isfinite(norm):
-                self._apply(
-                    storages, self._rate(), updates.clip_factor(norm, min(limits, default=None))
-                )
-            else:
-                logger.warning("Skipping an update: the gradient is not finite.")
+        storages = (tensor._stored for tensor in self._tensors)
+        runners = sorted({one.runner for one in storages if isinstance(one, Parameter)}, key=id)
+        action = partial(self._step, runners)
+        for runner in runners:
+            action = partial(runner.surviving, action, is_eager=True)
+        if action():
+            for runner in runners:
+                runner.after_update(self._id)
+
+    def _step(self, runners: Sequence[Runner]) -> bool:
+        storages, norm = self._ready(), 0.0
+        limit = min(filter(None, (runner.config.clip_norm for runner in runners)), default=None)
+        if limit or any(runner.config.precision == "float16" for runner in runners):
+            norm = math.sqrt(updates.squared_norm(storages))
+            for runner in runners:
+                runner.rescale(overflowed=not math.isfinite(norm))
+        if not math.isfinite(norm):
+            logger.warning("Skipping an update: the gradient is not finite.")
+            return False
+        self._apply(storages, self._rate(), updates.clip_factor(norm, limit))
+        return True
 
     def zero_grad(self) -> None:
         for tensor in self._tensors:

@@ -7,31 +7,39 @@ import logging
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
+from distrt.api.checkpoints import Checkpointer
 from distrt.api.engine import run_on
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
 from distrt.api.optim import Optimizer
+from distrt.api.timeline import write_timeline
 from distrt.config import Config
 from distrt.driver import updates
 from distrt.driver.cache import Cache
+from distrt.driver.calls import Call
 from distrt.driver.cluster import Cluster, WorkerInfo
 from distrt.driver.inprocess import InProcessCluster
+from distrt.driver.monitor import Monitor
 from distrt.driver.parameters import Parameter
-from distrt.driver.runner import Call, Runner
+from distrt.driver.runner import Runner
+from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, GradientError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
 from distrt.ops.expr import numeric_array
 from distrt.ops.storage import Storage
 from distrt.ops.tensor import Tensor
-from distrt.scheduler.compile import Request
+from distrt.schedule import Schedule
+from distrt.scheduler.pieces import Request
 from distrt.scheduler.report import Plan
+from distrt.scheduler.simulate import validate
 
 logger = logging.getLogger(__name__)
 
@@ -62,16 +70,24 @@ class Pipeline:
         _check_arguments(layer, config, loss, optimizer)
         base = Config.from_yaml(config) if isinstance(config, str | os.PathLike) else config
         self.config = (base or Config()).replace(**settings)
-        self.step = 0
+        if isinstance(self.config.schedule, Schedule):
+            validate(self.config.schedule)
         self._layer, self._loss, self._optimizer = layer, loss, optimizer
         self._with_loss = Cache[Program](_CACHED_LOSSES)
         opener = functools.partial(_open_cluster, self.config, layer._local._device)
-        self._runner = Runner(self.config, opener)
-        self._workers = list(self._runner.dispatcher.cluster.workers)
+        self._runner = Runner(self.config, opener, measures=True)
+        self._monitor, self._checkpointer = (
+            Monitor(self._runner),
+            Checkpointer(self._runner, optimizer),
+        )
+        self._runner.after_update = self._after_update
         try:
+            self._monitor.workers()  # which starts them
             layer._attach(self, self._runner)
+            if self.config.checkpoint_dir:
+                self._checkpointer.resume(self.config.checkpoint_dir)
         except BaseException:
-            self._runner.close(())
+            self.close()
             raise
 
     def __enter__(self) -> Self:
@@ -82,18 +98,43 @@ class Pipeline:
 
     def close(self) -> None:
         with self._runner.lock:
-            if not self._runner.is_closed:
+            self._checkpointer.close()
+            if self._layer._pipeline is self:
                 self._layer._detach(self._runner)
+            self._runner.close()
+
+    @property
+    def step(self) -> int:
+        """How many updates the run has made."""
+        return self._runner.counters.step
 
     @property
     def workers(self) -> list[WorkerInfo]:
-        if not self._runner.is_closed:
-            statuses = self._runner.dispatcher.cluster.statuses()
-            self._workers = [
-                replace(worker, peak_bytes=status.peak_bytes) if status else worker
-                for worker, status in zip(self._workers, statuses, strict=True)
-            ]
-        return list(self._workers)
+        return self._monitor.workers()
+
+    @property
+    def user_state(self) -> dict[str, Any]:
+        """Yours to fill with JSON data, such as a place in the data. Checkpoints carry it."""
+        return self._checkpointer.user_state
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a checkpoint to a folder or a URL. It is whole when this returns."""
+        self._checkpointer.save(os.fspath(path))
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        """Take up a checkpoint, or the newest whole one in a `checkpoint_dir`."""
+        self._checkpointer.restore(os.fspath(path))
+
+    def timeline(self, path: str | os.PathLike[str]) -> None:
+        """Write the last call as a Chrome trace (.json), an .svg or an .html page."""
+        with self._runner.lock:
+            write_timeline(Path(path), self._runner, self.workers)
+
+    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
+        """Inference with several batches in flight. Yields the layer's outputs, in order."""
+        pack = self._layer.function("forward")._programs.pack
+        for outputs in stream_calls(self._runner, map(self._inference, batches), self._frozen()):
+            yield pack({name: Tensor._adopt(array) for name, array in outputs.items()})
 
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
@@ -103,54 +144,81 @@ class Pipeline:
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:
         """How a training step on such a batch will run; with no loss or optimizer, inference."""
-        with self._runner.lock:
-            if self._loss is None and self._optimizer is None:
-                return self._runner.plan(Request(self._program(inputs)[0]))
-            return self._runner.plan(self._request(inputs, targets, self._optimizer)[0])
+        if self._loss is None and self._optimizer is None:
+            request = Request(self._program(inputs)[0])
+        else:
+            request = self._request(inputs, targets, self._optimizer)[0]
+        return self._runner.surviving(lambda: self._runner.planner.prepared(request).summary)
 
     def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Forward, backward and update. Earlier gradients count too; all are cleared."""
-        start, optimizer = time.perf_counter(), self._optimizer
+        start, runner, optimizer = time.perf_counter(), self._runner, self._optimizer
         if optimizer is None:
             raise ArgumentError("expected an optimizer, as in Pipeline(layer, optimizer=...)")
-        with self._runner.lock:
+
+        def step() -> tuple[Call, float, bool]:
             lr = optimizer._rate()
             call, is_finite = self._forward_backward(inputs, targets, optimizer)
             storages = optimizer._ready()
-            norm = math.sqrt(call.squared_norm + updates.squared_norm(_not_in(call, storages)))
+            norm = math.sqrt(call.squared_norm + updates.squared_norm(self._not_in(call, storages)))
             is_finite = is_finite and math.isfinite(norm)
-            self._runner.rescale(overflowed=not is_finite)
+            runner.rescale(overflowed=not is_finite)
             if is_finite:
                 optimizer._apply(storages, lr, updates.clip_factor(norm, self.config.clip_norm))
-                self.step += 1
             optimizer.zero_grad()
+            return call, norm, is_finite
+
+        with runner.lock:
+            call, norm, is_finite = runner.surviving(step)
+            if is_finite:
+                self._after_update(optimizer._id)
             return self._result(call, norm, start, is_finite)
 
     def forward_backward(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Add this batch's gradients to the parameters', and update nothing."""
-        start = time.perf_counter()
-        with self._runner.lock:
-            call, is_finite = self._forward_backward(inputs, targets, None)
+        start, runner = time.perf_counter(), self._runner
+        with runner.lock:
+            call, is_finite = runner.surviving(
+                lambda: self._forward_backward(inputs, targets, None)
+            )
             if not is_finite:
-                self._runner.rescale(overflowed=True)
+                runner.rescale(overflowed=True)
             return self._result(call, math.sqrt(call.squared_norm), start, is_finite)
+
+    def _after_update(self, optimizer: int) -> None:
+        if self._optimizer is None or self._optimizer._id == optimizer:
+            with self._runner.lock:
+                self._runner.counters.step += 1
+                self._checkpointer.save_if_due()
 
     def _forward_backward(
         self, inputs: Any, targets: Any, optimizer: Optimizer | None
     ) -> tuple[Call, bool]:
         request, arrays = self._request(inputs, targets, optimizer)
-        frozen = {name for name, one in self._layer._parameters.items() if one.stop_gradient}
-        call = self._runner.begin(request, arrays, self._layer._storages, frozen)
+        call = Call(self._runner, request, arrays, self._frozen())
         if not call.trained:
             raise GradientError("the loss depends on no parameter that is being trained")
         seed = np.ones((), request.program.outputs[0].type.dtype)
-        return call, self._runner.backward(call, {LOSS: seed}, measure=True)
+        return call, call.backward({LOSS: seed}, measure=True)
+
+    def _not_in(self, call: Call, storages: Sequence[Storage]) -> list[Storage]:
+        measured = {id(self._layer._storages[name]) for name in call.trained}
+        return [storage for storage in storages if id(storage) not in measured]
+
+    def _frozen(self) -> set[str]:
+        return {name for name, one in self._layer._parameters.items() if one.stop_gradient}
 
     def _result(self, call: Call, norm: float, start: float, is_finite: bool) -> StepResult:
-        loss = float(call.outputs[LOSS])
+        loss, seconds = float(call.outputs[LOSS]), time.perf_counter() - start
         if not is_finite:
-            logger.warning("Skipping a step: the loss is %g and the gradient norm %g.", loss, norm)
-        return StepResult(loss, norm, self.step, time.perf_counter() - start, not is_finite)
+            message = "step %d: Skipping the batch: the loss is %g and the gradient norm %g."
+            logger.warning(message, self.step, loss, norm)
+        self._monitor.observe(seconds, call.busy_seconds)
+        return StepResult(loss, norm, self.step, seconds, not is_finite)
+
+    def _inference(self, inputs: Any) -> tuple[Request, dict[str, Array]]:
+        program, arrays = self._program(inputs)
+        return Request(program), {name: array.copy() for name, array in arrays.items()}
 
     def _program(self, inputs: Any) -> tuple[Program, dict[str, Array]]:
         programs = self._layer.function("forward")._programs
@@ -182,7 +250,7 @@ class Pipeline:
 
     def __repr__(self) -> str:
         state = "closed" if self._runner.is_closed else f"at step {self.step}"
-        return f"<Pipeline of {len(self._workers)} workers, {state}>"
+        return f"<Pipeline of {len(self._monitor.known)} workers, {state}>"
 
 
 def _open_cluster(config: Config, place: str) -> Cluster:
@@ -218,8 +286,3 @@ def _several(arrays: Any) -> tuple[Any, ...]:
 def _own(layer: Layer, tensors: Iterable[Tensor]) -> list[Parameter]:
     storages = (tensor._storage for tensor in tensors)
     return [s for s in storages if isinstance(s, Parameter) and layer._storages.get(s.name) is s]
-
-
-def _not_in(call: Call, storages: Sequence[Storage]) -> list[Storage]:
-    measured = {id(call.parameters[name]) for name in call.trained}
-    return [storage for storage in storages if id(storage) not in measured]

@@ -19,7 +19,7 @@ from distrt.ir.program import Block, Operation, Program, Value
 from distrt.ops.tape import Node, no_grad
 from distrt.ops.tensor import Tensor
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.compile import Request
+from distrt.scheduler.pieces import Request
 from distrt.transforms.cut import constants_of, enclose
 
 _ATTRIBUTES = ("global_block", "start_op_index", "end_op_index", "is_test", "program_id")
@@ -72,8 +72,8 @@ def run_program(
         _check_bindings(program, whole, tensors, inputs)
         runner = _runner_of(parameters)
         with no_grad() if attributes.get("is_test") else contextlib.nullcontext():
-            if program is not whole and not runner.has_cuts and runner.config.worker_count:
-                runner.plan(Request(whole))  # a stretch must not decide where the model is cut
+            if program is not whole and runner.config._worker_count != 1:
+                runner.surviving(lambda: runner.planner.settle(Request(whole)))
             results = run_on(runner, program, tensors, tensors)
         for target, result in zip(outputs.values(), results, strict=True):
             target._fill(result.known, result._producer)

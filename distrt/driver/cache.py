@@ -17,6 +17,9 @@ class Cache(Generic[Item]):
             self._items[key] = item
         return item
 
+    def values(self) -> list[Item]:
+        return list(self._items.values())
+
     def put(self, key: Hashable, item: Item) -> Item:
         self._items[key] = item
         while len(self._items) > self._size:

@@ -4,23 +4,26 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from distrt.config import Config
 from distrt.plan import Order, Status
+from distrt.scheduler.cost import Device
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """One worker. `peak_bytes` is measured: its process's memory, or what it holds on its GPU."""
-
     pid: int
     node_id: str
     device: str
     threads: int
-    stages: tuple[int, ...]
-    peak_bytes: int = 0
+    stages: tuple[int, ...] = ()  # known from the first call on
+    peak_bytes: int = 0  # the most that its arrays and links have held at once
+    process_bytes: int = 0  # the peak resident size of its process
 
 
 class Cluster(Protocol):
     workers: Sequence[WorkerInfo]
+    devices: Sequence[Device]
+    cores: int  # that the workers may share out among themselves, or 0 if their threads are fixed
     links: dict[tuple[int, int], str]  # the kind between each pair, the lower index first
     rendezvous: bool  # whether some link blocks until both ends arrive
 
@@ -33,6 +36,13 @@ class Cluster(Protocol):
     def statuses(self) -> list[Status | None]:
         """None stands for a worker that does not answer."""
 
-    def abort(self, attempt: int) -> None: ...
+    def abort(self, attempt: int, handles: Sequence[Any]) -> None:
+        """Nobody will wait for `handles` again."""
+
+    def restart(self, config: Config, count: int) -> None:
+        """Replace all the workers with `count` empty ones."""
+
+    def publish(self, name: str, value: float, worker: int | None = None) -> None:
+        """Set a metric, if the cluster collects any."""
 
     def close(self) -> None: ...

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from distrt.driver.cluster import Cluster
@@ -16,71 +17,115 @@ from distrt.workers.executor import OperationError
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call
 
 
+@dataclass(eq=False)
+class Ticket:
+    """A call that has been started."""
+
+    attempt: int
+    queued: dict[int, int]  # by worker: how many commands had ever been queued for it
+    handles: list[Any] = field(default_factory=list)
+    outcome: dict[int, Any] | BaseException | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return isinstance(self.outcome, BaseException)
+
+
 class Dispatcher:
     """A command that gives nothing back is queued, and rides on the worker's next call."""
 
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self.cluster, self._timeout = cluster, timeout
-        self.lock = threading.RLock()
-        self.is_closed = False
+        self._lock = threading.RLock()
+        self._is_closed = False
         self._queues: list[list[Command]] = [[] for _ in cluster.workers]
         self._confirmed = [0] * len(self._queues)
-        self._attempts = itertools.count()
-        self.last_attempt = -1  # that succeeded
-        self._unsettled: list[Any] = []  # calls that were aborted and may still be running
+        self._attempt = -1
+        self._in_flight: deque[Ticket] = deque()
 
     def queue(self, workers: Iterable[int], *command: Any) -> None:
         """Takes no lock, so a finalizer may call it."""
         for worker in workers:
             self._queues[worker].append(command)
 
+    def queue_all(self, *command: Any) -> None:
+        self.queue(range(len(self._queues)), *command)
+
     def ask(self, worker: int, *command: Any) -> Any:
         return self.call({worker: command})[worker]
 
     def call(self, commands: Mapping[int, Command]) -> dict[int, Any]:
-        """The workers' results. If any fails, all are stopped and their jobs are rolled back."""
-        with self.lock:
-            if self.is_closed:
+        with self._lock:
+            self.drain()
+            return self.finish(self.start(commands))
+
+    def start(self, commands: Mapping[int, Command]) -> Ticket:
+        """Several calls may be in flight only if all are jobs."""
+        with self._lock:
+            if self._is_closed:
                 raise ClosedError("the pipeline is closed")
-            self._settle()
-            attempt, handles = next(self._attempts), []
+            self._attempt += 1
             queued = {worker: tuple(self._queues[worker]) for worker in commands}
+            ticket = Ticket(
+                self._attempt, {w: self._confirmed[w] + len(q) for w, q in queued.items()}
+            )
             try:
+                self._in_flight.append(ticket)
                 for worker, command in commands.items():
-                    order = Order(attempt, self._confirmed[worker], queued[worker], command)
-                    handles.append(self.cluster.submit(worker, order))
-                results = self._await(handles)
+                    order = Order(ticket.attempt, self._confirmed[worker], queued[worker], command)
+                    ticket.handles.append(self.cluster.submit(worker, order))
             except BaseException as error:
-                self._unsettled = handles
-                self.undo(commands, attempt)
-                self.cluster.abort(attempt)
-                if isinstance(error, OperationError):
-                    located = extend_message(error.error, f"\n  raised by {error.place}")
-                    raise located from error.error.__cause__
+                self._give_up(len(self._in_flight), error)
                 raise
-            self.last_attempt = attempt
-            for worker, sent in queued.items():
-                rest = self._queues[worker]
-                self._confirmed[worker], rest[: len(sent)] = self._confirmed[worker] + len(sent), []
-            return dict(zip(commands, results, strict=True))
+            return ticket
 
-    def undo(self, workers: Iterable[int], attempt: int) -> None:
-        self.queue(workers, "roll_back", attempt)
+    def finish(self, ticket: Ticket) -> dict[int, Any]:
+        """The workers' results. If any fails, all are stopped and their jobs are rolled back."""
+        with self._lock:
+            while ticket.outcome is None:
+                self._finish_oldest()
+        if isinstance(error := ticket.outcome, OperationError):
+            located = extend_message(error.error, f"\n  raised by {error.place}")
+            raise located from error.error.__cause__
+        if isinstance(ticket.outcome, BaseException):
+            raise ticket.outcome
+        return ticket.outcome
 
-    def close(self) -> None:
-        with self.lock:
-            self.is_closed = True
-            self.cluster.close()
+    def drain(self) -> None:
+        with self._lock:
+            while self._in_flight:
+                self._finish_oldest()
 
-    def _settle(self) -> None:
-        while self._unsettled:
-            try:
-                self._await(self._unsettled[-1:])
-            except StalledError:
-                raise
-            except Exception:  # the attempt's first error has been reported
-                pass
-            self._unsettled.pop()
+    def undo(self, ticket: Ticket) -> None:
+        self.queue(ticket.queued, "roll_back", ticket.attempt)
+
+    def retire(self, reason: BaseException) -> None:
+        """The cluster is about to be closed or restarted."""
+        with self._lock:
+            self._is_closed = True
+            self._give_up(len(self._in_flight), reason)
+
+    def _finish_oldest(self) -> None:
+        ticket = self._in_flight[0]
+        try:
+            results = self._await(ticket.handles)
+        except (KeyboardInterrupt, SystemExit, StalledError) as error:
+            self._give_up(len(self._in_flight), error)
+            raise
+        except BaseException as error:
+            self._give_up(1, error)
+            return
+        ticket.outcome = dict(zip(ticket.queued, results, strict=True))
+        self._in_flight.popleft()
+        for worker, total in ticket.queued.items():
+            done = slice(total - self._confirmed[worker])
+            self._confirmed[worker], self._queues[worker][done] = total, []
+
+    def _give_up(self, count: int, error: BaseException) -> None:
+        for ticket in [self._in_flight.popleft() for _ in range(count)]:
+            ticket.outcome = error
+            self.undo(ticket)
+            self.cluster.abort(ticket.attempt, ticket.handles)
 
     def _await(self, handles: Sequence[Any]) -> list[Any]:
         look = min(_LONGEST_LOOK, self._timeout / 4)

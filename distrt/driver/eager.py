@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 import numpy as np
 
+from distrt.driver.calls import Call
 from distrt.driver.parameters import Parameter
 from distrt.driver.runner import Runner
 from distrt.errors import ClosedError, GradientError
@@ -15,7 +16,7 @@ from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import Array
 from distrt.ops.reverse import influenced_by
-from distrt.scheduler.compile import Request
+from distrt.scheduler.pieces import Request
 
 
 class _Habits:
@@ -54,60 +55,67 @@ class EagerCall:
         if wanted not in known:
             known[wanted] = _Habits(request.program, wanted)
         self._runner, self._habits, self._request = runner, known[wanted], request
-        self._arguments = inputs, parameters, frozen
+        self._inputs, self._frozen = inputs, frozen
         self.differentiable, self._seeded = self._habits.differentiable, self._habits.seeded
         with runner.lock:
-            try:
-                self._call = runner.begin(self._expecting(self._seeded), *self._arguments)
-            except GradientError:  # which is an error only if a gradient does take that path
-                if self._habits.stateless is None:
-                    raise
-                self._seeded = self._habits.seeded = frozenset()
-                self._call = runner.begin(self._expecting(self._seeded), *self._arguments)
-            try:
-                runner.forward(self._call)
-            except BaseException:
-                self._call.release()
-                raise
+            runner.surviving(self._forward, is_eager=True)
             self._versions = [(one, one.version) for one in parameters.values()]
         self.outputs = self._call.outputs
 
     def backward(self, seeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """Add to the parameters' gradients, and return the inputs'."""
-        runner, call, habits = self._runner, self._call, self._habits
         try:
-            with runner.lock:
-                _check_unchanged(runner, self._versions)
-                if habits.stateless is None:
-                    zeros = {name: np.zeros_like(self.outputs[name]) for name in self._seeded}
-                    seeds = {**zeros, **seeds}
-                elif seeds.keys() != self._seeded:
-                    call.release()
-                    again = replace(
-                        self._request, program=habits.stateless, seeded=frozenset(seeds)
-                    )
-                    call = runner.begin(again, *self._arguments, call.stream)
-                    habits.seeded = again.seeded
-                runner.backward(call, seeds)
+            with self._runner.lock:
+                self._check_unchanged()
+                self._runner.surviving(lambda: self._backward(seeds), is_eager=True)
         finally:
-            call.release()
-        return call.input_gradients
+            self._call.release()
+        return self._call.input_gradients
+
+    def _forward(self) -> None:
+        try:
+            self._call = self._begin(self._expecting(self._seeded))
+        except GradientError:  # which is an error only if a gradient does take that path
+            if self._habits.stateless is None:
+                raise
+            self._seeded = self._habits.seeded = frozenset()
+            self._call = self._begin(self._expecting(self._seeded))
+        try:
+            self._call.forward()
+        except BaseException:
+            self._call.release()
+            raise
+
+    def _backward(self, seeds: Mapping[str, Array]) -> None:
+        habits = self._habits
+        if habits.stateless is None:
+            seeds = {**{name: np.zeros_like(self.outputs[name]) for name in self._seeded}, **seeds}
+        elif seeds.keys() != self._seeded:
+            self._call.release()
+            again = replace(self._request, program=habits.stateless, seeded=frozenset(seeds))
+            self._call = self._begin(again, self._call.stream)
+            habits.seeded = again.seeded
+        self._call.backward(seeds)
+
+    def _begin(self, request: Request, stream: int | None = None) -> Call:
+        return Call(self._runner, request, self._inputs, self._frozen, stream)
 
     def _expecting(self, seeded: frozenset[str]) -> Request:
         if not seeded:
             return replace(self._request, wanted=frozenset())
         return replace(self._request, seeded=seeded, pauses=True)
 
-
-def _check_unchanged(runner: Runner, versions: Sequence[tuple[Parameter, int]]) -> None:
-    if runner.is_closed:
-        raise ClosedError(
-            "the saved activations are gone: a pipeline was opened or closed, or the layer was "
-            "moved, since the forward pass. Run the forward pass again."
-        )
-    for parameter, version in versions:
-        if parameter.version != version:
-            raise GradientError(
-                f"the parameter {parameter.name!r} has changed since the forward pass. "
-                "Call backward before optimizer.step() or set_value, or run the forward pass again."
+    def _check_unchanged(self) -> None:
+        if self._runner.is_closed:
+            raise ClosedError(
+                "the saved activations are gone: a pipeline was opened or closed, or the layer was "
+                "moved, since the forward pass. Run the forward pass again."
             )
+        if self._call.is_stale:
+            raise self._runner.restored_error()
+        for parameter, version in self._versions:
+            if parameter.version != version:
+                raise GradientError(
+                    f"the parameter {parameter.name!r} has changed since the forward pass. Call "
+                    "backward before optimizer.step() or set_value, or run the forward pass again."
+                )

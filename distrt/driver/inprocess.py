@@ -10,10 +10,11 @@ from threadpoolctl import threadpool_limits
 
 from distrt.config import Config
 from distrt.driver.cluster import WorkerInfo
-from distrt.driver.seats import per_worker, usable_cores
+from distrt.driver.seats import asks_for_gpu, devices_of, per_worker, seat_count, usable_cores
 from distrt.errors import ConfigError
 from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.plan import Order, Status
+from distrt.scheduler.cost import Device
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.staged import StagedLink
 from distrt.workers.watch import Watch
@@ -23,9 +24,9 @@ from distrt.workers.worker import Worker, open_backend
 def local_devices(config: Config, place: str) -> list[str]:
     """One device for each worker. GPUs are dealt out in turn; "auto" means the layer's `place`."""
     if config.device == "auto":
-        return [place] * (config.worker_count or 1)
-    gpus = device_count() if "gpu" in per_worker(config.device, 1) else 0
-    kinds = per_worker(config.device, config.worker_count or gpus or 1)
+        return [place] * seat_count(config, 1)
+    gpus = device_count() if asks_for_gpu(config) else 0
+    kinds = per_worker(config.device, seat_count(config, gpus))
     return [
         kind if kind == "cpu" else f"gpu:{kinds[:index].count('gpu') % gpus}"
         for index, kind in enumerate(kinds)
@@ -34,18 +35,25 @@ def local_devices(config: Config, place: str) -> list[str]:
 
 class InProcessCluster:
     rendezvous = False
+    cores = 0
 
     def __init__(self, config: Config, place: str) -> None:
         if config.resources is not None or config.placement != "pack":
             raise ConfigError("resources and placement need Ray, but cluster is 'inprocess'")
-        if len(set(per_worker(config.threads, 1))) > 1:
+        if isinstance(config.threads, tuple) and len(set(config.threads)) > 1:
             raise ConfigError("threads: workers in one process share BLAS, so expected one number")
-        devices = local_devices(config, place)
+        self._place = place
+        self._start(config)
+
+    def _start(self, config: Config) -> None:
+        devices = local_devices(config, self._place)
+        described = []
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
         self.links: dict[tuple[int, int], str] = {}
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
+            described.append(backend.describe())
             if isinstance(backend, CudaBackend):
                 links = {peer: StagedLink(link, backend) for peer, link in links.items()}
             self._workers.append(Worker(index, backend, links, self._watches[index]))
@@ -60,9 +68,13 @@ class InProcessCluster:
         else:
             self._cleanup.enter_context(threadpool_limits(threads))
         self.workers: Sequence[WorkerInfo] = [
-            WorkerInfo(os.getpid(), "inprocess", device, threads, (index,))
-            for index, device in enumerate(devices)
+            WorkerInfo(os.getpid(), "inprocess", device, threads) for device in devices
         ]
+        kinds = [
+            (device[:3], threads, hardware, memory / devices.count(device))
+            for device, (hardware, memory) in zip(devices, described, strict=True)
+        ]
+        self.devices: Sequence[Device] = devices_of(config, kinds)
 
     def submit(self, worker: int, order: Order) -> Any:
         return self._pools[worker].submit(self._workers[worker].execute, order)
@@ -77,9 +89,16 @@ class InProcessCluster:
     def statuses(self) -> list[Status | None]:
         return [worker.status() for worker in self._workers]
 
-    def abort(self, attempt: int) -> None:
+    def abort(self, attempt: int, handles: Sequence[Any]) -> None:
         for watch in self._watches:
             watch.abort(attempt)
+
+    def restart(self, config: Config, count: int) -> None:
+        self.close()
+        self._start(config)
+
+    def publish(self, name: str, value: float, worker: int | None = None) -> None:
+        """Only Ray collects metrics."""
 
     def close(self) -> None:
         for pool in self._pools:

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+from distrt.driver.chunks import chunks
 from distrt.driver.dispatch import Dispatcher
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from distrt.ir.types import Array, TensorType
@@ -39,39 +43,30 @@ class Parameter:
         return self.held_grad if self.home is None else self.home.grad is not None
 
     def read(self) -> Array:
-        with self._lock:
-            return self._fetch(VALUE) if self.home is None else self.home.value
-
-    def write(self, value: Array) -> None:
-        with self._lock:
-            if self.holders:
-                self._tell("write", {(self.name, VALUE): value})
-            else:
-                self.home = self.home or Record(value)  # a lost one is whole again
-                self.home.write(value)
-            self.version += 1
+        return self.runner.surviving(lambda: self._read(VALUE))
 
     def read_grad(self) -> Array | None:
-        with self._lock:
-            if self.home is not None:
-                return self.home.grad
-            return self._fetch(GRADIENT) if self.held_grad else None
+        return self.runner.surviving(lambda: self._read(GRADIENT) if self.has_grad else None)
+
+    def write(self, value: Array) -> None:
+        self._change(partial(self._write, value), value.nbytes)
 
     def add_grad(self, gradient: Array) -> None:
-        with self._lock:
-            if self.home is not None:
-                self.home.add_grad(gradient)
-            elif self.held_grad:
-                self._tell("add_gradient", self.name, gradient)
-            else:
-                self._tell("write", {(self.name, GRADIENT): gradient})
-                self.held_grad = True
+        self._change(partial(self._add_grad, gradient), gradient.nbytes)
 
     def clear_grad(self) -> None:
-        with self._lock:
+        with self.runner.lock:
+            if self.has_grad:
+                self.runner.record(self.clear_grad)
             self.held_grad = False
             if self.home is not None:
                 self.home.clear_grad()
+
+    def reset(self, record: Record | None) -> None:
+        """Leave the workers, to be `record` at home, or else to be lost."""
+        self.home = record and replace(record, moments=dict(record.moments))
+        self.holders, self.held_grad, self.held_moments = (), False, {}
+        self.version += 1
 
     def layers(self) -> list[Layer]:
         """The arrays that each holder has."""
@@ -86,13 +81,35 @@ class Parameter:
             )
         return self.holders
 
-    @property
-    def _lock(self) -> threading.RLock:
-        return self.runner.lock
-
-    def _fetch(self, layer: Layer) -> Array:
+    def _read(self, layer: Layer) -> Array:
+        if self.home is not None:
+            return self.home.value if layer == VALUE else self.home.grad
         holder = self.require_holders()[0]
-        return self.runner.dispatcher.ask(holder, "read", [(self.name, layer)])[0]
+        return _own(self.runner.dispatcher.ask(holder, "read", [(self.name, layer)])[0])
+
+    def _change(self, change: Callable[[], None], nbytes: int) -> None:
+        def recorded() -> None:
+            change()
+            self.runner.record(change, nbytes)
+
+        self.runner.surviving(recorded)
+
+    def _write(self, value: Array) -> None:
+        if self.holders:
+            self._tell("write", {(self.name, VALUE): value})
+        else:
+            self.home = self.home or Record(value)  # a lost one is whole again
+            self.home.write(value)
+        self.version += 1
+
+    def _add_grad(self, gradient: Array) -> None:
+        if self.home is not None:
+            self.home.add_grad(gradient)
+        elif self.held_grad:
+            self._tell("add_gradient", self.name, gradient)
+        else:
+            self._tell("write", {(self.name, GRADIENT): gradient})
+            self.held_grad = True
 
     def _tell(self, *command: object) -> None:
         self.runner.dispatcher.call(dict.fromkeys(self.require_holders(), command))
@@ -120,34 +137,51 @@ def hand_over(
             parameter.holders, parameter.home = (*parameter.holders, worker), None
 
 
+def fetch_records(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> dict[str, Record]:
+    """Copies of everything, which leave the parameters where they are."""
+    records: dict[str, Record] = {}
+    held: dict[int, list[Parameter]] = defaultdict(list)
+    for parameter in parameters:
+        if parameter.home is not None:
+            records[parameter.name] = replace(parameter.home, moments=dict(parameter.home.moments))
+        else:
+            held[parameter.require_holders()[0]].append(parameter)
+    for worker, some in held.items():
+        records.update((one.name, record) for one, record in _fetched(dispatcher, worker, some))
+    return records
+
+
 def bring_home(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> list[str]:
     """Take everything back from the workers. Returns the names of what none could give."""
     held = [parameter for parameter in parameters if parameter.holders]
     for worker in sorted({worker for parameter in held for worker in parameter.holders}):
-        try:
-            for chunk in _chunks([p for p in held if worker in p.holders]):
-                keys = [(p.name, layer) for p in chunk for layer in p.layers()]
-                arrays = dict(zip(keys, dispatcher.ask(worker, "read", keys), strict=True))
-                for parameter in chunk:
-                    parameter.home, parameter.holders = _record(parameter, arrays), ()
-        except (ClusterError, StalledError):
-            continue  # another holder may have a copy
+        with contextlib.suppress(ClusterError, StalledError):  # another holder may have a copy
+            for one, record in _fetched(
+                dispatcher, worker, [p for p in held if worker in p.holders]
+            ):
+                one.reset(record)
     lost = [parameter for parameter in held if parameter.holders]
     for parameter in lost:
-        parameter.holders, parameter.held_grad, parameter.held_moments = (), False, {}
+        parameter.reset(None)
     return [parameter.name for parameter in lost]
 
 
-def _record(parameter: Parameter, arrays: Mapping[tuple[str, Layer], Array]) -> Record:
-    def own(layer: Layer) -> Array:
-        array = arrays[parameter.name, layer]
-        return array if array.flags.owndata else array.copy()  # not in Ray's memory, which ends
+def _fetched(
+    dispatcher: Dispatcher, worker: int, parameters: Sequence[Parameter]
+) -> Iterator[tuple[Parameter, Record]]:
+    for chunk in _chunks(parameters):
+        keys = [(one.name, layer) for one in chunk for layer in one.layers()]
+        arrays = dict(zip(keys, map(_own, dispatcher.ask(worker, "read", keys)), strict=True))
+        for one in chunk:
+            moments = {
+                key: Moments(steps, tuple(arrays[one.name, (key, i)] for i in range(count)))
+                for key, (steps, count) in [*one.held_moments.items()]
+            }
+            yield one, Record(arrays[one.name, VALUE], arrays.get((one.name, GRADIENT)), moments)
 
-    moments = {
-        key: Moments(steps, tuple(own((key, number)) for number in range(count)))
-        for key, (steps, count) in [*parameter.held_moments.items()]
-    }
-    return Record(own(VALUE), own(GRADIENT) if parameter.held_grad else None, moments)
+
+def _own(array: Array) -> Array:
+    return array if array.flags.owndata else array.copy()  # not in Ray's memory, which ends
 
 
 def _held_arrays(
@@ -162,13 +196,4 @@ def _held_arrays(
 
 
 def _chunks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    chunk: list[Parameter] = []
-    size = 0
-    for parameter in parameters:
-        if chunk and size + parameter.type.nbytes > _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-        chunk.append(parameter)
-        size += parameter.type.nbytes
-    if chunk:
-        yield chunk
+    return chunks(parameters, lambda one: one.type.nbytes, _CHUNK_BYTES)

@@ -14,16 +14,23 @@ from typing import Any
 import ray
 from ray import cloudpickle as ray_pickle
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.util.metrics import Gauge
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrt.config import Config
 from distrt.driver import bootstrap
+from distrt.driver.channels import Channels
 from distrt.driver.cluster import WorkerInfo
 from distrt.driver.ray_session import ray_session
-from distrt.driver.seats import Seat, assign_seats, per_worker
+from distrt.driver.seats import Seat, asks_for_gpu, assign_seats, devices_of
 from distrt.errors import ClusterError, DeviceError, WorkerLostError
 from distrt.plan import Order, Status
+from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
+from distrt.workers.transport import shm
+from distrt.workers.transport.channel import Channel
+from distrt.workers.transport.mesh import Doorway
+from distrt.workers.watch import Watch
 
 logger = logging.getLogger(__name__)
 
@@ -33,20 +40,37 @@ _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for st
 
 class RayCluster:
     def __init__(self, config: Config) -> None:
-        self._actors: list[Any] = []
         self._timeout = max(config.timeout, _LEAST_START_SECONDS)
-        self._cleanup = contextlib.ExitStack()
-        with self._cleanup:
-            is_private = self._cleanup.enter_context(ray_session(config.cluster, config.timeout))
-            seats = _find_seats(config, is_private)
-            self._place(seats, config, is_private)
-            self._start(seats, {"HOME": str(Path.home())} if is_private else {})
-            self._cleanup = self._cleanup.pop_all()
+        self._actors: list[Any] = []
+        self._channels: Channels | None = None
+        self._forgotten: list[Any] = []
+        self._gauges: dict[str, Any] = {}
+        self._seats, self._session = contextlib.ExitStack(), contextlib.ExitStack()
+        with self._session:
+            self._is_private = self._session.enter_context(
+                ray_session(config.cluster, config.timeout)
+            )
+            self._session.callback(lambda: self._seats.close())
+            self.restart(config, None)
+            self._session = self._session.pop_all()
+
+    def restart(self, config: Config, count: int | None) -> None:
+        self._seats.close()
+        with self._seats:
+            seats = _find_seats(config, self._is_private, count)
+            self._place(seats, config)
+            self._start(seats, config)
+            self._seats = self._seats.pop_all()
 
     def submit(self, worker: int, order: Order) -> Any:
+        # Weights go through Ray, or the channel's memory would grow to hold them.
+        if self._channels and order.command[0] in ("run", "measure"):
+            return self._channels.submit(worker, order)
         return self._actors[worker].work.remote("execute", order)
 
     def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
+        if self._channels and handles and isinstance(handles[0], tuple):
+            return self._channels.wait(handles, seconds)
         try:
             return list(ray.get(list(handles), timeout=seconds))
         except RayTaskError as error:
@@ -72,19 +96,38 @@ class RayCluster:
                 statuses[handles.index(handle)] = ray.get(handle)
         return statuses
 
-    def abort(self, attempt: int) -> None:
-        for actor in self._actors:
-            actor.control.options(num_returns=0).remote("abort", attempt)
+    def abort(self, attempt: int, handles: Sequence[Any]) -> None:
+        if self._channels:
+            self._channels.abandon(attempt)
+        self._forget([actor.control.remote("abort", attempt) for actor in self._actors])
+        self._forget([handle for handle in handles if not isinstance(handle, tuple)])
+
+    def publish(self, name: str, value: float, worker: int | None = None) -> None:
+        if name not in self._gauges:
+            self._gauges[name] = Gauge(f"distrt_{name}", name.replace("_", " "), ("worker",))
+        self._gauges[name].set(value, {"worker": "all" if worker is None else str(worker)})
 
     def close(self) -> None:
-        self._cleanup.close()
+        self._session.close()
 
-    def _place(self, seats: Sequence[Seat], config: Config, is_private: bool) -> None:
+    def _forget(self, handles: Sequence[Any]) -> None:
+        """Ray would print the error of a call that nobody has looked at."""
+        self._forgotten += handles
+        ready, self._forgotten = (
+            ray.wait(self._forgotten, num_returns=len(self._forgotten), timeout=0)
+            if self._forgotten
+            else ([], [])
+        )
+        for handle in ready:
+            with contextlib.suppress(RayError):
+                ray.get(handle)
+
+    def _place(self, seats: Sequence[Seat], config: Config) -> None:
         bundles = [dict(seat.resources) for seat in seats]
         group = ray.util.placement_group(bundles, strategy=config.placement.upper())
-        self._cleanup.callback(self._vacate, group)
+        self._seats.callback(self._vacate, group)
         # A cluster that others manage may still grow, or come free.
-        hopeless = is_private and not _might_fit(bundles, ray.cluster_resources())
+        hopeless = self._is_private and not _might_fit(bundles, ray.cluster_resources())
         if hopeless or not group.wait(config.timeout):
             raise _no_room(bundles, "" if hopeless else f" within {config.timeout:g} s")
         nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
@@ -102,12 +145,17 @@ class RayCluster:
             self._actors.append(options.remote())
 
     def _vacate(self, group: Any) -> None:
+        actors, channels, self._actors, self._channels = self._actors, self._channels, [], None
+        if channels:
+            channels.close()
         if ray.is_initialized():  # the user may have shut it down already
-            for actor in self._actors:
+            self._forget([])
+            for actor in actors:
                 ray.kill(actor)
             ray.util.remove_placement_group(group)
 
-    def _start(self, seats: Sequence[Seat], environment: Mapping[str, str]) -> None:
+    def _start(self, seats: Sequence[Seat], config: Config) -> None:
+        environment = {"HOME": str(Path.home())} if self._is_private else {}
         actors, files = self._actors, bootstrap.package_files()
         ours, versions = bootstrap.fingerprint(files), bootstrap.versions()
         surveys = self._gather([actor.survey.remote() for actor in actors])
@@ -135,10 +183,36 @@ class RayCluster:
             (a, b): max(links[a][b], links[b][a], key=len)
             for a, b in itertools.combinations(range(count), 2)
         }
+        pids, threads, hardware, memory = zip(*opened, strict=True)
         self.workers: Sequence[WorkerInfo] = [
-            WorkerInfo(pid, nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads, (i,))
-            for i, (pid, threads) in enumerate(opened)
+            WorkerInfo(pids[i], nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads[i])
+            for i in range(count)
         ]
+        shares = [
+            s.resources.get("GPU", 1 / nodes.count(n)) for s, n in zip(seats, nodes, strict=True)
+        ]
+        kinds = [
+            (s.device, threads[i], hardware[i], memory[i] * shares[i]) for i, s in enumerate(seats)
+        ]
+        self.devices: Sequence[Device] = devices_of(config, kinds)
+        is_flexible = self._is_private and config.threads == "auto" and not config.resources
+        self.cores = int(ray.cluster_resources()["CPU"]) * (is_flexible and not any(gpus))
+        if set(nodes) == {ray.get_runtime_context().get_node_id()} and shm.is_available():
+            self._open_channels(nodes[0], hosts[0])
+
+    def _open_channels(self, node: str, host: str) -> None:
+        count, secret = len(self._actors), secrets.token_bytes(32)
+        theirs = self._each("listen", [node] * count, [host] * count, [False] * count)
+        channels = []
+        for actor, address in zip(self._actors, theirs, strict=True):
+            doorway = Doorway(node, host, has_remote_peers=False)
+            addresses = [address, doorway.address]
+            serving = actor.work.remote("serve", addresses, secret, self._timeout)
+            channels += doorway.connect(
+                1, addresses, secret, Watch(), self._timeout, Channel
+            ).values()
+            self._gather([serving])
+        self._channels = Channels(channels)
 
     def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         calls = zip(self._actors, *arguments, strict=True)
@@ -148,24 +222,22 @@ class RayCluster:
         try:
             results = self.wait(handles, self._timeout)
         except Exception:
-            for handle in handles:  # or Ray would print the others' errors as unhandled
-                with contextlib.suppress(RayError):
-                    ray.get(handle, timeout=_STATUS_SECONDS)
+            self._forget(handles)
             raise
         if results is None:
             raise ClusterError(f"the workers did not start within {self._timeout:g} s")
         return results
 
 
-def _find_seats(config: Config, is_private: bool) -> list[Seat]:
+def _find_seats(config: Config, is_private: bool, count: int | None) -> list[Seat]:
     totals = ray.cluster_resources()
     cpus, gpus = int(totals.get("CPU", 0)), int(totals.get("GPU", 0))
-    if is_private and not gpus and "gpu" in per_worker(config.device, 1):
+    if is_private and not gpus and asks_for_gpu(config):
         from distrt.kernels.cuda.backend import device_count
 
         device_count()  # which says what is missing
         raise DeviceError("CuPy sees a GPU, but Ray found none on this machine")
-    seats = assign_seats(config, cpus, gpus, is_private)
+    seats = assign_seats(config, cpus, gpus, is_private, count)
     threads = sum(seat.threads for seat in seats)
     if is_private and threads > cpus:
         logger.warning("The workers have %d threads, but there are only %d cores.", threads, cpus)

@@ -3,14 +3,16 @@
 import importlib.util
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from distrt.config import Config
 from distrt.errors import ConfigError
+from distrt.scheduler.cost import Device
 
 _MOST_CPU_STAGES = 4  # unless the user asks: more stages need more micro-batches to stay busy
+_SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes little time
 
 
 @dataclass(frozen=True)
@@ -29,18 +31,61 @@ def has_cupy() -> bool:
 
 
 def per_worker(setting: Any, count: int) -> list[Any]:
-    return list(setting) if isinstance(setting, tuple) else [setting] * count
+    """A list is for one replica's workers, and serves every replica."""
+    return (list(setting) * count)[:count] if isinstance(setting, tuple) else [setting] * count
 
 
-def assign_seats(config: Config, cpus: int, gpus: int, is_private: bool) -> list[Seat]:
+def asks_for_gpu(config: Config) -> bool:
+    return "gpu" in (config.device if isinstance(config.device, tuple) else [config.device])
+
+
+def seat_count(config: Config, available: int) -> int:
+    """What the settings leave open is filled from `available`, and the planner may use fewer."""
+    workers, replicas = config._worker_count, config.replicas
+    if replicas == "auto":
+        return workers * max(1, available // workers) if workers else max(1, available)
+    return replicas * (workers or max(1, available // replicas))
+
+
+def devices_of(config: Config, kinds: Sequence[tuple[str, int, str, float]]) -> list[Device]:
+    """From each worker's kind, threads, hardware and memory, which a setting may replace."""
+    limits = per_worker(config.memory_limit, len(kinds))
+    return [
+        Device(kind, threads, limit or memory, hardware)
+        for (kind, threads, hardware, memory), limit in zip(kinds, limits, strict=True)
+    ]
+
+
+def fewer_workers(config: Config, count: int) -> Config:
+    """The settings for `count` workers, with all that depended on their number set free."""
+    lists = {
+        n: v[:count]
+        for n in ("device", "threads", "resources", "memory_limit")
+        if isinstance(v := getattr(config, n), tuple)
+    }
+    return config.replace(
+        stages="auto",
+        workers=count,
+        cuts=None,
+        replicas=1,
+        schedule=config.schedule if isinstance(config.schedule, str) else "auto",
+        recompute="auto" if isinstance(config.recompute, tuple) else config.recompute,
+        timeout=min(config.timeout, _SECONDS_FOR_SURVIVORS),
+        **{name: per_worker(values, count) for name, values in lists.items()},
+    )
+
+
+def assign_seats(
+    config: Config, cpus: int, gpus: int, is_private: bool, count: int | None = None
+) -> list[Seat]:
     """A private cluster is ours alone: its cores are shared out, and may be oversubscribed."""
-    asked = per_worker(config.resources or {}, 1)
     prefers_gpu = gpus > 0 and (not is_private or has_cupy())
     if config.device == "gpu" or (config.device == "auto" and prefers_gpu):
-        count = config.worker_count or max(1, gpus)
+        count = count or seat_count(config, gpus)
     else:
-        cores = config.threads if isinstance(config.threads, int) else asked[0].get("CPU", 1)
-        count = config.worker_count or max(1, min(int(cpus // cores), _MOST_CPU_STAGES))
+        (asked,) = per_worker(config.resources or {}, 1)
+        cores = config.threads if isinstance(config.threads, int) else asked.get("CPU", 1)
+        count = count or seat_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
     resources = per_worker(config.resources or {}, count)
     names_gpus = any("GPU" in one for one in resources)
     devices = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -67,6 +68,10 @@ def update(
             if record is None:
                 steps, count = storage.held_moments[optimizer]
                 storage.held_moments[optimizer] = steps + 1, count
+    parameters = [one for one in storages if isinstance(one, Parameter)]
+    for runner in {one.runner for one in parameters if one.runner.is_journaling}:
+        own = [one for one in parameters if one.runner is runner]
+        runner.record(partial(update, own, optimizer, rule, lr, scale))
 
 
 def forget(storages: Iterable[Storage], optimizer: int) -> None:

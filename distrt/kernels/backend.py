@@ -61,11 +61,26 @@ class Backend(Protocol):
     def squared_norm(self, flat: Array) -> float:
         """The sum of squares, which must not overflow where the norm itself would fit."""
 
+    def describe(self) -> tuple[str, int]:
+        """A name that equally fast devices share, and the bytes of the device's memory."""
+
+    def forget_peak(self) -> None: ...
+
     def peak_bytes(self) -> int:
-        """The most of the device's memory that this process has held. Any thread may ask."""
+        """The most that its buffers have held at once. Any thread may ask."""
 
     def finish(self) -> None:
         """Wait for queued work, and raise the error of any check that was put off."""
+
+
+def empty_like(backend: Backend, array: Array) -> Array:
+    return backend.window(backend.allocate(array.nbytes), 0, array.dtype, View.dense(array.shape))
+
+
+def copy_of(backend: Backend, array: Array) -> Array:
+    copy = empty_like(backend, array)
+    backend.xp.copyto(copy, array)
+    return copy
 
 
 class Workspace:

@@ -24,6 +24,7 @@ class Differentiated:
     backward: Program | None = None
     terms: tuple[tuple[Value, str], ...] = ()  # to add to the named parameter's gradient
     returned: tuple[tuple[Value, str], ...] = ()  # the gradients of the stage's named inputs
+    saved: tuple[Value, ...] = ()  # the outputs of `forward` that only `backward` reads
 
 
 def gradient_name(name: str, stage: int | None = None) -> str:
@@ -89,7 +90,7 @@ def _backward(
     made = {value for operation in stage.operations for value in operation.results}
     saved = [value for value in backward.inputs if value in made and value not in stage.outputs]
     forward_program = replace(stage, outputs=(*stage.outputs, *saved))
-    return Differentiated(forward_program, backward, tuple(terms), tuple(returned))
+    return Differentiated(forward_program, backward, tuple(terms), tuple(returned), tuple(saved))
 
 
 def _without_reshapes(

@@ -94,7 +94,7 @@ def test_two_nodes_in_separate_networks(home):
     script = f"""
         unshare -n sleep 600 & other=$!
         until [ "$(readlink /proc/$other/ns/net)" != "$(readlink /proc/$$/ns/net)" ]; do :; done
-        ip link add near type veth peer name far netns $other
+        ip link add name near type veth peer name far netns $other
         ip address add 10.77.0.1/30 dev near; ip link set near up
         nsenter -t $other -n sh -ec 'ip link set lo up; ip address add 10.77.0.2/30 dev far
             ip link set far up'

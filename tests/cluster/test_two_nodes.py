@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import ray
 from ray.cluster_utils import Cluster
@@ -14,8 +16,9 @@ pytestmark = pytest.mark.ray
 def nodes():
     """A Ray that the user has started: two nodes of two CPUs."""
     with short_home() as home, local_environment(home):
+        os.environ["RAY_TMPDIR"] = str(home)
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-        head = {"num_cpus": 2, "include_dashboard": False, "temp_dir": str(home)}
+        head = {"num_cpus": 2, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             cluster.add_node(num_cpus=2, resources={"far": 4})

@@ -79,7 +79,7 @@ def output_of(command, **options):
 def in_namespace(script, **options):
     """Run a shell script with loopback as its only network. Its processes end with it."""
     unshare = ["unshare", "-rnpf", "--mount-proc", "--kill-child", "sh", "-ec"]
-    probe = [*unshare, "ip link add a type veth peer name b"]
+    probe = [*unshare, "ip link add name near type veth peer name far"]
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
     return output_of([*unshare, f"ip link set lo up\n{script}"], **options)

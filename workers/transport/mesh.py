@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from distrt.errors import ClusterError
 from distrt.workers.transport import shm
@@ -61,8 +62,8 @@ class Doorway:
         secret: bytes,
         watch: Watch,
         timeout: float,
-        make_link: Callable[[int, Watch, socket.socket], Link] = host_link,
-    ) -> dict[int, Link]:
+        make_link: Callable[[int, Watch, socket.socket], Any] = host_link,
+    ) -> dict[int, Any]:
         """Call the workers before this one, and answer those after it."""
         deadline = time.monotonic() + timeout
         connections: dict[int, socket.socket] = {}

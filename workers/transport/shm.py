@@ -55,6 +55,10 @@ class ShmLink(HostLink):
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
 
+    @property
+    def shared_bytes(self) -> int:
+        return int(self._ours.size)
+
     def reserve(self, nbytes: int) -> None:
         if nbytes <= self._ours.size:
             return
@@ -80,8 +84,8 @@ class ShmLink(HostLink):
             self.reserve(max(2 * self._ours.size, room))
             start = 0
         pack(arrays, self._ours[start : start + size])
-        self._notify(_NOTICE.pack(_DATA, *tag, self._our_base + start, size))
         bisect.insort(self._in_use, (start, start + room))
+        self._notify(_NOTICE.pack(_DATA, *tag, self._our_base + start, size))
 
     def close(self) -> None:
         self._connection.close()

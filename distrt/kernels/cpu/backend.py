@@ -1,10 +1,12 @@
 """The host's memory and cores as a device."""
 
-import resource
-import sys
+import os
+import weakref
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+from llvmlite.binding import get_host_cpu_name
+from threadpoolctl import threadpool_info
 
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
@@ -23,9 +25,13 @@ class CpuBackend:
         self.xp = HOST
         self.kernels: Mapping[type[Op], Kernel] = KernelTable()
         self.accumulating: frozenset[type[Op]] = ACCUMULATING
+        self._held = self._peak = 0
+        self._freed: list[int] = []  # finalizers run on any thread, so they only append
 
     def allocate(self, nbytes: int) -> Array:
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+        self._count(nbytes)
+        weakref.finalize(padded, self._freed.append, nbytes).atexit = False
         start = -padded.ctypes.data % ALIGNMENT
         return padded[start : start + nbytes]
 
@@ -64,9 +70,23 @@ class CpuBackend:
             return updates.squared_norm(flat)
         return float(np.square(flat, dtype=np.float64).sum())
 
+    def describe(self) -> tuple[str, int]:
+        blas = sorted({str(pool.get("architecture")) for pool in threadpool_info()})
+        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return f"{get_host_cpu_name()} with {os.cpu_count()} cores, BLAS for {blas}", memory
+
+    def forget_peak(self) -> None:
+        self._peak = 0
+        self._count(0)
+
     def peak_bytes(self) -> int:
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return self._peak
+
+    def _count(self, nbytes: int) -> None:
+        while self._freed:
+            self._held -= self._freed.pop()
+        self._held += nbytes
+        self._peak = max(self._peak, self._held)
 
     def finish(self) -> None:
         """Nothing is ever queued."""

@@ -107,6 +107,15 @@ class CudaBackend:
         self.gpu.launcher(module, "sum_squares", grid, partial, flat, flat.size)()
         return float(self.download(partial).sum())
 
+    def describe(self) -> tuple[str, int]:
+        self.gpu.activate()
+        return str(self.gpu.properties["name"]), int(self.gpu.runtime.memGetInfo()[1])
+
+    def forget_peak(self) -> None:
+        self.gpu.activate()
+        self.gpu.cupy.get_default_memory_pool().free_all_blocks()
+        self._peak_bytes = 0
+
     def peak_bytes(self) -> int:
         self.gpu.activate()
         pooled: int = self.gpu.cupy.get_default_memory_pool().total_bytes()  # it seldom shrinks

@@ -115,7 +115,9 @@ def require_room(size):
 
 
 def get_default_memory_pool():
-    return types.SimpleNamespace(total_bytes=lambda: STATE.pooled[getDevice()])
+    return types.SimpleNamespace(
+        total_bytes=lambda: STATE.pooled[getDevice()], free_all_blocks=lambda: None
+    )
 
 
 class Memory(BaseMemory):

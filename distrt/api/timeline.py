@@ -1,0 +1,57 @@
+"""Write the last call as a picture, with what was predicted above what was measured."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from distrt.driver.cluster import WorkerInfo
+from distrt.driver.runner import Runner
+from distrt.errors import ArgumentError
+from distrt.plan import Span
+from distrt.scheduler import pictures
+from distrt.scheduler.report import Plan, format_bytes, html_table
+
+_PAGE = """<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><title>distrt timeline</title>
+<style>
+body {{ font: 14px sans-serif; margin: 24px; }}
+table {{ border-collapse: collapse; margin: 16px 0; }}
+th, td {{ text-align: left; padding: 3px 18px 3px 0; border-bottom: 1px solid #ddd; }}
+</style></head><body>
+{}
+{}
+</body></html>
+"""
+
+
+def write_timeline(path: Path, runner: Runner, workers: Sequence[WorkerInfo]) -> None:
+    suffix, plan = path.suffix.lower(), runner.recent_plan
+    if suffix not in (".json", ".svg", ".html"):
+        raise ArgumentError(f"{path}: expected a name that ends in .json, .svg or .html")
+    asked = dict.fromkeys(range(len(workers)), ("spans", runner.recent_attempts))
+    spans: list[Span] = [span for one in runner.dispatcher.call(asked).values() for span in one]
+    if plan is None or not spans:
+        raise ArgumentError("there is no timeline before a call has run")
+    timelines = {"predicted": _from_zero(plan._spans), "measured": _from_zero(spans)}
+    if suffix == ".json":
+        text = json.dumps(pictures.as_trace(timelines))
+    elif suffix == ".svg":
+        text = pictures.as_svg(timelines)
+    else:
+        text = _PAGE.format(plan._html(timelines), _workers_table(plan, spans, workers))
+    path.write_text(text, encoding="utf-8")
+
+
+def _from_zero(spans: Sequence[Span]) -> list[Span]:
+    first = min(span.start for span in spans)
+    return [span._replace(start=span.start - first, end=span.end - first) for span in spans]
+
+
+def _workers_table(plan: Plan, spans: Sequence[Span], workers: Sequence[WorkerInfo]) -> str:
+    length = max(span.end for span in spans) - min(span.start for span in spans)
+    rows = [("worker", "device", "predicted memory", "measured memory", "measured idle")]
+    for index, (worker, predicted) in enumerate(zip(workers, plan.peak_bytes, strict=True)):
+        busy = sum(span.end - span.start for span in spans if span.worker == index)
+        memory = format_bytes(predicted), format_bytes(worker.peak_bytes)
+        rows.append((str(index), worker.device, *memory, f"{1 - busy / (length or 1):.0%}"))
+    return html_table(rows)

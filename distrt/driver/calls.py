@@ -1,0 +1,208 @@
+"""One call of a program on a runner's workers."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Mapping, Set
+from functools import partial
+
+from distrt.driver.dispatch import Ticket
+from distrt.driver.jobs import joined, summing_order, tie_groups
+from distrt.driver.parameters import hand_over
+from distrt.driver.runner import Runner
+from distrt.ir.evaluate import evaluate
+from distrt.ir.types import Array
+from distrt.ops.reverse import total
+from distrt.opset.dropout import random_stream
+from distrt.plan import Job, Outcome
+from distrt.scheduler.pieces import Request
+from distrt.transforms.autodiff import gradient_name
+from distrt.transforms.microbatch import whole_name
+
+_PAUSES = itertools.count()
+
+
+class Call:
+    """If it pauses, its activations stay on the workers until `release`, or until it is dropped.
+
+    Making one gives the workers the plan and the parameters that it needs. With a `stream`, it
+    repeats an earlier call's dropout masks.
+    """
+
+    def __init__(
+        self,
+        runner: Runner,
+        request: Request,
+        inputs: Mapping[str, Array],
+        frozen: Set[str],
+        stream: int | None = None,
+    ) -> None:
+        self._runner, self._dispatcher, counters = runner, runner.dispatcher, runner.counters
+        self._prepared = prepared = runner.planner.prepared(request)
+        self._compiled, self.summary = prepared.compiled, prepared.summary
+        if not prepared.is_installed:
+            self._install(frozen)
+        self._is_fresh = stream is None
+        self.stream = (
+            random_stream(counters.seed, counters.random_calls) if stream is None else stream
+        )
+        self._fed, prologue = dict(inputs), self._compiled.prologue
+        if prologue.outputs:
+            wholes = evaluate(prologue, self._fed)
+            self._fed.update(zip(map(whole_name, prologue.outputs), wholes, strict=True))
+        self._pause = next(_PAUSES) if request.pauses else None
+        self.release: Callable[[], object] = lambda: None
+        if request.pauses:
+            self.release = weakref.finalize(
+                self, self._dispatcher.queue_all, "release", self._pause
+            )
+        self._repeat = None
+        if runner.is_journaling and (self._compiled.trained or self._compiled.writers):
+            self._repeat = _Repeat(runner, request, inputs, frozen, self.stream)
+        self.outputs: dict[str, Array] = {}
+        self.input_gradients: dict[str, Array] = {}
+        self.squared_norm = 0.0  # of the gradients of `trained`, if it was asked for
+        self.busy_seconds: list[float] = []  # of each worker
+
+    @property
+    def trained(self) -> tuple[str, ...]:
+        return self._compiled.trained
+
+    @property
+    def has_effects(self) -> bool:
+        return self._compiled.is_random or bool(self._compiled.writers)
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether the workers that it ran on have been replaced."""
+        return self._runner.dispatcher is not self._dispatcher
+
+    def forward(self) -> None:
+        """Run a call that has no backward pass, or up to its pause."""
+        self._dispatcher.drain()
+        self._runner.recent_attempts = []
+        self.finish_forward(self.start_forward())
+
+    def start_forward(self) -> Ticket:
+        return self._start(0, None)
+
+    def finish_forward(self, ticket: Ticket) -> None:
+        self._finish(ticket, 0, False)
+        if self._repeat and self._compiled.writers:
+            self._runner.record(self._repeat.forward, self._repeat.nbytes)
+
+    def backward(self, seeds: Mapping[str, Array], measure: bool = False) -> bool:
+        """Run the rest of a paused call, or all of another, and add to the gradients.
+
+        With `measure`, a call whose outputs or gradients are not finite is undone, and gives False.
+        """
+        runner, part = self._runner, int(self._pause is not None)
+        self._dispatcher.drain()
+        if not part:
+            runner.recent_attempts = []
+        ticket = self._start(part, seeds, measure)
+        self._finish(ticket, part, True)
+        numbers = [self.squared_norm, *map(float, self.outputs.values())] if measure else []
+        if not all(map(math.isfinite, numbers)):
+            self._dispatcher.undo(ticket)
+            return False
+        for name in self.trained:
+            runner.parameters[name].held_grad = True
+        if self._repeat:
+            change = partial(self._repeat.backward, seeds, runner.counters.loss_scale)
+            nbytes = self._repeat.nbytes + sum(seed.nbytes for seed in seeds.values())
+            runner.record(change, nbytes, is_step=True)
+        return True
+
+    def _install(self, frozen: Set[str]) -> None:
+        compiled, parameters = self._compiled, self._runner.parameters
+        for worker, names in compiled.reads.items():
+            new = [parameters[name] for name in names if worker not in parameters[name].holders]
+            hand_over(self._dispatcher, worker, new, frozen)
+        number = self._prepared.number
+        self._dispatcher.call({w: ("install", number, p) for w, p in compiled.workers.items()})
+        self._prepared.is_installed = True
+
+    def _start(self, part: int, seeds: Mapping[str, Array] | None, measure: bool = False) -> Ticket:
+        compiled, parameters, counters = (
+            self._compiled,
+            self._runner.parameters,
+            self._runner.counters,
+        )
+        fed, scale = dict(self._fed), counters.loss_scale
+        for name, seed in (seeds or {}).items():
+            fed[gradient_name(compiled.outputs[name])] = seed if scale == 1 else seed * scale
+        trained = [] if seeds is None else [parameters[name] for name in compiled.trained]
+        written = {} if part else {parameters[n]: w for n, w in compiled.writers.items()}
+        for parameter in (*trained, *written):
+            parameter.require_holders()
+        groups = tie_groups(trained, written, self._dispatcher.cluster.rendezvous)
+        measurers = {p: summing_order(p, turn)[0] for turn, p in enumerate(trained) if measure}
+
+        def job(worker: int) -> Job:
+            has_plan, held = worker in compiled.workers, [p for p in trained if worker in p.holders]
+            return Job(
+                plan=self._prepared.number if has_plan else None,
+                part=part,
+                fed={name: fed[name] for name in compiled.feeds[worker][part]} if has_plan else {},
+                stream=self.stream,
+                pause=self._pause,
+                trained=tuple(p.name for p in held),
+                accumulated=tuple(p.name for p in held if p.held_grad),
+                written=tuple(p.name for p in written if worker in p.holders),
+                ties=tuple(tuple(tie for tie in one if worker in tie.holders) for one in groups),
+                measured=tuple(p.name for p in held if measurers.get(p) == worker),
+                loss_scale=scale,
+            )
+
+        tied = (worker for group in groups for tie in group for worker in tie.holders)
+        return self._dispatcher.start(
+            {w: ("run", job(w)) for w in sorted({*compiled.workers, *tied})}
+        )
+
+    def _finish(self, ticket: Ticket, part: int, is_seeded: bool) -> None:
+        runner, compiled = self._runner, self._compiled
+        outcomes: Mapping[int, Outcome] = self._dispatcher.finish(ticket)
+        collected, scale = joined(compiled, outcomes), runner.counters.loss_scale
+        self.squared_norm = sum(outcome.squared_norm for outcome in outcomes.values())
+        self.busy_seconds = [outcome.busy_seconds for outcome in outcomes.values()]
+        runner.recent_attempts = [*runner.recent_attempts[-31:], ticket.attempt]
+        runner.recent_plan = self.summary
+        if part == 0:
+            runner.counters.random_calls += compiled.is_random and self._is_fresh
+            self.outputs = {name: collected[piece] for name, piece in compiled.outputs.items()}
+        for name, terms in compiled.input_gradients.items() if is_seeded else ():
+            gradient: Array = total([collected[term] for term in terms])
+            self.input_gradients[name] = gradient if scale == 1 else gradient / scale
+
+
+class _Repeat:
+    """A call as the journal keeps it, with its own copy of the batch."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        request: Request,
+        inputs: Mapping[str, Array],
+        frozen: Set[str],
+        stream: int,
+    ) -> None:
+        self._runner, self._pauses = runner, request.pauses
+        self._begin = partial(Call, runner, request, copy.deepcopy(inputs), frozen, stream)
+        self._paused: Call | None = None
+        self.nbytes = sum(array.nbytes for array in inputs.values())
+
+    def forward(self) -> None:
+        self._paused = self._begin()
+        self._paused.forward()
+
+    def backward(self, seeds: Mapping[str, Array], loss_scale: float) -> None:
+        if self._pauses and (self._paused is None or self._paused.is_stale):
+            self.forward()
+        call, self._paused = self._paused or self._begin(), None
+        self._runner.counters.loss_scale = loss_scale
+        call.backward(seeds)
+        call.release()

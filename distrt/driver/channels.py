@@ -1,0 +1,59 @@
+"""The driver's ends of the channels to workers on its own node."""
+
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from distrt.errors import WorkerLostError
+from distrt.plan import Order
+from distrt.workers.actor import RemoteError
+from distrt.workers.transport.channel import Channel, wait_for_any
+
+
+class Channels:
+    """A handle is a worker and an attempt."""
+
+    def __init__(self, channels: Sequence[Channel]) -> None:
+        self._channels = channels
+        self._results: dict[tuple[int, int], Any] = {}
+        self._abandoned = -1
+
+    def submit(self, worker: int, order: Order) -> tuple[int, int]:
+        try:
+            self._channels[worker].put(order.attempt, order)
+        except WorkerLostError:
+            raise _died(worker) from None
+        return worker, order.attempt
+
+    def wait(self, handles: Sequence[tuple[int, int]], seconds: float) -> list[Any] | None:
+        deadline = time.monotonic() + seconds
+        while waiting := [handle[0] for handle in handles if handle not in self._results]:
+            self._raise_any(handles)
+            if time.monotonic() > deadline:
+                return None
+            wait_for_any([self._channels[w] for w in waiting], deadline - time.monotonic())
+            for worker in waiting:
+                try:
+                    replies = self._channels[worker].take()
+                except WorkerLostError:
+                    raise _died(worker) from None
+                self._results.update(((worker, a), r) for a, r in replies if a > self._abandoned)
+        self._raise_any(handles)
+        return [self._results.pop(handle) for handle in handles]
+
+    def abandon(self, attempt: int) -> None:
+        self._abandoned = max(self._abandoned, attempt)
+        self._results = {key: result for key, result in self._results.items() if key[1] > attempt}
+
+    def close(self) -> None:
+        for channel in self._channels:
+            channel.close()
+
+    def _raise_any(self, handles: Sequence[tuple[int, int]]) -> None:
+        for result in map(self._results.get, handles):
+            if isinstance(result, RemoteError):
+                raise result.unwrapped()
+
+
+def _died(worker: int) -> WorkerLostError:
+    return WorkerLostError(f"worker {worker} died, and its parameters with it")

@@ -1,0 +1,22 @@
+"""Group things by size, so that none of the groups needs much memory."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+Item = TypeVar("Item")
+
+
+def chunks(
+    items: Iterable[Item], size: Callable[[Item], int], limit: float
+) -> Iterator[list[Item]]:
+    """In order. A group is over `limit` only if it is a single item."""
+    chunk: list[Item] = []
+    total = 0
+    for item in items:
+        if chunk and total + size(item) > limit:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(item)
+        total += size(item)
+    if chunk:
+        yield chunk

@@ -1,0 +1,58 @@
+"""Inference on a stream of batches, several of which are in flight at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass
+
+from distrt.driver.calls import Call
+from distrt.driver.dispatch import Ticket
+from distrt.driver.runner import Runner
+from distrt.ir.types import Array
+from distrt.scheduler.pieces import Request
+
+
+@dataclass
+class _Batch:
+    request: Request
+    inputs: Mapping[str, Array]
+    started: tuple[Call, Ticket] | None = None
+
+
+def stream_calls(
+    runner: Runner, batches: Iterable[tuple[Request, Mapping[str, Array]]], frozen: Set[str]
+) -> Iterator[dict[str, Array]]:
+    """Reads no further ahead than it takes to keep every worker busy."""
+    pending: deque[_Batch] = deque()
+
+    def start_all() -> None:
+        for batch in pending:
+            if batch.started is None or batch.started[0].is_stale:
+                call = Call(runner, batch.request, batch.inputs, frozen)
+                batch.started = call, call.start_forward()
+
+    def finish_oldest() -> dict[str, Array]:
+        start_all()  # again, if the workers have been replaced
+        assert pending[0].started is not None
+        call, ticket = pending[0].started
+        call.finish_forward(ticket)
+        pending.popleft()
+        return call.outputs
+
+    runner.recent_attempts = []
+    try:
+        for request, inputs in batches:
+            pending.append(_Batch(request, inputs))
+            runner.surviving(start_all)
+            # A call that changes state or draws random numbers must end before the next begins.
+            assert pending[-1].started is not None
+            depth = (
+                0 if pending[-1].started[0].has_effects else len(runner.dispatcher.cluster.workers)
+            )
+            while len(pending) > depth:
+                yield runner.surviving(finish_oldest)
+    except Exception:
+        while pending and pending[0].started and not pending[0].started[1].has_failed:
+            yield runner.surviving(finish_oldest)  # the batches before a bad one still count
+        raise
+    while pending:
+        yield runner.surviving(finish_oldest)

@@ -1,0 +1,74 @@
+"""One kind of call, and its program at any micro-batch size."""
+
+from dataclasses import dataclass
+
+from distrt.config import Config
+from distrt.ir.program import Program
+from distrt.ir.types import BFLOAT16, FLOAT16
+from distrt.transforms.fuse import fuse
+from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
+from distrt.transforms.precision import lower_precision
+from distrt.transforms.recover import recover
+from distrt.transforms.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Request:
+    """One kind of call."""
+
+    program: Program
+    wanted: frozenset[str] = frozenset()  # parameters and inputs that get gradients
+    seeded: frozenset[str] = frozenset()  # outputs whose gradients the driver supplies
+    pauses: bool = False  # between the forward and the backward passes, as eager calls do
+    unbatched: frozenset[str] = frozenset()  # inputs that are known to have no batch axis
+    moments: int = 0  # arrays of optimizer state for each weight
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether forward and backward passes may mix. Other calls fill and drain."""
+        return bool(self.seeded) and not self.pauses
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The inputs whose first axis is as long as the first one's, which is the batch."""
+        inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]
+        return {
+            v.name: v.type.shape[0] for v in inputs if v.type.shape[0] == inputs[0].type.shape[0]
+        }
+
+    @property
+    def batch(self) -> int:
+        return max([1, *self.rows.values()])
+
+
+class Pieces:
+    """Nothing is fused across `barriers`, the cuts that the user gave."""
+
+    def __init__(self, request: Request, config: Config, barriers: tuple[int, ...]) -> None:
+        self.request = request
+        self.program = fuse(recover(simplify(request.program), barriers), barriers)
+        if config.precision:
+            half = FLOAT16 if config.precision == "float16" else BFLOAT16
+            self.program = lower_precision(self.program, half)
+        self._accept_coupling = config.batch_coupling == "per_microbatch"
+        self._made: dict[tuple[int, int], Microbatched] = {}
+
+    def spans(self, count: int) -> tuple[range, ...]:
+        return divide(self.request.batch, min(count, self.request.batch))
+
+    def piece(self, count: int, rows: int | None = None) -> Microbatched:
+        """The program for `rows`, by default the most that one of `count` micro-batches has."""
+        request, spans = self.request, self.spans(count)
+        key = len(spans), rows or len(spans[0])
+        if key not in self._made:
+            batching = Batching(spans, frozenset(request.rows), self._accept_coupling)
+            self._made[key] = microbatch(self.program, batching, key[1], request.wanted)
+        return self._made[key]
+
+    def outputs(self, count: int) -> dict[str, str]:
+        """From the names of the program's outputs to those of their pieces."""
+        pairs = zip(self.program.outputs, self.piece(count).program.outputs, strict=True)
+        return {whole.name: piece.name for whole, piece in pairs}
+
+    def seeded(self, count: int) -> set[str]:
+        return set(map(self.outputs(count).__getitem__, self.request.seeded))

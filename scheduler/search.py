@@ -1,0 +1,196 @@
+"""Search for the fastest way to run a call. Whatever the user set is held fixed."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from distrt.config import Config
+from distrt.errors import BatchCoupledError, PlanError
+from distrt.schedule import Schedule
+from distrt.scheduler.chain import Chain, origins
+from distrt.scheduler.choice import Choice, Layout, Target
+from distrt.scheduler.cost import Device
+from distrt.scheduler.pieces import Pieces
+from distrt.scheduler.schedules import SCHEDULES, fill_drain
+from distrt.scheduler.sketch import Sketch, Sketcher
+
+logger = logging.getLogger(__name__)
+
+_MOST_MICROBATCHES = 256
+_WORTH_IT = 0.98  # a later, more intricate option must beat this share of the best time
+
+
+class Search:
+    def __init__(
+        self, pieces: Pieces, config: Config, target: Target, cuts: tuple[int, ...] | None
+    ) -> None:
+        self._pieces, self._config, self._target, self._cuts = pieces, config, target, cuts
+        self._request = pieces.request
+        self._chains: dict[int, Chain] = {}
+        self._most_stages = len(origins(pieces.program))
+        self._most_pieces = self._request.batch
+
+    def obvious(self) -> Choice | None:
+        """A choice that needs no costs: an earlier one for a like call, or the only one."""
+        if (habit := self._target.habit) and self._can_split(
+            habit.microbatches, habit.layout.replicas
+        ):
+            return habit
+        shapes = self._shapes()
+        counts = list(self._counts(*shapes[0])) if self._config.microbatches != "auto" else []
+        if len(shapes) > 1 or len(counts) != 1:
+            return None
+        options = self._schedules(shapes[0][0], counts[0])
+        if len(options) > 1 or (self._cuts is None and len(options[0][1].owners) > 1):
+            return None
+        repeats = tuple(map(bool, self._recompute(options[0][1])))
+        return self._choice(*options[0], *shapes[0], Sketch((), repeats, 0, 0))
+
+    def fastest(self, margin: float) -> Choice | None:
+        """The best of those estimated to fit with `margin` times the memory that they need."""
+        best, best_seconds = None, math.inf
+        for workers, replicas in self._shapes():
+            before = math.inf
+            for count in self._counts(workers, replicas):
+                now = math.inf
+                for name, schedule in self._schedules(workers, count):
+                    sketcher = self._sketcher(schedule, workers, replicas)
+                    if sketch := sketcher.fastest(self._recompute(schedule), margin):
+                        now = min(now, sketch.seconds)
+                        if sketch.seconds < best_seconds * _WORTH_IT:
+                            best = self._choice(name, schedule, workers, replicas, sketch)
+                            best_seconds = sketch.seconds
+                if now > before * _WORTH_IT:  # thinner micro-batches have stopped paying
+                    break
+                before = now
+        return best
+
+    def leanest(self) -> Choice:
+        workers, replicas = max(self._shapes())
+        *_, count = self._counts(workers, replicas)
+        name, schedule = self._schedules(workers, count)[0]
+        sketch = self._sketcher(schedule, workers, replicas).leanest(self._recompute(schedule))
+        return self._choice(name, schedule, workers, replicas, sketch)
+
+    def _shapes(self) -> list[tuple[int, int]]:
+        """Workers in a pipeline, and replicas of it."""
+        config, layout, seats = self._config, self._target.layout, len(self._target.devices)
+        if layout is not None:
+            return [(layout.workers, layout.replicas)]
+        depths = [config._worker_count] if config._worker_count else _ladder(seats)
+        shapes = [
+            (workers, replicas)
+            for workers in depths
+            for replicas in (
+                {1, seats // workers} if config.replicas == "auto" else [config.replicas]
+            )
+        ]
+        if config.replicas != "auto" and not config._worker_count:
+            shapes.append((seats // config.replicas, config.replicas))
+        possible = [
+            (workers, replicas)
+            for workers, replicas in sorted(set(shapes), key=lambda one: (one[0] * one[1], one[1]))
+            if workers * replicas <= seats
+            and self._schedules(workers, 1)
+            and (config.replicas != "auto" or self._can_split(1, replicas))
+        ]
+        if not possible:
+            raise PlanError(
+                f"cannot cut the program into {config._stage_count or config._worker_count or 2} "
+                f"stages: after fusion it has room for at most {self._most_stages}"
+            )
+        return possible
+
+    def _counts(self, workers: int, replicas: int) -> Iterator[int]:
+        """Micro-batches for each replica, rising."""
+        most = -(-self._request.batch // replicas)
+        if isinstance(self._config.schedule, Schedule):
+            yield self._config.schedule.microbatches
+            return
+        if self._config.microbatches != "auto":
+            yield min(self._config.microbatches, most)
+            return
+        counts = [count for count in _ladder(min(most, _MOST_MICROBATCHES)) if count >= workers]
+        # With coupling accepted the count changes the result, so speed must not decide it.
+        if self._config.batch_coupling == "per_microbatch":
+            counts = [min(most, 4 * workers if workers > 1 else 1)]
+        counts = [1] * (workers == 2 and len(counts) > 1) + counts
+        for position, count in enumerate(counts or [most]):
+            if count > 1 and not self._can_split(count, replicas):
+                if not position:
+                    yield 1
+                return
+            yield count
+
+    def _can_split(self, count: int, replicas: int) -> bool:
+        count = min(count * replicas, self._request.batch)
+        if count <= self._most_pieces:
+            try:
+                self._pieces.piece(count)
+            except BatchCoupledError as error:
+                if self._config.microbatches == "auto":
+                    logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
+                self._most_pieces = 1
+        return count <= self._most_pieces
+
+    def _schedules(self, workers: int, count: int) -> list[tuple[str, Schedule]]:
+        config, layout = self._config, self._target.layout
+        if isinstance(config.schedule, Schedule):
+            named = [("custom", config.schedule)]
+        elif config.schedule == "auto":  # GPipe is never faster than 1F1B
+            named = [(n, make(workers, count)) for n, make in SCHEDULES.items() if n != "gpipe"]
+        else:
+            named = [(config.schedule, SCHEDULES[config.schedule](workers, count))]
+
+        def suits(owners: tuple[int, ...]) -> bool:
+            if layout is not None:
+                return owners == layout.owners
+            if config._stage_count is None and config.schedule == "auto" and workers == 1:
+                return len(owners) == 1
+            has_room = self._cuts is not None or len(owners) <= self._most_stages
+            return has_room and config._stage_count in (None, len(owners))
+
+        named = [(name, schedule) for name, schedule in named if suits(schedule.owners)]
+        if named and not self._request.is_scheduled:
+            return [("gpipe", fill_drain(named[0][1].owners, count))]
+        return named[:1] if workers == 1 else named
+
+    def _recompute(self, schedule: Schedule) -> Sequence[bool | None]:
+        setting = self._config.recompute
+        if isinstance(setting, tuple):
+            return setting
+        return [None if setting == "auto" else bool(setting)] * len(schedule.owners)
+
+    def _devices(self, used: int) -> tuple[Device, ...]:
+        target = self._target
+        if target.layout is not None:
+            return target.layout.devices
+        threads = target.cores // used
+        return tuple(replace(d, threads=threads or d.threads) for d in target.devices[:used])
+
+    def _sketcher(self, schedule: Schedule, workers: int, replicas: int) -> Sketcher:
+        count, costs = (
+            min(schedule.microbatches * replicas, self._request.batch),
+            self._target.costs,
+        )
+        if count not in self._chains:
+            self._chains[count] = Chain(self._pieces, count, costs)
+        devices = self._devices(workers * replicas)
+        return Sketcher(
+            self._chains[count], self._request, costs, schedule, devices, replicas, self._cuts
+        )
+
+    def _choice(
+        self, name: str, schedule: Schedule, workers: int, replicas: int, sketch: Sketch
+    ) -> Choice:
+        cuts = sketch.cuts if self._cuts is None else self._cuts
+        layout = Layout(cuts, schedule.owners, replicas, self._devices(workers * replicas))
+        return Choice(layout, schedule.microbatches, name, schedule, sketch.recompute)
+
+
+def _ladder(top: int) -> list[int]:
+    """The powers of two below `top`, and `top`."""
+    return [*(1 << power for power in range((top - 1).bit_length())), top]

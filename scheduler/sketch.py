@@ -1,0 +1,185 @@
+"""Cut a chain for one schedule, and estimate the result without compiling it."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from distrt.ir.types import Array
+from distrt.schedule import Phase, Schedule
+from distrt.scheduler.chain import Chain
+from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
+from distrt.scheduler.partition import balance, promising_places
+from distrt.scheduler.pieces import Request
+from distrt.scheduler.schedules import Pass
+from distrt.scheduler.simulate import chain_of, simulate
+
+
+@dataclass(frozen=True)
+class Sketch:
+    cuts: tuple[int, ...]
+    recompute: tuple[bool, ...]
+    seconds: float
+    worst: float  # the largest entry of the tables that the cut was chosen by
+
+
+def around_passes(
+    request: Request, costs: Costs, device: Device, gradients: float, shared: float
+) -> tuple[float, float]:
+    """A worker's seconds before its first pass and after its last, given bytes of gradients.
+
+    Before, it makes the last step's update and clears them. After, it exchanges and measures them.
+    """
+    speeds = costs.speeds(device)
+    return (
+        gradients * (4 + 2 * request.moments) / speeds.memory,
+        gradients / speeds.memory + 2.5 * shared / speeds.link,
+    )
+
+
+class Sketcher:
+    """Tables are indexed by the places at which a stage begins and ends."""
+
+    def __init__(
+        self,
+        chain: Chain,
+        request: Request,
+        costs: Costs,
+        schedule: Schedule,
+        devices: Sequence[Device],
+        replicas: int,
+        cuts: Sequence[int] | None,
+    ) -> None:
+        self._chain, self._request, self._costs = chain, request, costs
+        self._schedule, self._devices, self._replicas = schedule, devices, replicas
+        self._is_cut = cuts is not None
+        self._crossing = chain.forward_bytes + chain.backward_bytes
+        if cuts is None:
+            totals = sum(chain.seconds(devices[0]).values())
+            self._places = promising_places(totals, self._crossing, len(schedule.owners))
+        else:
+            inner = (bisect.bisect_left(chain.origins, cut) for cut in cuts)
+            self._places = np.array([0, *inner, len(chain.origins)])
+        self._state, self._gradients = chain.held(self._places)
+        self._tables: dict[Device, tuple[Array, Array]] = {}
+
+    def fastest(self, recompute: Sequence[bool | None], margin: float = 1.0) -> Sketch | None:
+        """None in `recompute` leaves it to need. Returns None if no cut fits in memory."""
+        tables, repeats = [], []
+        for stage, choice in enumerate(recompute):
+            plain, repeated = self._times(self._devices[self._schedule.owners[stage]])
+            if choice is None and self._most_fullness(stage) * margin <= 1:
+                tables.append(plain)
+                repeats.append(np.broadcast_to(False, plain.shape))
+                continue
+            keeping, repeating = (one * margin <= 1 for one in self._fullness(stage))
+            repeats.append(~keeping if choice is None else np.full(plain.shape, choice))
+            fits = np.where(repeats[-1], repeating, keeping)
+            tables.append(np.where(fits, np.where(repeats[-1], repeated, plain), np.inf))
+        return self._sketch(tables, repeats)
+
+    def leanest(self, recompute: Sequence[bool | None]) -> Sketch:
+        tables, repeats = [], []
+        for stage, choice in enumerate(recompute):
+            keeping, repeating = self._fullness(stage)
+            repeats.append(
+                repeating < keeping if choice is None else np.full(keeping.shape, choice)
+            )
+            tables.append(np.where(repeats[-1], repeating, keeping))
+        sketch = self._sketch(tables, repeats)
+        assert sketch is not None
+        return sketch
+
+    def _between(self, totals: Array) -> Array:
+        return totals[self._places] - totals[self._places, None]
+
+    def _at_ends(self, amounts: Array) -> Array:
+        return amounts[self._places] + amounts[self._places, None]
+
+    def _times(self, device: Device) -> tuple[Array, Array]:
+        """For one micro-batch, without recomputation and with it."""
+        if device not in self._tables:
+            seconds, count = self._chain.seconds(device), self._schedule.microbatches
+            sent = self._at_ends(self._crossing + 2 * self._chain.tied_bytes / count)
+            around = sum(around_passes(self._request, self._costs, device, 1, 0)) / count
+            plain = self._between(sum(seconds.values())) + self._gradients * around
+            plain += sent / self._costs.speeds(device).link
+            self._tables[device] = plain, plain + self._between(seconds[Phase.FORWARD])
+        return self._tables[device]
+
+    def _room(self, stage: int) -> float:
+        owners = self._schedule.owners
+        return self._devices[owners[stage]].memory / owners.count(owners[stage])
+
+    def _in_flight(self, stage: int) -> int:
+        return self._schedule.in_flight[stage] if self._request.seeded else 1
+
+    def _most_fullness(self, stage: int) -> float:
+        """A bound that saves making the tables where memory is plentiful."""
+        kept = sum(totals[-1] for totals in self._chain.kept.values()) + 4 * self._crossing.max()
+        most = self._state[0, -1] + self._chain.scratch + (self._in_flight(stage) + 1) * kept
+        return float(most / self._room(stage))
+
+    def _fullness(self, stage: int) -> tuple[Array, Array]:
+        """The share of its memory that a stage needs, without recomputation and with it."""
+        chain, in_flight = self._chain, self._in_flight(stage)
+        saved = self._between(chain.kept[Phase.FORWARD])
+        put_off = self._between(chain.kept[Phase.BACKWARD]) * self._schedule.splits_backward
+        # What crosses lies both in a slot and in a link.
+        base = self._state + chain.scratch + 1.5 * in_flight * self._at_ends(self._crossing)
+        keeping, repeating = (
+            base + in_flight * (saved + put_off),
+            base + saved + 2 * in_flight * put_off,
+        )
+        room = min(self._room(stage), 1e30)
+        return keeping / room, repeating / room
+
+    def _sketch(self, tables: Sequence[Array], repeats: Sequence[Array]) -> Sketch | None:
+        chosen = list(range(len(tables))) if self._is_cut else balance(tables)
+        if chosen is None:
+            return None
+        bounds = list(zip(chosen, [*chosen[1:], len(self._places) - 1], strict=True))
+        if any(table[one] == np.inf for table, one in zip(tables, bounds, strict=True)):
+            return None
+        has_backward = bool(self._request.seeded)
+        flags = [has_backward and bool(r[one]) for r, one in zip(repeats, bounds, strict=True)]
+        starts = self._places[chosen].tolist()
+        cuts = () if self._is_cut else tuple(self._chain.origins[place] for place in starts[1:])
+        worst = max(float(table[one]) for table, one in zip(tables, bounds, strict=True))
+        return Sketch(cuts, tuple(flags), self._play(bounds, starts, flags), worst)
+
+    def _play(
+        self, bounds: Sequence[tuple[int, int]], starts: Sequence[int], repeats: Sequence[bool]
+    ) -> float:
+        chain, schedule = self._chain, self._schedule
+        durations: dict[Pass, float] = {}
+        gradients = [0.0] * len(schedule.orders)
+        for stage, bound in enumerate(bounds):
+            worker, ends = schedule.owners[stage], self._places[list(bound)]
+            seconds, link = (
+                chain.seconds(self._devices[worker]),
+                self._costs.speeds(self._devices[worker]).link,
+            )
+            forward, backward, weight = (float(np.diff(seconds[p][ends])[0]) for p in Phase)
+            backward += forward * repeats[stage] + weight * (not schedule.splits_backward)
+            for phase, work, crossing in (
+                (Phase.FORWARD, forward, chain.forward_bytes[ends]),
+                (Phase.BACKWARD, backward, chain.backward_bytes[ends]),
+            ):
+                messages = np.count_nonzero(crossing) * MESSAGE_SECONDS
+                durations[phase, stage] = float(work + crossing.sum() / link + messages)
+            durations[Phase.WEIGHT, stage] = weight
+            gradients[worker] += self._gradients[bound]
+        shared = gradients if self._replicas > 1 else chain.tied(starts, schedule.owners)
+        before, after = zip(
+            *(
+                around_passes(self._request, self._costs, *one)
+                for one in zip(self._devices, gradients, shared, strict=False)
+            ),
+            strict=True,
+        )
+        needs = chain_of(schedule, bool(self._request.seeded))
+        return max(s.end + after[s.worker] for s in simulate(schedule, needs, durations, before))
