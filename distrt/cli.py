@@ -127,16 +127,16 @@ def plan(
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
     config, layer, arrays = _config(**flags), load(model), _read_arrays(inputs)
-    program = layer.program(function=function, **arrays)  # so that bad input starts no cluster
+    layer.program(function=function, **arrays)  # so that bad input starts no cluster
     if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():
         raise ArgumentError(f"{outputs}: expected a new file in a folder that exists")
     with no_grad(), Pipeline(layer, config):
         tensors = layer.function(function)._run((), arrays)
     with zipfile.ZipFile(outputs, "w") as archive:  # np.savez would reserve some names
-        for value, tensor in zip(program.outputs, tensors, strict=True):
-            with archive.open(f"{value.name}.npy", "w", force_zip64=True) as file:
+        for name, tensor in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(file, np.asarray(tensor))
-            click.echo(f"{value.name}: {value.type}")
+            click.echo(f"{name}: {tensor.type}")
 
 
 def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[str, Array]:

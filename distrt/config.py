@@ -299,5 +299,6 @@ class Config:
             if stages / workers not in each:
                 raise ConfigError(
                     f"the schedule {self.schedule!r} gives each worker "
-                    f"{' or '.join(map(str, each))} stages, which does not make {stages} on {workers} workers"
+                    f"{' or '.join(map(str, each))} stages, "
+                    f"which does not make {stages} on {workers} workers"
                 )

@@ -20,6 +20,9 @@ class Layout:
     def workers(self) -> int:
         return max(self.owners) + 1
 
+    def stages_of(self, worker: int) -> tuple[int, ...]:
+        return tuple(s for s, owner in enumerate(self.owners) if owner == worker % self.workers)
+
 
 @dataclass(frozen=True)
 class Choice:

@@ -182,4 +182,5 @@ class Sketcher:
             strict=True,
         )
         needs = chain_of(schedule, bool(self._request.seeded))
-        return max(s.end + after[s.worker] for s in simulate(schedule, needs, durations, before))
+        spans = simulate(schedule, needs, durations, before)
+        return float(max(span.end + after[span.worker] for span in spans))

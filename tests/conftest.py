@@ -10,6 +10,14 @@ def private_ray():
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Costs that were measured beside other tests must not steer the user's own plans."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("distrt.driver.measured_costs.cache_folder", tmp_path_factory.getbasetemp)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_outside_cluster(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)

@@ -162,7 +162,7 @@ def _read_one(files: Any, folder: str) -> Checkpoint:
                 raise ValueError(f"it names the file {name!r}")
             if _digest(data := files.cat_file(path := f"{folder}/{name}")) != digest:
                 raise ValueError("its checksum is wrong")
-            for key, tensor in deserialize(data):
+            for key, tensor in deserialize(data):  # type: ignore[no-untyped-call]
                 dtype, shape = manifest["arrays"][key]
                 arrays[key] = np.frombuffer(tensor["data"], dtype).reshape(shape)
         return Checkpoint(arrays, manifest["state"])

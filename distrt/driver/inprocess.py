@@ -64,8 +64,8 @@ class InProcessCluster:
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config.threads, 1)[0]
         if threads == "auto":
-            threads = usable_cores()
-        else:
+            threads = max(1, usable_cores() // len(devices))
+        if config.threads != "auto" or len(devices) > 1:  # a lone worker leaves BLAS as it is
             self._cleanup.enter_context(threadpool_limits(threads))
         self.workers: Sequence[WorkerInfo] = [
             WorkerInfo(os.getpid(), "inprocess", device, threads) for device in devices

@@ -116,9 +116,12 @@ class MeasuredCosts(Costs):
             os.replace(draft.name, path)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distrt", "costs")
+
+
 def _path(device: Device) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distrt", "costs")
-    return cache / f"{_digest((_FORMAT, device.hardware, device.threads))}.json"
+    return cache_folder() / f"{_digest((_FORMAT, device.hardware, device.threads))}.json"
 
 
 def _key(probe: Probe) -> str:

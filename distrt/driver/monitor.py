@@ -30,8 +30,8 @@ class Monitor:
                 peak, resident = status.peak_bytes, status.process_bytes
                 workers[index] = replace(workers[index], peak_bytes=peak, process_bytes=resident)
         for index, device in enumerate(layout.devices) if layout else ():
-            stages = (s for s, w in enumerate(layout.owners) if w == index % layout.workers)
-            workers[index] = replace(workers[index], stages=tuple(stages), threads=device.threads)
+            stages = layout.stages_of(index) if layout else ()
+            workers[index] = replace(workers[index], stages=stages, threads=device.threads)
         self.known = workers
         return list(workers)
 

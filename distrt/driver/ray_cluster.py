@@ -203,7 +203,7 @@ class RayCluster:
     def _open_channels(self, node: str, host: str) -> None:
         count, secret = len(self._actors), secrets.token_bytes(32)
         theirs = self._each("listen", [node] * count, [host] * count, [False] * count)
-        channels = []
+        channels: list[Channel] = []
         for actor, address in zip(self._actors, theirs, strict=True):
             doorway = Doorway(node, host, has_remote_peers=False)
             addresses = [address, doorway.address]

@@ -73,6 +73,7 @@ def local_environment(home: Path) -> Iterator[None]:
     variables = {
         "HOME": str(home),
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "RAY_worker_niceness": "0",  # the user's work, at the user's priority
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",  # not a URL, so not even "opted out" is sent
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, on Linux too

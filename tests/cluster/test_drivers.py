@@ -18,6 +18,7 @@ from support.processes import (
     eventually,
     free_port,
     in_namespace,
+    is_running,
     output_of,
     short_home,
     started,
@@ -33,11 +34,6 @@ RUN_DRIVER = shlex.join([sys.executable, str(DRIVER)])
 def home():
     with short_home() as folder:
         yield folder
-
-
-def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return state.stdout.strip()[:1] not in ("", "Z")
 
 
 def test_a_private_cluster_listens_on_loopback_and_contacts_nobody(home):

@@ -9,7 +9,8 @@ from distrt import ops
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, tied_gpt
-from support.processes import eventually
+from support.processes import eventually, is_running
+from support.runs import open_run, train, undisturbed
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("private_ray")]
 
@@ -80,3 +81,27 @@ def test_asking_for_too_much_says_what_there_is_and_reserves_nothing(resources):
 def test_another_cluster_cannot_be_joined_at_the_same_time():
     with pytest.raises(ClusterError, match="is connected to"):
         mlp().pipeline(cluster="127.0.0.1:1")
+
+
+def test_training_goes_on_after_each_stage_is_killed_and_one_is_stopped(tmp_path):
+    settings = {"cuts": ["b"], "schedule": "1f1b"}
+    saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 5}
+    layer, pipeline = open_run(cluster=None, timeout=6, **saving, **settings)
+    faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)]
+    with pipeline:
+        losses, pids = train(pipeline, 3), []
+        for worker, fault in faults:
+            pids += [one.pid for one in pipeline.workers]
+            os.kill(pipeline.workers[worker].pid, fault)
+            losses += train(pipeline, pipeline.step + 3)
+    assert_same((losses, layer.state_dict()), undisturbed(12, **settings), 0)
+    eventually(lambda: not any(map(is_running, pids)), 30)
+
+
+def test_the_planner_uses_one_worker_where_that_is_fastest():
+    case = mlp(rows=1)
+    with case.pipeline(cluster=None) as pipeline:
+        plan = pipeline.plan(case.inputs, case.targets)
+        assert plan.stages == 1
+        assert len(pipeline.workers) == 1 or "is faster than all" in str(plan)
+        assert_same(pipeline.forward_backward(case.inputs, case.targets).loss, case.reference()[0])

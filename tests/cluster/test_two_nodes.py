@@ -1,4 +1,5 @@
 import os
+import socket
 
 import pytest
 import ray
@@ -8,6 +9,7 @@ from distrt.driver.ray_session import local_environment
 from distrt.errors import ClusterError
 from support.models import assert_same, gradients, mlp, tied_gpt
 from support.processes import eventually, short_home
+from support.runs import open_run, train, undisturbed
 
 pytestmark = pytest.mark.ray
 
@@ -55,3 +57,21 @@ def test_a_worker_larger_than_any_node_times_out_with_the_figures(nodes):
     with pytest.raises(ClusterError, match=r"within 1 s.*ask for: 3 CPU.*have: 2 CPU; 2 CPU"):
         mlp().pipeline(cluster=None, stages=1, threads=3, timeout=1)
     eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
+    layer, pipeline = open_run(cluster=None, stages=3, max_failures=3, timeout=5)
+    with pipeline:
+        losses = train(pipeline, 2)
+
+        def cut(bootstrap):
+            for link in bootstrap._actor._worker._links.values():
+                if link.name == "tcp":
+                    link._connection.shutdown(socket.SHUT_RDWR)
+
+        ray.get(pipeline._runner.dispatcher.cluster._actors[2].__ray_call__.remote(cut))
+        losses += train(pipeline, 4)
+        nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
+        losses += train(pipeline, 6)
+        assert (len(pipeline.workers), pipeline._runner.failures) == (2, 2)
+    assert_same((losses, layer.state_dict()), undisturbed(6))

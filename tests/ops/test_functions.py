@@ -24,10 +24,7 @@ UNARY += ["arcsin", "arccos", "arctan", "sinh", "cosh", "arcsinh", "arctanh"]
 
 # Written once for both libraries. Rows on the first axis stay independent.
 SHARED = {
-    **{
-        name: lambda m, x, name=name: getattr(m, name)(x)
-        for name in UNARY
-    },
+    **{name: lambda m, x, name=name: getattr(m, name)(x) for name in UNARY},
     **{
         name: lambda m, x, name=name: getattr(m, name)(5 * x + 6)
         for name in ["log", "sqrt", "arccosh", "floor", "ceil", "round", "trunc"]

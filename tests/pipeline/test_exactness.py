@@ -65,6 +65,8 @@ def random_settings(random):
         "workers": int(random.integers(1, 4)),
         "microbatches": int(random.integers(1, 7)),
         "schedule": str(random.choice(list(SCHEDULES))),
+        "replicas": int(random.choice([1, 1, 2, 3])),
+        "recompute": bool(random.integers(2)),
     }
 
 

@@ -83,3 +83,8 @@ def in_namespace(script, **options):
     if not shutil.which("unshare") or subprocess.run(probe, capture_output=True).returncode:
         pytest.skip("network namespaces cannot be made here")
     return output_of([*unshare, f"ip link set lo up\n{script}"], **options)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")

@@ -19,7 +19,8 @@ class Channel(ShmLink):
     def put(self, attempt: int, value: Any) -> None:
         buffers: list[pickle.PickleBuffer] = []
         pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
-        parts = [np.frombuffer(one, np.uint8) for one in (pickled, *(b.raw() for b in buffers))]
+        views = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
+        parts = [np.frombuffer(view, np.uint8) for view in views]
         sizes = np.array([len(parts), *map(len, parts)], INT64)
         self.send(Tag(attempt, 0), [sizes, *parts])
 

@@ -1,0 +1,78 @@
+from pathlib import Path
+
+import pytest
+from ruamel.yaml import YAML
+
+from distrt import Config
+from distrt.errors import ConfigError
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+CLEAN = "stages: 2\nschedule: zero_bubble\nclip_norm: 0.001\nrecompute: false\nmemory_limit: 1536\n"
+
+
+def parsed(tmp_path, data):
+    (tmp_path / "settings.yaml").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return Config.from_yaml(tmp_path / "settings.yaml")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.upper(),
+        CLEAN.replace("_", "-"),
+        CLEAN.replace("0.001", "1e-3"),
+        CLEAN.replace("false", "no"),
+        CLEAN.replace("1536", "1.5 kib"),
+        f"---\n# a comment\n{CLEAN.strip()}",
+    ],
+)
+def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, data):
+    assert parsed(tmp_path, data) == parsed(tmp_path, CLEAN) != Config()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("stage: 2", "did you mean 'stages'"),
+        ("stages: 0", "whole number from 1"),
+        ("stages: true", "whole number"),
+        ("stages: 2\nStages: 3", "given twice"),
+        ("stages: 2\nstages: 3", "duplicate"),
+        ("stages: 2\ncuts: [1, 2]", "stages gives 2, cuts gives 3"),
+        ("memory_limit: 2G", "such as '2GiB'"),
+        ("checkpoint_every: 5", "checkpoint_dir"),
+        ("timeout: .nan", "above 0"),
+        ("- stages", "setting: value"),
+        ("cuts: " + "[" * 600, "YAML"),
+        ("cluster: !!python/object:os.system {}", "YAML"),
+        ("#" * (1 << 21), "1 MiB"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, text, message):
+    with pytest.raises(ConfigError, match=f"(?s)settings.yaml: .*{message}"):
+        parsed(tmp_path, text)
+
+
+@pytest.mark.parametrize(("name", "stages"), [("laptop", 2), ("four_gpus", 4), ("two_nodes", 2)])
+def test_the_shipped_settings_load_and_survive_being_written(tmp_path, name, stages):
+    config = Config.from_yaml(CONFIGS / f"{name}.yaml")
+    config.to_yaml(tmp_path / "copy.yaml")
+    assert (config.stages, Config.from_yaml(tmp_path / "copy.yaml")) == (stages, config)
+
+
+def test_the_launcher_file_meets_rays_schema():
+    from ray.autoscaler._private.util import prepare_config, validate_config
+
+    prepared = prepare_config(YAML(typ="safe").load(CONFIGS / "ray_cluster.yaml"))
+    validate_config(prepared)  # as `ray up` does, before it contacts any machine
+    assert prepared["max_workers"] == 1
+
+
+def test_the_rayjob_names_files_that_exist():
+    words = YAML(typ="safe").load(CONFIGS / "rayjob.yaml")["spec"]["entrypoint"].split()
+    paths = [CONFIGS.parent / word.removeprefix("/app/") for word in words if "/" in word]
+    assert [path.is_file() for path in paths] == [True, True]
