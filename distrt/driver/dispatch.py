@@ -15,6 +15,7 @@ from distrt.plan import Command, Order, Status
 from distrt.workers.executor import OperationError
 
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call
+_LINKED = ("run", "time_link")  # the commands that use links
 
 
 @dataclass(eq=False)
@@ -41,6 +42,7 @@ class Dispatcher:
         self._queues: list[list[Command]] = [[] for _ in cluster.workers]
         self._confirmed = [0] * len(self._queues)
         self._attempt = -1
+        self._is_unsettled = False
         self._in_flight: deque[Ticket] = deque()
 
     def queue(self, workers: Iterable[int], *command: Any) -> None:
@@ -64,6 +66,10 @@ class Dispatcher:
         with self._lock:
             if self._is_closed:
                 raise ClosedError("the pipeline is closed")
+            if self._is_unsettled and any(command[0] in _LINKED for command in commands.values()):
+                # A worker still in the aborted attempt would take the next one's notes for stale.
+                self.call(dict.fromkeys(commands, ("held",)))
+                self._is_unsettled = False
             self._attempt += 1
             queued = {worker: tuple(self._queues[worker]) for worker in commands}
             ticket = Ticket(
@@ -75,7 +81,7 @@ class Dispatcher:
                     order = Order(ticket.attempt, self._confirmed[worker], queued[worker], command)
                     ticket.handles.append(self.cluster.submit(worker, order))
             except BaseException as error:
-                self._give_up(len(self._in_flight), error)
+                self._give_up(error)
                 raise
             return ticket
 
@@ -103,17 +109,17 @@ class Dispatcher:
         """The cluster is about to be closed or restarted."""
         with self._lock:
             self._is_closed = True
-            self._give_up(len(self._in_flight), reason)
+            self._give_up(reason)
 
     def _finish_oldest(self) -> None:
         ticket = self._in_flight[0]
         try:
             results = self._await(ticket.handles)
         except (KeyboardInterrupt, SystemExit, StalledError) as error:
-            self._give_up(len(self._in_flight), error)
+            self._give_up(error)
             raise
         except BaseException as error:
-            self._give_up(1, error)
+            self._give_up(error)
             return
         ticket.outcome = dict(zip(ticket.queued, results, strict=True))
         self._in_flight.popleft()
@@ -121,8 +127,9 @@ class Dispatcher:
             done = slice(total - self._confirmed[worker])
             self._confirmed[worker], self._queues[worker][done] = total, []
 
-    def _give_up(self, count: int, error: BaseException) -> None:
-        for ticket in [self._in_flight.popleft() for _ in range(count)]:
+    def _give_up(self, error: BaseException) -> None:
+        while self._in_flight:
+            ticket, self._is_unsettled = self._in_flight.popleft(), True
             ticket.outcome = error
             self.undo(ticket)
             self.cluster.abort(ticket.attempt, ticket.handles)

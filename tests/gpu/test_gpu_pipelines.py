@@ -150,7 +150,10 @@ def test_running_out_of_memory_names_the_stage_and_the_next_step_works(cuda):
 
     weights = {"a": np.ones((1, 1), np.float32), "b": np.ones((1, 1), np.float32)}
     layer = distrt.trace(forward, weights)
-    with distrt.Pipeline(layer, cluster="inprocess", device="gpu", cuts=[1]):
+    overstated = 1 << 50  # or the planner would refuse beforehand
+    with distrt.Pipeline(
+        layer, cluster="inprocess", device="gpu", cuts=[1], memory_limit=overstated
+    ):
         with pytest.raises(OutOfMemoryError, match=r"stage 1 .*MiB free.*more micro-batches"):
             layer(np.ones((1, 2**20), np.float32))
         assert_allclose(layer(np.ones((1, 4), np.float32)).numpy(), np.ones((1, 4)))
