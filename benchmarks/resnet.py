@@ -1,0 +1,89 @@
+"""Time a ResNet-18 training step on the automatic plan, beside torch in channels-last form.
+
+Both start from the same weights and use SGD with momentum, and their losses must agree. Batch norm
+couples the rows, so the batch stays whole.
+"""
+
+import argparse
+import copy
+
+import numpy as np
+import torch
+from rows import THREADS, row, take_turns, torch_stepper
+from torch import nn
+
+import distrt
+
+SETTINGS = {"lr": 1e-3, "momentum": 0.9}
+CLASSES = 1000
+
+
+def normed_conv(inputs, outputs, kernel, stride=1):
+    return [
+        nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False),
+        nn.BatchNorm2d(outputs),
+    ]
+
+
+class Block(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        stride = outputs // inputs
+        self.body = nn.Sequential(
+            *normed_conv(inputs, outputs, 3, stride),
+            nn.ReLU(inplace=True),
+            *normed_conv(outputs, outputs, 3),
+        )
+        self.shortcut = nn.Sequential(*normed_conv(inputs, outputs, 1, 2) if stride > 1 else ())
+
+    def forward(self, x):
+        return torch.relu_(self.body(x) + self.shortcut(x))
+
+
+def resnet18():
+    """The network of He et al. (2016), table 1."""
+    widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
+    return nn.Sequential(
+        *normed_conv(3, 64, 7, 2),
+        nn.ReLU(inplace=True),
+        nn.MaxPool2d(3, 2, 1),
+        *map(Block, widths, widths[1:]),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(512, CLASSES),
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    for name, default in {"batch": 16, "size": 224, "steps": 5}.items():
+        parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    options = parser.parse_args()
+
+    torch.set_num_threads(THREADS)
+    torch.manual_seed(0)
+    module = resnet18()
+    images = torch.randn(options.batch, 3, options.size, options.size)
+    labels = torch.randint(CLASSES, (options.batch,))
+    peer = copy.deepcopy(module).to(memory_format=torch.channels_last)
+    peer_images = images.contiguous(memory_format=torch.channels_last)
+    torch_step = torch_stepper(
+        torch.optim.SGD(peer.parameters(), fused=True, **SETTINGS),
+        lambda: nn.functional.cross_entropy(peer(peer_images), labels),
+    )
+
+    batch = images.numpy(), labels.numpy()
+    layer = distrt.from_torch(module, (images,)).train()
+    optimizer = distrt.optim.SGD(layer.parameters(), **SETTINGS)
+    with distrt.Pipeline(layer, loss=distrt.ops.cross_entropy, optimizer=optimizer) as pipeline:
+        print(pipeline.plan(*batch))
+        seconds, losses = take_turns(
+            lambda: pipeline.train_step(*batch).loss, torch_step, options.steps
+        )
+    np.testing.assert_allclose(*losses, atol=1e-2)
+    work = f"ResNet-18 training step, batch {options.batch} x {options.size} x {options.size}"
+    print(row(work, "torch, 2 threads, channels last", seconds, 0.9))
+
+
+if __name__ == "__main__":
+    main()

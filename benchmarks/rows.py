@@ -1,0 +1,46 @@
+"""What the benchmarks of imported models share: taking turns with a peer, and printing a row."""
+
+import json
+import statistics
+import time
+
+THREADS = 2
+_SETTLE_SECONDS = 0.15  # idle threads spin for a while, and would slow the other side's turn
+
+
+def take_turns(ours, peer, turns, warm_up=1):
+    """The median seconds of each, and the results of each. A change in speed meets both."""
+    seconds, results = ([], []), ([], [])
+    for _ in range(warm_up + turns):
+        for run, times, outputs in zip((ours, peer), seconds, results, strict=True):
+            time.sleep(_SETTLE_SECONDS)
+            start = time.perf_counter()
+            outputs.append(run())
+            times.append(time.perf_counter() - start)
+    return [statistics.median(times[warm_up:]) for times in seconds], results
+
+
+def row(work, against, seconds, target):
+    ours, peer = seconds
+    return json.dumps(
+        {"work": work, "against": against, "ours_s": ours, "peer_s": peer, "target": target}
+    )
+
+
+def onnx_runtime(path):
+    import onnxruntime
+
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = THREADS
+    return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+
+
+def torch_stepper(optimizer, loss_of):
+    def step():
+        loss = loss_of()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step
