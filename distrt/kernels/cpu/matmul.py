@@ -17,6 +17,8 @@ from distrt.kernels.cpu.blas import (
     multiply,
 )
 from distrt.kernels.cpu.compiler import Strided4, loop
+from distrt.kernels.cpu.contest import packing_wins
+from distrt.kernels.cpu.packed import bind_packed
 from distrt.kernels.cpu.thin import thin_product
 from distrt.opset.linalg import MatMul
 
@@ -65,9 +67,15 @@ def bind_product(site: Site, a: Array, b: Array, c: Array, accumulate: bool = Fa
     a, b = blas_operand(site, a), blas_operand(site, b)
     if math.prod(c.shape[:-2]) == 1:
         a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
-        if run := thin_product(a, b):
-            site.call(run, a, b, accumulate, c)
-            return
+        if is_single_threaded() and packing_wins(site, a, b, _bind_unpacked):
+            return bind_packed(site, a, b, c, accumulate)
+    _bind_unpacked(site, a, b, c, accumulate)
+
+
+def _bind_unpacked(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
+    if c.ndim == 2 and (run := thin_product(a, b)):
+        site.call(run, a, b, accumulate, c)
+        return
     # NumPy's BLAS packs faster than SciPy's and has a matrix-vector path, but it cannot
     # accumulate. Using both suits one thread only: idle pools of several spin against each other.
     if not accumulate and is_single_threaded():

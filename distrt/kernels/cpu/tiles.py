@@ -20,13 +20,14 @@ _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
 _CONTRACT = ("contract",)
 
 
-class _Matrix:
+class Matrix:
     """Emits the loads and stores of one strided matrix."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         array = context.make_array(kind)(context, builder, value)
         self._builder, self._data = builder, array.data
         self._strides = cgutils.unpack_tuple(builder, array.strides)
+        self.shape = cgutils.unpack_tuple(builder, array.shape)
 
     def pointer(self, row: Any, column: Any, kind: Any, down: int = 0, across: int = 0) -> Any:
         builder, (row_step, column_step) = self._builder, self._strides
@@ -37,13 +38,6 @@ class _Matrix:
 
     def load(self, row: Any, column: Any, kind: Any, down: int = 0, across: int = 0) -> Any:
         return self._builder.load(self.pointer(row, column, kind, down, across), align=4)
-
-    def prefetch(self, row: Any, column: Any, down: int = 0, across: int = 0) -> None:
-        """Ask for an element ahead of its use. It need not exist, since this never faults."""
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(self._builder.module, kind, "llvm.prefetch.p0")
-        address = self.pointer(row, column, cgutils.int8_t, down, across)
-        self._builder.call(function, [address, _INT(0), _INT(2), _INT(1)])
 
     def write(self, row: Any, column: Any, values: list[Any], add: Any) -> None:
         """Store, or add, a vector to each of several rows."""
@@ -63,7 +57,7 @@ def _tile(emit_block: Callable[..., list[Any]]) -> Callable[..., Any]:
         return types.void(a, b, c, *[types.int64] * 4, types.boolean), emit
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, b, c = (_Matrix(context, builder, signature.args[n], arguments[n]) for n in range(3))
+        a, b, c = (Matrix(context, builder, signature.args[n], arguments[n]) for n in range(3))
         i, j, first, last, add = arguments[3:]
         c.write(i, j, emit_block(builder, a, b, i, j, first, last), add)
         return context.get_dummy_value()
@@ -71,16 +65,23 @@ def _tile(emit_block: Callable[..., list[Any]]) -> Callable[..., Any]:
     return intrinsic(tile)
 
 
-def _zeros(builder: Any, kind: Any, count: int) -> list[Any]:
+def prefetch(builder: Any, address: Any) -> None:
+    """Ask for memory ahead of its use. It need not exist, since this never faults."""
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _INT(0), _INT(2), _INT(1)])
+
+
+def zeros(builder: Any, kind: Any, count: int) -> list[Any]:
     return [cgutils.alloca_once_value(builder, kind(None)) for _ in range(count)]
 
 
-def _add_product(builder: Any, total: Any, x: Any, y: Any) -> None:
+def add_product(builder: Any, total: Any, x: Any, y: Any) -> None:
     product = builder.fmul(x, y, flags=_CONTRACT)
     builder.store(builder.fadd(builder.load(total), product, flags=_CONTRACT), total)
 
 
-def _shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
+def shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(_INT, len(lanes))(lanes))
 
 
@@ -88,15 +89,15 @@ def outer_tile(height: int) -> Callable[..., Any]:
     """A tile for a `b` with dense rows, which it scales by single elements of `a`."""
     vector = ir.VectorType(_FLOAT, OUTER_WIDTH)
 
-    def emit(builder: Any, a: _Matrix, b: _Matrix, i: Any, j: Any, first: Any, last: Any) -> Any:
-        totals = _zeros(builder, vector, height)
+    def emit(builder: Any, a: Matrix, b: Matrix, i: Any, j: Any, first: Any, last: Any) -> Any:
+        totals = zeros(builder, vector, height)
         with cgutils.for_range_slice(builder, first, last, first.type(1)) as (k, _):
             row = b.load(k, j, vector)
-            b.prefetch(k, j, across=2 * OUTER_WIDTH)
+            prefetch(builder, b.pointer(k, j, cgutils.int8_t, across=2 * OUTER_WIDTH))
             for down, total in enumerate(totals):
                 single = builder.insert_element(vector(None), a.load(i, k, _FLOAT, down), _INT(0))
-                factor = _shuffle(builder, single, single, [0] * OUTER_WIDTH)
-                _add_product(builder, total, factor, row)
+                factor = shuffle(builder, single, single, [0] * OUTER_WIDTH)
+                add_product(builder, total, factor, row)
         return [builder.load(total) for total in totals]
 
     return _tile(emit)
@@ -109,14 +110,14 @@ def inner_tile(height: int) -> Callable[..., Any]:
     """
     vector = ir.VectorType(_FLOAT, LANES)
 
-    def emit(builder: Any, a: _Matrix, b: _Matrix, i: Any, j: Any, first: Any, last: Any) -> Any:
-        totals = [_zeros(builder, vector, INNER_WIDTH) for _ in range(height)]
+    def emit(builder: Any, a: Matrix, b: Matrix, i: Any, j: Any, first: Any, last: Any) -> Any:
+        totals = [zeros(builder, vector, INNER_WIDTH) for _ in range(height)]
         with cgutils.for_range_slice(builder, first, last, first.type(LANES)) as (k, _):
             rows = [a.load(i, k, vector, down) for down in range(height)]
             for across in range(INNER_WIDTH):
                 column = b.load(k, j, vector, across=across)
                 for row, sums in zip(rows, totals, strict=True):
-                    _add_product(builder, sums[across], row, column)
+                    add_product(builder, sums[across], row, column)
         return [_lane_sums(builder, [builder.load(total) for total in sums]) for sums in totals]
 
     return _tile(emit)
@@ -130,10 +131,10 @@ def _lane_sums(builder: Any, vectors: list[Any]) -> Any:
         starts = range(0, LANES, 4)
         even = [start + lane for start in starts for lane in (0, 2, LANES, LANES + 2)]
         odd = [lane + 1 for lane in even]
-        return builder.fadd(_shuffle(builder, x, y, even), _shuffle(builder, x, y, odd))
+        return builder.fadd(shuffle(builder, x, y, even), shuffle(builder, x, y, odd))
 
     sums = paired(paired(*vectors[:2]), paired(*vectors[2:]))
     while (half := sums.type.count // 2) >= INNER_WIDTH:
-        low, high = (_shuffle(builder, sums, sums, [*range(at, at + half)]) for at in (0, half))
+        low, high = (shuffle(builder, sums, sums, [*range(at, at + half)]) for at in (0, half))
         sums = builder.fadd(low, high)
     return sums

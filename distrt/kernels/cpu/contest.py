@@ -1,0 +1,110 @@
+"""Choose between BLAS and the packed product by measuring both, once for each machine.
+
+The verdict is kept on disk, so that every worker and every later run sums in the same order.
+"""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from llvmlite.binding import get_host_cpu_name
+from threadpoolctl import threadpool_info
+
+from distrt.ir.types import FLOAT32, Array
+from distrt.kernels.backend import Site, Workspace
+from distrt.kernels.cpu.packed import THIN_ROWS, bind_packed
+from distrt.kernels.cpu.panels import WIDTH
+
+MARGIN = 1.05  # by less than this, BLAS keeps the job
+_LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
+_OPERANDS, _ROUNDS = 8, 7
+
+Binder: TypeAlias = Callable[[Site, Array, Array, Array, bool], None]
+
+
+class _Kind(NamedTuple):
+    """A product that stands for all those with its layout and proportions."""
+
+    rows: int
+    depth: int
+    width: int
+    transpose_a: bool
+    transpose_b: bool
+
+
+def packing_wins(site: Site, a: Array, b: Array, blas: Binder) -> bool:
+    (rows, depth), width = a.shape, b.shape[1]
+    if a.dtype != FLOAT32 or rows * depth * width < _LEAST_WORK or width < 4 * WIDTH or rows < 8:
+        return False
+    shape = (
+        (32, 1024, 1024)
+        if rows <= THIN_ROWS
+        else (1024, 32, 1024)
+        if depth <= THIN_ROWS
+        else (256, 512, 512)
+    )
+    kind = _Kind(*shape, a.strides[1] != a.itemsize, b.strides[1] != b.itemsize)
+    if kind not in _VERDICTS:
+        _VERDICTS[kind] = _recorded(kind, lambda: _gain(site, kind, blas)) >= MARGIN
+    return _VERDICTS[kind]
+
+
+_VERDICTS: dict[_Kind, bool] = {}
+
+
+def _gain(site: Site, kind: _Kind, blas: Binder) -> float:
+    """On more operands than a core's cache holds, as in a real pass."""
+
+    def matrix(height: int, width: int, is_transposed: bool) -> Array:
+        return np.ones((height, width), FLOAT32, "F" if is_transposed else "C")
+
+    sites = [Site(site.backend, Workspace(site.backend), [], []) for _ in range(2)]
+    for _ in range(_OPERANDS):
+        a = matrix(kind.rows, kind.depth, kind.transpose_a)
+        b = matrix(kind.depth, kind.width, kind.transpose_b)
+        c = matrix(kind.rows, kind.width, False)
+        for one, binder in zip(sites, (blas, bind_packed), strict=True):
+            one.used = 0
+            binder(one, a, b, c, kind.transpose_a)  # only weights' gradients accumulate
+
+    def seconds(one: Site) -> float:
+        start = time.thread_time()
+        for call in one.calls:
+            call()
+        return time.thread_time() - start + 1e-9
+
+    return float(np.median([seconds(sites[0]) / seconds(sites[1]) for _ in range(_ROUNDS)]))
+
+
+def _recorded(kind: _Kind, measure: Callable[[], float]) -> float:
+    path = _folder() / "-".join(str(int(number)) for number in kind)
+    with contextlib.suppress(OSError, ValueError):
+        return float(path.read_text())
+    gain = measure()
+    with contextlib.suppress(OSError, ValueError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            print(gain, file=draft, flush=True)
+            with contextlib.suppress(FileExistsError):  # the first worker's verdict stands
+                os.link(draft.name, path)
+        return float(path.read_text())
+    return gain
+
+
+@cache
+def _folder() -> Path:
+    libraries = sorted(
+        f"{one.get('architecture')} {one['version']}"
+        for one in threadpool_info()
+        if one["user_api"] == "blas"
+    )
+    machine = hashlib.sha256(f"{get_host_cpu_name()} {libraries}".encode()).hexdigest()[:16]
+    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(cache_home, "distrt", "products", machine)

@@ -1,0 +1,65 @@
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from threadpoolctl import threadpool_limits
+
+from distrt.kernels.backend import Site, Workspace
+from distrt.kernels.cpu import contest, matmul
+from distrt.kernels.cpu.backend import CpuBackend
+from distrt.kernels.cpu.packed import bind_packed
+
+SHAPES = [(1, 1, 1), (7, 19, 65), (8, 300, 64), (17, 1100, 130), (33, 70, 1030), (101, 530, 600)]
+LAYOUTS = {
+    "rows": np.ascontiguousarray,
+    "columns": np.asfortranarray,
+    "strided": lambda x: np.repeat(x[::-1], 2, axis=1)[::-1, ::2],
+}
+
+
+def product(binder, a, b, c, accumulate):
+    site = Site(backend := CpuBackend(), Workspace(backend), [], [])
+    binder(site, a, b, c, accumulate)
+    for call in site.calls:
+        call()
+    return site.calls
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_it_equals_numpy_in_every_layout(shape):
+    (rows, depth, width), random = shape, np.random.default_rng(0)
+    a, b = (random.standard_normal(size, np.float32) for size in ((rows, depth), (depth, width)))
+    a[-1, -1], b[0, width // 2] = np.nan, np.inf
+    with np.errstate(all="ignore"):
+        expected = np.einsum("ik,kj->ij", a, b, dtype=np.float64)
+    for left, right, adds in itertools.product(LAYOUTS.values(), LAYOUTS.values(), (False, True)):
+        frame = np.full((rows + 2, width + 2), 1.0 if adds else np.nan, np.float32)
+        before = frame.copy()
+        product(bind_packed, left(a), right(b), frame[1:-1, 1:-1], adds)
+        before[1:-1, 1:-1] = expected + adds
+        np.testing.assert_allclose(frame, before, atol=1e-3)
+
+
+def test_the_form_for_avx2_passes_too():
+    narrow = (
+        "from llvmlite import binding as b; f = b.get_host_cpu_features(); f['avx512f'] = False"
+    )
+    run = f"pytest.main(['-q', '-x', '-k', 'every_layout', {__file__!r}])"
+    code = f"import numba, pytest; {narrow}; b.get_host_cpu_features = lambda: f; exit({run})"
+    assert subprocess.run([sys.executable, "-c", code], env=os.environ).returncode == 0
+
+
+@pytest.mark.parametrize(("first", "is_packed"), [(1.5, True), (1.0, False)])
+def test_the_first_verdict_on_a_machine_stands(monkeypatch, tmp_path, first, is_packed):
+    monkeypatch.setattr(contest, "_folder", lambda: tmp_path)
+    a, b, c = (np.ones(size, np.float32) for size in ((32, 512), (512, 512), (32, 512)))
+    for gain in (first, 2.5 - first):
+        monkeypatch.setattr(contest, "_VERDICTS", {})
+        monkeypatch.setattr(contest, "_gain", lambda *_, gain=gain: gain)
+        with threadpool_limits(1):
+            (call,) = product(matmul.bind_product, a, b, c, False)
+        assert ("packed" in str(getattr(call.func, "py_func", call.func).__module__)) == is_packed
+        assert (c == 512).all()
