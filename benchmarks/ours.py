@@ -1,16 +1,23 @@
 """Time distrt on a workload of peers.py. Prints one JSON line, as that script does."""
 
 import argparse
+import contextlib
 import json
-from typing import Any
+import os
+import tempfile
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import numpy as np
 import peers
+from threadpoolctl import threadpool_limits
 
 import distrt
 from distrt import ops
 
 
-def attend(qkv: Any) -> Any:
+def attend(qkv):
     q, k, v = (qkv[:, :, part].transpose(0, 2, 1, 3) for part in range(3))
     return ops.attention(q, k, v, causal=True).transpose(0, 2, 1, 3)
 
@@ -20,11 +27,11 @@ OPS = peers.Ops(
 )
 
 
-def make_layer(work: peers.Workload) -> distrt.Layer:
-    layers = peers.initial_weights(work)
+def make_layer(work, layers=None):
+    layers = layers or peers.initial_weights(work)
     names = [list(layer) for layer in layers]
 
-    def model(params: Any, x: Any) -> Any:
+    def model(params, x):
         weights = [{name: params[f"{i}.{name}"] for name in one} for i, one in enumerate(names)]
         return peers.apply_layers(OPS, work, weights, x)
 
@@ -33,43 +40,98 @@ def make_layer(work: peers.Workload) -> distrt.Layer:
     )
 
 
-def time_steps(workload: str, steps: int, eager: bool = False, **settings: Any) -> dict[str, Any]:
-    work = peers.WORKLOADS[workload]
+def loss_for(work):
+    return lambda output, target: peers.loss_of(OPS, work, output, target)
+
+
+def open_pipeline(work, layer=None, optimizer=None, **settings):
+    layer = layer or make_layer(work)
+    optimizer = optimizer or distrt.optim.AdamW(layer.parameters(), peers.LEARNING_RATE)
+    return distrt.Pipeline(layer, loss=loss_for(work), optimizer=optimizer, **settings)
+
+
+@contextlib.contextmanager
+def one_cluster():
+    """Saves starting Ray for each of several pipelines."""
+    from distrt.driver.ray_session import ray_session
+
+    with ray_session("local", timeout=60):
+        yield
+
+
+@contextlib.contextmanager
+def two_nodes():
+    import ray
+    from ray.cluster_utils import Cluster
+
+    from distrt.driver.ray_session import local_environment
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, local_environment(Path(home)):
+        os.environ["RAY_TMPDIR"] = home
+        cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
+        try:
+            cluster.add_node(num_cpus=1)
+            ray.init(cluster.address)
+            yield
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def time_steps(work, steps, eager=False, **settings):
     layer, (x, y) = make_layer(work), peers.batch_data(work)
     optimizer = distrt.optim.AdamW(layer.parameters(), peers.LEARNING_RATE)
 
-    def loss(output: Any, target: Any) -> Any:
-        return peers.loss_of(OPS, work, output, target)
-
-    def eager_step() -> float:
-        value = loss(layer(x), y)
+    def eager_step():
+        value = loss_for(work)(layer(x), y)
         value.backward()
         optimizer.step()
         optimizer.zero_grad()
         return float(value)
 
-    with distrt.Pipeline(layer, loss=loss, optimizer=optimizer, **settings) as pipeline:
+    with open_pipeline(work, layer, optimizer, **settings) as pipeline:
         step = eager_step if eager else lambda: pipeline.train_step(x, y).loss
-        result = peers.measure(step, 3, 1)
-        early = [worker.peak_bytes for worker in pipeline.workers]
-        result |= peers.measure(step, 0, steps) | {"losses": result["losses"]}
-        late = [worker.peak_bytes for worker in pipeline.workers]
-        plan = pipeline.plan(x, y)
+        first = peers.measure(step, 1, 2)
+        early = [worker.process_bytes for worker in pipeline.workers]
+        result = peers.measure(step, 0, steps)
+        workers, plan = pipeline.workers, pipeline.plan(x, y)
     return result | {
-        "memory_growth": round(max(b / a for a, b in zip(early, late, strict=True)) - 1, 4),
+        "losses": first["losses"],
+        "first_step_s": first["first_step_s"],
         "plan": str(plan).splitlines()[0],
-        "predicted_s": plan.predicted_seconds,
+        "peak_bytes": [worker.peak_bytes for worker in workers],
+        "process_bytes": [worker.process_bytes for worker in workers],
+        "growth": max(w.process_bytes / e for w, e in zip(workers, early, strict=True)) - 1,
     }
 
 
-def main() -> None:
+def best_gemm_rate():
+    """Flops a second of two cores, each on a large product of its own."""
+
+    def rate(size):
+        a, c = np.ones((2, size, size), np.float32)
+        return (
+            2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, a.copy(), c), number=1, repeat=8))
+        )
+
+    with threadpool_limits(1), ThreadPoolExecutor(2) as pool:
+        return sum(pool.map(rate, [2048] * 2))
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workload", choices=peers.WORKLOADS, required=True)
+    parser.add_argument("--workload", choices=peers.WORKLOADS, default="gpt")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--eager", action="store_true", help="run_program, backward and step")
+    parser.add_argument("--two-nodes", action="store_true", help="a Ray node for each worker")
     parser.add_argument("--settings", type=json.loads, default={}, help="of the pipeline, in JSON")
+    parser.add_argument("--gemm", action="store_true", help="measure only the best rate of BLAS")
     options = parser.parse_args()
-    print(json.dumps(time_steps(options.workload, options.steps, options.eager, **options.settings)))
+    if options.gemm:
+        return print(json.dumps({"flops": best_gemm_rate()}))
+    work = peers.WORKLOADS[options.workload]
+    with two_nodes() if options.two_nodes else contextlib.nullcontext():
+        print(json.dumps(time_steps(work, options.steps, options.eager, **options.settings)))
 
 
 if __name__ == "__main__":

@@ -23,16 +23,18 @@ class InputSpec:
     optional: bool = False
 
     def check(self, kind: TensorType) -> None:
-        message = f"expected {self} for the input {self.name!r}, got {kind}"
         if self.dtype is not None and kind.dtype != self.dtype:
-            raise DTypeError(message)
+            raise DTypeError(self._expected(kind))
         if self.shape is not None and (
             len(self.shape) != kind.ndim
             or any(
                 want not in (None, got) for want, got in zip(self.shape, kind.shape, strict=True)
             )
         ):
-            raise ShapeError(message)
+            raise ShapeError(self._expected(kind))
+
+    def _expected(self, kind: TensorType) -> str:
+        return f"expected {self} for the input {self.name!r}, got {kind}"
 
     def __str__(self) -> str:
         sizes = (

@@ -1,6 +1,6 @@
 """The contract of a link between two workers, and what all links through host memory share."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -57,12 +57,12 @@ class HostLink:
             self._watch.check()
             self._wait()
         data, release = self._arrived.pop(tag)
-        if data.size != message_bytes(into):
-            raise ClusterError(
-                f"expected {message_bytes(into)} bytes from worker {self._peer}, got {data.size}"
-            )
-        for target, source in zip(into, laid_out(into, data), strict=True):
-            np.copyto(target, source)
+        start = 0
+        for target in into:
+            target[...] = np.ndarray(target.shape, target.dtype, data, start)
+            start += aligned(target.nbytes)
+        if start != data.size:
+            raise ClusterError(f"expected {start} bytes from worker {self._peer}, got {data.size}")
         release()
         if tag.attempt != self._attempt:
             self._attempt = tag.attempt
@@ -81,17 +81,11 @@ def message_bytes(arrays: Sequence[Array]) -> int:
     return sum(aligned(array.nbytes) for array in arrays)
 
 
-def laid_out(arrays: Sequence[Array], data: Array) -> Iterator[Array]:
-    """Where each of `arrays` lies within a message."""
-    start = 0
-    for array in arrays:
-        yield np.ndarray(array.shape, array.dtype, data, start)
-        start += aligned(array.nbytes)
-
-
 def pack(arrays: Sequence[Array], data: Array | None = None) -> Array:
     """Copy `arrays` into `data`, or into a new message whose padding leaks nothing."""
     data = np.zeros(message_bytes(arrays), np.uint8) if data is None else data
-    for source, target in zip(arrays, laid_out(arrays, data), strict=True):
-        np.copyto(target, source)
+    start = 0
+    for source in arrays:
+        np.ndarray(source.shape, source.dtype, data, start)[...] = source
+        start += aligned(source.nbytes)
     return data

@@ -21,7 +21,10 @@ from distrt.kernels.backend import ALIGNMENT
 from distrt.workers.transport.link import HostLink, Message, Tag, message_bytes, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
-_NOTICE = struct.Struct("<Bqqqq")  # kind, attempt, message, position, bytes
+_NOTICE = struct.Struct("<Bqqqqq")  # kind, attempt, message, position, bytes, a released position
+_DESCRIPTOR = struct.Struct("i")
+_EXTRA_BYTES = socket.CMSG_LEN(_DESCRIPTOR.size)
+_SMALL_BYTES = 1 << 15  # the release of a message this small waits for the next notice
 _SEGMENT, _DATA, _RELEASE = range(3)
 _SPIN_SECONDS = 3e-4  # waking from sleep takes longer than a small stage does
 
@@ -54,6 +57,7 @@ class ShmLink(HostLink):
         self._theirs: Array = np.empty(0, np.uint8)
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
+        self._released = -1  # a position that the peer has not been told of
 
     @property
     def shared_bytes(self) -> int:
@@ -66,7 +70,7 @@ class ShmLink(HostLink):
         os.ftruncate(descriptor, nbytes)
         base, ours = self._our_base + self._ours.size, _map(os.dup(descriptor), nbytes)
         try:
-            self._notify(_NOTICE.pack(_SEGMENT, 0, 0, base, nbytes), descriptor)
+            self._notify(_SEGMENT, Tag(0, 0), base, nbytes, descriptor)
         finally:
             os.close(descriptor)
         self._our_base, self._ours, self._in_use = base, ours, []
@@ -74,21 +78,32 @@ class ShmLink(HostLink):
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
         room = max(size, ALIGNMENT)
-        self._drain()
+        if (start := self._gap(room)) is None:
+            self._drain()
+            if (start := self._gap(room)) is None:
+                self.reserve(max(2 * self._ours.size, room))
+                start = 0
+        pack(arrays, self._ours[start : start + size])
+        bisect.insort(self._in_use, (start, start + room))
+        self._notify(_DATA, tag, self._our_base + start, size)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _gap(self, room: int) -> int | None:
         start = 0
         for block_start, block_end in self._in_use:
             if block_start - start >= room:
                 break
             start = block_end
-        if start + room > self._ours.size:
-            self.reserve(max(2 * self._ours.size, room))
-            start = 0
-        pack(arrays, self._ours[start : start + size])
-        bisect.insort(self._in_use, (start, start + room))
-        self._notify(_NOTICE.pack(_DATA, *tag, self._our_base + start, size))
+        return start if start + room <= self._ours.size else None
 
-    def close(self) -> None:
-        self._connection.close()
+    def _release(self, position: int, size: int) -> None:
+        if self._released >= 0:
+            self._notify(_RELEASE, Tag(0, 0), 0, 0)
+        self._released = position
+        if size > _SMALL_BYTES:
+            self._notify(_RELEASE, Tag(0, 0), 0, 0)
 
     def _wait(self) -> None:
         deadline = time.perf_counter() + _SPIN_SECONDS
@@ -110,26 +125,32 @@ class ShmLink(HostLink):
 
     def _read_notice(self) -> bool:
         try:
-            notice, descriptors, _, _ = socket.recv_fds(self._connection, _NOTICE.size, 1)
+            notice, extras, _, _ = self._connection.recvmsg(_NOTICE.size, _EXTRA_BYTES)
         except BlockingIOError:
             return False
         except OSError:
             raise self._lost() from None
         if not notice:
             raise self._lost()
-        kind, attempt, message, position, size = _NOTICE.unpack(notice)
+        kind, attempt, message, position, size, released = _NOTICE.unpack(notice)
         if kind == _SEGMENT:
-            self._their_base, self._theirs = position, _map(descriptors[0], size)
+            self._their_base, self._theirs = (
+                position,
+                _map(_DESCRIPTOR.unpack(extras[0][2])[0], size),
+            )
         elif kind == _DATA:
-            start = position - self._their_base
-            release = partial(self._notify, _NOTICE.pack(_RELEASE, 0, 0, position, 0))
-            self._arrived[Tag(attempt, message)] = Message(self._theirs[start:][:size], release)
-        else:
-            start = position - self._our_base
-            self._in_use = [block for block in self._in_use if block[0] != start]
+            start, release = position - self._their_base, partial(self._release, position, size)
+            self._arrived[Tag(attempt, message)] = Message(
+                self._theirs[start : start + size], release
+            )
+        if released >= self._our_base:
+            self._in_use = [
+                block for block in self._in_use if block[0] != released - self._our_base
+            ]
         return True
 
-    def _notify(self, notice: bytes, *descriptors: int) -> None:
+    def _notify(self, kind: int, tag: Tag, position: int, size: int, *descriptors: int) -> None:
+        notice, self._released = _NOTICE.pack(kind, *tag, position, size, self._released), -1
         while True:
             try:
                 if descriptors:
@@ -138,7 +159,7 @@ class ShmLink(HostLink):
                     self._connection.send(notice)
                 return
             except BlockingIOError:
-                if notice[0] == _RELEASE:
+                if kind == _RELEASE:
                     return  # the peer may be idle; at worst it moves to a new segment sooner
                 self._watch.check()
                 self._drain()  # the peer may be stuck on a notice of its own

@@ -1,0 +1,63 @@
+"""What a death and a checkpoint cost, on gpt with two stages."""
+
+import logging
+import os
+import signal
+import statistics
+import tempfile
+import threading
+import time
+
+import ours
+import peers
+
+WORK = peers.WORKLOADS["gpt"]
+BATCH = peers.batch_data(WORK)
+SETTINGS = {"stages": 2, "microbatches": 8}
+
+
+class Clock(logging.Handler):
+    def __init__(self):
+        super().__init__(logging.WARNING)
+        self.times = []
+
+    def emit(self, record):
+        self.times.append(record.created)
+
+
+def deaths():
+    logging.getLogger("distrt").addHandler(clock := Clock())
+    with ours.open_pipeline(WORK, max_failures=2, **SETTINGS) as pipeline:
+        usual = statistics.median(pipeline.train_step(*BATCH).seconds for _ in range(5))
+        for worker in range(2):
+            clock.times.clear()
+            pid, killed = pipeline.workers[worker].pid, time.time() + usual / 2
+            threading.Timer(usual / 2, os.kill, (pid, signal.SIGKILL)).start()
+            replayed = pipeline.train_step(*BATCH).step - 1
+            total = time.time() - killed
+            print(
+                f"worker {worker}: noticed after {clock.times[0] - killed:.3f} s; "
+                f"moving again after {total - (replayed + 1) * usual:.1f} s "
+                f"plus the replay of {replayed} steps"
+            )
+
+
+def checkpoints():
+    """The steps that a checkpoint slows are set against the others of the same run."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ours.open_pipeline(
+            WORK, checkpoint_dir=folder, checkpoint_every=10, **SETTINGS
+        ) as pipeline,
+    ):
+        seconds = [pipeline.train_step(*BATCH).seconds for _ in range(69)][9:]
+    rounds = [seconds[start : start + 10] for start in range(0, 60, 10)]
+    usual = statistics.median(one for some in rounds for one in some[4:])
+    extra = statistics.median(sum(some[:4]) - 4 * statistics.median(some[4:]) for some in rounds)
+    print(f"a checkpoint adds {extra * 1e3:.0f} ms: {extra / (50 * usual):.1%} of 50 steps")
+
+
+if __name__ == "__main__":
+    with ours.one_cluster():
+        deaths()
+        checkpoints()

@@ -1,0 +1,151 @@
+"""How well the planner predicts and chooses, and how fast it is."""
+
+import functools
+import statistics
+import sys
+import time
+
+import numpy as np
+import ours
+import peers
+
+import distrt
+from distrt import ops
+from distrt.errors import PlanError
+from distrt.scheduler.choice import Target
+from distrt.scheduler.compile import compile_call
+from distrt.scheduler.cost import Device
+from distrt.scheduler.pieces import Request
+
+MIB = 2**20
+GPT = peers.WORKLOADS["gpt"]
+
+
+def convolutional():
+    random, channels = np.random.default_rng(0), [3, 32, 32, 64, 64, 128, 128]
+    weights = {"head": random.standard_normal((128, 10), np.float32) / 10}
+    for i in range(6):
+        shape = channels[i + 1], channels[i], 3, 3
+        weights[f"conv{i}"] = random.standard_normal(shape, np.float32) / (2 * channels[i] ** 0.5)
+
+    def model(p, x):
+        for i in range(6):
+            x = ops.relu(ops.conv2d(x, p[f"conv{i}"], padding=1))
+            x = ops.max_pool2d(x, 2) if i % 2 else x
+        return x.mean((2, 3)) @ p["head"]
+
+    batch = random.standard_normal((64, 3, 32, 32), np.float32), random.integers(10, size=64)
+    return distrt.trace(model, weights), ops.cross_entropy, batch
+
+
+def of_peers(name):
+    work = peers.WORKLOADS[name]
+    return ours.make_layer(work), ours.loss_for(work), peers.batch_data(work)
+
+
+MODELS = {name: functools.partial(of_peers, name) for name in ("gpt", "mlp")}
+MODELS["conv"] = convolutional
+
+
+def run(model, **settings):
+    layer, loss, batch = MODELS[model]()
+    optimizer = distrt.optim.AdamW(layer.parameters())
+    with distrt.Pipeline(layer, loss=loss, optimizer=optimizer, **settings) as pipeline:
+        seconds = [pipeline.train_step(*batch).seconds for _ in range(10)]
+        peak = max(worker.peak_bytes for worker in pipeline.workers)
+        return pipeline.plan(*batch), statistics.median(seconds[2:]), peak
+
+
+def title(plan):
+    return str(plan).partition(";")[0]
+
+
+def predictions():
+    for model in MODELS:
+        plan, seconds, peak = run(model, stages=2)
+        print(
+            f"{model} ({title(plan)}): {seconds * 1e3:.0f} ms, predicted "
+            f"{plan.predicted_seconds / seconds - 1:+.1%}; {peak / MIB:.0f} MiB, predicted "
+            f"{max(plan.peak_bytes) / peak - 1:+.1%}"
+        )
+
+
+def sweep():
+    by_hand = [{"stages": 1, "microbatches": 1}, {"stages": 1, "replicas": 2, "microbatches": 1}]
+    by_hand += [{"stages": 2, "microbatches": 8, "schedule": s} for s in ("1f1b", "zero_bubble")]
+    by_hand += [{"workers": 2, "microbatches": m, "schedule": "zero_bubble_v"} for m in (4, 8)]
+    for model in ("gpt", "mlp"):
+        results = [run(model, **settings) for settings in (*by_hand, {"replicas": "auto"})]
+        for plan, seconds, _ in results:
+            predicted = plan.predicted_seconds
+            print(f"  {title(plan)}: {seconds * 1e3:.0f} ms, predicted {predicted * 1e3:.0f}")
+        best = min(seconds for _, seconds, _ in results[:-1])
+        print(
+            f"{model}: the automatic plan, last, is {results[-1][1] / best - 1:+.1%} from the best"
+        )
+
+
+def unallocated(work):
+    """A training request for a GPT whose weights are all views of one number."""
+    sizes = {3: work.vocab, 5: work.seq, 7: work.width, 21: 3 * work.width, 28: 4 * work.width}
+    small = peers.initial_weights(peers.Workload(work.layers, 7, 1, 1, 5, 3))
+    zero = np.zeros((), np.float32)
+    layers = [
+        {n: np.broadcast_to(zero, [sizes[s] for s in w.shape]) for n, w in one.items()}
+        for one in small
+    ]
+    layer = ours.make_layer(work, layers)
+    program = layer.program(np.zeros((work.batch, work.seq), np.int64))
+    return Request(program, frozenset(layer.parameters()), frozenset(["out"]), moments=2)
+
+
+def simulated(request, workers, **settings):
+    target = Target([Device("gpu")] * workers)
+    return compile_call(request, distrt.Config(workers=workers, **settings), target).summary
+
+
+def simulation():
+    for workers in (4, 16, 64):
+        request = unallocated(peers.Workload(64, 3072, 4 * workers, 24, 2048, 32000))
+        weights = sum(value.type.size for value in request.program.parameters)
+        plans = [
+            simulated(request, workers, microbatches=4 * workers, schedule=schedule)
+            for schedule in ("1f1b", "zero_bubble", "zero_bubble_v")
+        ]
+        shares = ", ".join(f"{plan.schedule} {plan.idle_share:.1%}" for plan in plans)
+        print(f"{weights / 1e9:.1f}B weights, {workers} workers, idle: {shares}")
+
+
+def planning_time():
+    for layers in (77, 770):
+        request = unallocated(peers.Workload(layers, 1024, 64, 16, 512, 32000))
+        start = time.perf_counter()
+        plan = simulated(request, 16)
+        count = len(request.program.operations)
+        print(f"{count:,} ops on 16 workers: {time.perf_counter() - start:.1f} s ({title(plan)})")
+
+
+def least_memory():
+    for recompute in (False, True):
+        low, high = 1, 256
+        while high - low > 1:
+            limit = (low + high) // 2
+            settings = {"stages": 2, "recompute": recompute, "memory_limit": limit * MIB}
+            try:
+                with ours.open_pipeline(GPT, cluster="inprocess", **settings) as pipeline:
+                    pipeline.plan(*peers.batch_data(GPT))
+                high = limit
+            except PlanError:
+                low = limit
+        plan, seconds, peak = run("gpt", stages=2, recompute=recompute, memory_limit=high * MIB)
+        print(
+            f"recompute={recompute}: gpt trains in {high} MiB a worker ({title(plan)}), "
+            f"measured {peak / MIB:.1f} MiB and {seconds * 1e3:.0f} ms"
+        )
+
+
+if __name__ == "__main__":
+    with ours.one_cluster():
+        for part in (predictions, sweep, least_memory, simulation, planning_time):
+            if part.__name__ in sys.argv[1:] or not sys.argv[1:]:
+                part()
