@@ -60,18 +60,20 @@ class Plan:
     def _repr_html_(self) -> str:
         return self._html({"predicted": self._spans})
 
-    def _html(self, timelines: pictures.Timelines) -> str:
-        costliest = [(name, f"{seconds * 1e3:.3g} ms") for name, seconds in self.costliest]
+    def _html(self, timelines: pictures.Timelines, *tables: Sequence[Sequence[str]]) -> str:
+        costliest = [(name, pictures.format_seconds(seconds)) for name, seconds in self.costliest]
         parts = [f"<p><b>{html.escape(self._title())}</b></p>", pictures.as_svg(timelines)]
-        parts += [html_table(self._table()), html_table([("costliest ops", "a call"), *costliest])]
-        return "\n".join([*parts, *(f"<p>{html.escape(note)}</p>" for note in self.notes)])
+        parts += map(_html_table, (self._table(), *tables))
+        parts += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        return "\n".join([*parts, _html_table([("costliest ops", "time in a call"), *costliest])])
 
     def _title(self) -> str:
         return (
             f"{self.stages} stage{'s' * (self.stages > 1)}, "
             f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}, {self.schedule}"
             f"{f', {self.replicas} replicas' * (self.replicas > 1)}; "
-            f"{self.predicted_seconds * 1e3:,.1f} ms a call and {self.idle_share:.0%} idle, "
+            f"predicted {pictures.format_seconds(self.predicted_seconds)} a call "
+            f"and {self.idle_share:.0%} idle, "
             f"by {'measured' if self.is_measured else 'estimated'} costs"
         )
 
@@ -94,7 +96,7 @@ class Plan:
         return [heads, *rows]
 
 
-def html_table(rows: Sequence[Sequence[str]]) -> str:
+def _html_table(rows: Sequence[Sequence[str]]) -> str:
     lines = (
         "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row)
         for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)

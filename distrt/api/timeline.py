@@ -9,16 +9,15 @@ from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError
 from distrt.plan import Span
 from distrt.scheduler import pictures
-from distrt.scheduler.report import Plan, format_bytes, html_table
+from distrt.scheduler.report import Plan, format_bytes
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>distrt timeline</title>
 <style>
 body {{ font: 14px sans-serif; margin: 24px; }}
-table {{ border-collapse: collapse; margin: 16px 0; }}
+table {{ border-collapse: collapse; margin: 16px 0; font-variant-numeric: tabular-nums; }}
 th, td {{ text-align: left; padding: 3px 18px 3px 0; border-bottom: 1px solid #ddd; }}
 </style></head><body>
-{}
 {}
 </body></html>
 """
@@ -38,8 +37,11 @@ def write_timeline(path: Path, runner: Runner, workers: Sequence[WorkerInfo]) ->
     elif suffix == ".svg":
         text = pictures.as_svg(timelines)
     else:
-        text = _PAGE.format(plan._html(timelines), _workers_table(plan, spans, workers))
-    path.write_text(text, encoding="utf-8")
+        text = _PAGE.format(plan._html(timelines, _workers_table(plan, spans, workers)))
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ArgumentError(f"cannot write {path}: {error}") from error
 
 
 def _from_zero(spans: Sequence[Span]) -> list[Span]:
@@ -47,11 +49,13 @@ def _from_zero(spans: Sequence[Span]) -> list[Span]:
     return [span._replace(start=span.start - first, end=span.end - first) for span in spans]
 
 
-def _workers_table(plan: Plan, spans: Sequence[Span], workers: Sequence[WorkerInfo]) -> str:
+def _workers_table(
+    plan: Plan, spans: Sequence[Span], workers: Sequence[WorkerInfo]
+) -> Sequence[Sequence[str]]:
     length = max(span.end for span in spans) - min(span.start for span in spans)
     rows = [("worker", "device", "predicted memory", "measured memory", "measured idle")]
     for index, (worker, predicted) in enumerate(zip(workers, plan.peak_bytes, strict=True)):
         busy = sum(span.end - span.start for span in spans if span.worker == index)
         memory = format_bytes(predicted), format_bytes(worker.peak_bytes)
         rows.append((str(index), worker.device, *memory, f"{1 - busy / (length or 1):.0%}"))
-    return html_table(rows)
+    return rows
