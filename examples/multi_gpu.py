@@ -39,6 +39,12 @@ def forward_and_backward(layer, batch):
     return [out.numpy(), *(tensor.grad.numpy() for tensor in (x, *parameters))]
 
 
+def count_workers(layer, settings):
+    """A pipeline that is given no number of stages starts a worker on every GPU of its cluster."""
+    with distrt.Pipeline(layer, **settings) as pipeline:
+        return len(pipeline.workers)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
@@ -48,8 +54,10 @@ def main():
 
     batch = np.random.default_rng(1).standard_normal((ROWS, WIDTH), np.float32)
     layer = make_layer(depth=16)
-    settings = {"stages": options.stages or "auto", "cluster": options.cluster}
-    with distrt.Pipeline(layer, device=options.device, **settings) as pipeline:
+    settings = {"device": options.device, "cluster": options.cluster}
+    # Left to itself, the planner would find one GPU fastest for so small a model.
+    stages = options.stages or count_workers(layer, settings)
+    with distrt.Pipeline(layer, stages=stages, **settings) as pipeline:
         results = forward_and_backward(layer, batch)
         for worker in pipeline.workers:
             print(f"stages {list(worker.stages)} ran on {worker.device} in process {worker.pid}")
