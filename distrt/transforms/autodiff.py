@@ -14,6 +14,7 @@ from distrt.ops.trace import Symbol, Trace
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Reshape
 from distrt.transforms.cut import constants_of, enclose
+from distrt.transforms.fuse_elementwise import fuse_elementwise
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ def differentiate(
         result = _backward(stage, index, incoming, active)
         for gradient, name in result.returned:
             incoming[name].append(gradient.name)
-        differentiated.append(result)
+        forward, backward = result.forward, result.backward and fuse_elementwise(result.backward)
+        differentiated.append(replace(result, forward=fuse_elementwise(forward), backward=backward))
     return differentiated[::-1]
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
+from distrt.kernels.cpu import copies, threads
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
+from distrt.opset.conv import ConvInputGrad
 from distrt.opset.linalg import MatMul
-from support.kernel_cases import CASES, LAYOUTS, RULES, SPECIAL_VALUES, check, check_update
+from support.kernel_cases import CASES, LAYOUTS, RULES, SPECIAL_VALUES, check, check_update, run
 
 BACKEND = CpuBackend()
 KINDS = sorted({type(case.op) for case in CASES}, key=lambda kind: kind.__name__)
@@ -46,7 +47,8 @@ def test_kernels_match_the_plain_form_in_every_layout(kind):
 def test_kernels_spread_nan_and_infinities_as_the_plain_form_does(kind):
     for case in cases_of(kind):
         for position, array in enumerate(case.arrays()):
-            if case.special and array.size and array.dtype.kind == "f" and array.size < 3000:
+            is_promised = case.special and position not in case.finite
+            if is_promised and array.dtype.kind == "f" and 0 < array.size < 3000:
                 for special in SPECIAL_VALUES:
                     assert_fast_and_equal(case, special=special, poisoned=position)
 
@@ -58,12 +60,35 @@ def test_accumulating_kernels_add_to_their_result(kind):
             assert_fast_and_equal(case, layout=layout, accumulate=True)
 
 
-@pytest.mark.parametrize("kind", [MatMul, Conv, ConvInputGrad, ConvWeightGrad])
-def test_products_match_when_blas_has_several_threads(kind):
+def test_products_match_when_blas_has_several_threads():
     with threadpool_limits(2):
-        for case in cases_of(kind):
+        for case in cases_of(MatMul):
             for layout in LAYOUTS:
                 assert_fast_and_equal(case, layout=layout)
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind is not MatMul])
+def test_kernels_match_when_threads_share_them(kind, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(copies, "LEAST_FUSED", 1)
+    with threadpool_limits(3):
+        for case in cases_of(kind):
+            for layout in ("dense", "repeated"):
+                assert_fast_and_equal(case, layout=layout)
+            if kind in BACKEND.accumulating:
+                assert_fast_and_equal(case, accumulate=True)
+
+
+@pytest.mark.parametrize("special", SPECIAL_VALUES)
+def test_a_weight_that_is_not_finite_spoils_only_its_channel_of_the_input_gradient(special):
+    case = cases_of(ConvInputGrad)[0]
+    dy, weight = case.arrays()
+    weight[0, 1, 0, 0] = special
+    (actual,), _ = run(BACKEND, case.op, [dy, weight])
+    with np.errstate(all="ignore"):
+        (expected,) = case.op.evaluate(BACKEND.xp, [dy, weight])
+    assert not np.isfinite(actual[~np.isfinite(expected)]).any()
+    np.testing.assert_allclose(actual[:, ::2], expected[:, ::2], atol=1e-5)
 
 
 @pytest.mark.parametrize("rule", RULES, ids=str)

@@ -13,6 +13,7 @@ from distrt.ir.types import TensorType
 from distrt.kernels.backend import ALIGNMENT, Site, Workspace, bind
 from distrt.opset import activations, conv, elementwise, index, norms, pool, shape, softmax
 from distrt.opset.dropout import Dropout
+from distrt.opset.fused import FUSIBLE, Fused, Step
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
 from distrt.opset.updates import AdamRule, SgdRule
@@ -40,6 +41,7 @@ class Case:
     spread: float = 1.0  # of the random values
     tolerance: float = 2e-5
     special: bool = True  # whether NaN and infinities must spread as in the plain form
+    finite: tuple = ()  # the operands for which that is not promised
 
     def arrays(self, seed=0):
         rng = np.random.default_rng(seed)
@@ -313,8 +315,36 @@ def _copies():
         yield case(shape.Reshape(sizes[::-1]), sizes, **settings)
         yield case(shape.Concat(0, 3), sizes, (2, 5), sizes, **settings)
         yield case(shape.Spread(1, range(9, 0, -2), 11), sizes, **settings)
+    yield case(shape.Reshape((3, 10)), (3, 5, 2), tolerance=0)
     yield case(elementwise.Exp(), (3, 5))
     yield case(elementwise.Xor(), _integers((3, 5), 0, 2, "bool"), _integers((5,), 0, 2, "bool"))
+
+
+def _fusions():
+    where, less, add = elementwise.Where(), elementwise.Less(), elementwise.Add()
+    for op in sorted(FUSIBLE - {where}, key=str):
+        is_unary = op.name in ("negative", "abs", "sqrt", "relu")
+        first, last = Step(op, (0,) if is_unary else (0, 1)), Step(add, (2, 1))
+        last = Step(where, (2, 0, 1)) if isinstance(op, elementwise.Predicate) else last
+        yield case(Fused((first, last)), (3, 37), (37,), tolerance=0)
+        yield case(Fused((first, last)), *_integers((2, 37), -1, 2, "float32"), tolerance=0)
+    clipped = Fused(
+        (Step(add, (0, 1)), Step(less, (3, 2)), Step(where, (4, 2, 3)), Step(add, (5, 3)))
+    )
+    for sizes in [
+        ((2, 3, 5, 7), (3, 1, 1), ()),
+        ((2, 1, 16), (3, 1), (1, 16)),
+        ((2, 3, 2, 3, 2), (2, 1, 2, 1, 2), (1,)),  # too many axes for one loop
+        ((), (), ()),
+        ((0, 3), (3,), ()),
+    ]:
+        yield case(clipped, *sizes, tolerance=0)
+    yield case(clipped, (3, 5), (5,), (), dtype="float64", tolerance=0)
+    masked = Fused((Step(where, (0, 1, 2)), Step(add, (3, 1))))
+    for sizes in [(37,), (3, 1)]:
+        yield case(masked, _integers(sizes, 0, 2, "bool"), (3, 37), (), tolerance=0)
+    biased = Step(activations.ActivationGrad(activations.Relu()), (0, 1, 2))
+    yield case(Fused((biased,)), (3, 37), (3, 37), (37,), tolerance=0)
 
 
 def _window(kernel, stride=(1, 1), padding=((0, 0), (0, 0)), dilation=(1, 1)):
@@ -344,6 +374,7 @@ def _convolutions():
         ((_SAME, (13, 12)), (7, 64, 3, 1)),
         ((_window((1, 1)), (30, 30)), (2, 3, 4, 1)),
         ((_window((1, 1)), (15, 15)), (5, 3, 4, 1)),
+        ((_SAME, (3, 4)), (2, 131, 133, 1)),
     ]
     for (window, sizes), counts in [*small, *large, ((_SAME, (4, 4)), (0, 2, 3, 1))]:
         batch, inputs, outputs, groups = counts
@@ -351,7 +382,7 @@ def _convolutions():
         weight = (outputs, inputs // groups, *window.kernel)
         y, special = (batch, outputs, *window.places(sizes)), np.prod(x) < 1000
         yield case(op, x, weight, special=special)
-        yield case(conv.ConvInputGrad(op, sizes), y, weight, special=special)
+        yield case(conv.ConvInputGrad(op, sizes), y, weight, special=special, finite=(1,))
         yield case(conv.ConvWeightGrad(op), y, x, special=special)
 
 
@@ -376,6 +407,7 @@ CASES = [
     *_lookups(),
     *_dropouts(),
     *_copies(),
+    *_fusions(),
     *_convolutions(),
     *_pools(),
 ]

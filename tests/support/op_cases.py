@@ -16,6 +16,7 @@ from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, soft
 from distrt.opset import elementwise as ew
 from distrt.opset.custom import Custom, OpMetaInfo
 from distrt.opset.dropout import Dropout
+from distrt.opset.fused import Fused, Step
 from distrt.opset.linalg import MatMul
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
@@ -104,6 +105,8 @@ def _elementwise():
     yield case(act.ActivationGrad(act.Gelu()), normal(3, 4), normal(3, 4), normal(4))
     yield case(act.Epilogue(act.Silu()), normal(2, 3, 4), normal(4), normal(2, 3, 4))
     yield case(act.Epilogue(None), normal(3, 4), normal(4), normal(3, 4))
+    steps = Step(ew.Less(), (0, 1)), Step(ew.Multiply(), (0, 0)), Step(ew.Where(), (2, 3, 1))
+    yield case(Fused(steps), normal(3, 4), normal(4))
 
 
 def _shapes():

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, flat, suits_loops
 from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
 from distrt.kernels.cpu.scalars import exp_negative
+from distrt.kernels.cpu.threads import call_together, shares
 from distrt.opset.activations import (
     Activation,
     ActivationGrad,
@@ -102,7 +103,7 @@ def _activate(code: int, x: Real) -> tuple[Real, Real]:
 
 @cache
 def _forward(code: int) -> Callable[..., Any]:
-    def forward(x: Dense1, bias: Dense1, residual: Dense1, y: Dense1) -> None:
+    def forward(bias: Dense1, x: Dense1, residual: Dense1, y: Dense1) -> None:
         for start in range(0, x.size, bias.size):
             source, target = x[start : start + bias.size], y[start:]
             for j in range(source.size):
@@ -116,7 +117,7 @@ def _forward(code: int) -> Callable[..., Any]:
 
 @cache
 def _backward(code: int) -> Callable[..., Any]:
-    def backward(dy: Dense1, x: Dense1, bias: Dense1, dx: Dense1) -> None:
+    def backward(bias: Dense1, dy: Dense1, x: Dense1, dx: Dense1) -> None:
         for start in range(0, x.size, bias.size):
             source, incoming, target = x[start : start + bias.size], dy[start:], dx[start:]
             for j in range(source.size):
@@ -142,9 +143,15 @@ def _bind_forward(
 ) -> bool:
     if not suits_loops(site) or type(function) not in _CODES:
         return False
-    arrays = (flat(site, array) for array in (x, bias, residual, site.results[0]))
-    site.call(_forward(_CODES[type(function)]), *arrays)
+    _call_by_rows(site, _forward(_CODES[type(function)]), bias, x, residual, site.results[0])
     return True
+
+
+def _call_by_rows(site: Site, run: Callable[..., Any], bias: Array, *arrays: Array) -> None:
+    bias, *flats = (flat(site, array) for array in (bias, *arrays))
+    width, size = bias.size, flats[0].size
+    parts = (slice(s.start * width, s.stop * width) for s in shares(-(-size // width), size))
+    call_together(site, [partial(run, bias, *(x[part] for x in flats)) for part in parts])
 
 
 def activation_grad(op: ActivationGrad, site: Site) -> bool:
@@ -153,6 +160,6 @@ def activation_grad(op: ActivationGrad, site: Site) -> bool:
         return False
     if not dx.size or any(bias.shape != dx.shape[-1:] for bias in given):
         return False
-    arrays = expanded(dy, dx.shape), expanded(x, dx.shape), given[0] if given else _NO_BIAS, dx
-    site.call(_backward(_CODES[type(op.activation)]), *(flat(site, array) for array in arrays))
+    arrays = given[0] if given else _NO_BIAS, expanded(dy, dx.shape), expanded(x, dx.shape), dx
+    _call_by_rows(site, _backward(_CODES[type(op.activation)]), *arrays)
     return True

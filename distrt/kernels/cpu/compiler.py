@@ -70,6 +70,16 @@ def _source_digest() -> str:
     """A fingerprint of the modules whose functions other modules' loops inline."""
     folder = Path(__file__).parent
     sources = (
-        folder / f"{name}.py" for name in ("blas", "compiler", "panels", "scalars", "tiles", "windows")
+        folder / f"{name}.py"
+        for name in (
+            "blas",
+            "compiler",
+            "frames",
+            "panels",
+            "scalars",
+            "tiles",
+            "vectors",
+            "windows",
+        )
     )
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]

@@ -2,9 +2,15 @@
 
 import numpy as np
 
+from distrt.ir.types import Array
 from distrt.kernels.backend import Site
+from distrt.kernels.cpu.fused import bind_loop
+from distrt.kernels.cpu.threads import call_shared
 from distrt.opset.elementwise import Cast, Elementwise, Where
+from distrt.opset.fused import FUSIBLE, LEAST_FUSED, Fused, Step
 from distrt.opset.shape import Concat, Reshape, Spread
+
+_SHORT_ROW = 4
 
 
 def is_ufunc(kind: type) -> bool:
@@ -16,12 +22,22 @@ def is_ufunc(kind: type) -> bool:
     )
 
 
+def _bind_generated(op: Elementwise, site: Site) -> bool:
+    """The generated loop has threads, and unlike NumPy's is no slower on broadcast operands."""
+    if op not in FUSIBLE or site.results[0].size < LEAST_FUSED:
+        return False
+    return bind_loop(Fused((Step(op, tuple(range(len(site.operands)))),)), site)
+
+
 def ufunc(op: Elementwise, site: Site) -> bool:
-    site.call(getattr(np, op.ufunc), *site.operands, out=site.results[0])
+    if not _bind_generated(op, site):
+        site.call(getattr(np, op.ufunc), *site.operands, out=site.results[0])
     return True
 
 
 def where(op: Where, site: Site) -> bool:
+    if _bind_generated(op, site):
+        return True
     (condition, chosen, otherwise), (y,) = site.operands, site.results
     site.call(np.copyto, y, otherwise)
     site.call(np.copyto, y, chosen, where=condition)
@@ -35,8 +51,16 @@ def cast(op: Cast, site: Site) -> bool:
 
 def reshape(op: Reshape, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
-    site.call(np.copyto, y.reshape(x.shape), x)
+    # In upsampling, NumPy would begin a loop for each short row of repeats.
+    repeats = x.size >= LEAST_FUSED and x.shape[-1] <= _SHORT_ROW and not x.strides[-1]
+    run = _copy_columns if repeats else np.copyto
+    call_shared(site, run, (y.reshape(x.shape), x), axes=range(x.ndim - 1))
     return True
+
+
+def _copy_columns(y: Array, x: Array) -> None:
+    for column in range(x.shape[-1]):
+        np.copyto(y[..., column], x[..., column])
 
 
 def concat(op: Concat, site: Site) -> bool:

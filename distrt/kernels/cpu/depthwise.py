@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,13 @@ import numpy as np
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, f32, loop
+from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Integers, f32, inline, loop
+from distrt.kernels.cpu.frames import Frame, copy_inside, images, planar
 from distrt.kernels.cpu.scalars import choose, dot
 from distrt.kernels.cpu.sums import sum_axes
+from distrt.kernels.cpu.threads import call_together, shares
+from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.vectors import larger, load, multiply_add, splat, store_first
 from distrt.kernels.cpu.windows import (
     Taps,
     add_tap,
@@ -27,17 +32,50 @@ from distrt.opset.reduce import Sum
 from distrt.opset.window import Window
 
 
-@loop
-def _filter(x: Dense3, weight: Dense2, y: Dense3, taps: Taps, band: Dense1) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            target = y[n, c]
-            fill(target, f32(0))
-            for t in range(taps.shape[0]):
-                read_tap(x[n, c], taps[t], 0, f32(0), band)
-                factor = weight[c, t]
-                for j in range(band.size):
-                    target[j] += factor * band[j]
+@inline
+def _combine(pools: bool, factor: Any, seen: Any, held: Any) -> Any:
+    return larger(seen, held) if pools else multiply_add(factor, seen, held)
+
+
+@cache
+def _slide(pools: bool) -> Callable[..., Any]:
+    """The loop that takes maxima, or else weighted sums."""
+    padding = -math.inf if pools else 0.0
+
+    def slide(
+        x: Dense3,
+        y: Dense3,
+        first: int,
+        weight: Dense2,
+        taps: Integers,
+        down: int,
+        top: int,
+        left: int,
+        frame: Dense3,
+        flat: Dense1,
+    ) -> None:
+        fill(flat, f32(padding))
+        height, width = y.shape[1:]
+        for plane in range(x.shape[0]):
+            copy_inside(x[plane], top, left, frame)
+            factors, target = weight[(first + plane) % weight.shape[0]], y[plane]
+            # Four rows at a time hide the latency of their sums. The last row may be repeated.
+            for i in range(0, height, 4):
+                i1, i2, i3 = min(i + 1, height - 1), min(i + 2, height - 1), min(i + 3, height - 1)
+                for j in range(0, width, LANES):
+                    y0 = y1 = y2 = y3 = splat(f32(padding))
+                    for t in range(taps.size):
+                        factor, at = splat(factors[t]), taps[t] + j
+                        y0 = _combine(pools, factor, load(flat, at + i * down), y0)
+                        y1 = _combine(pools, factor, load(flat, at + i1 * down), y1)
+                        y2 = _combine(pools, factor, load(flat, at + i2 * down), y2)
+                        y3 = _combine(pools, factor, load(flat, at + i3 * down), y3)
+                    store_first(target, i * width + j, width - j, y0)
+                    store_first(target, i1 * width + j, width - j, y1)
+                    store_first(target, i2 * width + j, width - j, y2)
+                    store_first(target, i3 * width + j, width - j, y3)
+
+    return loop(slide, f"{pools}_{LANES}")()
 
 
 @loop
@@ -62,19 +100,6 @@ def _add_weight_grad(x: Dense3, total: Dense2, dy: Dense3, taps: Taps, band: Den
 
 
 @loop
-def _maxima(x: Dense3, y: Dense3, taps: Taps, band: Dense1) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            best = y[n, c]
-            fill(best, f32(-math.inf))
-            for t in range(taps.shape[0]):
-                read_tap(x[n, c], taps[t], 0, f32(-math.inf), band)
-                for j in range(band.size):
-                    seen, held = band[j], best[j]
-                    best[j] = choose((seen > held) | (seen != seen), seen, held)
-
-
-@loop
 def _route(
     dy: Dense3, y: Dense3, x: Dense3, dx: Dense3, taps: Taps, band: Dense1, unspent: Dense1
 ) -> None:
@@ -95,7 +120,21 @@ def _route(
 
 
 def convolve(site: Site, window: Window, x: Array, weight: Array, y: Array) -> None:
-    _bind(site, _filter(), window, x, weight, y)
+    _bind_slide(site, _slide(False), window, x, weight, y)
+
+
+def _bind_slide(
+    site: Site, run: Callable[..., Any], window: Window, x: Array, weight: Array, y: Array
+) -> None:
+    x, y = (array.reshape(-1, *array.shape[2:]) for array in (images(site, x), images(site, y)))
+    frame, calls = Frame.of(planar(window), x.shape[1:]), []
+    geometry = frame.taps, frame.down, frame.top, frame.left
+    weight, size = site.dense(weight).reshape(-1, window.volume), math.prod(frame.shape)
+    for part in shares(len(x), x.size + y.size * window.volume // 8):
+        flat = site.scratch((size + LANES,), FLOAT32)  # the last vector of a row reads past it
+        room = flat[:size].reshape(frame.shape), flat
+        calls.append(partial(run, x[part], y[part], part.start, weight, *geometry, *room))
+    call_together(site, calls)
 
 
 def convolve_back(site: Site, window: Window, dx: Array, weight: Array, dy: Array) -> None:
@@ -152,7 +191,7 @@ def max_pool(op: MaxPool, site: Site) -> bool:
     if not suits_windows(op.window, site):
         return False
     (x,), (y,) = site.operands, site.results
-    site.call(_maxima(), planes(site, x), planes(site, y), *_geometry(site, op.window, x, y))
+    _bind_slide(site, _slide(True), op.window, x, _ones(op.window, x), y)
     return True
 
 
@@ -161,6 +200,9 @@ def max_pool_grad(op: MaxPoolGrad, site: Site) -> bool:
         return False
     (dy, y, x), (dx,) = site.operands, site.results
     arrays = [planes(site, array) for array in (dy, y, x, dx)]
-    taps, band = _geometry(site, op.window, x, y)
-    site.call(_route(), *arrays, taps, band, site.scratch(band.shape, FLOAT32))
+    taps, calls = tap_table(op.window, x.shape[2:]), []
+    for part in shares(len(x), x.size * op.window.volume):
+        bands = site.scratch((2, y[0, 0].size), FLOAT32)
+        calls.append(partial(_route(), *(array[part] for array in arrays), taps, *bands))
+    call_together(site, calls)
     return True

@@ -9,6 +9,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, flat, grouped, rows, suits_loops
 from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Dense4, Real, f32, inline, loop
 from distrt.kernels.cpu.scalars import plus
+from distrt.kernels.cpu.threads import call_in_ranges, call_shared
 from distrt.opset.norms import (
     LayerNorm,
     LayerNormGrad,
@@ -44,7 +45,7 @@ def _row_statistics(x: Array, eps: Real, center: bool) -> tuple[Real, Real]:
 
 @loop
 def _layer_norm(
-    x: Dense2, weight: Dense1, bias: Dense1, eps: float, center: bool, y: Dense2
+    x: Dense2, y: Dense2, weight: Dense1, bias: Dense1, eps: float, center: bool
 ) -> None:
     for i in range(x.shape[0]):
         mean, factor = _row_statistics(x[i], eps, center)
@@ -54,7 +55,7 @@ def _layer_norm(
 
 @loop
 def _layer_norm_grad(
-    dy: Dense2, x: Dense2, weight: Dense1, eps: float, center: bool, dx: Dense2
+    dy: Dense2, x: Dense2, dx: Dense2, weight: Dense1, eps: float, center: bool
 ) -> None:
     width = x.shape[1]
     for i in range(x.shape[0]):
@@ -104,17 +105,19 @@ def _blend_moments(
     variance_rate: float,
     new_means: Dense1,
     new_variances: Dense1,
+    first: int,
+    last: int,
 ) -> None:
-    for group in range(x.shape[1]):
+    for group in range(first, last):
         mean, variance = _group_moments(x, group)
         new_means[group] = momentum * means[group] + mean_rate * mean
         new_variances[group] = momentum * variances[group] + variance_rate * variance
 
 
 @loop
-def _standardize(x: Dense4, eps: float, y: Dense4) -> None:
+def _standardize(x: Dense4, eps: float, y: Dense4, first: int, last: int) -> None:
     for outer in range(x.shape[0]):
-        for group in range(x.shape[2]):
+        for group in range(first, last):
             mean, factor = _group_statistics(x[outer], group, eps)
             for i in range(x.shape[1]):
                 source, target = x[outer, i, group], y[outer, i, group]
@@ -123,10 +126,10 @@ def _standardize(x: Dense4, eps: float, y: Dense4) -> None:
 
 
 @loop
-def _standardize_grad(dy: Dense4, x: Dense4, eps: float, dx: Dense4) -> None:
+def _standardize_grad(dy: Dense4, x: Dense4, eps: float, dx: Dense4, first: int, last: int) -> None:
     count = x.shape[1] * x.shape[3]
     for outer in range(x.shape[0]):
-        for group in range(x.shape[2]):
+        for group in range(first, last):
             mean, factor = _group_statistics(x[outer], group, eps)
             shifts, tilts = 0.0, 0.0
             for i in range(x.shape[1]):
@@ -146,8 +149,8 @@ def layer_norm(op: LayerNorm, site: Site) -> bool:
     if not suits_loops(site):
         return False
     (x, weight, bias), (y,) = site.operands, site.results
-    arrays = rows(site, x), flat(site, weight), flat(site, bias)
-    site.call(_layer_norm(), *arrays, op.eps, op.center, rows(site, y))
+    arrays, terms = (rows(site, x), rows(site, y)), (flat(site, weight), flat(site, bias))
+    call_shared(site, _layer_norm(), arrays, *terms, op.eps, op.center)
     return True
 
 
@@ -155,8 +158,8 @@ def layer_norm_grad(op: LayerNormGrad, site: Site) -> bool:
     if not suits_loops(site):
         return False
     (dy, x, weight), (dx,) = site.operands, site.results
-    arrays = rows(site, dy), rows(site, x), flat(site, weight)
-    site.call(_layer_norm_grad(), *arrays, op.eps, op.center, rows(site, dx))
+    arrays = rows(site, dy), rows(site, x), rows(site, dx)
+    call_shared(site, _layer_norm_grad(), arrays, flat(site, weight), op.eps, op.center)
     return True
 
 
@@ -184,7 +187,7 @@ def standardize(op: Standardize | StandardizeGrad, site: Site) -> bool:
         shape, result = (1, 1, result.size // count, count), np.moveaxis(result, axes, last)
         target = site.scratch(result.shape, result.dtype)
     arrays = [site.dense(array).reshape(shape) for array in operands]
-    site.call(run, *arrays, op.eps, target.reshape(shape))
+    call_in_ranges(site, shape[2], result.size, run, *arrays, op.eps, target.reshape(shape))
     if target is not result:
         site.call(np.copyto, result, target)
     return True
@@ -198,5 +201,6 @@ def running_moments(op: RunningMoments, site: Site) -> bool:
     count, rate = x.size // means.size, 1 - op.momentum
     rates = op.momentum, rate, rate * (count / max(count - 1, 1) if op.unbiased else 1)
     arrays = site.dense(x).reshape(shape[1:]), flat(site, means), flat(site, variances)
-    site.call(_blend_moments(), *arrays, *rates, *(flat(site, new) for new in site.results))
+    results = [flat(site, new) for new in site.results]
+    call_in_ranges(site, means.size, x.size, _blend_moments(), *arrays, *rates, *results)
     return True

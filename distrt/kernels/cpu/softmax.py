@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import flat, rows, suits_loops
 from distrt.kernels.cpu.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
 from distrt.kernels.cpu.scalars import dot, exp_negative, largest, plus
+from distrt.kernels.cpu.threads import call_shared
 from distrt.opset.softmax import (
     CrossEntropy,
     CrossEntropyGrad,
@@ -81,7 +83,7 @@ def _losses(logits: Dense2, labels: Integers, ignored: int, losses: Dense1) -> b
 
 
 @loop
-def _losses_grad(dy: Dense1, logits: Dense2, labels: Integers, ignored: int, dx: Dense2) -> None:
+def _losses_grad(dy: Dense1, logits: Dense2, labels: Integers, dx: Dense2, ignored: int) -> None:
     for i in range(labels.size):
         row, label, weight = dx[i], labels[i], dy[i]
         if label == ignored:
@@ -106,7 +108,7 @@ def softmax(op: Softmax | SoftmaxGrad, site: Site) -> bool:
     operands = [rows(site, array.swapaxes(op.axis, -1)) for array in site.operands]
     result = site.results[0].swapaxes(op.axis, -1)
     target = result if result.flags.c_contiguous else site.scratch(result.shape, result.dtype)
-    site.call(_ROW_LOOPS[type(op)](), *operands, rows(site, target))
+    call_shared(site, _ROW_LOOPS[type(op)](), [*operands, rows(site, target)])
     if target is not result:
         site.call(np.copyto, result, target)
     return True
@@ -116,13 +118,13 @@ def cross_entropy(op: CrossEntropy, site: Site) -> bool:
     if not suits_loops(site):
         return False
     (logits, labels), (losses,) = site.operands, site.results
-    labels = site.dense(labels, INT64).reshape(-1)
-    site.call(_checked, _losses(), rows(site, logits), labels, op.ignore_index, flat(site, losses))
+    arrays = rows(site, logits), site.dense(labels, INT64).reshape(-1), flat(site, losses)
+    call_shared(site, partial(_checked, _losses()), arrays, op.ignore_index)
     return True
 
 
 def _checked(
-    run: Callable[..., Any], logits: Array, labels: Array, ignored: int, losses: Array
+    run: Callable[..., Any], logits: Array, labels: Array, losses: Array, ignored: int
 ) -> None:
     if not run(logits, labels, ignored, losses):
         raise bad_label(logits.shape[1], ignored)
@@ -133,5 +135,5 @@ def cross_entropy_grad(op: CrossEntropyGrad, site: Site) -> bool:
         return False
     (dy, logits, labels), (dx,) = site.operands, site.results
     arrays = flat(site, dy), rows(site, logits), site.dense(labels, INT64).reshape(-1)
-    site.call(_losses_grad(), *arrays, op.ignore_index, rows(site, dx))
+    call_shared(site, _losses_grad(), [*arrays, rows(site, dx)], op.ignore_index)
     return True

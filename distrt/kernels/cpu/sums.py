@@ -7,6 +7,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import grouped, suits_loops
 from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, f32, loop
 from distrt.kernels.cpu.scalars import plus
+from distrt.kernels.cpu.threads import call_in_ranges
 from distrt.opset.reduce import Sum
 
 
@@ -23,9 +24,9 @@ def _column_sums(x: Dense3, accumulate: bool, y: Dense2) -> None:
 
 
 @loop
-def _row_sums(x: Dense4, accumulate: bool, y: Dense2) -> None:
+def _row_sums(x: Dense4, accumulate: bool, y: Dense2, first: int, last: int) -> None:
     for outer in range(x.shape[0]):
-        for kept in range(x.shape[2]):
+        for kept in range(first, last):
             total = np.float64(y[outer, kept] if accumulate else f32(0))  # a row may be very long
             for i in range(x.shape[1]):
                 for j in range(x.shape[3]):
@@ -45,5 +46,5 @@ def sum_axes(op: Sum, site: Site) -> bool:
     if shape[3] == 1:
         site.call(_column_sums(), x.reshape(shape[:3]), site.accumulate, y)
     else:
-        site.call(_row_sums(), x.reshape(shape), site.accumulate, y)
+        call_in_ranges(site, shape[2], x.size, _row_sums(), x.reshape(shape), site.accumulate, y)
     return True

@@ -11,6 +11,7 @@ from distrt.kernels.cpu import (
     copies,
     depthwise,
     dropout,
+    fused,
     lookups,
     matmul,
     norms,
@@ -21,6 +22,7 @@ from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast, Where
+from distrt.opset.fused import Fused
 from distrt.opset.index import Take, TakeGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import (
@@ -68,6 +70,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     CrossEntropyGrad: softmax.cross_entropy_grad,
     Dropout: dropout.dropout,
     Epilogue: activations.epilogue,
+    Fused: fused.fused,
     LayerNorm: norms.layer_norm,
     LayerNormGrad: norms.layer_norm_grad,
     LogSoftmax: softmax.softmax,

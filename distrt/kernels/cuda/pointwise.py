@@ -10,9 +10,11 @@ from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
 from distrt.kernels.cuda.device import FLOATS, Module
 from distrt.kernels.cuda.walks import plan_walk, walker
+from distrt.kernels.stepwise import stepwise
 from distrt.opset import activations as act
 from distrt.opset import elementwise as ew
 from distrt.opset.dropout import Dropout
+from distrt.opset.fused import Fused
 from distrt.opset.shape import Concat, Constant, Reshape, Spread
 
 # In the order of the enumerations in source/pointwise.cu.
@@ -124,4 +126,5 @@ KERNELS: dict[type[Op], Kernel] = {
     Spread: _spread,
     Constant: _constant,
     Dropout: _dropout,
+    Fused: stepwise,
 }

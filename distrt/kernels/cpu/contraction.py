@@ -1,0 +1,178 @@
+"""Products of matrices whose rows and columns lie wherever tables of offsets say.
+
+A convolution is such a product, and so needs no unfolded copy of its input. The scheme is the
+scatter-matrix layout of Matthews (2018), "High-performance tensor contraction without
+transposition".
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+from numba.core import cgutils
+
+from distrt.ir.types import FLOAT32, INT64, Array
+from distrt.kernels.backend import Site
+from distrt.kernels.cpu import vectors
+from distrt.kernels.cpu.compiler import Dense1, Integers, inline, intrinsic, loop
+from distrt.kernels.cpu.threads import call_together, shares
+from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
+
+_HEIGHT, _WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums fit in registers
+_MOST_DEPTH = 1152  # of a panel, which must stay in a core's own cache
+_PRODUCTS_PER_ELEMENT = 16  # that take as long as moving one element does
+
+
+class Scattered(NamedTuple):
+    """Element `[i, j]` of group `g` is `flat[g * step + rows[i] + columns[j]]`."""
+
+    flat: Array
+    rows: Array
+    columns: Array
+    step: int
+
+    def transposed(self) -> "Scattered":
+        return self._replace(rows=self.columns, columns=self.rows)
+
+
+@intrinsic
+def _tile(
+    typing: Any, a: Any, rows: Any, depths: Any, panel: Any, c: Any, c_rows: Any, add: Any
+) -> Any:
+    """Multiply the first `rows` of `a` by the panel, into `_WIDTH` neighbours in each c_row."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        a, rows, depths, panel, c, c_rows = (
+            context.make_array(kind)(context, builder, value)
+            for kind, value in zip(signature.args[:6], arguments, strict=False)
+        )
+
+        def at(pointer: Any, position: Any) -> Any:
+            is_number = isinstance(position, int)
+            return builder.gep(pointer, [cgutils.intp_t(position) if is_number else position])
+
+        def starts(array: Any, table: Any) -> list[Any]:
+            return [at(array.data, builder.load(at(table.data, i))) for i in range(_HEIGHT)]
+
+        sources = starts(a, rows)
+        totals = [
+            cgutils.alloca_once_value(builder, vectors.VECTOR(None)) for _ in range(2 * _HEIGHT)
+        ]
+        with cgutils.for_range(builder, depths.nitems) as k:
+            offset = builder.load(at(depths.data, k.index))
+            line = at(panel.data, builder.mul(k.index, cgutils.intp_t(_WIDTH)))
+            halves = [vectors.emit_load(builder, at(line, j)) for j in (0, LANES)]
+            for i, source in enumerate(sources):
+                factor = vectors.emit_splat(builder, builder.load(at(source, offset)))
+                for half, total in zip(halves, totals[2 * i :], strict=False):
+                    held = builder.load(total)
+                    builder.store(vectors.emit_multiply_add(builder, factor, half, held), total)
+        targets = [at(start, j) for start in starts(c, c_rows) for j in (0, LANES)]
+        with builder.if_then(arguments[6]):  # all loads come first, since a row may be repeated
+            for target, total in zip(targets, totals, strict=True):
+                old = vectors.emit_load(builder, target)
+                builder.store(builder.fadd(builder.load(total), old), total)
+        for target, total in zip(targets, totals, strict=True):
+            vectors.emit_store(builder, builder.load(total), target)
+            vectors.emit_prefetch(builder, at(target, 2 * _WIDTH))
+        return context.get_dummy_value()
+
+    return types.void(a, rows, depths, panel, c, c_rows, types.boolean), emit
+
+
+@inline
+def _pack(b: Array, depths: Array, columns: Array, panel: Array) -> None:
+    """Copy some columns of `b`, a run of neighbours at a time."""
+    j = 0
+    while j < columns.size:
+        start, count = columns[j], 1
+        while count < min(LANES, columns.size - j) and columns[j + count] == start + count:
+            count += 1
+        if count == 1:
+            for k in range(depths.size):
+                panel[np.uint64(k * _WIDTH + j)] = b[np.uint64(depths[k] + start)]
+        else:
+            room = _WIDTH - j  # later runs overwrite the lanes beyond this one
+            for k in range(depths.size):
+                store_first(panel, k * _WIDTH + j, room, load_first(b, depths[k] + start, count))
+                prefetch(b, depths[k] + start + 2 * _WIDTH)
+        j += count
+
+
+@inline
+def _scatter(tile: Array, rows: Array, columns: Array, add: bool, c: Array) -> None:
+    for i in range(rows.size):
+        source, target = tile[i * _WIDTH :], c[rows[i] :]
+        for j in range(columns.size):
+            position = np.uint64(columns[j])
+            target[position] = target[position] + source[j] if add else source[j]
+
+
+@partial(loop, variant=str(LANES))
+def _contract(
+    a: Dense1,
+    a_rows: Integers,
+    a_depths: Integers,
+    b: Dense1,
+    b_depths: Integers,
+    b_columns: Integers,
+    c: Dense1,
+    c_rows: Integers,
+    c_columns: Integers,
+    steps: Integers,
+    groups: int,
+    height: int,
+    band: int,
+    accumulate: bool,
+    tile_rows: Integers,
+    room: Dense1,
+) -> None:
+    tile, panel = room[: _HEIGHT * _WIDTH], room[_HEIGHT * _WIDTH :]
+    for g in range(groups):
+        left, right, result = a[g * steps[0] :], b[g * steps[1] :], c[g * steps[2] :]
+        for k in range(0, a_depths.size, band):
+            depths, add = a_depths[k : k + band], accumulate or k > 0
+            for j in range(0, b_columns.size, _WIDTH):
+                _pack(right, b_depths[k : k + band], b_columns[j : j + _WIDTH], panel)
+                columns = c_columns[j : j + _WIDTH]
+                is_run = columns.size == _WIDTH and columns[-1] - columns[0] == _WIDTH - 1
+                target = result[columns[0] :] if is_run else tile
+                for i in range(0, height, _HEIGHT):
+                    rows = c_rows[i:] if is_run else tile_rows
+                    _tile(left, a_rows[i:], depths, panel, target, rows, add and is_run)
+                    if not is_run:
+                        _scatter(tile, c_rows[i : min(i + _HEIGHT, height)], columns, add, result)
+
+
+def contract(
+    site: Site, a: Scattered, b: Scattered, c: Scattered, groups: int, accumulate: bool = False
+) -> None:
+    """Set each group of `c` to `a @ b`, or add that. None is empty, and `c.columns` rise."""
+    (height, depth), width = (a.rows.size, a.columns.size), b.columns.size
+    band = -(-depth // -(-depth // _MOST_DEPTH))
+    work = groups * (height * depth * width // _PRODUCTS_PER_ELEMENT + (height + depth) * width)
+    steps, tile_rows = np.array([a.step, b.step, c.step], INT64), np.arange(_HEIGHT) * _WIDTH
+    calls = []
+    for rows, columns in _blocks(height, width, work):
+        a_rows, c_rows = (_whole_tiles(x.rows[rows]) for x in (a, c))
+        tables = [a.flat, a_rows, a.columns, b.flat, b.rows, b.columns[columns]]
+        tables += [c.flat, c_rows, c.columns[columns], steps]
+        room = site.scratch(((_HEIGHT + band) * _WIDTH,), FLOAT32)
+        sizes = groups, a.rows[rows].size, band
+        calls.append(partial(_contract(), *tables, *sizes, accumulate, tile_rows, room))
+    call_together(site, calls)
+
+
+def _whole_tiles(rows: Array) -> Array:
+    return np.append(rows, [rows[-1]] * (_HEIGHT - 1))
+
+
+def _blocks(height: int, width: int, work: int) -> list[tuple[slice, slice]]:
+    """The rows and columns of each thread. Threads that share columns each have to pack them."""
+    panels = -(-width // _WIDTH)
+    across, down = shares(panels, work), shares(-(-height // _HEIGHT), work)
+    if len(across) >= len(down) and (panels % len(across) == 0 or width > 2 * height):
+        return [(slice(None), slice(s.start * _WIDTH, s.stop * _WIDTH)) for s in across]
+    return [(slice(s.start * _HEIGHT, s.stop * _HEIGHT), slice(None)) for s in down]

@@ -1,0 +1,174 @@
+"""One generated loop for any chain of elementwise ops, on any sizes.
+
+The loop is written straight in LLVM's vector instructions. Those compile in a few milliseconds,
+which is less than numba takes to find a loop on disk.
+"""
+
+import ctypes
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import cgutils
+
+from distrt.ir.op import Op
+from distrt.ir.types import BOOL, FLOAT32, INT64, Array
+from distrt.kernels.backend import Site
+from distrt.kernels.cpu import vectors
+from distrt.kernels.cpu.arrays import expanded
+from distrt.kernels.cpu.threads import call_together, shared_views
+from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.vectors import VECTOR, emit_call, emit_larger
+from distrt.kernels.stepwise import stepwise
+from distrt.opset import elementwise as ew
+from distrt.opset.activations import ActivationGrad, Relu
+from distrt.opset.fused import Fused
+
+_AXES = 4  # of the loop, after neighbours have been merged
+_INDEX, _BYTE = ir.IntType(64), ir.IntType(8)
+_ZEROS, _ONES = VECTOR(None), VECTOR([1.0] * LANES)
+
+
+def _relu_grad(builder: Any, dy: Any, x: Any, *bias: Any) -> Any:
+    is_positive = builder.fcmp_ordered(">", builder.fadd(x, *bias) if bias else x, _ZEROS)
+    return builder.fmul(dy, builder.select(is_positive, _ONES, _ZEROS))
+
+
+_INSTRUCTIONS: Mapping[Op, Callable[..., Any]] = {
+    ew.Add(): ir.IRBuilder.fadd,
+    ew.Subtract(): ir.IRBuilder.fsub,
+    ew.Multiply(): ir.IRBuilder.fmul,
+    ew.Divide(): ir.IRBuilder.fdiv,
+    ew.Maximum(): emit_larger,
+    ew.Minimum(): partial(emit_larger, relation="<"),
+    ew.Negative(): ir.IRBuilder.fneg,
+    ew.Abs(): lambda builder, x: emit_call(builder, f"llvm.fabs.v{LANES}f32", VECTOR, x),
+    ew.Sqrt(): lambda builder, x: emit_call(builder, f"llvm.sqrt.v{LANES}f32", VECTOR, x),
+    ew.Less(): lambda builder, a, b: builder.fcmp_ordered("<", a, b),
+    ew.LessEqual(): lambda builder, a, b: builder.fcmp_ordered("<=", a, b),
+    ew.Equal(): lambda builder, a, b: builder.fcmp_ordered("==", a, b),
+    ew.Where(): ir.IRBuilder.select,
+    Relu(): lambda builder, x: builder.select(builder.fcmp_ordered("<", x, _ZEROS), _ZEROS, x),
+    ActivationGrad(Relu()): _relu_grad,
+}
+
+
+class _Access(NamedTuple):
+    """How the innermost loop reads an operand."""
+
+    is_bool: bool
+    moves: bool  # or else it is the same element all along
+
+    def emit_read(self, builder: Any, row: Any, j: Any, count: Any) -> Any:
+        element = _BYTE if self.is_bool else vectors.FLOAT
+        row = builder.inttoptr(row, element.as_pointer())
+        if self.moves:
+            value = vectors.emit_load(builder, builder.gep(row, [j]), count, element)
+        else:
+            value = vectors.emit_splat(builder, builder.load(row))
+        return builder.icmp_unsigned("!=", value, value.type(None)) if self.is_bool else value
+
+
+def _emit_row(
+    builder: Any, op: Fused, accesses: Sequence[_Access], rows: Sequence[Any], width: Any
+) -> None:
+    """`rows` has the addresses of the result's row and of each operand's."""
+    target = builder.inttoptr(rows[0], vectors.FLOAT.as_pointer())
+    pairs = list(zip(accesses, rows[1:], strict=True))
+    fixed = [None if one.moves else one.emit_read(builder, row, None, None) for one, row in pairs]
+
+    def emit_vector(j: Any, count: Any) -> None:
+        operands = [
+            one.emit_read(builder, row, j, count) if one.moves else value
+            for (one, row), value in zip(pairs, fixed, strict=True)
+        ]
+        result = op.walk(operands, lambda step, values: _INSTRUCTIONS[step](builder, *values))
+        vectors.emit_store(builder, result, builder.gep(target, [j]), count)
+
+    whole = builder.and_(width, _INDEX(-LANES))
+    with cgutils.for_range_slice(builder, _INDEX(0), whole, _INDEX(LANES)) as (j, _):
+        emit_vector(j, None)
+    with builder.if_then(builder.icmp_signed("<", whole, width)):
+        emit_vector(whole, builder.sub(width, whole))
+
+
+def _emit_loop(op: Fused, accesses: Sequence[_Access]) -> Any:
+    """A function of a table: the sizes, and for each array its outer strides and its address."""
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_INDEX.as_pointer()]), "run")
+    builder = ir.IRBuilder(function.append_basic_block())
+    sizes, *arrays = (
+        [builder.load(builder.gep(function.args[0], [_INDEX(n * _AXES + a)])) for a in range(_AXES)]
+        for n in range(len(accesses) + 2)
+    )
+
+    def emit_axis(axis: int, rows: list[Any]) -> None:
+        if axis == _AXES - 1:
+            return _emit_row(builder, op, accesses, rows, sizes[axis])
+        with cgutils.for_range_slice(builder, _INDEX(0), sizes[axis], _INDEX(1)) as (i, _):
+            skipped = (builder.mul(i, strides[axis]) for strides in arrays)
+            return emit_axis(axis + 1, list(map(builder.add, rows, skipped)))
+
+    emit_axis(0, [array[-1] for array in arrays])
+    builder.ret_void()
+    return module
+
+
+@cache
+def _compiled(op: Fused, accesses: tuple[_Access, ...]) -> tuple[Callable[[int], None], object]:
+    """The function, which releases the GIL, and the engine that owns its code."""
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
+    )
+    module = binding.parse_assembly(str(_emit_loop(op, accesses)), binding.create_context())
+    engine = binding.create_mcjit_compiler(module, machine)
+    engine.finalize_object()
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("run")), engine
+
+
+def _merged(arrays: Sequence[Array]) -> list[Array]:
+    """Equally shaped arrays, with neighbouring axes joined wherever all of them allow it."""
+    sizes, inner = [1], None
+    for axis in reversed(range(arrays[0].ndim)):
+        if (size := arrays[0].shape[axis]) == 1:
+            continue
+        if inner is None or all(
+            x.strides[axis] == x.strides[inner] * x.shape[inner] for x in arrays
+        ):
+            sizes[0] *= size
+        else:
+            sizes.insert(0, size)
+        inner = axis
+    return [x.reshape([1] * (_AXES - len(sizes)) + sizes, copy=False) for x in arrays]
+
+
+def _run(function: Callable[[int], None], address: int, *kept_alive: object) -> None:
+    function(address)
+
+
+def bind_loop(op: Fused, site: Site) -> bool:
+    """Whether the arrays suit a generated loop, which is then bound."""
+    (y,), operands = site.results, site.operands
+    if y.dtype != FLOAT32 or not y.size or any(x.dtype not in (FLOAT32, BOOL) for x in operands):
+        return False
+    arrays = _merged([y, *(expanded(x, y.shape) for x in operands)])
+    if arrays[0].ndim > _AXES or any(x.strides[-1] not in (0, x.itemsize) for x in arrays):
+        return False
+    accesses = tuple(_Access(x.dtype == BOOL, x.strides[-1] != 0) for x in arrays[1:])
+    function, _ = _compiled(op, accesses)
+
+    def call(*views: Array) -> Callable[[], None]:
+        places = [(*x.strides[:-1], x.ctypes.data) for x in views]
+        table = np.array([views[0].shape, *places], INT64)
+        return partial(_run, function, table.ctypes.data, table, views)
+
+    call_together(site, [call(*views) for views in shared_views(arrays)])
+    return True
+
+
+def fused(op: Fused, site: Site) -> bool:
+    return bind_loop(op, site) or stepwise(op, site)

@@ -1,0 +1,82 @@
+"""Share one operation among the worker's threads, of which there are as many as BLAS has."""
+
+import contextvars
+import itertools
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache, partial
+
+from distrt.ir.types import Array
+from distrt.kernels.backend import Call, Site
+from distrt.kernels.cpu.blas import _libraries
+
+_LEAST_SHARE = 2**17  # elements; fewer take less time than waking a thread does
+_EVEN_ENOUGH = 16
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked process has none of its parent's threads, so each has a pool of its own."""
+    return ThreadPoolExecutor(os.cpu_count(), "distrt kernel")
+
+
+def shares(count: int, elements: int) -> list[slice]:
+    """`count` items cut into a run for each thread. All take as long as a pass over `elements`."""
+    parts = min(count, elements // _LEAST_SHARE)
+    if parts > 1:
+        parts = min(parts, min((library.num_threads for library in _libraries()), default=1))
+    ends = [count * part // parts for part in range(1, parts)]
+    return list(itertools.starmap(slice, itertools.pairwise([0, *ends, count])))
+
+
+def call_together(site: Site, calls: Sequence[Call]) -> None:
+    """The calls release the GIL, and none writes what another uses."""
+    site.calls.append(calls[0] if len(calls) == 1 else partial(_run_together, *calls))
+
+
+def call_in_ranges(
+    site: Site, count: int, elements: int, run: Callable[..., object], *arguments: object
+) -> None:
+    """`run(*arguments, first, last)` for each of the `shares`."""
+    call_together(
+        site, [partial(run, *arguments, s.start, s.stop) for s in shares(count, elements)]
+    )
+
+
+def shared_views(arrays: Sequence[Array], axes: Sequence[int] = ()) -> list[list[Array]]:
+    """Each thread's part of all the `arrays`, along one of `axes`, which by default are all."""
+    if not arrays[0].ndim:
+        return [list(arrays)]
+    sizes = arrays[0].shape
+    # Outer axes give each thread memory of its own, but short ones divide unevenly.
+    axis = max(axes or range(len(sizes)), key=lambda axis: min(sizes[axis], _EVEN_ENOUGH))
+    parts = shares(sizes[axis], max(array.size for array in arrays))
+    return [[x[(*[slice(None)] * axis, part, ...)] for x in arrays] for part in parts]
+
+
+def call_shared(
+    site: Site,
+    run: Callable[..., object],
+    arrays: Sequence[Array],
+    *rest: object,
+    axes: Sequence[int] = (0,),
+) -> None:
+    """`run(*arrays, *rest)`, with each thread taking its `shared_views`."""
+    call_together(site, [partial(run, *views, *rest) for views in shared_views(arrays, axes)])
+
+
+def _run_together(own: Call, *others: Call) -> None:
+    pool = _helpers(os.getpid())
+    # The context holds NumPy's error state.
+    futures = [pool.submit(contextvars.copy_context().run, call) for call in others]
+    try:
+        own()
+        for call, future in zip(others, futures, strict=True):
+            if future.cancel():  # no core was free for it
+                call()
+            else:
+                future.result()
+    except BaseException:
+        wait([future for future in futures if not future.cancel()])  # they write to the arena
+        raise

@@ -1,0 +1,133 @@
+"""A register of float32 lanes as a value in loops, for those that LLVM cannot vectorise itself.
+
+Positions count elements from an array's first, whatever its shape, and are not checked.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, register_model
+
+from distrt.kernels.cpu.compiler import intrinsic
+from distrt.kernels.cpu.tiles import LANES
+
+FLOAT, INT = ir.FloatType(), ir.IntType(32)
+VECTOR = ir.VectorType(FLOAT, LANES)
+
+
+class _Lanes(types.Type):  # type: ignore[misc]
+    pass
+
+
+_LANES = _Lanes("lanes")
+register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
+
+
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    kind = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
+def emit_splat(builder: Any, value: Any) -> Any:
+    single = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, INT(0))
+    return builder.shuffle_vector(single, single, ir.VectorType(INT, LANES)(None))
+
+
+def _emit_mask(builder: Any, count: Any) -> Any:
+    numbers = ir.VectorType(INT, LANES)(list(range(LANES)))
+    return builder.icmp_signed("<", numbers, emit_splat(builder, builder.trunc(count, INT)))
+
+
+def emit_load(builder: Any, pointer: Any, count: Any = None, element: Any = FLOAT) -> Any:
+    """With a `count`, later lanes are zero and their memory is not touched."""
+    kind = ir.VectorType(element, LANES)
+    pointer = builder.bitcast(pointer, kind.as_pointer())
+    if count is None:
+        return builder.load(pointer, align=1)
+    name = f"llvm.masked.load.v{LANES}{element.intrinsic_name}.p0"
+    return emit_call(builder, name, kind, pointer, INT(1), _emit_mask(builder, count), kind(None))
+
+
+def emit_store(builder: Any, value: Any, pointer: Any, count: Any = None) -> None:
+    pointer = builder.bitcast(pointer, VECTOR.as_pointer())
+    if count is None:
+        builder.store(value, pointer, align=4)
+    else:
+        name, mask = f"llvm.masked.store.v{LANES}f32.p0", _emit_mask(builder, count)
+        emit_call(builder, name, ir.VoidType(), value, pointer, INT(4), mask)
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
+
+
+def emit_prefetch(builder: Any, pointer: Any) -> None:
+    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))
+
+
+def emit_larger(builder: Any, a: Any, b: Any, relation: str = ">") -> Any:
+    """The maximum, or with "<" the minimum, which is NaN if either is."""
+    wins = builder.or_(builder.fcmp_ordered(relation, a, b), builder.fcmp_unordered("uno", a, a))
+    return builder.select(wins, a, b)
+
+
+def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    array = context.make_array(signature.args[0])(context, builder, arguments[0])
+    return builder.gep(array.data, [arguments[1]])
+
+
+@intrinsic
+def load(typing: Any, array: Any, position: Any) -> Any:
+    return _LANES(array, types.int64), lambda *call: emit_load(call[1], _address(*call))
+
+
+@intrinsic
+def load_first(typing: Any, array: Any, position: Any, count: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit_load(builder, _address(context, builder, signature, arguments), arguments[2])
+
+    return _LANES(array, types.int64, types.int64), emit
+
+
+@intrinsic
+def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer, (count, value) = _address(context, builder, signature, arguments), arguments[2:]
+        # Without AVX-512, some cores take twenty times as long over a masked store.
+        with builder.if_else(builder.icmp_signed(">=", count, count.type(LANES))) as (whole, part):
+            with whole:
+                emit_store(builder, value, pointer)
+            with part:
+                emit_store(builder, value, pointer, count)
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, types.int64, _LANES), emit
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, position: Any) -> Any:
+    """Ask for an element ahead of its use. It need not exist, since this never faults."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_prefetch(builder, _address(context, builder, signature, arguments))
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64), emit
+
+
+@intrinsic
+def splat(typing: Any, value: Any) -> Any:
+    return _LANES(types.float32), lambda _, builder, __, values: emit_splat(builder, *values)
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    return a(a, b, c), lambda _, builder, __, values: emit_multiply_add(builder, *values)
+
+
+@intrinsic
+def larger(typing: Any, a: Any, b: Any) -> Any:
+    return a(a, b), lambda _, builder, __, values: emit_larger(builder, *values)
