@@ -113,6 +113,7 @@ class WorkerPlan:
     slots: Mapping[tuple[int, int], int]  # by stage and micro-batch: a byte offset
     slot_bytes: int
     scratch_bytes: int
+    workspace_bytes: int  # that kernels are known to need; they may ask for more
     whole: Mapping[str, tuple[TensorType, Layout]]  # what is fed and collected
     backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received
 

@@ -193,6 +193,15 @@ class Assembly:
                 slots=slots,
                 slot_bytes=slot_bytes,
                 scratch_bytes=max(one.scratch_bytes for one in code.values()),
+                workspace_bytes=max(
+                    (
+                        c.workspace
+                        for one, ops in self.costs.items()
+                        for _, c in ops
+                        if self.owners[one[1]] == worker - first
+                    ),
+                    default=0,
+                ),
                 whole=whole,
                 backlog={first + peer: nbytes for peer, nbytes in backlog.items()},
             )

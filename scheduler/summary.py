@@ -73,7 +73,7 @@ def _peak_bytes(assembly: Assembly, worker: int) -> int:
         + sum(plan.backlog.values())
         + sum(one.results[0].type.nbytes for code in plan.code.values() for one in code.constants)
         + sum(plan.whole[name][0].nbytes for name in collected)
-        + max((cost.workspace for one in passes for _, cost in assembly.costs[one]), default=0)
+        + plan.workspace_bytes
     )
 
 

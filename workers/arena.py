@@ -61,6 +61,7 @@ class Arena:
             self._spare = None
             self._scratch = self._slots = allocate(0)
             self._scratch, self._slots = map(allocate, sizes)
+        self._workspace.reserve(plan.workspace_bytes)
         for peer, nbytes in plan.backlog.items():
             self._links[peer].reserve(nbytes)
         slots = allocate(plan.slot_bytes) if own_slots else self._slots

@@ -1,7 +1,7 @@
 """Time ops, memory and links on the device that will do the work."""
 
 import contextlib
-import math
+import statistics
 import time
 from collections.abc import Callable, Sequence
 
@@ -14,7 +14,7 @@ from distrt.opset.updates import AdamRule
 from distrt.plan import Probe
 from distrt.workers.transport.link import Link, Tag
 
-_ROUNDS = 3  # the first also loads the kernels
+_ROUNDS = 4  # the first also loads the kernels
 _MEMORY_VALUES, _LINK_VALUES, _LINK_TRIPS = 1 << 21, 1 << 17, 8
 
 
@@ -27,15 +27,16 @@ def time_ops(backend: Backend, probes: Sequence[Probe]) -> list[tuple[float, int
     for index, probe in enumerate(probes):
         with contextlib.suppress(Exception):
             sites[index] = _bound(backend, workspace, probe)
-    times = dict.fromkeys(sites, math.inf)
+    times: dict[int, list[float]] = {index: [] for index in sites}
     idle = min(_timed(backend, []) for _ in range(_ROUNDS))
     for _ in range(_ROUNDS):
         for index, site in list(sites.items()):
             try:
-                times[index] = min(times[index], max(1e-6, _timed(backend, site.calls) - idle))
+                times[index].append(max(1e-6, _timed(backend, site.calls) - idle))
             except Exception:
                 del sites[index]
-    return [(times[i], sites[i].used) if i in sites else None for i in range(len(probes))]
+    found = {i: (statistics.median(times[i][1:]), site.used) for i, site in sites.items()}
+    return list(map(found.get, range(len(probes))))
 
 
 def memory_speed(backend: Backend) -> float:

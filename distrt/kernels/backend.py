@@ -90,6 +90,10 @@ class Workspace:
         self._backend = backend
         self._buffer = backend.allocate(0)
 
+    def reserve(self, nbytes: int) -> None:
+        if nbytes > self._buffer.size:
+            self._buffer = self._backend.allocate(nbytes)
+
     def array(self, start: int, kind: TensorType) -> Array:
         if start + kind.nbytes > self._buffer.size:
             # Calls that are bound already keep the old buffer; doubling bounds that waste.

@@ -8,7 +8,7 @@ from ray.cluster_utils import Cluster
 from distrt.driver.ray_session import local_environment
 from distrt.errors import ClusterError
 from support.models import assert_same, gradients, mlp, tied_gpt
-from support.processes import eventually, short_home
+from support.processes import eventually, is_running, short_home
 from support.runs import open_run, train, undisturbed
 
 pytestmark = pytest.mark.ray
@@ -71,7 +71,9 @@ def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
 
         ray.get(pipeline._runner.dispatcher.cluster._actors[2].__ray_call__.remote(cut))
         losses += train(pipeline, 4)
+        pids = [worker.pid for worker in pipeline.workers]
         nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
+        eventually(lambda: not all(map(is_running, pids)))
         losses += train(pipeline, 6)
         assert (len(pipeline.workers), pipeline._runner.failures) == (2, 2)
     assert_same((losses, layer.state_dict()), undisturbed(6))
