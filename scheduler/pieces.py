@@ -42,11 +42,16 @@ class Request:
 
 
 class Pieces:
-    """Nothing is fused across `barriers`, the cuts that the user gave."""
+    """`barriers` are the cuts that the user gave, each of which must stay a place to cut."""
 
     def __init__(self, request: Request, config: Config, barriers: tuple[int, ...]) -> None:
         self.request = request
-        self.program = fuse(recover(simplify(request.program), barriers), barriers)
+        simple = simplify(request.program)
+        self.program = fuse(recover(simple, ()), ())
+        # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
+        indices = {operation.origin.index for operation in self.program.operations}
+        if barriers := tuple(cut for cut in barriers if cut not in indices):
+            self.program = fuse(recover(simple, barriers), barriers)
         if config.precision:
             half = FLOAT16 if config.precision == "float16" else BFLOAT16
             self.program = lower_precision(self.program, half)
