@@ -17,7 +17,7 @@ import numpy as np
 
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
-from distrt.config import Config
+from distrt.config import Config, parse_yaml
 from distrt.driver.seats import asks_for_gpu, assign_seats, devices_of, usable_cores
 from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
@@ -52,15 +52,24 @@ def main() -> None:
 def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
     for field in reversed(dataclasses.fields(Config)):
         flag = f"--{field.name.replace('_', '-')}"
-        command = click.option(flag, metavar="VALUE", help="A setting, written as in YAML.")(
-            command
-        )
+        option = click.option(flag, metavar="VALUE", help="A setting, written as in YAML.")
+        command = option(command)
     return click.option("--config", type=_FILE, help="A YAML file, which flags override.")(command)
 
 
 def _config(config: Path | None, **flags: str | None) -> Config:
-    base = Config.from_yaml(config) if config else Config()
-    return base._replace_from_text({name: text for name, text in flags.items() if text is not None})
+    settings = {name: _setting(name, text) for name, text in flags.items() if text is not None}
+    return Config.from_yaml(config, **settings) if config else Config(**settings)
+
+
+def _setting(name: str, text: str) -> Any:
+    """A value as YAML writes it, except that a list needs no brackets and a place no quotes."""
+    if name in ("checkpoint_dir", "cluster"):
+        return text
+    items = parse_yaml(f"[{text}]")
+    if len(items) != 1 or (name == "cuts" and not isinstance(items[0], list | None)):
+        return items
+    return items[0]
 
 
 @main.command()

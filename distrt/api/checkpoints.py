@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from distrt.api.optim import Optimizer
-from distrt.driver import checkpoint_files
+from distrt.driver import checkpoint_files, interrupts
 from distrt.driver.checkpoint_files import Checkpoint
 from distrt.driver.runner import Counters, Runner
 from distrt.errors import CheckpointError
@@ -29,6 +29,7 @@ class Checkpointer:
         self._runner, self._optimizer = runner, optimizer
         self._writer = ThreadPoolExecutor(1, "distrt checkpoints")
         self._writing: Future[None] | None = None
+        self._has_warned = False
 
     def save(self, location: str) -> None:
         checkpoint_files.write(location, self._capture())
@@ -52,8 +53,10 @@ class Checkpointer:
 
     def resume(self, location: str) -> None:
         checkpoint_files.check_writable(location)
-        if checkpoint := checkpoint_files.read_newest(location):
-            self._apply(checkpoint, location)
+        found = checkpoint_files.read_newest(location), checkpoint_files.read_saved(location)
+        if any(found):
+            newest = max(filter(None, found), key=lambda one: one.state["counters"]["step"])
+            self._apply(newest, location)
             logger.warning("Resuming from step %d of %s.", self._runner.counters.step, location)
 
     def restore(self, location: str) -> None:
@@ -65,6 +68,8 @@ class Checkpointer:
         with runner.lock:
             records = runner.surviving(runner.snapshot)
             state = {"counters": dataclasses.asdict(runner.counters), "user": user_state}
+            optimizer_steps = optimizer.steps if optimizer else 0
+            self._warn_of_other_state()
         arrays = {f"parameter/{name}": record.value for name, record in records.items()}
         if optimizer is not None:
             found = {
@@ -77,10 +82,27 @@ class Checkpointer:
             steps = {name: moments.steps for name, moments in found.items()}
             state["optimizer"] = {
                 "kind": _kind(optimizer),
-                "steps": optimizer.steps,
+                "steps": optimizer_steps,
                 "parameter_steps": steps,
             }
         return Checkpoint(arrays, state)
+
+    def _warn_of_other_state(self) -> None:
+        optimizer, held = self._optimizer, set(map(id, self._runner.parameters.values()))
+        has_strays = optimizer and any(id(one._storage) not in held for one in optimizer._tensors)
+        if not self._has_warned and (has_strays or self._has_other_optimizers()):
+            self._has_warned = True
+            logger.warning(
+                "Checkpoints hold the layer's parameters, and the state that the pipeline's own "
+                "optimizer has for them. This run has other optimizers or tensors too."
+            )
+
+    def _has_other_optimizers(self) -> bool:
+        ours = {self._optimizer._id} if self._optimizer else set()
+        return any(
+            (one.home.moments if one.home else one.held_moments).keys() - ours
+            for one in self._runner.parameters.values()
+        )
 
     def _checked_user_state(self) -> dict[str, Any]:
         try:
@@ -110,11 +132,20 @@ class Checkpointer:
         counters = Counters(**checkpoint.state["counters"])
         if (runner.config.precision == "float16") != (counters.loss_scale != 1):
             counters.loss_scale = runner.counters.loss_scale
-        with runner.lock:
+        if optimizer and not saved:
+            logger.warning("%s holds no optimizer state, so the optimizer starts afresh.", location)
+
+        @interrupts.held_back()
+        def take_up() -> None:
+            if self._has_other_optimizers():
+                logger.warning("Optimizers other than Pipeline(optimizer=...) lose their moments.")
             runner.load(records)
             runner.counters, self.user_state = counters, dict(checkpoint.state["user"])
+            runner.recovery.begin_step(runner)
             if optimizer:
                 optimizer.steps = saved["steps"] if saved else 0
+
+        runner.surviving(take_up)
 
 
 def _write(location: str, step: int, checkpoint: Checkpoint) -> None:

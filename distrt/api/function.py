@@ -12,7 +12,7 @@ from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
-from distrt.ops.expr import Expr, numeric_array
+from distrt.ops.expr import ACTIVE_TRACE, Expr, numeric_array
 from distrt.ops.tensor import Tensor
 
 if TYPE_CHECKING:
@@ -126,6 +126,11 @@ class Function:
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         layer, name = self._layer, self._programs.source.name
+        if ACTIVE_TRACE.get() is not None:
+            raise ProgramError(
+                "a layer cannot be called inside a traced function or a pipeline's loss. "
+                "Call it beforehand, and pass its output as an input or a target."
+            )
         with blame_operator("run_program"):
             inputs = self._programs.bind(args, kwargs)
             program = self._programs.get(inputs, layer.training)

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
+from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
 from distrt.api.function import Function, FunctionInfo, Programs
 from distrt.api.places import CPUPlace, Place, device_of
+from distrt.driver import interrupts
 from distrt.driver.parameters import Parameter
 from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
@@ -41,7 +43,7 @@ class Layer:
             name: Parameter(name, array, self._local._runner)
             for name, array in model.parameters.items()
         }
-        self._local._runner.parameters = self._storages
+        self._local._runner.parameters.update(self._storages)
         self._parameters: dict[str, Tensor] = {}
         for name, storage in self._storages.items():
             is_frozen = name in model.frozen or not storage.type.is_float
@@ -92,6 +94,7 @@ class Layer:
 
     def set_state_dict(self, arrays: Mapping[str, ArrayLike] | str | os.PathLike[str]) -> None:
         """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing."""
+        require("arrays", arrays, Mapping | str | os.PathLike, "a mapping from names, or a path")
         given = self._read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
         values: dict[str, Array] = {}
         for alias, array in given.items():
@@ -100,8 +103,9 @@ class Layer:
             if name in values and values[name].tobytes() != value.tobytes():
                 raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
             values[name] = value
-        for name, value in values.items():
-            self._storages[name].write(value)
+        with interrupts.held_back(through_waits=True):
+            for name, value in values.items():
+                self._storages[name].write(value)
         if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
             logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
 
@@ -121,6 +125,7 @@ class Layer:
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
+        path = as_path(path)
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             if self._model.save:
@@ -157,6 +162,13 @@ class Layer:
     def engine_map(self) -> dict[str, Engine]:
         return dict(self._engines)
 
+    def _names_of(self, tensors: Iterable[Tensor]) -> list[str]:
+        """Of those among `tensors` that are this layer's parameters."""
+        held = (one._storage for one in tensors)
+        return [
+            s.name for s in held if isinstance(s, Parameter) and self._storages.get(s.name) is s
+        ]
+
     def _require_no_pipeline(self) -> None:
         if self._pipeline is not None:
             raise ArgumentError("an open pipeline holds this layer's parameters; close it first")
@@ -166,25 +178,36 @@ class Layer:
         self._swap_engines(self._local, pipeline)
         self._pipeline = pipeline
 
-    def _detach(self, runner: Runner) -> None:
-        try:
-            runner.close()
-        finally:
-            self._move_to(None)
-            self._swap_engines(self._pipeline, self._local)
-            self._pipeline = None
+    def _detach(self) -> None:
+        self._move_to(None)
+        self._swap_engines(self._pipeline, self._local)
+        self._pipeline = None
 
     def _move_to(self, runner: Runner | None) -> None:
         """Bring the parameters home, and promise them to `runner` or to the in-process engine."""
         self._local._runner.close()
         self._local._runner = self._local._new_runner()
         runner = runner or self._local._runner
-        runner.parameters = self._storages
+        runner.parameters.update(self._storages)
         for storage in self._storages.values():
             storage.runner = runner
 
     def _swap_engines(self, old: Engine | None, new: Engine) -> None:
         self._engines = {name: new if one is old else one for name, one in self._engines.items()}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
+        """A layer with today's weights, frozen ones and mode, which runs in this process."""
+        arrays = {name: storage.read() for name, storage in self._storages.items()}
+        frozen = frozenset(name for name, one in self._parameters.items() if one.stop_gradient)
+        model = replace(self._model, parameters=arrays, frozen=frozen, training=self.training)
+        copy = Layer(model, self._local._device)
+        memo |= {id(one): copy._parameters[name] for name, one in self._parameters.items()}
+        return copy
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            "a Layer cannot be pickled. Send its state_dict(), or save and load it."
+        )
 
     def __repr__(self) -> str:
         weights = sum(storage.type.size for storage in self._storages.values())
@@ -193,7 +216,7 @@ class Layer:
 
 
 def _find(kind: str, name: str, items: Mapping[str, Item]) -> Item:
-    if name not in items:
+    if not isinstance(name, str) or name not in items:
         raise ArgumentError(f"the layer has no {kind} {name!r}; {suggestion(str(name), items)}")
     return items[name]
 
@@ -205,7 +228,7 @@ def trace(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Layer:
 
 def load(path: str | os.PathLike[str], place: Place = _CPU) -> Layer:
     """Read a Paddle prefix, folder or file, an .onnx or a .pt2."""
-    return Layer(_supported(load_model(path), str(path)), place)
+    return Layer(_supported(load_model(as_path(path)), str(path)), place)
 
 
 def from_torch(module: Any, example_inputs: Any, place: Place = _CPU) -> Layer:

@@ -1,5 +1,6 @@
 """Append a loss to a model's program, so that it runs in the last stage."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -42,7 +43,7 @@ def with_loss(
                 "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
                 "or a layer whose one output is the loss"
             )
-        value = output if loss is None else loss(output, *labels)
+        value = output if loss is None else _called(loss, output, labels)
         if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:
             got = value.type if isinstance(value, Expr) else type(value).__name__
             raise ShapeError(f"expected the loss to be one floating-point number, got {got}")
@@ -62,3 +63,13 @@ def with_loss(
         updates=updates,
     )
     return verify(joined)
+
+
+def _called(loss: Callable[..., Any], output: Any, targets: Sequence[Expr]) -> Any:
+    try:
+        inspect.signature(loss, follow_wrapped=False).bind(output, *targets)
+    except TypeError as error:
+        raise ArgumentError(
+            f"the loss cannot take the layer's output and {len(targets)} targets: {error}"
+        ) from None
+    return loss(output, *targets)

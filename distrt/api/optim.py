@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
-from distrt.driver import updates
+from distrt.driver import interrupts, updates
 from distrt.driver.parameters import Parameter
 from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError
@@ -46,27 +46,34 @@ class Optimizer:
         weakref.finalize(self, updates.forget, storages, self._id).atexit = False
 
     def step(self) -> None:
-        """Update from the gradients, after the `clip_norm` of the pipeline that holds them."""
+        """Update from the gradients, after the `clip_norm` of the pipeline that holds them.
+
+        On a pipeline, a gradient that is not finite changes nothing.
+        """
         storages = (tensor._stored for tensor in self._tensors)
         runners = sorted({one.runner for one in storages if isinstance(one, Parameter)}, key=id)
-        action = partial(self._step, runners)
+        pipelines = [runner for runner in runners if runner.is_pipeline]
+        # If two could recover, each would take the other's loss for its own.
+        can_repeat = sum(runner.recovery.is_on for runner in pipelines) == 1
+        action = partial(self._step, pipelines)
         for runner in runners:
-            action = partial(runner.surviving, action, is_eager=True)
-        if action():
-            for runner in runners:
-                runner.after_update(self._id)
+            action = partial(runner.surviving, action, is_eager=not can_repeat)
+        with interrupts.held_back():
+            if action():
+                for runner in pipelines:
+                    runner.after_update(self._id)
 
-    def _step(self, runners: Sequence[Runner]) -> bool:
-        storages, norm = self._ready(), 0.0
-        limit = min(filter(None, (runner.config.clip_norm for runner in runners)), default=None)
-        if limit or any(runner.config.precision == "float16" for runner in runners):
-            norm = math.sqrt(updates.squared_norm(storages))
-            for runner in runners:
-                runner.rescale(overflowed=not math.isfinite(norm))
+    @interrupts.held_back(through_waits=True)
+    def _step(self, pipelines: Sequence[Runner]) -> bool:
+        storages, lr = self._ready(), self._rate()
+        norm = math.sqrt(updates.squared_norm(storages)) if pipelines else 0.0
+        for runner in pipelines:
+            runner.rescale(overflowed=not math.isfinite(norm))
         if not math.isfinite(norm):
             logger.warning("Skipping an update: the gradient is not finite.")
             return False
-        self._apply(storages, self._rate(), updates.clip_factor(norm, limit))
+        limit = min(filter(None, (runner.config.clip_norm for runner in pipelines)), default=None)
+        self._apply(storages, lr, updates.clip_factor(norm, limit))
         return True
 
     def zero_grad(self) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from distrt.api.engine import InProcessEngine, run_on
@@ -59,7 +59,7 @@ def run_program(
         attributes = _attributes(attrs, keywords)
         if DOut:
             raise ArgumentError("expected DOut to be None or empty: there are no double gradients")
-        scopes = [OutScope] if isinstance(OutScope, Scope) else list(OutScope or ())
+        scopes = _listed(OutScope)
         if len(scopes) > 1 or not all(isinstance(scope, Scope) for scope in scopes):
             raise ArgumentError("expected OutScope to hold one Scope")
         inputs, parameters, outputs = _named("X", X), _named("Params", Params), _named("Out", Out)
@@ -108,11 +108,15 @@ def _range(attributes: Mapping[str, Any], count: int) -> tuple[int, int]:
     )
 
 
+def _listed(items: Any) -> list[Any]:
+    if isinstance(items, Tensor) or not isinstance(items, Iterable):
+        return [] if items is None else [items]
+    return list(items.values() if isinstance(items, Mapping) else items)
+
+
 def _named(role: str, tensors: Any) -> dict[str, Tensor]:
-    if isinstance(tensors, Mapping):
-        tensors = tensors.values()
     named: dict[str, Tensor] = {}
-    for tensor in [tensors] if isinstance(tensors, Tensor) else () if tensors is None else tensors:
+    for tensor in _listed(tensors):
         if not isinstance(tensor, Tensor) or not tensor.name:
             raise ArgumentError(f"expected {role} to hold Tensors that have names")
         if named.setdefault(tensor.name, tensor) is not tensor:

@@ -9,8 +9,10 @@ import weakref
 from collections.abc import Callable, Mapping, Set
 from functools import partial
 
+from distrt.driver import interrupts
 from distrt.driver.dispatch import Ticket
 from distrt.driver.jobs import joined, summing_order, tie_groups
+from distrt.driver.journal import Kind
 from distrt.driver.parameters import hand_over
 from distrt.driver.runner import Runner
 from distrt.ir.evaluate import evaluate
@@ -41,6 +43,7 @@ class Call:
         stream: int | None = None,
     ) -> None:
         self._runner, self._dispatcher, counters = runner, runner.dispatcher, runner.counters
+        self.request = request
         self._prepared = prepared = runner.planner.prepared(request)
         self._compiled, self.summary = prepared.compiled, prepared.summary
         if not prepared.is_installed:
@@ -60,7 +63,7 @@ class Call:
                 self, self._dispatcher.queue_all, "release", self._pause
             )
         self._repeat = None
-        if runner.is_journaling and (self._compiled.trained or self._compiled.writers):
+        if runner.recovery.is_journaling and (self._compiled.trained or self._compiled.writers):
             self._repeat = _Repeat(runner, request, inputs, frozen, self.stream)
         self.outputs: dict[str, Array] = {}
         self.input_gradients: dict[str, Array] = {}
@@ -72,6 +75,10 @@ class Call:
         return self._compiled.trained
 
     @property
+    def written(self) -> tuple[str, ...]:
+        return tuple(self._compiled.writers)
+
+    @property
     def has_effects(self) -> bool:
         return self._compiled.is_random or bool(self._compiled.writers)
 
@@ -80,6 +87,7 @@ class Call:
         """Whether the workers that it ran on have been replaced."""
         return self._runner.dispatcher is not self._dispatcher
 
+    @interrupts.held_back()
     def forward(self) -> None:
         """Run a call that has no backward pass, or up to its pause."""
         self._dispatcher.drain()
@@ -89,11 +97,13 @@ class Call:
     def start_forward(self) -> Ticket:
         return self._start(0, None)
 
+    @interrupts.held_back()
     def finish_forward(self, ticket: Ticket) -> None:
         self._finish(ticket, 0, False)
         if self._repeat and self._compiled.writers:
-            self._runner.record(self._repeat.forward, self._repeat.nbytes)
+            self._runner.recovery.record(self._repeat.forward, Kind.FORWARD, self._repeat.nbytes)
 
+    @interrupts.held_back()
     def backward(self, seeds: Mapping[str, Array], measure: bool = False) -> bool:
         """Run the rest of a paused call, or all of another, and add to the gradients.
 
@@ -114,7 +124,7 @@ class Call:
         if self._repeat:
             change = partial(self._repeat.backward, seeds, runner.counters.loss_scale)
             nbytes = self._repeat.nbytes + sum(seed.nbytes for seed in seeds.values())
-            runner.record(change, nbytes, is_step=True)
+            runner.recovery.record(change, Kind.BACKWARD, nbytes)
         return True
 
     def _install(self, frozen: Set[str]) -> None:
@@ -127,12 +137,8 @@ class Call:
         self._prepared.is_installed = True
 
     def _start(self, part: int, seeds: Mapping[str, Array] | None, measure: bool = False) -> Ticket:
-        compiled, parameters, counters = (
-            self._compiled,
-            self._runner.parameters,
-            self._runner.counters,
-        )
-        fed, scale = dict(self._fed), counters.loss_scale
+        compiled, parameters = self._compiled, self._runner.parameters
+        fed, scale = dict(self._fed), self._runner.counters.loss_scale
         for name, seed in (seeds or {}).items():
             fed[gradient_name(compiled.outputs[name])] = seed if scale == 1 else seed * scale
         trained = [] if seeds is None else [parameters[name] for name in compiled.trained]
@@ -201,8 +207,17 @@ class _Repeat:
 
     def backward(self, seeds: Mapping[str, Array], loss_scale: float) -> None:
         if self._pauses and (self._paused is None or self._paused.is_stale):
-            self.forward()
+            self._forward_again()
         call, self._paused = self._paused or self._begin(), None
         self._runner.counters.loss_scale = loss_scale
         call.backward(seeds)
         call.release()
+
+    def _forward_again(self) -> None:
+        """The journal's copy was taken after the forward pass, so it has that one's statistics."""
+        self._paused = self._begin()
+        states = [self._runner.parameters[name] for name in self._paused.written]
+        values = [state.read() for state in states]
+        self._paused.forward()
+        for state, value in zip(states, values, strict=True):
+            state.write(value)

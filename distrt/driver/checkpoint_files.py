@@ -66,12 +66,15 @@ def write(location: str, checkpoint: Checkpoint) -> None:
 
 def read(location: str) -> Checkpoint:
     """One checkpoint, or the newest whole one of a run."""
-    with _opened(location, "read") as (files, folder):
-        if files.exists(f"{folder}/{_MANIFEST}"):
-            return _read_one(files, folder)
-    if (checkpoint := read_newest(location)) is None:
+    if (checkpoint := read_saved(location) or read_newest(location)) is None:
         raise CheckpointError(f"there is no checkpoint at {location}")
     return checkpoint
+
+
+def read_saved(location: str) -> Checkpoint | None:
+    """What `write` put at `location` itself, if anything."""
+    with _opened(location, "read") as (files, folder):
+        return _read_one(files, folder) if files.exists(f"{folder}/{_MANIFEST}") else None
 
 
 def read_newest(location: str) -> Checkpoint | None:

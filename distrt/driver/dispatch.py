@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from collections import deque
@@ -9,12 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from distrt.driver import interrupts
 from distrt.driver.cluster import Cluster
-from distrt.errors import ClosedError, StalledError, extend_message
+from distrt.errors import DistrtError, StalledError, extend_message
 from distrt.plan import Command, Order, Status
 from distrt.workers.executor import OperationError
 
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call
+_SECONDS_TO_NOTICE_INTERRUPT = 0.1
 _LINKED = ("run", "time_link")  # the commands that use links
 
 
@@ -38,7 +41,7 @@ class Dispatcher:
     def __init__(self, cluster: Cluster, timeout: float) -> None:
         self.cluster, self._timeout = cluster, timeout
         self._lock = threading.RLock()
-        self._is_closed = False
+        self._refusal: DistrtError | None = None
         self._queues: list[list[Command]] = [[] for _ in cluster.workers]
         self._confirmed = [0] * len(self._queues)
         self._attempt = -1
@@ -63,9 +66,9 @@ class Dispatcher:
 
     def start(self, commands: Mapping[int, Command]) -> Ticket:
         """Several calls may be in flight only if all are jobs."""
-        with self._lock:
-            if self._is_closed:
-                raise ClosedError("the pipeline is closed")
+        with self._lock, interrupts.held_back():
+            if self._refusal:
+                raise copy.copy(self._refusal)
             if self._is_unsettled and any(command[0] in _LINKED for command in commands.values()):
                 # A worker still in the aborted attempt would take the next one's notes for stale.
                 self.call(dict.fromkeys(commands, ("held",)))
@@ -105,12 +108,13 @@ class Dispatcher:
     def undo(self, ticket: Ticket) -> None:
         self.queue(ticket.queued, "roll_back", ticket.attempt)
 
-    def retire(self, reason: BaseException) -> None:
-        """The cluster is about to be closed or restarted."""
+    def retire(self, reason: DistrtError) -> None:
+        """The cluster is about to be closed or restarted. Calls fail with `reason` from now on."""
         with self._lock:
-            self._is_closed = True
+            self._refusal = copy.copy(reason)
             self._give_up(reason)
 
+    @interrupts.held_back()
     def _finish_oldest(self) -> None:
         ticket = self._in_flight[0]
         try:
@@ -138,7 +142,7 @@ class Dispatcher:
         look = min(_LONGEST_LOOK, self._timeout / 4)
         seen: list[Any] = []
         since = time.monotonic()
-        while (results := self.cluster.wait(handles, look)) is None:
+        while (results := self._wait(handles, look)) is None:
             statuses = self.cluster.statuses()
             now = [status and status[:2] for status in statuses]
             # A worker that answers only now and then has not made progress by that.
@@ -147,6 +151,14 @@ class Dispatcher:
                 since = time.monotonic()
             elif time.monotonic() - since > self._timeout:
                 raise StalledError(_stall_report(statuses, self._timeout))
+        return results
+
+    def _wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
+        deadline, step = time.monotonic() + seconds, min(seconds, _SECONDS_TO_NOTICE_INTERRUPT)
+        while (results := self.cluster.wait(handles, step)) is None:
+            interrupts.while_waiting()
+            if time.monotonic() >= deadline:
+                break
         return results
 
 

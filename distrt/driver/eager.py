@@ -66,6 +66,7 @@ class EagerCall:
         """Add to the parameters' gradients, and return the inputs'."""
         try:
             with self._runner.lock:
+                self._runner.surviving(lambda: None)  # ends a recovery that Ctrl-C broke into
                 self._check_unchanged()
                 self._runner.surviving(lambda: self._backward(seeds), is_eager=True)
         finally:
@@ -112,7 +113,7 @@ class EagerCall:
                 "moved, since the forward pass. Run the forward pass again."
             )
         if self._call.is_stale:
-            raise self._runner.restored_error()
+            raise self._runner.recovery.rewind(self._runner)
         for parameter, version in self._versions:
             if parameter.version != version:
                 raise GradientError(

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from typing import Any
 
@@ -31,6 +32,29 @@ def local_devices(config: Config, place: str) -> list[str]:
         kind if kind == "cpu" else f"gpu:{kinds[:index].count('gpu') % gpus}"
         for index, kind in enumerate(kinds)
     ]
+
+
+_LIMITS: list[threadpool_limits] = []  # the first, which knows the limits before it
+_USERS: list[int] = []  # the threads of each open cluster
+_LOCK = threading.RLock()
+
+
+@contextlib.contextmanager
+def _blas_threads(count: int) -> Iterator[None]:
+    """The limit is the whole process's, and clusters may close in any order."""
+    with _LOCK:
+        limit = threadpool_limits(count)
+        _LIMITS[:] = _LIMITS or [limit]
+        _USERS.append(count)
+    try:
+        yield
+    finally:
+        with _LOCK:
+            _USERS.remove(count)
+            if _USERS:
+                threadpool_limits(_USERS[-1])
+            else:
+                _LIMITS.pop().restore_original_limits()
 
 
 class InProcessCluster:
@@ -66,7 +90,7 @@ class InProcessCluster:
         if threads == "auto":
             threads = max(1, usable_cores() // len(devices))
         if config.threads != "auto" or len(devices) > 1:  # a lone worker leaves BLAS as it is
-            self._cleanup.enter_context(threadpool_limits(threads))
+            self._cleanup.enter_context(_blas_threads(threads))
         self.workers: Sequence[WorkerInfo] = [
             WorkerInfo(os.getpid(), "inprocess", device, threads) for device in devices
         ]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from distrt.driver import interrupts
 from distrt.driver.chunks import chunks
 from distrt.driver.dispatch import Dispatcher
+from distrt.driver.journal import Kind
+from distrt.driver.transfer import PIECE_BYTES, Key, download, upload
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from distrt.ir.types import Array, TensorType
 from distrt.ops.storage import Moments, Record
@@ -18,8 +21,6 @@ from distrt.workers.scope import GRADIENT, VALUE, Layer
 
 if TYPE_CHECKING:
     from distrt.driver.runner import Runner
-
-_CHUNK_BYTES = 1 << 26  # weights travel in pieces, so that no second copy of the model is made
 
 
 class Parameter:
@@ -42,6 +43,10 @@ class Parameter:
     def has_grad(self) -> bool:
         return self.held_grad if self.home is None else self.home.grad is not None
 
+    @property
+    def is_lost(self) -> bool:
+        return self.home is None and not self.holders
+
     def read(self) -> Array:
         return self.runner.surviving(lambda: self._read(VALUE))
 
@@ -56,8 +61,8 @@ class Parameter:
 
     def clear_grad(self) -> None:
         with self.runner.lock:
-            if self.has_grad:
-                self.runner.record(self.clear_grad)
+            if self.has_grad or self.is_lost:  # a lost one may come back with a gradient
+                self.runner.recovery.record(self.clear_grad, Kind.EDIT)
             self.held_grad = False
             if self.home is not None:
                 self.home.clear_grad()
@@ -68,6 +73,12 @@ class Parameter:
         self.holders, self.held_grad, self.held_moments = (), False, {}
         self.version += 1
 
+    def move_to(self, worker: int, record: Record) -> None:
+        """`worker` has been given `record`."""
+        self.held_grad = record.grad is not None
+        self.held_moments = {key: (m.steps, len(m.arrays)) for key, m in record.moments.items()}
+        self.holders, self.home = (*self.holders, worker), None
+
     def layers(self) -> list[Layer]:
         """The arrays that each holder has."""
         moments = [(key, i) for key, (_, n) in [*self.held_moments.items()] for i in range(n)]
@@ -77,26 +88,27 @@ class Parameter:
         if not self.holders:
             raise WorkerLostError(
                 f"the parameter {self.name!r} was lost with its worker. "
-                "Give it a value again with set_state_dict."
+                "Close the pipeline, and give it a value again with set_state_dict."
             )
         return self.holders
 
     def _read(self, layer: Layer) -> Array:
         if self.home is not None:
             return self.home.value if layer == VALUE else self.home.grad
-        holder = self.require_holders()[0]
-        return _own(self.runner.dispatcher.ask(holder, "read", [(self.name, layer)])[0])
+        holder, key = self.require_holders()[0], (self.name, layer)
+        return download(self.runner.dispatcher, holder, {key: self.type})[key]
 
     def _change(self, change: Callable[[], None], nbytes: int) -> None:
+        @interrupts.held_back(through_waits=True)  # or its copies could come to differ
         def recorded() -> None:
             change()
-            self.runner.record(change, nbytes)
+            self.runner.recovery.record(change, Kind.EDIT, nbytes)
 
         self.runner.surviving(recorded)
 
     def _write(self, value: Array) -> None:
         if self.holders:
-            self._tell("write", {(self.name, VALUE): value})
+            self._upload(VALUE, value)
         else:
             self.home = self.home or Record(value)  # a lost one is whole again
             self.home.write(value)
@@ -106,13 +118,19 @@ class Parameter:
         if self.home is not None:
             self.home.add_grad(gradient)
         elif self.held_grad:
-            self._tell("add_gradient", self.name, gradient)
+            command = "add_gradient", self.name, gradient
+            self.runner.dispatcher.call(dict.fromkeys(self.holders, command))
         else:
-            self._tell("write", {(self.name, GRADIENT): gradient})
+            self._upload(GRADIENT, gradient)
             self.held_grad = True
 
-    def _tell(self, *command: object) -> None:
-        self.runner.dispatcher.call(dict.fromkeys(self.require_holders(), command))
+    def _upload(self, layer: Layer, array: Array) -> None:
+        holders = self.require_holders()
+        upload(self.runner.dispatcher, holders, {(self.name, layer): array})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled tensor belongs to no layer."""
+        return Record, (self.read(), self.read_grad())
 
 
 def hand_over(
@@ -122,19 +140,22 @@ def hand_over(
     for is_frozen in (False, True):
         types = {p.name: p.type for p in parameters if (p.name in frozen) == is_frozen}
         dispatcher.queue([worker], "declare", types)
-    for chunk in _chunks(parameters):
-        arrays = _held_arrays(dispatcher, [p for p in chunk if p.home is None])
+    for chunk in chunks(parameters, lambda one: one.type.nbytes, PIECE_BYTES):
+        records = fetch_records(dispatcher, chunk)
+        upload(dispatcher, [worker], _arrays(records))
         for parameter in chunk:
-            if (record := parameter.home) is not None:
-                moments = dict(record.moments)
-                parameter.held_grad = record.grad is not None
-                parameter.held_moments = {k: (m.steps, len(m.arrays)) for k, m in moments.items()}
-                found: dict[Layer, Array] = {VALUE: record.value, GRADIENT: record.grad}
-                found |= {(k, i): a for k, m in moments.items() for i, a in enumerate(m.arrays)}
-                arrays |= {(parameter.name, key): found[key] for key in parameter.layers()}
-        dispatcher.ask(worker, "write", arrays)
-        for parameter in chunk:
-            parameter.holders, parameter.home = (*parameter.holders, worker), None
+            parameter.move_to(worker, records[parameter.name])
+
+
+def _arrays(records: Mapping[str, Record]) -> dict[Key, Array]:
+    arrays: dict[Key, Array] = {}
+    for name, record in records.items():
+        arrays[name, VALUE] = record.value
+        if record.grad is not None:
+            arrays[name, GRADIENT] = record.grad
+        for key, moments in record.moments.items():
+            arrays |= {(name, (key, i)): array for i, array in enumerate(moments.arrays)}
+    return arrays
 
 
 def fetch_records(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> dict[str, Record]:
@@ -147,53 +168,31 @@ def fetch_records(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> di
         else:
             held[parameter.require_holders()[0]].append(parameter)
     for worker, some in held.items():
-        records.update((one.name, record) for one, record in _fetched(dispatcher, worker, some))
+        records |= {one.name: record for one, record in _fetched(dispatcher, worker, some).items()}
     return records
 
 
-def bring_home(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> list[str]:
-    """Take everything back from the workers. Returns the names of what none could give."""
-    held = [parameter for parameter in parameters if parameter.holders]
-    for worker in sorted({worker for parameter in held for worker in parameter.holders}):
+def bring_home(dispatcher: Dispatcher, parameters: Collection[Parameter]) -> None:
+    """Take back from the workers whatever one of them can still give."""
+    for worker in sorted({worker for parameter in parameters for worker in parameter.holders}):
+        held = [parameter for parameter in parameters if worker in parameter.holders]
         with contextlib.suppress(ClusterError, StalledError):  # another holder may have a copy
-            for one, record in _fetched(
-                dispatcher, worker, [p for p in held if worker in p.holders]
-            ):
-                one.reset(record)
-    lost = [parameter for parameter in held if parameter.holders]
-    for parameter in lost:
-        parameter.reset(None)
-    return [parameter.name for parameter in lost]
+            for parameter, record in _fetched(dispatcher, worker, held).items():
+                parameter.reset(record)
 
 
 def _fetched(
     dispatcher: Dispatcher, worker: int, parameters: Sequence[Parameter]
-) -> Iterator[tuple[Parameter, Record]]:
-    for chunk in _chunks(parameters):
-        keys = [(one.name, layer) for one in chunk for layer in one.layers()]
-        arrays = dict(zip(keys, map(_own, dispatcher.ask(worker, "read", keys)), strict=True))
-        for one in chunk:
-            moments = {
-                key: Moments(steps, tuple(arrays[one.name, (key, i)] for i in range(count)))
-                for key, (steps, count) in [*one.held_moments.items()]
-            }
-            yield one, Record(arrays[one.name, VALUE], arrays.get((one.name, GRADIENT)), moments)
-
-
-def _own(array: Array) -> Array:
-    return array if array.flags.owndata else array.copy()  # not in Ray's memory, which ends
-
-
-def _held_arrays(
-    dispatcher: Dispatcher, parameters: Sequence[Parameter]
-) -> dict[tuple[str, Layer], Array]:
-    arrays: dict[tuple[str, Layer], Array] = {}
-    for parameter in parameters:
-        keys = [(parameter.name, layer) for layer in parameter.layers()]
-        found = dispatcher.ask(parameter.require_holders()[0], "read", keys)
-        arrays.update(zip(keys, found, strict=True))
-    return arrays
-
-
-def _chunks(parameters: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-    return chunks(parameters, lambda one: one.type.nbytes, _CHUNK_BYTES)
+) -> dict[Parameter, Record]:
+    held = {one: dict(one.held_moments) for one in parameters}  # a finalizer may change them
+    types = {(one.name, layer): one.type for one in parameters for layer in one.layers()}
+    arrays = download(dispatcher, worker, types)
+    records = {}
+    for one, counts in held.items():
+        moments = {
+            key: Moments(steps, tuple(arrays[one.name, (key, i)] for i in range(count)))
+            for key, (steps, count) in counts.items()
+            if key in one.held_moments
+        }
+        records[one] = Record(arrays[one.name, VALUE], arrays.get((one.name, GRADIENT)), moments)
+    return records

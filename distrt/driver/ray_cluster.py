@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import logging
 import secrets
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray import cloudpickle as ray_pickle
 from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
 from ray.util.metrics import Gauge
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrt.config import Config
 from distrt.driver import bootstrap
 from distrt.driver.channels import Channels
 from distrt.driver.cluster import WorkerInfo
+from distrt.driver.ray_placement import await_room, create_actors, find_seats
 from distrt.driver.ray_session import ray_session
-from distrt.driver.seats import Seat, asks_for_gpu, assign_seats, devices_of
-from distrt.errors import ClusterError, DeviceError, WorkerLostError
+from distrt.driver.seats import Seat, devices_of
+from distrt.errors import ClusterError, WorkerLostError
 from distrt.plan import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
@@ -32,24 +29,24 @@ from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.mesh import Doorway
 from distrt.workers.watch import Watch
 
-logger = logging.getLogger(__name__)
-
 _STATUS_SECONDS = 1.0
 _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for starting Python
+# Ray's object store frees lazily, and each page that a worker has touched stays resident in it.
+_BY_CHANNEL = ("run", "measure", "write", "read")
+_LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
 
 
 class RayCluster:
     def __init__(self, config: Config) -> None:
-        self._timeout = max(config.timeout, _LEAST_START_SECONDS)
+        timeout = min(config.timeout, _LONGEST_WAIT)
+        self._timeout = max(timeout, _LEAST_START_SECONDS)
         self._actors: list[Any] = []
         self._channels: Channels | None = None
         self._forgotten: list[Any] = []
         self._gauges: dict[str, Any] = {}
         self._seats, self._session = contextlib.ExitStack(), contextlib.ExitStack()
         with self._session:
-            self._is_private = self._session.enter_context(
-                ray_session(config.cluster, config.timeout)
-            )
+            self._is_private = self._session.enter_context(ray_session(config.cluster, timeout))
             self._session.callback(lambda: self._seats.close())
             self.restart(config, None)
             self._session = self._session.pop_all()
@@ -57,14 +54,13 @@ class RayCluster:
     def restart(self, config: Config, count: int | None) -> None:
         self._seats.close()
         with self._seats:
-            seats = _find_seats(config, self._is_private, count)
+            seats = find_seats(config, self._is_private, count)
             self._place(seats, config)
             self._start(seats, config)
             self._seats = self._seats.pop_all()
 
     def submit(self, worker: int, order: Order) -> Any:
-        # Weights go through Ray, or the channel's memory would grow to hold them.
-        if self._channels and order.command[0] in ("run", "measure"):
+        if self._channels and order.command[0] in _BY_CHANNEL:
             return self._channels.submit(worker, order)
         return self._actors[worker].work.remote("execute", order)
 
@@ -126,23 +122,8 @@ class RayCluster:
         bundles = [dict(seat.resources) for seat in seats]
         group = ray.util.placement_group(bundles, strategy=config.placement.upper())
         self._seats.callback(self._vacate, group)
-        # A cluster that others manage may still grow, or come free.
-        hopeless = self._is_private and not _might_fit(bundles, ray.cluster_resources())
-        if hopeless or not group.wait(config.timeout):
-            raise _no_room(bundles, "" if hopeless else f" within {config.timeout:g} s")
-        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-        ray_pickle.register_pickle_by_value(bootstrap)
-        actor_class: Any = ray.remote(concurrency_groups={"control": 1})(bootstrap.Bootstrap)
-        for bundle, index in zip(bundles, neighbourly(bundles, nodes), strict=True):
-            custom = {k: v for k, v in bundle.items() if k not in ("CPU", "GPU", "memory")}
-            options = actor_class.options(
-                num_cpus=bundle["CPU"],
-                num_gpus=bundle.get("GPU"),
-                memory=bundle.get("memory"),
-                resources=custom,
-                scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
-            )
-            self._actors.append(options.remote())
+        await_room(group, bundles, min(config.timeout, _LONGEST_WAIT), self._is_private)
+        self._actors.extend(create_actors(group, bundles))
 
     def _vacate(self, group: Any) -> None:
         actors, channels, self._actors, self._channels = self._actors, self._channels, [], None
@@ -154,7 +135,8 @@ class RayCluster:
                 ray.kill(actor)
             ray.util.remove_placement_group(group)
 
-    def _start(self, seats: Sequence[Seat], config: Config) -> None:
+    def _load_code(self) -> tuple[Sequence[str], Sequence[str], Sequence[list[str]]]:
+        """Have every actor run this distrt. Returns their nodes, hosts and GPUs."""
         environment = {"HOME": str(Path.home())} if self._is_private else {}
         actors, files = self._actors, bootstrap.package_files()
         ours, versions = bootstrap.fingerprint(files), bootstrap.versions()
@@ -170,19 +152,14 @@ class RayCluster:
                 for actor, theirs in zip(actors, codes, strict=True)
             ]
         )
+        return nodes, hosts, gpus
+
+    def _start(self, seats: Sequence[Seat], config: Config) -> None:
+        (nodes, hosts, gpus), count = self._load_code(), len(seats)
         # Ray shows each actor its own GPU alone, which is therefore always number 0.
         devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
         opened = self._each("open", devices, [seat.threads for seat in seats])
-        count = len(actors)
-        addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
-        shared = (addresses, secrets.token_bytes(32), self._timeout)
-        linked = self._each("connect", range(count), *([one] * count for one in shared))
-        links, rendezvous = zip(*linked, strict=True)
-        self.rendezvous = any(rendezvous)
-        self.links = {  # a GPU's end has the fuller name
-            (a, b): max(links[a][b], links[b][a], key=len)
-            for a, b in itertools.combinations(range(count), 2)
-        }
+        self._link(nodes, hosts)
         pids, threads, hardware, memory = zip(*opened, strict=True)
         self.workers: Sequence[WorkerInfo] = [
             WorkerInfo(pids[i], nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads[i])
@@ -199,6 +176,18 @@ class RayCluster:
         self.cores = int(ray.cluster_resources()["CPU"]) * (is_flexible and not any(gpus))
         if set(nodes) == {ray.get_runtime_context().get_node_id()} and shm.is_available():
             self._open_channels(nodes[0], hosts[0])
+
+    def _link(self, nodes: Sequence[str], hosts: Sequence[str]) -> None:
+        count = len(nodes)
+        addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
+        shared = (addresses, secrets.token_bytes(32), self._timeout)
+        linked = self._each("connect", range(count), *([one] * count for one in shared))
+        links, rendezvous = zip(*linked, strict=True)
+        self.rendezvous = any(rendezvous)
+        self.links = {  # a GPU's end has the fuller name
+            (a, b): max(links[a][b], links[b][a], key=len)
+            for a, b in itertools.combinations(range(count), 2)
+        }
 
     def _open_channels(self, node: str, host: str) -> None:
         count, secret = len(self._actors), secrets.token_bytes(32)
@@ -227,47 +216,3 @@ class RayCluster:
         if results is None:
             raise ClusterError(f"the workers did not start within {self._timeout:g} s")
         return results
-
-
-def _find_seats(config: Config, is_private: bool, count: int | None) -> list[Seat]:
-    totals = ray.cluster_resources()
-    cpus, gpus = int(totals.get("CPU", 0)), int(totals.get("GPU", 0))
-    if is_private and not gpus and asks_for_gpu(config):
-        from distrt.kernels.cuda.backend import device_count
-
-        device_count()  # which says what is missing
-        raise DeviceError("CuPy sees a GPU, but Ray found none on this machine")
-    seats = assign_seats(config, cpus, gpus, is_private, count)
-    threads = sum(seat.threads for seat in seats)
-    if is_private and threads > cpus:
-        logger.warning("The workers have %d threads, but there are only %d cores.", threads, cpus)
-    return seats
-
-
-def neighbourly(bundles: Sequence[Mapping[str, float]], nodes: Mapping[int, str]) -> list[int]:
-    """A bundle for each worker. Equal bundles are swapped so that neighbours share a node."""
-    order = list(dict.fromkeys(nodes[index] for index in range(len(bundles))))
-    equals: dict[Any, list[int]] = defaultdict(list)
-    for index in sorted(range(len(bundles)), key=lambda index: order.index(nodes[index])):
-        equals[frozenset(bundles[index].items())].append(index)
-    return [equals[frozenset(bundle.items())].pop(0) for bundle in bundles]
-
-
-def _might_fit(bundles: Sequence[Mapping[str, float]], totals: Mapping[str, float]) -> bool:
-    names = {name for bundle in bundles for name in bundle}
-    return all(sum(b.get(n, 0) for b in bundles) <= totals.get(n, 0) + 1e-9 for n in names)
-
-
-def _no_room(bundles: Sequence[Mapping[str, float]], when: str) -> ClusterError:
-    names = sorted({name for bundle in bundles for name in bundle})
-
-    def show(resources: Mapping[str, float]) -> str:
-        return ", ".join(f"{resources.get(name, 0):g} {name}" for name in names)
-
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    return ClusterError(
-        f"the cluster did not provide the workers{when}. "
-        f"They ask for: {'; '.join(map(show, bundles))}. "
-        f"Its nodes have: {'; '.join(show(node['Resources']) for node in nodes)}. "
-        f"Free in all: {show(ray.available_resources())}."
-    )

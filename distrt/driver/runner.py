@@ -4,25 +4,20 @@ from __future__ import annotations
 
 import logging
 import threading
-import time
+import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from distrt.config import Config
+from distrt.driver import interrupts
 from distrt.driver.cluster import Cluster
 from distrt.driver.dispatch import Dispatcher
-from distrt.driver.journal import Change, Journal
 from distrt.driver.parameters import Parameter, bring_home, fetch_records
 from distrt.driver.planner import Planner
+from distrt.driver.recovery import Recovery
 from distrt.driver.seats import fewer_workers
-from distrt.errors import (
-    ClosedError,
-    ClusterError,
-    RestoredError,
-    StalledError,
-    WorkerLostError,
-)
+from distrt.errors import ClosedError, ClusterError, DistrtError, StalledError, WorkerLostError
 from distrt.ops.storage import Record
 from distrt.scheduler.report import Plan
 
@@ -48,24 +43,26 @@ class Runner:
     """The workers start with the first use of `dispatcher`."""
 
     def __init__(
-        self, config: Config, open_cluster: Callable[[], Cluster], measures: bool = False
+        self, config: Config, open_cluster: Callable[[], Cluster], is_pipeline: bool = False
     ) -> None:
-        self.config, self._open_cluster, self._measures = config, open_cluster, measures
+        self.config, self._open_cluster, self.is_pipeline = config, open_cluster, is_pipeline
         self.lock = threading.RLock()
-        self.parameters: Mapping[str, Parameter] = {}  # those that it may be asked to hold
+        # Those that it may be asked to hold. They refer to it, and a cycle would delay freeing.
+        self.parameters = weakref.WeakValueDictionary[str, Parameter]()
         scale = _FIRST_LOSS_SCALE if config.precision == "float16" else 1.0
         self.counters = Counters(config.seed, scale)
         self.after_update: Callable[[int], None] = lambda optimizer: None
         self.recent_attempts: list[int] = []  # of the last call, for its timeline
         self.recent_plan: Plan | None = None
-        self.failures = 0
         self.is_closed = False
         default = _FAILURES_WITH_CHECKPOINTS if config.checkpoint_dir else 0
-        self._most_failures = default if config.max_failures == "auto" else config.max_failures
+        self.recovery = Recovery(default if config.max_failures == "auto" else config.max_failures)
         self._dispatcher: Dispatcher | None = None
         self._planner: Planner | None = None
-        self._journal: Journal | None = None
-        self._is_guarded = self._is_replaying = False
+
+    @property
+    def failures(self) -> int:
+        return self.recovery.failures
 
     @property
     def dispatcher(self) -> Dispatcher:
@@ -75,13 +72,16 @@ class Runner:
             if self.is_closed:
                 raise ClosedError("the pipeline is closed")
             if self._dispatcher is None:
-                self._dispatcher = Dispatcher(self._open_cluster(), self.config.timeout)
+                cluster = self._open_cluster()
+                self._close_cluster = weakref.finalize(self, cluster.close)
+                self._close_cluster.atexit = False
+                self._dispatcher = Dispatcher(cluster, self.config.timeout)
             return self._dispatcher
 
     @property
     def planner(self) -> Planner:
         dispatcher = self.dispatcher
-        self._planner = self._planner or Planner(self.config, dispatcher, self._measures)
+        self._planner = self._planner or Planner(self.config, dispatcher, self.is_pipeline)
         return self._planner
 
     def queue(self, *command: object) -> None:
@@ -99,32 +99,24 @@ class Runner:
             elif counters.finite_steps % _STEPS_TO_GROW_SCALE == 0:
                 counters.loss_scale *= 2
 
-    @property
-    def is_journaling(self) -> bool:
-        return self._journal is not None and not self._is_replaying
-
-    def record(self, change: Change, nbytes: int = 0, is_step: bool = False) -> None:
-        """Keep a way to repeat what has just changed the parameters."""
-        if self._journal is not None and not self._is_replaying:
-            self._journal.add(change, nbytes, is_step)
-
     def snapshot(self) -> Mapping[str, Record]:
         """A copy of all the parameters' state, from which any later recovery starts."""
         records = fetch_records(self.dispatcher, self.parameters.values())
-        if self._most_failures:
-            self._journal = Journal(records)
+        self.recovery.start_from(records)
         return records
 
     def load(self, records: Mapping[str, Record]) -> None:
         """Put `records` in the place of all that the workers hold."""
         self.dispatcher.drain()
-        for name, parameter in self.parameters.items():
-            for optimizer in parameter.held_moments:
+        with interrupts.held_back():
+            for optimizer in {
+                key for one in self.parameters.values() for key in [*one.held_moments]
+            }:
                 self.queue("forget", optimizer)
-            parameter.reset(records[name])
-        self.planner.attach(self.dispatcher)
-        if self._most_failures and not self._is_replaying:
-            self._journal = Journal(records)
+            for name, parameter in self.parameters.items():
+                parameter.reset(records[name])
+            self.planner.attach(self.dispatcher)
+            self.recovery.start_from(records)
 
     def surviving(self, action: Callable[[], Result], is_eager: bool = False) -> Result:
         """Do `action`. If workers are lost, rebuild them as they were before it, and do it again.
@@ -132,95 +124,18 @@ class Runner:
         An eager action is not repeated, since the calls before it may have lost their activations.
         """
         with self.lock:
-            if self._is_guarded or self.is_closed or not self._most_failures:
-                return action()
-            self._is_guarded = True
-            try:
-                return self._guarded(action, is_eager)
-            finally:
-                self._is_guarded = False
+            return self.recovery.guard(self, action, is_eager)
 
-    def close(self) -> None:
-        """Bring the parameters home, and end the workers."""
-        with self.lock:
-            if (dispatcher := self._dispatcher) is None:
-                self.is_closed = True
-                return
-            try:
-                if self._journal is not None and self.failures <= self._most_failures:
-                    self._bring_home_or_recover()
-                if lost := bring_home(self.dispatcher, self.parameters.values()):
-                    logger.error("%d parameters were lost, such as %r.", len(lost), lost[0])
-            finally:
-                for parameter in self.parameters.values():
-                    if parameter.holders:  # after an interrupt
-                        parameter.reset(None)
-                self.dispatcher.retire(ClosedError("the pipeline is closed"))
-                self.is_closed = True
-                self._dispatcher = self._planner = self._journal = None
-                self.after_update = lambda optimizer: None
-                dispatcher.cluster.close()
-
-    def _bring_home_or_recover(self) -> None:
-        try:
-            self.load(self.surviving(self.snapshot))
-        except (ClusterError, StalledError) as error:
-            logger.error("Cannot recover the parameters: %s", error)
-
-    def _guarded(self, action: Callable[[], Result], is_eager: bool) -> Result:
-        while True:
-            counters, journal = replace(self.counters), self._journal
-            mark = len(journal.changes) if journal else 0
-            try:
-                if journal is None or (journal.is_full and not is_eager):
-                    self.snapshot()
-                return action()
-            except (WorkerLostError, StalledError) as error:
-                if self._journal is None:
-                    raise
-                del self._journal.changes[mark if self._journal is journal else 0 :]
-                self._recover(error, self._journal, counters)
-                if is_eager:
-                    raise self.restored_error() from error
-
-    def restored_error(self) -> RestoredError:
-        return RestoredError(
-            f"a worker was lost, and the pipeline has been restored to step {self.counters.step}. "
-            "Saved activations are gone: run this step again from its forward pass."
-        )
-
-    def _recover(self, error: Exception, journal: Journal, counters: Counters) -> None:
-        start = time.monotonic()
-        while True:
-            self.failures += 1
-            if self.failures > self._most_failures:
-                error.add_note(f"That is one more than max_failures={self._most_failures}.")
-                raise error
-            logger.warning("step %d: replacing the workers: %s", counters.step, error)
-            self._is_replaying = True
-            try:
-                self._restart(error)
-                self.load(journal.records)
-                for change in journal.changes:
-                    change()
-                break
-            except (WorkerLostError, StalledError) as again:
-                error = again
-            except BaseException:
-                self._lose_everything()
-                raise
-            finally:
-                self._is_replaying, self.counters = False, replace(counters)
-        self.dispatcher.cluster.publish("recoveries", self.failures)
-        logger.warning("step %d: recovered in %.1f s", counters.step, time.monotonic() - start)
-
-    def _restart(self, reason: Exception) -> None:
-        """With as many workers as can be had, and a new plan if they are fewer."""
-        cluster = self.dispatcher.cluster
+    def abandon_workers(self, reason: DistrtError) -> None:
+        """Stop using them, and count every parameter as lost."""
         self.dispatcher.retire(reason)
-        self._lose_everything()
-        count = len(cluster.workers)
-        config = self.config if self._planner is None else self._planner.config
+        for parameter in self.parameters.values():
+            parameter.reset(None)
+
+    def replace_workers(self) -> None:
+        """With as many as can be had, and a new plan if they are fewer."""
+        cluster, planned = self.dispatcher.cluster, self.planner.config
+        config, count = planned, len(cluster.workers)
         while True:
             try:
                 cluster.restart(config, count)
@@ -232,10 +147,35 @@ class Runner:
                 logger.warning("Planning again for %d workers: %s", count, error)
                 config = fewer_workers(config, count)
         self._dispatcher = Dispatcher(cluster, self.config.timeout)
-        if self._planner is None or config is not self._planner.config:
-            self._planner = Planner(config, self._dispatcher, self._measures)
+        if config is not planned:
+            self._planner = Planner(config, self._dispatcher, self.is_pipeline)
 
-    def _lose_everything(self) -> None:
-        """Half-rebuilt weights must never be shown."""
-        for parameter in self.parameters.values():
+    def close(self) -> None:
+        """Bring the parameters home, and end the workers."""
+        with self.lock, interrupts.held_back(through_waits=True):
+            try:
+                if self._dispatcher is not None:
+                    self._bring_home()
+            finally:
+                self._end()
+
+    def _bring_home(self) -> None:
+        if self.recovery.journal is not None:
+            try:
+                self.load(self.surviving(self.snapshot))
+            except (ClusterError, StalledError) as error:
+                logger.error("Cannot recover the parameters: %s", error)
+        bring_home(self.dispatcher, list(self.parameters.values()))
+
+    def _end(self) -> None:
+        dispatcher, self._dispatcher, self._planner = self._dispatcher, None, None
+        self.is_closed, self.after_update = True, lambda optimizer: None
+        self.recovery.turn_off()
+        if dispatcher is None:
+            return
+        if lost := [one for one in self.parameters.values() if one.home is None]:
+            logger.error("%d parameters were lost, such as %r.", len(lost), lost[0].name)
+        for parameter in lost:
             parameter.reset(None)
+        dispatcher.retire(ClosedError("the pipeline is closed"))
+        self._close_cluster()

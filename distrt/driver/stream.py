@@ -45,12 +45,13 @@ def stream_calls(
             runner.surviving(start_all)
             # A call that changes state or draws random numbers must end before the next begins.
             assert pending[-1].started is not None
-            depth = (
-                0 if pending[-1].started[0].has_effects else len(runner.dispatcher.cluster.workers)
-            )
+            has_effects = pending[-1].started[0].has_effects
+            depth = 0 if has_effects else len(runner.dispatcher.cluster.workers)
             while len(pending) > depth:
                 yield runner.surviving(finish_oldest)
     except Exception:
+        if pending and pending[-1].started is None:  # it could not be planned
+            pending.pop()
         while pending and pending[0].started and not pending[0].started[1].has_failed:
             yield runner.surviving(finish_oldest)  # the batches before a bad one still count
         raise

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from distrt.driver.journal import Kind
 from distrt.driver.parameters import Parameter
 from distrt.ir.arrays import HOST
 from distrt.ops.storage import Moments, Record, Storage
@@ -69,9 +70,10 @@ def update(
                 steps, count = storage.held_moments[optimizer]
                 storage.held_moments[optimizer] = steps + 1, count
     parameters = [one for one in storages if isinstance(one, Parameter)]
-    for runner in {one.runner for one in parameters if one.runner.is_journaling}:
+    for runner in {one.runner for one in parameters if one.runner.recovery.is_journaling}:
         own = [one for one in parameters if one.runner is runner]
-        runner.record(partial(update, own, optimizer, rule, lr, scale))
+        runner.recovery.record(partial(update, own, optimizer, rule, lr, scale), Kind.UPDATE)
+        runner.recovery.begin_step(runner)
 
 
 def forget(storages: Iterable[Storage], optimizer: int) -> None:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.errors import ArgumentError, ProgramError, suggestion
@@ -27,12 +28,10 @@ def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Mod
 
 
 def _own(array: Array) -> Array:
-    """A broadcast scalar stays as it is, so that a model can be planned without being allocated."""
-    return (
-        array
-        if array.ndim and not any(array.strides) and not array.flags.writeable
-        else array.copy()
-    )
+    """A broadcast scalar stays one, so that a model can be planned without being allocated."""
+    if array.size and array.ndim and not any(array.strides):
+        return np.broadcast_to(array.flat[0], array.shape)
+    return array.copy()
 
 
 class _Parameters(dict[str, Expr]):
@@ -50,8 +49,14 @@ class _Traced:
     """Inputs take the names of the function's arguments, and `*xs` gives xs0, xs1 and so on."""
 
     def __init__(self, fn: Callable[..., Any]) -> None:
-        self._fn, self._signature = fn, inspect.signature(fn)
-        self._keys: Sequence[str] | None = None  # if the function returns a dict
+        try:
+            self._fn, self._signature = fn, inspect.signature(fn)
+        except ValueError as error:
+            raise ArgumentError(
+                f"expected a Python function fn(params, *inputs): {error}"
+            ) from None
+        # By the outputs' names, since each signature may give others: the keys, if it gives a dict.
+        self._keys: dict[tuple[str, ...], list[Any] | None] = {}
         arguments = list(self._signature.parameters.values())
         if not arguments:
             raise ArgumentError("expected a function fn(params, *inputs), but it takes nothing")
@@ -89,24 +94,25 @@ class _Traced:
             elif argument.kind in (argument.POSITIONAL_ONLY, argument.POSITIONAL_OR_KEYWORD):
                 args.append(kwargs.pop(name, argument.default))
         result = self._fn(_Parameters(parameters), *args, **kwargs)
-        self._keys = list(result) if isinstance(result, Mapping) else None
 
         def unused(name: str) -> str:
             return unused(f"{name}_") if name in parameters or name in inputs else name
 
         if isinstance(result, tuple | list):
-            result = {unused(f"out{index}"): value for index, value in enumerate(result)}
-        outputs = result if isinstance(result, Mapping) else {unused("out"): result}
-        if not outputs or any(
-            isinstance(v, tuple | list | Mapping | None) for v in outputs.values()
-        ):
+            named = {f"out{index}": value for index, value in enumerate(result)}
+        else:
+            named = dict(result) if isinstance(result, Mapping) else {"out": result}
+        outputs = {unused(str(key)): value for key, value in named.items()}
+        is_nested = any(isinstance(one, tuple | list | Mapping | None) for one in outputs.values())
+        if not outputs or is_nested or len(outputs) < len(named):
             raise ProgramError(
                 "expected the traced function to return a tensor, or a flat tuple or dict of them"
             )
-        return {str(name): as_expr(value) for name, value in outputs.items()}
+        self._keys[tuple(outputs)] = list(result) if isinstance(result, Mapping) else None
+        return {name: as_expr(value) for name, value in outputs.items()}
 
     def pack(self, outputs: Mapping[str, Expr]) -> Any:
-        values = tuple(outputs.values())
-        if self._keys is not None:
-            return dict(zip(self._keys, values, strict=True))
+        values, keys = tuple(outputs.values()), self._keys[tuple(outputs)]
+        if keys is not None:
+            return dict(zip(keys, values, strict=True))
         return values[0] if len(values) == 1 else values

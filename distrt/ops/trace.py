@@ -168,6 +168,7 @@ class Trace:
         used = {v for o in operations for v in o.operands} | set(self._updates)
         parameters = tuple(s.value for s in self._parameters.values() if s.value in used)
         state = tuple((target, renames.get(value, value)) for target, value in updates)
+        self._captured.clear()  # a trace lies in cycles, which must not keep a layer's weights
         return verify(Program(tuple(self._inputs), parameters, tuple(operations), named, state))
 
     def _own(self, x: Expr) -> Symbol:

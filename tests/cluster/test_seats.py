@@ -2,7 +2,7 @@ import pytest
 
 from distrt import Config
 from distrt.driver.bootstrap import mismatches
-from distrt.driver.ray_cluster import neighbourly
+from distrt.driver.ray_placement import neighbourly
 from distrt.driver.seats import assign_seats
 
 

@@ -72,7 +72,7 @@ def test_deaths_before_any_checkpoint_during_recovery_and_while_closing(reaper, 
     reaper.kill_in(*np.random.default_rng(seed).integers(1, 350, 8))
     with pipeline:
         losses = train(pipeline, 12)
-        assert len(pipeline._runner._journal.changes) < 25
+        assert len(pipeline._runner.recovery.journal.entries) < 25
         reaper.kill_in(1)
     assert pipeline._runner.failures > 4
     assert_same((losses, layer.state_dict()), expected, 0)

@@ -1,0 +1,59 @@
+"""From the batches that a user gives a pipeline to requests, and the arrays that go with them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from distrt.api.layer import Layer
+from distrt.api.loss import LOSS, target_name, with_loss
+from distrt.api.optim import Optimizer
+from distrt.driver.cache import Cache
+from distrt.errors import ArgumentError
+from distrt.ir.program import Program
+from distrt.ir.types import Array, TensorType
+from distrt.ops.expr import numeric_array
+from distrt.scheduler.pieces import Request
+
+_CACHED_LOSSES = 32
+
+
+class Batches:
+    """The arrays that it gives are the user's own, good only until the user's call returns."""
+
+    def __init__(self, layer: Layer, loss: Callable[..., Any] | None, moments: int) -> None:
+        self._layer, self._loss, self._moments = layer, loss, moments
+        self._with_loss = Cache[Program](_CACHED_LOSSES)
+
+    def inference(self, inputs: Any) -> tuple[Request, dict[str, Array]]:
+        programs = self._layer.function("forward")._programs
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
+        tensors = programs.bind(args, kwargs, copy=False)
+        program = programs.get(tensors, self._layer.training)
+        return Request(program), {name: tensor.known for name, tensor in tensors.items()}
+
+    def training(
+        self, inputs: Any, targets: Any, optimizer: Optimizer | None
+    ) -> tuple[Request, dict[str, Array]]:
+        """For the gradients of the optimizer's parameters, or without one, of all."""
+        if isinstance(targets, Mapping):
+            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
+        layer, (request, arrays) = self._layer, self.inference(inputs)
+        labels = list(map(numeric_array, _several(targets)))
+        arrays |= {target_name(index): label for index, label in enumerate(labels)}
+        program = self._program(request.program, tuple(map(TensorType.of, labels)))
+        tensors = optimizer._tensors if optimizer else layer._parameters.values()
+        wanted = frozenset(layer._names_of(one for one in tensors if not one.stop_gradient))
+        return Request(program, wanted, frozenset([LOSS]), moments=self._moments), arrays
+
+    def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
+        if (program := self._with_loss.find((model, targets))) is None:
+            layer, pack = self._layer, self._layer._programs["forward"].pack
+            program = with_loss(model, self._loss, pack, targets, layer._parameters, layer.training)
+            self._with_loss.put((model, targets), program)
+        return program
+
+
+def _several(arrays: Any) -> tuple[Any, ...]:
+    """A list of numbers is one array, but a list of arrays is several."""
+    if isinstance(arrays, list) and all(hasattr(one, "shape") and one.shape for one in arrays):
+        return tuple(arrays)
+    return () if arrays is None else arrays if isinstance(arrays, tuple) else (arrays,)

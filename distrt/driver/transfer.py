@@ -1,0 +1,45 @@
+"""Move parameters to and from workers in small pieces, so that no buffer grows to their size."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+import numpy as np
+
+from distrt.driver.chunks import chunks
+from distrt.driver.dispatch import Dispatcher
+from distrt.ir.strides import View
+from distrt.ir.types import Array, TensorType
+from distrt.workers.scope import Layer
+
+PIECE_BYTES = 1 << 22
+
+Key: TypeAlias = tuple[str, Layer]
+_Piece: TypeAlias = tuple[tuple[str, Layer, View], Array]
+
+
+def upload(dispatcher: Dispatcher, workers: Sequence[int], arrays: Mapping[Key, Array]) -> None:
+    for message in _messages(arrays):
+        dispatcher.call(dict.fromkeys(workers, ("write", message)))
+
+
+def download(
+    dispatcher: Dispatcher, worker: int, types: Mapping[Key, TensorType]
+) -> dict[Key, Array]:
+    arrays = {key: np.empty(kind.shape, kind.dtype) for key, kind in types.items()}
+    for message in _messages(arrays):
+        found = dispatcher.ask(worker, "read", list(message))
+        for target, piece in zip(message.values(), found, strict=True):
+            target[...] = piece
+    return arrays
+
+
+def _messages(arrays: Mapping[Key, Array]) -> Iterator[dict[tuple[str, Layer, View], Array]]:
+    return map(dict, chunks(_pieces(arrays), lambda piece: piece[1].nbytes, PIECE_BYTES))
+
+
+def _pieces(arrays: Mapping[Key, Array]) -> Iterator[_Piece]:
+    for (name, layer), array in arrays.items():
+        flat, step = np.asarray(array).reshape(-1), PIECE_BYTES // array.itemsize
+        for start in range(0, flat.size, step):
+            piece = flat[start : start + step]
+            yield (name, layer, View.dense(piece.shape, start)), piece
