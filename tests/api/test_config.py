@@ -45,6 +45,8 @@ def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, data):
         ("memory_limit: 2G", "such as '2GiB'"),
         ("checkpoint_every: 5", "checkpoint_dir"),
         ("timeout: .nan", "above 0"),
+        ("stages: " + "9" * 400, "whole number"),
+        ("schedule: [[1]]", "for each worker"),
         ("- stages", "setting: value"),
         ("cuts: " + "[" * 600, "YAML"),
         ("cluster: !!python/object:os.system {}", "YAML"),
@@ -76,3 +78,9 @@ def test_the_rayjob_names_files_that_exist():
     words = YAML(typ="safe").load(CONFIGS / "rayjob.yaml")["spec"]["entrypoint"].split()
     paths = [CONFIGS.parent / word.removeprefix("/app/") for word in words if "/" in word]
     assert [path.is_file() for path in paths] == [True, True]
+
+
+def test_keywords_complete_a_file_before_it_is_checked(tmp_path):
+    (tmp_path / "settings.yaml").write_text("checkpoint_every: 5\ntimeout: 1")
+    config = Config.from_yaml(tmp_path / "settings.yaml", checkpoint_dir="run", timeout=10**400)
+    assert config == Config(checkpoint_dir="run", checkpoint_every=5, timeout=float("inf"))

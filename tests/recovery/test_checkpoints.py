@@ -146,3 +146,29 @@ def test_what_does_not_belong_is_refused_and_changes_nothing(tmp_path):
         manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 2}))
         with pytest.raises(CheckpointError, match="newer distrt"):
             pipeline.restore(tmp_path / "sgd")
+
+
+@pytest.mark.parametrize(("saved", "last"), [(1, 2), (3, 3)])
+def test_resuming_takes_the_newer_of_a_save_and_the_periodic_checkpoints(tmp_path, saved, last):
+    with open_run(checkpoint_dir=tmp_path, checkpoint_every=2)[1] as pipeline:
+        train(pipeline, saved)
+        pipeline.save(tmp_path)
+        train(pipeline, last)
+    with open_run(checkpoint_dir=tmp_path)[1] as pipeline:
+        assert pipeline.step == last
+
+
+def test_optimizer_state_is_never_dropped_in_silence(tmp_path, caplog):
+    case = mlp()
+    layer = case.layer()
+    optimizer = distrt.optim.Adam(layer.parameters())
+    with case.pipeline(layer) as pipeline:
+        pipeline.forward_backward(case.inputs, case.targets)
+        optimizer.step()
+        pipeline.save(tmp_path)
+        assert "other optimizers" in caplog.text
+        pipeline.restore(tmp_path)
+        assert "lose their moments" in caplog.text
+    with case.pipeline(layer, optimizer=optimizer) as pipeline:
+        pipeline.restore(tmp_path)
+        assert "starts afresh" in caplog.text

@@ -1,48 +1,15 @@
-"""Workers die in process: one that is killed fails every order from then on."""
-
 import itertools
-import threading
 
 import numpy as np
 import pytest
 
 import distrt
-from distrt import ops
 from distrt.driver import journal
 from distrt.driver.inprocess import InProcessCluster
-from distrt.errors import ClusterError, RestoredError, WorkerLostError
+from distrt.errors import ClusterError, WorkerLostError
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.watch import Watch
-from distrt.workers.worker import Worker
 from support.models import assert_same
 from support.runs import batch, open_run, train, undisturbed
-
-
-class Reaper:
-    """Counts instructions and commands, and kills whichever worker reaches a chosen one."""
-
-    def __init__(self, monkeypatch):
-        self.count, self.deaths, self._dead, self._lock = 0, set(), set(), threading.Lock()
-        advance, obey = Watch.advance, Worker._obey
-        monkeypatch.setattr(Watch, "advance", lambda w, *a: self._tick(w) or advance(w, *a))
-        monkeypatch.setattr(Worker, "_obey", lambda w, c: self._tick(w._watch) or obey(w, c))
-        monkeypatch.setattr("distrt.workers.transport.inprocess.POLL_SECONDS", 0.002)
-
-    def kill_in(self, *ticks):
-        self.deaths = {self.count + tick for tick in ticks}
-
-    def _tick(self, watch):
-        with self._lock:
-            self.count += 1
-            if self.count in self.deaths:
-                self._dead.add(watch)
-        if watch in self._dead:
-            raise WorkerLostError("a worker died")
-
-
-@pytest.fixture
-def reaper(monkeypatch):
-    return Reaper(monkeypatch)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -76,32 +43,6 @@ def test_deaths_before_any_checkpoint_during_recovery_and_while_closing(reaper, 
         reaper.kill_in(1)
     assert pipeline._runner.failures > 4
     assert_same((losses, layer.state_dict()), expected, 0)
-
-
-def test_eager_code_is_told_the_restored_step_and_carries_on(reaper):
-    def run(tick):
-        layer, pipeline = open_run(stages=2, max_failures=1)
-        optimizer, errors = pipeline._optimizer, []
-        with pipeline:
-            while pipeline.step < 4:
-                if pipeline.step == 2 and tick and not errors:
-                    before = layer.state_dict()
-                    reaper.kill_in(tick)
-                try:
-                    optimizer.zero_grad()
-                    ids, labels = batch(pipeline.step)
-                    ops.cross_entropy(layer.eval()(ids), labels).backward()
-                    optimizer.step()
-                except RestoredError as error:
-                    errors.append(str(error))
-                    assert_same(layer.state_dict(), before, 0)
-        return layer.state_dict(), errors
-
-    expected, _ = run(0)
-    for tick in range(1, 28, 3):
-        weights, (error,) = run(tick)
-        assert "restored to step 2" in error
-        assert_same(weights, expected, 0)
 
 
 def test_one_death_too_many_is_an_error_and_shows_no_stale_weights(reaper):
@@ -142,3 +83,61 @@ def test_map_survives_a_death(reaper):
         outputs = list(pipeline.map(batch(number)[0] for number in range(8)))
         assert pipeline._runner.failures == 1
     assert_same(np.array(outputs), np.array(expected), 0)
+
+
+@pytest.mark.parametrize("tick", [8, 12, 40])
+def test_a_death_too_many_during_the_replay_shows_no_earlier_weights(reaper, tick):
+    """With replicas, a survivor has every weight as of some earlier step."""
+    layer, pipeline = open_run(stages=1, replicas=2, max_failures=1)
+    with pipeline:
+        train(pipeline, 6)
+        reaper.kill_in(1, tick + 10)
+        with pytest.raises(WorkerLostError, match="max_failures=1"):
+            train(pipeline, 7)
+        with pytest.raises(WorkerLostError):
+            train(pipeline, 7)
+    for weight in layer.parameters().values():
+        with pytest.raises(WorkerLostError, match="was lost"):
+            weight.numpy()
+    layer.set_state_dict(weights := open_run()[0].state_dict())
+    assert_same(layer.state_dict(), weights, 0)
+
+
+@pytest.mark.parametrize("precision", [None, "float16"])
+def test_accumulation_assignments_and_skipped_steps_are_replayed(reaper, precision):
+    def run(*ticks):
+        layer, pipeline = open_run(stages=2, max_failures=2, precision=precision)
+        with pipeline:
+            reaper.kill_in(*ticks)
+            start, results = reaper.count, []
+            for step in range(3):
+                pipeline.forward_backward(*batch(step))
+                layer.parameters()["a"].grad = np.full((4, 4), np.inf if step == 1 else step)
+                results.append(pipeline.train_step(*batch(10 + step)))
+                layer.set_state_dict({"c": np.eye(4) / (step + 1)})
+            state = [one.loss for one in results], pipeline.step, layer.state_dict()
+            return state, reaper.count - start, pipeline._runner.failures
+
+    expected, ticks, _ = run()
+    assert expected[1] == 2
+    for tick in range(ticks // 7, ticks, ticks // 7):
+        state, _, failures = run(tick, tick + 25)
+        assert failures >= 1
+        assert_same(state, expected, 0)
+
+
+@pytest.mark.parametrize("last", [3, 5], ids=["closing", "going on"])
+def test_ctrl_c_during_a_recovery_costs_neither_weights_nor_a_failure(reaper, monkeypatch, last):
+    def restart(*arguments, real=InProcessCluster.restart):
+        monkeypatch.setattr(InProcessCluster, "restart", real)
+        raise KeyboardInterrupt
+
+    expected, (layer, pipeline) = undisturbed(last, stages=2), open_run(stages=2, max_failures=1)
+    with pipeline:
+        losses = train(pipeline, 3)
+        monkeypatch.setattr(InProcessCluster, "restart", restart)
+        reaper.kill_in(5)
+        with pytest.raises(KeyboardInterrupt):
+            train(pipeline, 4)
+        losses += train(pipeline, last)
+    assert_same((losses, layer.state_dict()), expected, 0)

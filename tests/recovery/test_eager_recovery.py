@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+
+from distrt import ops
+from distrt.driver import journal
+from distrt.errors import RestoredError
+from support.models import assert_same
+from support.runs import batch, open_run
+
+
+def loss_of(layer, number):
+    ids, labels = batch(number)
+    return ops.cross_entropy(layer(ids), labels)
+
+
+def test_a_step_that_is_run_again_after_the_error_counts_once(reaper):
+    """With two batches to a step, dropout, running statistics, and no extra zero_grad."""
+
+    def run(tick):
+        layer, pipeline = open_run(stages=2, max_failures=1)
+        optimizer, errors = pipeline._optimizer, []
+        with pipeline:
+            while pipeline.step < 3:
+                if pipeline.step == 1 and tick and not errors:
+                    reaper.kill_in(tick)
+                try:
+                    loss_of(layer, pipeline.step).backward()
+                    loss_of(layer, 10 + pipeline.step).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                except RestoredError as error:
+                    errors.append(str(error))
+            assert pipeline._runner.failures == bool(tick)
+        return layer.state_dict(), errors
+
+    expected, told = run(0)[0], []
+    for tick in range(1, 80, 8):
+        weights, errors = run(tick)
+        assert_same(weights, expected, 0)
+        told += errors
+    assert "restored to step 1" in told[0]
+
+
+def test_the_update_itself_survives_a_death(reaper):
+    def run(*ticks):
+        layer, pipeline = open_run(stages=2, max_failures=1)
+        with pipeline:
+            loss_of(layer, 0).backward()
+            reaper.kill_in(*ticks)
+            pipeline._optimizer.step()
+            assert (pipeline.step, pipeline._runner.failures) == (1, len(ticks))
+        return layer.state_dict()
+
+    assert_same(run(1), run(), 0)
+
+
+def test_a_backward_pass_across_a_recovery_is_refused(reaper):
+    layer, pipeline = open_run(stages=2, max_failures=1)
+    with pipeline:
+        loss_of(layer, 0).backward()
+        loss = loss_of(layer, 1)
+        reaper.kill_in(1)
+        layer.state_dict()
+        with pytest.raises(RestoredError, match="restored to step 0"):
+            loss.backward()
+        assert all(weight.grad is None for weight in layer.parameters().values())
+
+
+def test_an_eager_loop_keeps_a_bounded_number_of_batches(monkeypatch):
+    monkeypatch.setattr(journal, "MOST_STEPS", 2)
+    layer, pipeline = open_run(stages=2, max_failures=1)
+    with pipeline:
+        for step in range(12):
+            loss_of(layer, step).backward()
+            pipeline._optimizer.step()
+        assert len(pipeline._runner.recovery.journal.entries) < 9
+
+
+def test_statistics_move_once_if_a_save_falls_between_forward_and_backward(reaper, tmp_path):
+    layer, pipeline = open_run(stages=2, max_failures=1)
+    with pipeline:
+        loss = loss_of(layer, 0)
+        pipeline.save(tmp_path)
+        loss.backward()
+        expected = layer.state_dict()
+        reaper.kill_in(1)
+        assert_same(layer.state_dict(), expected, 0)
+        assert pipeline._runner.failures == 1
+        assert np.any(expected["seen_mean"])
