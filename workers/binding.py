@@ -67,6 +67,12 @@ class BoundStage:
     def operation_of(self, call: Call | None) -> Operation | None:
         return self._operations.get(id(call))
 
+    def last_terms(self, phase: Phase) -> dict[str, Call]:
+        """By parameter, the last call of a pass that adds to its gradient."""
+        operations = ((call, self.operation_of(call)) for call in self.calls(phase))
+        places = ((call, self._code.places[o.results[0].name]) for call, o in operations if o)
+        return {str(p.key): call for call, p in places if p.region is Region.GRADIENT}
+
     def _with_state(self, calls: list[Call]) -> list[Call]:
         """State is read from a copy in the slot, where the backward pass finds it unchanged."""
         copy, scope = self._memory.backend.xp.copyto, self._memory.scope

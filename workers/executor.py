@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
-from distrt.errors import DistrtError
+from distrt.errors import DistrtError, WorkerLostError
 from distrt.ir.layout import PARTIAL, Rows
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
@@ -17,7 +19,7 @@ from distrt.plan import Collect, Feed, Job, Receive, Run, Send, WorkerPlan
 from distrt.schedule import Action, Phase
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.transport.link import Link, Tag
-from distrt.workers.watch import Watch
+from distrt.workers.watch import AbortedError, Watch
 
 
 class OperationError(DistrtError):
@@ -57,15 +59,24 @@ class Executor:
                 bound[*key, slot] = BoundStage(plan.code[key], memory, self._constants[key], slot)
             self._stages[stage, microbatch] = bound[*key, slot]
 
-    def run(self, job: Job, passes: list[tuple[Action, float, float]]) -> dict[str, Array]:
-        """Returns what was collected, still on the device. Adds each pass's times to `passes`."""
+    def run(
+        self, job: Job, passes: list[tuple[Action, float, float]], when_whole: Mapping[str, Call]
+    ) -> dict[str, Array]:
+        """Returns what was collected, still on the device. Adds each pass's times to `passes`.
+
+        A parameter's entry in `when_whole` is called as soon as its gradient has its last term.
+        """
+        hooks: dict[Action, dict[Call, Call]] = defaultdict(dict)
+        for name in when_whole.keys() & self._last_terms.keys() if when_whole else ():
+            action, call = self._last_terms[name]
+            hooks[action][call] = when_whole[name]
         watch, collected = self._watch, dict[str, Array]()
         for instruction in self.plan.parts[job.part]:
             action = instruction.action
             stage = self._stages[action[1:]]
             if isinstance(instruction, Run):
                 start = time.time()
-                self._run(stage, action, job.stream)
+                self._run(stage, action, job.stream, hooks.get(action))
                 passes.append((action, start, time.time()))
                 continue
             arrays = [stage.array(name) for name in instruction.names]
@@ -82,7 +93,18 @@ class Executor:
                     self._collect(names, arrays, collected, action.microbatch)
         return collected
 
-    def _run(self, stage: BoundStage, action: Action, stream: int) -> None:
+    @cached_property
+    def _last_terms(self) -> dict[str, tuple[Action, Call]]:
+        runs = (one.action for part in self.plan.parts for one in part if isinstance(one, Run))
+        return {
+            name: (action, call)
+            for action in runs
+            for name, call in self._stages[action[1:]].last_terms(action.phase).items()
+        }
+
+    def _run(
+        self, stage: BoundStage, action: Action, stream: int, hooks: Mapping[Call, Call] | None
+    ) -> None:
         running = _Running(stage, action)
         self._watch.advance(running)
         try:
@@ -92,6 +114,11 @@ class Executor:
             for call in stage.calls(action.phase):
                 running.call = call
                 call()
+                if hooks and call in hooks:
+                    hooks[call]()
+                    self._watch.advance(running)
+        except (AbortedError, WorkerLostError):
+            raise
         except Exception as error:
             raise OperationError(error, str(running)) from error
 

@@ -23,7 +23,7 @@ from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.executor import OperationError
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
-from distrt.workers.ties import equalise
+from distrt.workers.ties import Exchange
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
 from distrt.workers.watch import AbortedError, Watch
@@ -161,9 +161,12 @@ class Worker:
             backend.clear(run)
         passes: list[tuple[Action, float, float]] = []
         self._recent.append((self._watch.attempt, passes))
-        collected = {} if job.plan is None else self._arena.executor(job).run(job, passes)
+        exchange = Exchange(self._index, scope, backend, self._links, self._watch)
+        collected: dict[str, Array] = {}
+        if job.plan is not None:
+            collected = self._arena.executor(job).run(job, passes, exchange.early_sends(job.ties))
         for group in job.ties:
-            equalise(group, self._index, scope, backend, self._links, self._watch)
+            exchange.equalise(group)
         if job.loss_scale != 1:
             for run in scope.runs(job.trained, GRADIENT):
                 backend.xp.multiply(run, 1 / job.loss_scale, out=run)

@@ -8,7 +8,10 @@ import pytest
 import distrt
 from distrt import ops
 from distrt.errors import ArgumentError, IndexRangeError, PlanError, ShapeError
+from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers import profile
+from distrt.workers.ties import Exchange
+from distrt.workers.transport.inprocess import QueueLink
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
 
@@ -182,3 +185,15 @@ def test_timelines_show_both_runs_and_keep_names_as_text(tmp_path):
     for page in ((tmp_path / "step.html").read_text(), notebook):
         assert "<script" not in page
         assert "&lt;script&gt;" in page
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatch, schedule):
+    case, early, equalise = tied_gpt(rows=7), [], Exchange.equalise
+    monkeypatch.setattr(QueueLink, "sends_in_background", True, raising=False)
+    monkeypatch.setattr(
+        Exchange, "equalise", lambda s, t: early.append(len(s._sent)) or equalise(s, t)
+    )
+    case.check(workers=2, replicas=2, microbatches=2, schedule=schedule)
+    copies = len(case.weights) + 2 * (schedule != "zero_bubble_v")  # the table has four holders
+    assert sum(early) == copies

@@ -22,6 +22,7 @@ class StagedLink:
     def __init__(self, host: Link, backend: CudaBackend) -> None:
         self._host, self._backend = host, backend
         self.name = f"pinned memory and {host.name}"
+        self.sends_in_background = getattr(host, "sends_in_background", False)
         self._sender = futures.ThreadPoolExecutor(1, "distrt sender")
         self._pending = deque[futures.Future[None]]()
         backend.background.add(self)

@@ -27,6 +27,7 @@ class TcpLink(QueueLink):
     """`connection` has proved the pipeline's secret already."""
 
     name = "tcp"
+    sends_in_background = True
 
     def __init__(self, peer: int, watch: Watch, connection: socket.socket) -> None:
         super().__init__(peer, watch, SimpleQueue(), SimpleQueue())
