@@ -71,7 +71,7 @@ def panel_tile(height: int) -> Callable[..., Any]:
     return intrinsic(typed)
 
 
-def _mover(move: Callable[[Any, Matrix, Any, Any, Matrix, Any, Any], None]) -> Callable[..., Any]:
+def _mover(move: Callable[..., None]) -> Callable[..., Any]:
     """A function `(source, i, j, target, ti, tj)` that copies a block between those places."""
 
     def typed(typing: Any, source: Any, i: Any, j: Any, target: Any, ti: Any, tj: Any) -> Any:
