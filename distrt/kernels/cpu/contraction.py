@@ -103,6 +103,13 @@ def _pack(b: Array, depths: Array, columns: Array, panel: Array) -> None:
 
 @inline
 def _scatter(tile: Array, rows: Array, columns: Array, add: bool, c: Array) -> None:
+    if rows[-1] - rows[0] == rows.size - 1:  # a transposed result, whose columns lie far apart
+        for j in range(columns.size):
+            source, target = tile[j:], c[rows[0] + columns[j] :]
+            prefetch(target, 2 * _HEIGHT)
+            for i in range(rows.size):
+                target[i] = target[i] + source[i * _WIDTH] if add else source[i * _WIDTH]
+        return
     for i in range(rows.size):
         source, target = tile[i * _WIDTH :], c[rows[i] :]
         for j in range(columns.size):
@@ -149,7 +156,7 @@ def _contract(
 def contract(
     site: Site, a: Scattered, b: Scattered, c: Scattered, groups: int, accumulate: bool = False
 ) -> None:
-    """Set each group of `c` to `a @ b`, or add that. None is empty, and `c.columns` rise."""
+    """Set each group of `c` to `a @ b`, or add that. None is empty, and the tables of `c` rise."""
     (height, depth), width = (a.rows.size, a.columns.size), b.columns.size
     band = -(-depth // -(-depth // _MOST_DEPTH))
     work = groups * (height * depth * width // _PRODUCTS_PER_ELEMENT + (height + depth) * width)
