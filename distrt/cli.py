@@ -7,6 +7,7 @@ import logging
 import math
 import re
 import zipfile
+import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -63,13 +64,14 @@ def _config(config: Path | None, **flags: str | None) -> Config:
 
 
 def _setting(name: str, text: str) -> Any:
-    """A value as YAML writes it, except that a list needs no brackets and a place no quotes."""
+    """A value as YAML writes it, except that it needs no outer brackets or quotes."""
     if name in ("checkpoint_dir", "cluster"):
         return text
-    items = parse_yaml(f"[{text}]")
-    if len(items) != 1 or (name == "cuts" and not isinstance(items[0], list | None)):
-        return items
-    return items[0]
+    is_bare_mapping = name == "resources" and ":" in text and "{" not in text
+    value = parse_yaml(f"{{{text}}}" if is_bare_mapping else f"[{text}]")
+    if not isinstance(value, list) or len(value) != 1:
+        return value
+    return value if name == "cuts" and not isinstance(value[0], list | None) else value[0]
 
 
 @main.command()
@@ -113,7 +115,7 @@ def plan(
 ) -> None:
     """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
     config, layer = _config(**flags), load(model)
-    program = layer.program(function=function, **_placeholders(layer, function, shapes))
+    program = layer.function(function)._program((), _placeholders(layer, function, shapes))
     request = Request(program)
     if not inference:
         wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
@@ -136,7 +138,7 @@ def plan(
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
     config, layer, arrays = _config(**flags), load(model), _read_arrays(inputs)
-    layer.program(function=function, **arrays)  # so that bad input starts no cluster
+    layer.function(function)._program((), arrays)  # so that bad input starts no cluster
     if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():
         raise ArgumentError(f"{outputs}: expected a new file in a folder that exists")
     with no_grad(), Pipeline(layer, config):
@@ -171,5 +173,5 @@ def _read_arrays(path: Path) -> dict[str, Array]:
     try:
         with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
             return dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ArgumentError(f"{path}: expected arrays as np.savez writes them: {error}") from None

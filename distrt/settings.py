@@ -1,10 +1,10 @@
 """What each setting may be, in the forms in which people write it."""
 
+import contextlib
 import math
 import numbers
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -31,14 +31,10 @@ def _whole(value: Any, least: int = 1, most: float = math.inf) -> int:
 
 
 def _positive(value: Any) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, numbers.Real)
-        or value <= 0
-        or value != value
-    ):
-        raise ValueError("a number above 0")
-    return float(value) if value < sys.float_info.max else math.inf
+    with contextlib.suppress(OverflowError):
+        if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
+            return float(value)
+    raise ValueError("a number above 0")
 
 
 def _choice(*names: str) -> Parser:
@@ -105,7 +101,7 @@ def _resources(value: Any) -> Mapping[str, float]:
 
 
 def _size(value: Any) -> int:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) *(?:([kmgt])(i?))?b", str(value).strip().lower()[:64])
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b", str(value).strip().lower()[:64])
     if isinstance(value, str) and found:
         power = " kmgt".index(found[2] or " ")
         value = round(float(found[1]) * (1024 if found[3] else 1000) ** power)

@@ -124,6 +124,10 @@ class Function:
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
         return self._programs.pack(self._run(inputs, named_inputs))
 
+    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        inputs = self._programs.bind(args, kwargs, copy=False)
+        return self._programs.get(inputs, self._layer.training)
+
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         layer, name = self._layer, self._programs.source.name
         if ACTIVE_TRACE.get() is not None:

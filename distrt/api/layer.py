@@ -74,8 +74,7 @@ class Layer:
         return self.function(name).info()
 
     def program(self, /, *inputs: Any, function: str = "forward", **named_inputs: Any) -> Program:
-        programs = _find("function", function, self._programs)
-        return programs.get(programs.bind(inputs, named_inputs, copy=False), self.training)
+        return self.function(function)._program(inputs, named_inputs)
 
     def attribute(self, name: str) -> Any:
         """A value that was saved with the model."""

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 import distrt
-from distrt.cli import main
+from distrt.cli import _config, main
 
 ROOT = Path(__file__).parents[2]
 MODEL = ROOT / "tests/fixtures/paddle/lenet.json"
@@ -37,6 +37,12 @@ def test_plan_draws_the_schedule_and_writes_its_settings(layer, tmp_path):
     assert len(distrt.Config.from_yaml(tmp_path / "plan.yaml").cuts) == 2
 
 
+def test_flags_need_no_brackets_or_quotes():
+    config = _config(None, resources="CPU: 1, GPU: 0.5", threads="1, 2", checkpoint_dir="2024")
+    expected = {"resources": {"CPU": 1, "GPU": 0.5}, "threads": [1, 2], "checkpoint_dir": "2024"}
+    assert config == distrt.Config(**expected)
+
+
 @pytest.mark.parametrize("flags", [["--stages", "2"], ["--cuts", "3,6"], ["--cuts", "4"]])
 def test_run_writes_what_the_layer_gives(layer, tmp_path, flags):
     x, info = np.random.default_rng(0).random((3, 1, 28, 28), np.float32), layer.function_info()
@@ -54,6 +60,8 @@ def test_run_writes_what_the_layer_gives(layer, tmp_path, flags):
         (["plan", MODEL], "expected the input"),
         (["plan", MODEL, "--input", "x:8"], "such as x=8x3"),
         (["plan", MODEL, "--stages", "two"], "stages: expected"),
+        (["plan", MODEL, "--stages", "2]: ["], "stages: expected"),
+        (["plan", MODEL, "--input", "function=8"], "no input 'function'"),
         (["run", MODEL, "--inputs", MODEL, "--outputs", "out.npz"], "np.savez"),
     ],
 )

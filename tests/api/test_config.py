@@ -26,6 +26,7 @@ def parsed(tmp_path, data):
         CLEAN.replace("0.001", "1e-3"),
         CLEAN.replace("false", "no"),
         CLEAN.replace("1536", "1.5 kib"),
+        CLEAN.replace("1536", "1.5\N{NO-BREAK SPACE}KiB"),
         f"---\n# a comment\n{CLEAN.strip()}",
     ],
 )
@@ -47,6 +48,7 @@ def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, data):
         ("timeout: .nan", "above 0"),
         ("stages: " + "9" * 400, "whole number"),
         ("schedule: [[1]]", "for each worker"),
+        ("timeout: " + "9" * 400, "above 0"),
         ("- stages", "setting: value"),
         ("cuts: " + "[" * 600, "YAML"),
         ("cluster: !!python/object:os.system {}", "YAML"),
@@ -82,5 +84,5 @@ def test_the_rayjob_names_files_that_exist():
 
 def test_keywords_complete_a_file_before_it_is_checked(tmp_path):
     (tmp_path / "settings.yaml").write_text("checkpoint_every: 5\ntimeout: 1")
-    config = Config.from_yaml(tmp_path / "settings.yaml", checkpoint_dir="run", timeout=10**400)
-    assert config == Config(checkpoint_dir="run", checkpoint_every=5, timeout=float("inf"))
+    config = Config.from_yaml(tmp_path / "settings.yaml", checkpoint_dir="run", timeout=9)
+    assert config == Config(checkpoint_dir="run", checkpoint_every=5, timeout=9)

@@ -1,10 +1,12 @@
 import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
 import ray
 
+import distrt
 from distrt import ops
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from support.hooks import hook
@@ -50,6 +52,7 @@ def test_an_error_a_stop_and_a_death_each_end_the_step():
         bad = np.where(np.arange(4)[:, None] == 2, np.nan, x)
         with pytest.raises(OwnError, match=r"(?s)not a number.*stage 1, micro-batch 2"):
             pipeline.forward_backward(bad, y)
+        layer(x)  # or the next call would stall before its job, as it clears up the failed one
         pid = pipeline.workers[1].pid
         os.kill(pid, signal.SIGSTOP)
         try:
@@ -105,3 +108,13 @@ def test_the_planner_uses_one_worker_where_that_is_fastest():
         assert plan.stages == 1
         assert len(pipeline.workers) == 1 or "is faster than all" in str(plan)
         assert_same(pipeline.forward_backward(case.inputs, case.targets).loss, case.reference()[0])
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's /proc")
+def test_weights_leave_no_shared_pages_in_a_worker():
+    layer = distrt.trace(lambda p, x: x @ p["w"], {"w": np.ones((4096, 4096), np.float32)})
+    with distrt.Pipeline(layer, stages=1, timeout=float("inf")) as pipeline:
+        assert np.all(layer(np.ones((1, 4096), np.float32)).numpy() == 4096)
+        assert np.all(layer.state_dict()["w"] == 1)
+        status = Path(f"/proc/{pipeline.workers[0].pid}/status").read_text()
+    assert int(status.split("RssShmem:")[1].split()[0]) < 32 << 10  # KiB, of 64 MiB each way
