@@ -87,7 +87,7 @@ def _filter_back(dx: Dense3, weight: Dense2, dy: Dense3, taps: Taps, band: Dense
                 factor = weight[c, t]
                 for j in range(band.size):
                     band[j] = factor * dy[n, c, j]
-                add_tap(dx[n, c], taps[t], 0, band)
+                add_tap(dx[n, c], taps[t], band)
 
 
 @loop
@@ -95,7 +95,7 @@ def _add_weight_grad(x: Dense3, total: Dense2, dy: Dense3, taps: Taps, band: Den
     for n in range(x.shape[0]):
         for c in range(x.shape[1]):
             for t in range(taps.shape[0]):
-                read_tap(x[n, c], taps[t], 0, f32(0), band)
+                read_tap(x[n, c], taps[t], f32(0), band)
                 total[c, t] += dot(band, dy[n, c])
 
 
@@ -109,14 +109,14 @@ def _route(
             for j in range(band.size):
                 unspent[j] = dy[n, c, j]
             for t in range(taps.shape[0]):
-                read_tap(x[n, c], taps[t], 0, f32(0), band)
+                read_tap(x[n, c], taps[t], f32(0), band)
                 for j in range(band.size):
                     band[j] = f32((band[j] == y[n, c, j]) | (band[j] != band[j]))
-                fill_padding(taps[t], 0, band, f32(0))
+                fill_padding(taps[t], band, f32(0))
                 for j in range(band.size):
                     wins, share = band[j] != 0, unspent[j]
                     band[j], unspent[j] = choose(wins, share, f32(0)), choose(wins, f32(0), share)
-                add_tap(dx[n, c], taps[t], 0, band)
+                add_tap(dx[n, c], taps[t], band)
 
 
 def convolve(site: Site, window: Window, x: Array, weight: Array, y: Array) -> None:

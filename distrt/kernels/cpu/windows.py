@@ -1,7 +1,7 @@
 """Reading and writing through a sliding window, one element of the kernel at a time.
 
 A plane is one flattened channel of one image. A tap is one element of the kernel, and a row of
-the table that `tap_table` makes. A band holds a value for each place in some rows of the output.
+the table that `tap_table` makes. A band holds a value for each place of the output.
 """
 
 from typing import Annotated, TypeAlias
@@ -54,15 +54,6 @@ def fill(array: Array, value: Real) -> None:
 
 
 @inline
-def _within(tap: Array, first_row: int, band: Array) -> tuple[int, int, int]:
-    """The tap's TOP, BOTTOM and OFFSET, counted from the band's first row."""
-    height = band.size // tap[WIDTH]
-    top, bottom = tap[TOP] - first_row, tap[BOTTOM] - first_row
-    offset = tap[OFFSET] + first_row * tap[DOWN]
-    return min(max(top, 0), height), min(max(bottom, 0), height), offset
-
-
-@inline
 def _fill_sides(tap: Array, top: int, bottom: int, band: Array, value: Real) -> None:
     width = tap[WIDTH]
     for column in range(tap[LEFT]):
@@ -74,9 +65,9 @@ def _fill_sides(tap: Array, top: int, bottom: int, band: Array, value: Real) -> 
 
 
 @inline
-def fill_padding(tap: Array, first_row: int, band: Array, value: Real) -> None:
+def fill_padding(tap: Array, band: Array, value: Real) -> None:
     """Set the places where the tap lies in the padding."""
-    top, bottom, _ = _within(tap, first_row, band)
+    top, bottom = tap[TOP], tap[BOTTOM]
     fill(band[: top * tap[WIDTH]], value)
     fill(band[bottom * tap[WIDTH] :], value)
     _fill_sides(tap, top, bottom, band, value)
@@ -96,9 +87,9 @@ def _stretches(tap: Array, top: int, bottom: int) -> tuple[int, int]:
 
 
 @inline
-def read_tap(plane: Array, tap: Array, first_row: int, padding: Real, band: Array) -> None:
+def read_tap(plane: Array, tap: Array, padding: Real, band: Array) -> None:
     """Fill `band` with what the tap sees."""
-    top, bottom, offset = _within(tap, first_row, band)
+    top, bottom, offset = tap[TOP], tap[BOTTOM], tap[OFFSET]
     count, length = _stretches(tap, top, bottom)
     left, down, across, width = tap[LEFT], tap[DOWN], tap[ACROSS], tap[WIDTH]
     for row in range(top, top + count):
@@ -109,13 +100,13 @@ def read_tap(plane: Array, tap: Array, first_row: int, padding: Real, band: Arra
         else:
             for j in range(length):
                 target[j] = source[np.uint64(across * j)]
-    fill_padding(tap, first_row, band, padding)
+    fill_padding(tap, band, padding)
 
 
 @inline
-def add_tap(plane: Array, tap: Array, first_row: int, band: Array) -> None:
+def add_tap(plane: Array, tap: Array, band: Array) -> None:
     """Add `band` to where `read_tap` would read it. The band's sides are lost."""
-    top, bottom, offset = _within(tap, first_row, band)
+    top, bottom, offset = tap[TOP], tap[BOTTOM], tap[OFFSET]
     count, length = _stretches(tap, top, bottom)
     left, down, across, width = tap[LEFT], tap[DOWN], tap[ACROSS], tap[WIDTH]
     _fill_sides(tap, top, bottom, band, f32(0))
