@@ -255,7 +255,7 @@ class _Splitter:
             reason = "needs a sum over the whole batch"
         else:
             reason = "mixes rows" if operation.op.split else "has no rule for splitting rows"
-        advice = "Use microbatches=1 for the exact result"
+        advice = "Use microbatches=1, with one replica, for the exact result"
         if not self.batching.accept_coupling:
             advice += (
                 ", or batch_coupling='per_microbatch' to let each micro-batch see only its own rows"
