@@ -70,7 +70,8 @@ def test_large_external_weights_are_mapped_and_each_stage_holds_its_own(tmp_path
         assert isinstance(array.obj, mmap.mmap)
     layer = distrt.load(path)
     with distrt.Pipeline(layer, stages=2, memory_limit="3MiB", cluster="inprocess") as pipeline:
-        assert_outputs(layer, inputs, reference(proto, inputs), 1e-4)
+        with distrt.no_grad():
+            assert_outputs(layer, inputs, reference(proto, inputs), 1e-4)
         assert max(worker.peak_bytes for worker in pipeline.workers) < 3 << 20  # the file has 4
         held = [stage.parameters for stage in pipeline.plan(inputs).stage_summaries]
     assert held == [("w0", "w1"), ("w2", "w3")]
