@@ -159,12 +159,13 @@ def bind_loop(op: Fused, site: Site) -> bool:
     if arrays[0].ndim > _AXES or any(x.strides[-1] not in (0, x.itemsize) for x in arrays):
         return False
     accesses = tuple(_Access(x.dtype == BOOL, x.strides[-1] != 0) for x in arrays[1:])
-    function, _ = _compiled(op, accesses)
+    # Two threads may compile at once, and the cache then keeps only one of their engines.
+    function, engine = _compiled(op, accesses)
 
     def call(*views: Array) -> Callable[[], None]:
         places = [(*x.strides[:-1], x.ctypes.data) for x in views]
         table = np.array([views[0].shape, *places], INT64)
-        return partial(_run, function, table.ctypes.data, table, views)
+        return partial(_run, function, table.ctypes.data, table, views, engine)
 
     call_together(site, [call(*views) for views in shared_views(arrays)])
     return True
