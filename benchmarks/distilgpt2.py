@@ -25,7 +25,7 @@ def peak_bytes():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"batch": 8, "length": 128, "steps": 3}.items():
+    for name, default in {"batch": 4, "length": 128, "steps": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     parser.add_argument("--dropout", type=float, default=0.0, help="the model's own is 0.1")
     options = parser.parse_args()
