@@ -45,7 +45,7 @@ def contest(our_command, their_commands, turns):
     sides = [[], []]
     for _ in range(turns):
         for side, commands in zip(sides, ([our_command], their_commands), strict=True):
-            steps = ("--steps", 300 if "tiny" in our_command else 10)
+            steps = ("--steps", 300 if "tiny" in our_command else 20)
             side += [results_of(*command, *steps)[-1] for command in commands]
     for result in sides[0] + sides[1]:
         pairs = zip(result["losses"], sides[0][0]["losses"], strict=True)

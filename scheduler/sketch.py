@@ -32,11 +32,12 @@ def around_passes(
     """A worker's seconds before its first pass and after its last, given bytes of gradients.
 
     Before, it makes the last step's update and clears them. After, it exchanges and measures them.
+    The factors count passes over memory; an exchange, unlike an activation, misses every cache.
     """
     speeds = costs.speeds(device)
     return (
         gradients * (4 + 2 * request.moments) / speeds.memory,
-        gradients / speeds.memory + 2.5 * shared / speeds.link,
+        (gradients + 8 * shared) / speeds.memory + 2.5 * shared / speeds.link,
     )
 
 
