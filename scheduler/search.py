@@ -47,7 +47,7 @@ class Search:
         if len(options) > 1 or (self._cuts is None and len(options[0][1].owners) > 1):
             return None
         repeats = tuple(map(bool, self._recompute(options[0][1])))
-        return self._choice(*options[0], *shapes[0], Sketch((), repeats, 0, 0))
+        return self._choice(*options[0], *shapes[0], Sketch((), repeats, 0))
 
     def fastest(self, margin: float) -> Choice | None:
         """The best of those estimated to fit with `margin` times the memory that they need."""

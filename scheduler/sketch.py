@@ -23,7 +23,6 @@ class Sketch:
     cuts: tuple[int, ...]
     recompute: tuple[bool, ...]
     seconds: float
-    worst: float  # the largest entry of the tables that the cut was chosen by
 
 
 def around_passes(
@@ -149,8 +148,7 @@ class Sketcher:
         flags = [has_backward and bool(r[one]) for r, one in zip(repeats, bounds, strict=True)]
         starts = self._places[chosen].tolist()
         cuts = () if self._is_cut else tuple(self._chain.origins[place] for place in starts[1:])
-        worst = max(float(table[one]) for table, one in zip(tables, bounds, strict=True))
-        return Sketch(cuts, tuple(flags), self._play(bounds, starts, flags), worst)
+        return Sketch(cuts, tuple(flags), self._play(bounds, starts, flags))
 
     def _play(
         self, bounds: Sequence[tuple[int, int]], starts: Sequence[int], repeats: Sequence[bool]

@@ -14,6 +14,7 @@ from typing import Any
 
 from distrt.driver.chunks import chunks
 from distrt.driver.dispatch import Dispatcher
+from distrt.folders import cache_home
 from distrt.ir.types import TensorType
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
@@ -117,7 +118,7 @@ class MeasuredCosts(Costs):
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "distrt", "costs")
+    return cache_home() / "distrt" / "costs"
 
 
 def _path(device: Device) -> Path:

@@ -29,9 +29,10 @@ class Monitor:
             if status:
                 peak, resident = status.peak_bytes, status.process_bytes
                 workers[index] = replace(workers[index], peak_bytes=peak, process_bytes=resident)
-        for index, device in enumerate(layout.devices) if layout else ():
-            stages = layout.stages_of(index) if layout else ()
-            workers[index] = replace(workers[index], stages=stages, threads=device.threads)
+        if layout:
+            for index, device in enumerate(layout.devices):
+                stages = layout.stages_of(index)
+                workers[index] = replace(workers[index], stages=stages, threads=device.threads)
         self.known = workers
         return list(workers)
 

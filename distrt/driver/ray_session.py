@@ -22,6 +22,7 @@ import ray
 from ray._private import ray_constants
 
 from distrt.errors import ClusterError
+from distrt.folders import cache_home
 
 _LOCK = threading.RLock()
 
@@ -72,7 +73,7 @@ def local_environment(home: Path) -> Iterator[None]:
         token.write_text(secrets.token_hex(32))
     variables = {
         "HOME": str(home),
-        "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or str(Path.home() / ".cache"),
+        "XDG_CACHE_HOME": str(cache_home()),
         "RAY_worker_niceness": "0",  # the user's work, at the user's priority
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",  # not a URL, so not even "opted out" is sent

@@ -17,6 +17,7 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_name
 from threadpoolctl import threadpool_info
 
+from distrt.folders import cache_home
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site, Workspace
 from distrt.kernels.cpu.packed import THIN_ROWS, bind_packed
@@ -106,5 +107,4 @@ def _folder() -> Path:
         if one["user_api"] == "blas"
     )
     machine = hashlib.sha256(f"{get_host_cpu_name()} {libraries}".encode()).hexdigest()[:16]
-    cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache_home, "distrt", "products", machine)
+    return cache_home() / "distrt" / "products" / machine
