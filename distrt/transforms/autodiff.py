@@ -15,6 +15,7 @@ from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Reshape
 from distrt.transforms.cut import constants_of, enclose
 from distrt.transforms.fuse_elementwise import fuse_elementwise
+from distrt.transforms.join_spreads import join_spreads
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def _backward(
         ]
     if not sums and not terms:
         return Differentiated(stage)
-    operations = list(trace.builder.operations)
+    operations = join_spreads(trace.builder.operations)
     terms = _without_reshapes(terms, operations)
     returned = []
     for value, gradient in sums.items():
