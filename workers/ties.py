@@ -31,7 +31,7 @@ class Exchange:
             tie.name: partial(self._send_term, tie)
             for group in groups
             for tie in group
-            if getattr(self._links[tie.holders[0]], "sends_in_background", False)
+            if self._links[tie.holders[0]].sends_in_background
         }
 
     def equalise(self, ties: Sequence[Tie]) -> None:

@@ -190,7 +190,7 @@ def test_timelines_show_both_runs_and_keep_names_as_text(tmp_path):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatch, schedule):
     case, early, equalise = tied_gpt(rows=7), [], Exchange.equalise
-    monkeypatch.setattr(QueueLink, "sends_in_background", True, raising=False)
+    monkeypatch.setattr(QueueLink, "sends_in_background", True)
     monkeypatch.setattr(
         Exchange, "equalise", lambda s, t: early.append(len(s._sent)) or equalise(s, t)
     )

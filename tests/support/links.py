@@ -90,6 +90,16 @@ class LinkContract:
         _, got = together(lambda: [sender.send((0, n), m) for n, m in enumerate(messages)], receive)
         assert all(map(np.array_equal, got, messages))
 
+    def test_a_link_says_what_it_shares_and_whether_it_sends_in_the_background(self, ends):
+        for sender, receiver in (ends, ends[::-1]):
+            sender.link.reserve(4096)
+            together(
+                lambda end=sender: (end.send((0, 0), np.ones(3)), end.backend.finish()),
+                lambda end=receiver: end.receive((0, 0), np.ones(3)),
+            )
+            assert sender.link.shared_bytes == 4096 * ("shared memory" in sender.link.name)
+            assert sender.link.sends_in_background == ("tcp" in sender.link.name)
+
     def test_both_ends_may_send_before_either_receives(self, ends):
         skip_if_rendezvous(ends[0])
         large = np.arange(1 << 21)

@@ -67,7 +67,8 @@ class CudaIpcLink:
     """There are as many slots as messages have ever been in flight together."""
 
     name = "CUDA IPC"
-    rendezvous = False
+    rendezvous = sends_in_background = False
+    shared_bytes = 0
 
     def __init__(self, peer: int, watch: Watch, gpu: Gpu, connection: socket.socket) -> None:
         self._peer, self._gpu, self._notes = peer, gpu, Notes(peer, watch, connection)

@@ -21,6 +21,11 @@ class Link(Protocol):
 
     name: str
     rendezvous: bool  # if so, both ends must take their messages in one order
+    sends_in_background: bool  # if so, a message travels while its sender computes
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared host memory that it sends through, which no backend counts."""
 
     def reserve(self, nbytes: int) -> None:
         """Expect this many bytes to be sent and not yet received. More must still work."""
@@ -42,12 +47,16 @@ class Message(NamedTuple):
 class HostLink:
     """Matches messages by tag, in whatever order they arrive."""
 
-    rendezvous = False
+    rendezvous = sends_in_background = False
 
     def __init__(self, peer: int, watch: Watch) -> None:
         self._peer, self._watch = peer, watch
         self._arrived: dict[Tag, Message] = {}
         self._attempt = 0
+
+    @property
+    def shared_bytes(self) -> int:
+        return 0
 
     def reserve(self, nbytes: int) -> None:
         """Buffers come from the heap unless a link says otherwise."""

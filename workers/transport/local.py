@@ -11,7 +11,8 @@ class LocalLink:
     """A worker's own order puts every send before its receive."""
 
     name = "a copy"
-    rendezvous = False
+    rendezvous = sends_in_background = False
+    shared_bytes = 0
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend

@@ -122,6 +122,8 @@ class NcclLink:
 
     name = "NCCL"
     rendezvous = True
+    sends_in_background = False
+    shared_bytes = 0
 
     def __init__(
         self,

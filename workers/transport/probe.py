@@ -139,10 +139,14 @@ def _two_way(peer: int, watch: Watch, connection: socket.socket, is_first: bool)
 class _Lanes:
     """A link for each direction."""
 
-    rendezvous = False
+    rendezvous = sends_in_background = False
 
     def __init__(self, outward: Link, inward: Link) -> None:
         self._outward, self._inward, self.name = outward, inward, outward.name
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._outward.shared_bytes
 
     def reserve(self, nbytes: int) -> None:
         self._outward.reserve(nbytes)

@@ -22,10 +22,14 @@ class StagedLink:
     def __init__(self, host: Link, backend: CudaBackend) -> None:
         self._host, self._backend = host, backend
         self.name = f"pinned memory and {host.name}"
-        self.sends_in_background = getattr(host, "sends_in_background", False)
+        self.sends_in_background = host.sends_in_background
         self._sender = futures.ThreadPoolExecutor(1, "distrt sender")
         self._pending = deque[futures.Future[None]]()
         backend.background.add(self)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self._host.shared_bytes
 
     def reserve(self, nbytes: int) -> None:
         self._later(lambda: self._host.reserve(nbytes))
