@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 from distrt.errors import DistrtError, WorkerLostError
 from distrt.plan import Order, Status
-from distrt.workers.executor import OperationError
+from distrt.workers.steps import OperationError
 from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.mesh import Address, Doorway
 from distrt.workers.transport.probe import Probe

@@ -37,6 +37,10 @@ class Arena:
     def release(self, pause: int) -> None:
         self._spare = self._paused.pop(pause, self._spare)
 
+    def stages(self, number: int | None) -> list[int]:
+        plan = None if number is None else self._plans.get(number)
+        return sorted({stage for stage, _ in plan.code}) if plan else []
+
     def executor(self, job: Job) -> Executor:
         assert job.plan is not None
         if job.pause is None:

@@ -2,48 +2,23 @@
 
 from __future__ import annotations
 
-import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 
-import numpy as np
-
-from distrt.errors import DistrtError, WorkerLostError
-from distrt.ir.layout import PARTIAL, Rows
-from distrt.ir.program import CONTEXT
-from distrt.ir.strides import View
-from distrt.ir.types import INT64, Array
+from distrt.ir.layout import Rows
+from distrt.ir.types import Array
 from distrt.kernels.backend import Call
-from distrt.plan import Collect, Feed, Job, Receive, Run, Send, WorkerPlan
-from distrt.schedule import Action, Phase
+from distrt.plan import Collect, Feed, Instruction, Job, Receive, Run, Send, WorkerPlan
+from distrt.schedule import Action
 from distrt.workers.binding import BoundStage, Memory, upload_constants
-from distrt.workers.transport.link import Link, Tag
-from distrt.workers.watch import AbortedError, Watch
-
-
-class OperationError(DistrtError):
-    """Carries what an op raised, and where, to the driver."""
-
-    def __init__(self, error: BaseException, place: str) -> None:
-        super().__init__(error, place)
-        self.error, self.place = error, place
-
-
-class _Running:
-    """The op that is running, which is looked up only if somebody asks."""
-
-    def __init__(self, stage: BoundStage, action: Action) -> None:
-        self.stage, self.action = stage, action
-        self.call: Call | None = None
-
-    def __str__(self) -> str:
-        operation = self.stage.operation_of(self.call)
-        return f"{operation.describe()}, in {self.action}" if operation else str(self.action)
+from distrt.workers.steps import Pass, Step, Turn, collect, feed, transfer
+from distrt.workers.transport.link import Link
+from distrt.workers.watch import Watch
 
 
 class Executor:
-    """A plan on one set of buffers. Stages are bound when they first run."""
+    """A plan on one set of buffers. Each part is bound when it first runs."""
 
     def __init__(
         self, plan: WorkerPlan, memory: Memory, links: Mapping[int, Link], watch: Watch
@@ -58,6 +33,7 @@ class Executor:
             if (*key, slot) not in bound:
                 bound[*key, slot] = BoundStage(plan.code[key], memory, self._constants[key], slot)
             self._stages[stage, microbatch] = bound[*key, slot]
+        self._parts: dict[int, list[Step]] = {}
 
     def run(
         self, job: Job, passes: list[tuple[Action, float, float]], when_whole: Mapping[str, Call]
@@ -66,32 +42,17 @@ class Executor:
 
         A parameter's entry in `when_whole` is called as soon as its gradient has its last term.
         """
+        if job.part not in self._parts:
+            instructions = self.plan.parts[job.part]
+            self._parts[job.part] = [step for one in instructions for step in self._bind(one)]
         hooks: dict[Action, dict[Call, Call]] = defaultdict(dict)
         for name in when_whole.keys() & self._last_terms.keys() if when_whole else ():
             action, call = self._last_terms[name]
             hooks[action][call] = when_whole[name]
-        watch, collected = self._watch, dict[str, Array]()
-        for instruction in self.plan.parts[job.part]:
-            action = instruction.action
-            stage = self._stages[action[1:]]
-            if isinstance(instruction, Run):
-                start = time.time()
-                self._run(stage, action, job.stream, hooks.get(action))
-                passes.append((action, start, time.time()))
-                continue
-            arrays = [stage.array(name) for name in instruction.names]
-            match instruction:
-                case Receive(peer=peer, message=message):
-                    watch.advance(action, peer)
-                    self._links[peer].receive(Tag(watch.attempt, message), arrays)
-                case Send(peer=peer, message=message):
-                    watch.advance(action, peer)
-                    self._links[peer].send(Tag(watch.attempt, message), arrays)
-                case Feed(names=names):
-                    self._feed(names, arrays, job.fed, action.microbatch)
-                case Collect(names=names):
-                    self._collect(names, arrays, collected, action.microbatch)
-        return collected
+        turn = Turn(job, passes, hooks)
+        for step in self._parts[job.part]:
+            step(turn)
+        return turn.collected
 
     @cached_property
     def _last_terms(self) -> dict[str, tuple[Action, Call]]:
@@ -102,56 +63,24 @@ class Executor:
             for name, call in self._stages[action[1:]].last_terms(action.phase).items()
         }
 
-    def _run(
-        self, stage: BoundStage, action: Action, stream: int, hooks: Mapping[Call, Call] | None
-    ) -> None:
-        running = _Running(stage, action)
-        self._watch.advance(running)
-        try:
-            if action.phase is Phase.FORWARD and stage.has(CONTEXT.name):
-                context = np.array([stream, self.plan.spans[action.microbatch].start], INT64)
-                self._backend.upload(stage.array(CONTEXT.name), context)
-            for call in stage.calls(action.phase):
-                running.call = call
-                call()
-                if hooks and call in hooks:
-                    hooks[call]()
-                    self._watch.advance(running)
-        except (AbortedError, WorkerLostError):
-            raise
-        except Exception as error:
-            raise OperationError(error, str(running)) from error
-
-    def _feed(
-        self, names: Sequence[str], arrays: Sequence[Array], fed: Mapping[str, Array], piece: int
-    ) -> None:
-        span = self.plan.spans[piece]
-        for name, target in zip(names, arrays, strict=True):
-            layout = self.plan.whole[name][1]
-            if isinstance(layout, Rows):
-                rows = layout.window(fed[name], span.start, len(span))
-                self._backend.upload(target.reshape(rows.shape), rows)
-            elif layout is PARTIAL and span.start:  # the first piece is the whole sum
-                self._backend.clear(target)
-            else:
-                self._backend.upload(target, fed[name])
-
-    def _collect(
-        self, names: Sequence[str], arrays: Sequence[Array], merged: dict[str, Array], piece: int
-    ) -> None:
-        backend, span, first = self._backend, self.plan.spans[piece], self.plan.spans[0].start
-        for name, source in zip(names, arrays, strict=True):
-            kind, layout = self.plan.whole[name]
-            is_first = name not in merged
-            if is_first:
-                if isinstance(layout, Rows):  # a replica has only some of the rows
-                    kind = layout.resize(kind, self.plan.spans[-1].stop - first)
-                buffer = backend.allocate(kind.nbytes)
-                merged[name] = backend.window(buffer, 0, kind.dtype, View.dense(kind.shape))
-            if isinstance(layout, Rows):
-                rows = layout.window(merged[name], span.start - first, len(span))
-                backend.xp.copyto(rows, source.reshape(rows.shape))
-            elif is_first:
-                backend.xp.copyto(merged[name], source)
-            elif layout is PARTIAL:
-                backend.xp.add(merged[name], source, out=merged[name])
+    def _bind(self, instruction: Instruction) -> Iterator[Step]:
+        """No step may refer to `self`: a cycle would keep the buffers after the plan has gone."""
+        action, spans, backend = instruction.action, self.plan.spans, self._backend
+        stage, span = self._stages[action[1:]], spans[action.microbatch]
+        match instruction:
+            case Run():
+                yield Pass(stage, action, span.start, backend, self._watch).run
+            case Send(names=names, peer=peer) | Receive(names=names, peer=peer):
+                arrays = [stage.array(name) for name in names]
+                yield transfer(instruction, arrays, self._links[peer], self._watch)
+            case Feed(names=names):
+                for name in names:
+                    yield feed(name, stage.array(name), self.plan.whole[name][1], span, backend)
+            case Collect(names=names):
+                first = spans[0].start  # a replica has only some of the rows
+                rows = range(span.start - first, span.stop - first)
+                for name in names:
+                    kind, layout = self.plan.whole[name]
+                    if isinstance(layout, Rows):
+                        kind = layout.resize(kind, spans[-1].stop - first)
+                    yield collect(name, stage.array(name), kind, layout, rows, backend)

@@ -21,8 +21,8 @@ from distrt.plan import Command, Job, Order, Outcome, Probe, Span, Status, Worke
 from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
-from distrt.workers.executor import OperationError
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
+from distrt.workers.steps import OperationError
 from distrt.workers.ties import Exchange
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
@@ -76,18 +76,26 @@ class Worker:
             cause = error.error if isinstance(error, OperationError) else error
             if not isinstance(cause, MemoryError):
                 raise
+            place = f" at {error.place}" if isinstance(error, OperationError) else ""
             raise OutOfMemoryError(
-                f"stage {self._index} ran out of memory ({cause}). Use more micro-batches or "
-                "stages, a smaller batch, train_step in place of eager calls, or a lower precision."
+                f"{self._role_in(order.command)} ran out of memory{place} ({cause}). Use more "
+                "micro-batches or stages, a smaller batch, train_step in place of eager calls, or "
+                "a lower precision."
             ) from error
         finally:
             watch.doing = watch.waiting_for = None
+
+    def _role_in(self, command: Command) -> str:
+        """Such as "stage 0 and stage 3 on worker 2"."""
+        stages = self._arena.stages(command[1].plan) if command[0] == "run" else []
+        listed = " and ".join(f"stage {stage}" for stage in stages)
+        return f"{listed} on worker {self._index}" if stages else f"worker {self._index}"
 
     def status(self) -> Status:
         watch = self._watch
         doing = None if watch.doing is None else str(watch.doing)
         peak = max(self._earlier_peak, self._backend.peak_bytes())
-        peak += sum(getattr(link, "shared_bytes", 0) for link in self._links.values())
+        peak += sum(link.shared_bytes for link in self._links.values())
         unit = 1 if sys.platform == "darwin" else 1024
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
         return Status(watch.progress, doing, watch.waiting_for, peak, resident)

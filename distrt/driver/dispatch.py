@@ -14,7 +14,7 @@ from distrt.driver import interrupts
 from distrt.driver.cluster import Cluster
 from distrt.errors import DistrtError, StalledError, extend_message
 from distrt.plan import Command, Order, Status
-from distrt.workers.executor import OperationError
+from distrt.workers.steps import OperationError
 
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call
 _SECONDS_TO_NOTICE_INTERRUPT = 0.1

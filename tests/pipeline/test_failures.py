@@ -8,7 +8,15 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.errors import ArgumentError, ClosedError, IndexRangeError, ShapeError, StalledError
+from distrt.errors import (
+    ArgumentError,
+    ClosedError,
+    IndexRangeError,
+    OutOfMemoryError,
+    ShapeError,
+    StalledError,
+)
+from distrt.workers.worker import Worker
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
 
@@ -39,6 +47,30 @@ def test_an_error_names_its_place_and_leaves_no_gradient(phase):
         pipeline.forward_backward(case.inputs, case.targets)
     twice = {name: 2 * gradient for name, gradient in case.reference()[1].items()}
     assert_same(gradients(layer.parameters()), twice)
+
+
+@pytest.mark.parametrize(
+    ("settings", "role"),
+    [
+        ({"cuts": [1], "replicas": 2}, "stage 1 on worker 3"),
+        ({"workers": 2, "schedule": "zero_bubble_v"}, "stage 1 and stage 2 on worker 1"),
+    ],
+)
+def test_running_out_of_memory_names_the_stages_and_their_worker(monkeypatch, settings, role):
+    def run(worker, job):
+        if role.endswith(f"worker {worker._index}"):
+            raise MemoryError("no room")
+        return with_room(worker, job)
+
+    with_room = Worker.run
+    monkeypatch.setattr(Worker, "run", run)
+    with pytest.raises(OutOfMemoryError, match=rf"^{role} ran out of memory \(no room\)"):
+        mlp().run(microbatches=2, **settings)
+
+
+def test_an_op_that_runs_out_of_memory_is_named():
+    with pytest.raises(OutOfMemoryError, match=r"memory at .*hook\d+.*stage 1, micro-batch 0"):
+        hooked(forward=lambda x: np.empty(1 << 60, np.uint8)).run(cuts=["b"], microbatches=2)
 
 
 def test_a_token_out_of_range_changes_no_parameter():

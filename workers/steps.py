@@ -1,0 +1,132 @@
+"""Instructions that are bound to their arrays and links, so that running one looks nothing up."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from distrt.errors import DistrtError, WorkerLostError
+from distrt.ir.layout import PARTIAL, Layout, Rows
+from distrt.ir.program import CONTEXT
+from distrt.ir.strides import View
+from distrt.ir.types import INT64, Array, TensorType
+from distrt.kernels.backend import Backend, Call
+from distrt.plan import Job, Receive, Send
+from distrt.schedule import Action, Phase
+from distrt.workers.binding import BoundStage
+from distrt.workers.transport.link import Link, Tag
+from distrt.workers.watch import AbortedError, Watch
+
+
+class OperationError(DistrtError):
+    """Carries what an op raised, and where, to the driver."""
+
+    def __init__(self, error: BaseException, place: str) -> None:
+        super().__init__(error, place)
+        self.error, self.place = error, place
+
+
+@dataclass(slots=True)
+class Turn:
+    """All that differs from one run of a list of steps to the next."""
+
+    job: Job
+    passes: list[tuple[Action, float, float]]  # with their times
+    hooks: Mapping[Action, Mapping[Call, Call]]  # what to call after some of a pass's calls
+    collected: dict[str, Array] = field(default_factory=dict)
+
+
+Step: TypeAlias = Callable[[Turn], None]
+
+
+class Pass:
+    """It prints as the op that is running, which is looked up only if somebody asks."""
+
+    def __init__(
+        self, stage: BoundStage, action: Action, first_row: int, backend: Backend, watch: Watch
+    ) -> None:
+        self._stage, self._action, self._first_row = stage, action, first_row
+        self._backend, self._watch = backend, watch
+        self._needs_context = action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
+        self._running: Call | None = None
+
+    def run(self, turn: Turn) -> None:
+        start, hooks = time.time(), turn.hooks.get(self._action)
+        self._running = None
+        self._watch.advance(self)
+        try:
+            if self._needs_context:
+                context = np.array([turn.job.stream, self._first_row], INT64)
+                self._backend.upload(self._stage.array(CONTEXT.name), context)
+            for call in self._calls:
+                self._running = call
+                call()
+                if hooks and call in hooks:
+                    hooks[call]()
+                    self._watch.advance(self)
+        except (AbortedError, WorkerLostError):
+            raise
+        except Exception as error:
+            raise OperationError(error, str(self)) from error
+        turn.passes.append((self._action, start, time.time()))
+
+    @cached_property
+    def _calls(self) -> list[Call]:
+        """Bound by the first run, so that a long compilation shows as this pass."""
+        return self._stage.calls(self._action.phase)
+
+    def __str__(self) -> str:
+        operation = self._stage.operation_of(self._running)
+        return f"{operation.describe()}, in {self._action}" if operation else str(self._action)
+
+
+def transfer(
+    instruction: Send | Receive, arrays: Sequence[Array], link: Link, watch: Watch
+) -> Step:
+    action, peer, message = instruction.action, instruction.peer, instruction.message
+    move = link.send if isinstance(instruction, Send) else link.receive
+
+    def step(turn: Turn) -> None:
+        watch.advance(action, peer)
+        move(Tag(watch.attempt, message), arrays)
+
+    return step
+
+
+def feed(name: str, target: Array, layout: Layout, span: range, backend: Backend) -> Step:
+    """`span` gives the micro-batch's rows."""
+    upload, start, count = backend.upload, span.start, len(span)
+    if isinstance(layout, Rows):
+        rows = layout.window(target, 0, count)
+        return lambda turn: upload(rows, layout.window(turn.job.fed[name], start, count))
+    if layout is PARTIAL and start:  # the first piece is the whole sum
+        return lambda turn: backend.clear(target)
+    return lambda turn: upload(target, turn.job.fed[name])
+
+
+def collect(
+    name: str, source: Array, kind: TensorType, layout: Layout, span: range, backend: Backend
+) -> Step:
+    """`span` gives the micro-batch's rows within the collected array, whose type is `kind`."""
+    copy, add, view = backend.xp.copyto, backend.xp.add, View.dense(kind.shape)
+
+    def step(turn: Turn) -> None:
+        if is_first := name not in turn.collected:
+            turn.collected[name] = backend.window(
+                backend.allocate(kind.nbytes), 0, kind.dtype, view
+            )
+        merged = turn.collected[name]
+        if isinstance(layout, Rows):
+            rows = layout.window(merged, span.start, len(span))
+            copy(rows, source.reshape(rows.shape))
+        elif is_first:
+            copy(merged, source)
+        elif layout is PARTIAL:
+            add(merged, source, out=merged)
+
+    return step
