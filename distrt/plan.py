@@ -118,20 +118,19 @@ class WorkerPlan:
     backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received
 
 
-@dataclass(frozen=True)
-class Job:
+class Job(NamedTuple):
     """One worker's share of one part of a call."""
 
     plan: int | None  # None for a worker that only holds copies of the parameters below
     part: int
-    fed: Mapping[str, Array]
-    stream: int  # for dropout
+    trained: tuple[str, ...]
+    accumulated: tuple[str, ...]  # those of `trained` that have a gradient already
+    written: tuple[str, ...]  # state
+    ties: tuple[tuple[Tie, ...], ...]  # in groups
+    measured: tuple[str, ...]  # gradients that count towards this worker's share of the norm
+    fed: Mapping[str, Array] = {}
+    stream: int = 0  # for dropout
     pause: int | None = None  # names the activations that the first part leaves for the second
-    trained: tuple[str, ...] = ()
-    accumulated: tuple[str, ...] = ()  # those of `trained` that have a gradient already
-    written: tuple[str, ...] = ()  # state
-    ties: tuple[tuple[Tie, ...], ...] = ()  # in groups
-    measured: tuple[str, ...] = ()  # gradients that count towards this worker's share of the norm
     loss_scale: float = 1.0
 
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from distrt.driver import interrupts
 from distrt.driver.dispatch import Ticket
-from distrt.driver.jobs import joined, summing_order, tie_groups
+from distrt.driver.jobs import joined
 from distrt.driver.journal import Kind
 from distrt.driver.parameters import hand_over
 from distrt.driver.runner import Runner
@@ -19,7 +19,7 @@ from distrt.ir.evaluate import evaluate
 from distrt.ir.types import Array
 from distrt.ops.reverse import total
 from distrt.opset.dropout import random_stream
-from distrt.plan import Job, Outcome
+from distrt.plan import Outcome
 from distrt.scheduler.pieces import Request
 from distrt.transforms.autodiff import gradient_name
 from distrt.transforms.microbatch import whole_name
@@ -48,9 +48,10 @@ class Call:
         self._compiled, self.summary = prepared.compiled, prepared.summary
         if not prepared.is_installed:
             self._install(frozen)
-        self._is_fresh = stream is None
+        self._trained = [runner.parameters[name] for name in self._compiled.trained]
+        self._draws = stream is None and self._compiled.is_random
         self.stream = (
-            random_stream(counters.seed, counters.random_calls) if stream is None else stream
+            random_stream(counters.seed, counters.random_calls) if self._draws else stream or 0
         )
         self._fed, prologue = dict(inputs), self._compiled.prologue
         if prologue.outputs:
@@ -119,8 +120,8 @@ class Call:
         if not all(map(math.isfinite, numbers)):
             self._dispatcher.undo(ticket)
             return False
-        for name in self.trained:
-            runner.parameters[name].held_grad = True
+        for parameter in self._trained:
+            parameter.held_grad = True
         if self._repeat:
             change = partial(self._repeat.backward, seeds, runner.counters.loss_scale)
             nbytes = self._repeat.nbytes + sum(seed.nbytes for seed in seeds.values())
@@ -141,33 +142,14 @@ class Call:
         fed, scale = dict(self._fed), self._runner.counters.loss_scale
         for name, seed in (seeds or {}).items():
             fed[gradient_name(compiled.outputs[name])] = seed if scale == 1 else seed * scale
-        trained = [] if seeds is None else [parameters[name] for name in compiled.trained]
-        written = {} if part else {parameters[n]: w for n, w in compiled.writers.items()}
-        for parameter in (*trained, *written):
-            parameter.require_holders()
-        groups = tie_groups(trained, written, self._dispatcher.cluster.rendezvous)
-        measurers = {p: summing_order(p, turn)[0] for turn, p in enumerate(trained) if measure}
-
-        def job(worker: int) -> Job:
-            has_plan, held = worker in compiled.workers, [p for p in trained if worker in p.holders]
-            return Job(
-                plan=self._prepared.number if has_plan else None,
-                part=part,
-                fed={name: fed[name] for name in compiled.feeds[worker][part]} if has_plan else {},
-                stream=self.stream,
-                pause=self._pause,
-                trained=tuple(p.name for p in held),
-                accumulated=tuple(p.name for p in held if p.held_grad),
-                written=tuple(p.name for p in written if worker in p.holders),
-                ties=tuple(tuple(tie for tie in one if worker in tie.holders) for one in groups),
-                measured=tuple(p.name for p in held if measurers.get(p) == worker),
-                loss_scale=scale,
-            )
-
-        tied = (worker for group in groups for tie in group for worker in tie.holders)
-        return self._dispatcher.start(
-            {w: ("run", job(w)) for w in sorted({*compiled.workers, *tied})}
-        )
+        trained = () if seeds is None else self._trained
+        written = () if part else [parameters[name] for name in compiled.writers]
+        commands = {}
+        for worker, job in self._prepared.jobs.unfed(part, trained, written, measure).items():
+            own = {} if job.plan is None else {n: fed[n] for n in compiled.feeds[worker][part]}
+            job = job._replace(fed=own, stream=self.stream, pause=self._pause, loss_scale=scale)
+            commands[worker] = "run", job
+        return self._dispatcher.start(commands)
 
     def _finish(self, ticket: Ticket, part: int, is_seeded: bool) -> None:
         runner, compiled = self._runner, self._compiled
@@ -178,7 +160,7 @@ class Call:
         runner.recent_attempts = [*runner.recent_attempts[-31:], ticket.attempt]
         runner.recent_plan = self.summary
         if part == 0:
-            runner.counters.random_calls += compiled.is_random and self._is_fresh
+            runner.counters.random_calls += self._draws
             self.outputs = {name: collected[piece] for name, piece in compiled.outputs.items()}
         for name, terms in compiled.input_gradients.items() if is_seeded else ():
             gradient: Array = total([collected[term] for term in terms])

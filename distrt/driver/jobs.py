@@ -4,27 +4,79 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from distrt.driver.cache import Cache
 from distrt.driver.chunks import chunks
 from distrt.driver.parameters import Parameter
 from distrt.ir.layout import PARTIAL, Rows
 from distrt.ir.types import Array
-from distrt.plan import TIE_GROUP_BYTES, Outcome, Tie
+from distrt.plan import TIE_GROUP_BYTES, Job, Outcome, Tie
 from distrt.scheduler.assemble import Compiled
 
 _FIRST_TIE_MESSAGE = 1 << 40  # past every message of a plan
+_CACHED_JOBS = 8
 
 
-def summing_order(parameter: Parameter, turn: int) -> tuple[int, ...]:
+class Jobs:
+    """One plan's. What follows from where the parameters lie is worked out once, not every step."""
+
+    def __init__(self, number: int, compiled: Compiled, rendezvous: bool) -> None:
+        self._number, self._compiled, self._rendezvous = number, compiled, rendezvous
+        self._known = Cache[dict[int, Job]](_CACHED_JOBS)
+
+    def unfed(
+        self,
+        part: int,
+        trained: Sequence[Parameter],
+        written: Sequence[Parameter],
+        measure: bool,
+    ) -> Mapping[int, Job]:
+        """By worker. The fields that have defaults are left for each call to fill."""
+        places = [(one.name, one.holders, one.held_grad) for one in (*trained, *written)]
+        key = part, measure, *places
+        return self._known.find(key) or self._known.put(
+            key, self._split(part, trained, written, measure)
+        )
+
+    def _split(
+        self,
+        part: int,
+        trained: Sequence[Parameter],
+        written: Sequence[Parameter],
+        measure: bool,
+    ) -> dict[int, Job]:
+        for parameter in (*trained, *written):
+            parameter.require_holders()
+        writers = {one: self._compiled.writers[one.name] for one in written}
+        groups = _tie_groups(trained, writers, self._rendezvous)
+        measurers = {p: _summing_order(p, turn)[0] for turn, p in enumerate(trained) if measure}
+
+        def job(worker: int) -> Job:
+            held = [one for one in trained if worker in one.holders]
+            return Job(
+                plan=self._number if worker in self._compiled.workers else None,
+                part=part,
+                trained=tuple(p.name for p in held),
+                accumulated=tuple(p.name for p in held if p.held_grad),
+                written=tuple(p.name for p in written if worker in p.holders),
+                ties=tuple(tuple(tie for tie in one if worker in tie.holders) for one in groups),
+                measured=tuple(p.name for p in held if measurers.get(p) == worker),
+            )
+
+        tied = (worker for group in groups for tie in group for worker in tie.holders)
+        return {worker: job(worker) for worker in sorted({*self._compiled.workers, *tied})}
+
+
+def _summing_order(parameter: Parameter, turn: int) -> tuple[int, ...]:
     """The holders take turns at being first, and so at adding and measuring."""
     holders = sorted(parameter.holders)
     return (*holders[turn % len(holders) :], *holders[: turn % len(holders)])
 
 
-def tie_groups(
+def _tie_groups(
     trained: Sequence[Parameter], written: Mapping[Parameter, int], rendezvous: bool
 ) -> list[list[Tie]]:
     """`written` gives each state's writer. Where both ends must meet, a group has one tie."""
-    orders = [(p, summing_order(p, turn), True) for turn, p in enumerate(trained)]
+    orders = [(p, _summing_order(p, turn), True) for turn, p in enumerate(trained)]
     orders += [(p, (w, *sorted(set(p.holders) - {w})), False) for p, w in written.items()]
     sizes = {
         Tie(parameter.name, holders, is_gradient, number): parameter.type.nbytes

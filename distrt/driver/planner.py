@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from distrt.config import Config
 from distrt.driver.cache import Cache
 from distrt.driver.dispatch import Dispatcher
+from distrt.driver.jobs import Jobs
 from distrt.driver.measured_costs import MeasuredCosts
 from distrt.scheduler.assemble import Compiled
 from distrt.scheduler.choice import Choice, Layout, Target
@@ -25,6 +26,7 @@ class Prepared:
     number: int
     compiled: Compiled
     summary: Plan
+    jobs: Jobs
     is_installed: bool = False
 
 
@@ -82,7 +84,8 @@ class Planner:
             if a != b
         ]
         summary = replace(summary, notes=(*summary.notes, *notes))
-        return Prepared(next(self._numbers), compiled, summary)
+        number = next(self._numbers)
+        return Prepared(number, compiled, summary, Jobs(number, compiled, cluster.rendezvous))
 
     def _share_cores(self) -> None:
         if self.layout is not None and self._dispatcher.cluster.cores:

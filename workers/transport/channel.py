@@ -5,39 +5,38 @@ import select
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from distrt.ir.types import INT64
-from distrt.kernels.backend import aligned
 from distrt.workers.transport.link import Tag
 from distrt.workers.transport.shm import ShmLink
+
+
+class _Parts(list[memoryview]):
+    """A file to pickle into. Large arrays are only referred to, which saves copying them."""
+
+    def write(self, part: bytes) -> None:
+        self.append(pickle.PickleBuffer(part).raw())
 
 
 class Channel(ShmLink):
     """Carries pickles, which is safe since only a holder of the pipeline's secret gets one."""
 
     def put(self, attempt: int, value: Any) -> None:
-        buffers: list[pickle.PickleBuffer] = []
-        pickled = pickle.dumps(value, 5, buffer_callback=buffers.append)
-        views = [memoryview(pickled), *(buffer.raw() for buffer in buffers)]
-        parts = [np.frombuffer(view, np.uint8) for view in views]
-        sizes = np.array([len(parts), *map(len, parts)], INT64)
-        self.send(Tag(attempt, 0), [sizes, *parts])
+        parts = _Parts()
+        pickle.Pickler(parts, 5).dump(value)
+        size = sum(map(len, parts))
+        start = end = self._claim(size)
+        for part in parts:
+            self._ours[end : end + len(part)] = part
+            end += len(part)
+        self._announce(Tag(attempt, 0), start, size)
 
     def take(self) -> list[tuple[int, Any]]:
         """The attempt and the value of all that has come, in order."""
         self._drain()
         taken = []
         for tag in sorted(self._arrived):
-            shared, release = self._arrived.pop(tag)
-            data = shared.copy()
+            data, release = self._arrived.pop(tag)
+            taken.append((tag.attempt, pickle.loads(data)))
             release()
-            count = int(data[:8].view(INT64)[0])
-            start, parts = aligned(8 * (count + 1)), []
-            for size in data[8 : 8 * (count + 1)].view(INT64).tolist():
-                parts.append(data[start : start + size].data)
-                start += aligned(size)
-            taken.append((tag.attempt, pickle.loads(parts[0], buffers=parts[1:])))
         return taken
 
 

@@ -70,8 +70,8 @@ class HostLink:
         for target in into:
             target[...] = np.ndarray(target.shape, target.dtype, data, start)
             start += aligned(target.nbytes)
-        if start != data.size:
-            raise ClusterError(f"expected {start} bytes from worker {self._peer}, got {data.size}")
+        if start != len(data):
+            raise ClusterError(f"expected {start} bytes from worker {self._peer}, got {len(data)}")
         release()
         if tag.attempt != self._attempt:
             self._attempt = tag.attempt

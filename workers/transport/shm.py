@@ -14,10 +14,8 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from distrt.ir.types import Array
-from distrt.kernels.backend import ALIGNMENT
+from distrt.kernels.backend import ALIGNMENT, aligned
 from distrt.workers.transport.link import HostLink, Message, Tag, message_bytes, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
@@ -33,10 +31,9 @@ def is_available() -> bool:
     return hasattr(os, "memfd_create")
 
 
-def _map(descriptor: int, size: int) -> Array:
+def _map(descriptor: int, size: int) -> memoryview:
     try:
-        memory = mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        return np.frombuffer(memory, np.uint8)
+        return memoryview(mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
     finally:
         os.close(descriptor)
 
@@ -53,22 +50,23 @@ class ShmLink(HostLink):
         super().__init__(peer, watch)
         connection.setblocking(False)
         self._connection = connection
-        self._ours: Array = np.empty(0, np.uint8)
-        self._theirs: Array = np.empty(0, np.uint8)
+        self._incoming = select.poll()
+        self._incoming.register(connection, select.POLLIN)
+        self._ours = self._theirs = memoryview(bytearray())
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
         self._released = -1  # a position that the peer has not been told of
 
     @property
     def shared_bytes(self) -> int:
-        return int(self._ours.size)
+        return len(self._ours)
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes <= self._ours.size:
+        if nbytes <= len(self._ours):
             return
         descriptor = os.memfd_create("distrt")
         os.ftruncate(descriptor, nbytes)
-        base, ours = self._our_base + self._ours.size, _map(os.dup(descriptor), nbytes)
+        base, ours = self._our_base + len(self._ours), _map(os.dup(descriptor), nbytes)
         try:
             self._notify(_SEGMENT, Tag(0, 0), base, nbytes, descriptor)
         finally:
@@ -77,18 +75,26 @@ class ShmLink(HostLink):
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
-        room = max(size, ALIGNMENT)
-        if (start := self._gap(room)) is None:
-            self._drain()
-            if (start := self._gap(room)) is None:
-                self.reserve(max(2 * self._ours.size, room))
-                start = 0
+        start = self._claim(size)
         pack(arrays, self._ours[start : start + size])
-        bisect.insort(self._in_use, (start, start + room))
-        self._notify(_DATA, tag, self._our_base + start, size)
+        self._announce(tag, start, size)
 
     def close(self) -> None:
         self._connection.close()
+
+    def _claim(self, size: int) -> int:
+        """Where in `_ours` to write a message."""
+        room = aligned(size) or ALIGNMENT
+        if (start := self._gap(room)) is None:
+            self._drain()
+            if (start := self._gap(room)) is None:
+                self.reserve(max(2 * len(self._ours), room))
+                start = 0
+        bisect.insort(self._in_use, (start, start + room))
+        return start
+
+    def _announce(self, tag: Tag, start: int, size: int) -> None:
+        self._notify(_DATA, tag, self._our_base + start, size)
 
     def _gap(self, room: int) -> int | None:
         start = 0
@@ -96,7 +102,7 @@ class ShmLink(HostLink):
             if block_start - start >= room:
                 break
             start = block_end
-        return start if start + room <= self._ours.size else None
+        return start if start + room <= len(self._ours) else None
 
     def _release(self, position: int, size: int) -> None:
         if self._released >= 0:
@@ -107,27 +113,22 @@ class ShmLink(HostLink):
 
     def _wait(self) -> None:
         deadline = time.perf_counter() + _SPIN_SECONDS
-        while not self._read_notice():
+        while not self._incoming.poll(0):
             if time.perf_counter() > deadline:
-                self._sleep(select.POLLIN)
-                self._read_notice()
-                return
+                self._incoming.poll(POLL_SECONDS * 1e3)
+                break
             os.sched_yield()
-
-    def _sleep(self, events: int) -> None:
-        poller = select.poll()
-        poller.register(self._connection, events)
-        poller.poll(POLL_SECONDS * 1e3)
+        self._read_notice()
 
     def _drain(self) -> None:
-        while self._read_notice():
-            pass
+        while self._incoming.poll(0):
+            self._read_notice()
 
-    def _read_notice(self) -> bool:
+    def _read_notice(self) -> None:
         try:
             notice, extras, _, _ = self._connection.recvmsg(_NOTICE.size, _EXTRA_BYTES)
         except BlockingIOError:
-            return False
+            return
         except OSError:
             raise self._lost() from None
         if not notice:
@@ -144,10 +145,7 @@ class ShmLink(HostLink):
                 self._theirs[start : start + size], release
             )
         if released >= self._our_base:
-            self._in_use = [
-                block for block in self._in_use if block[0] != released - self._our_base
-            ]
-        return True
+            del self._in_use[bisect.bisect(self._in_use, (released - self._our_base, 0))]
 
     def _notify(self, kind: int, tag: Tag, position: int, size: int, *descriptors: int) -> None:
         notice, self._released = _NOTICE.pack(kind, *tag, position, size, self._released), -1
@@ -163,6 +161,8 @@ class ShmLink(HostLink):
                     return  # the peer may be idle; at worst it moves to a new segment sooner
                 self._watch.check()
                 self._drain()  # the peer may be stuck on a notice of its own
-                self._sleep(select.POLLIN | select.POLLOUT)
+                poller = select.poll()
+                poller.register(self._connection, select.POLLIN | select.POLLOUT)
+                poller.poll(POLL_SECONDS * 1e3)
             except OSError:
                 raise self._lost() from None
