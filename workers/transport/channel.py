@@ -44,5 +44,5 @@ def wait_for_any(channels: Sequence[Channel], seconds: float | None) -> None:
     if not any(channel._arrived for channel in channels):
         poller = select.poll()
         for channel in channels:
-            poller.register(channel._connection, select.POLLIN)
+            poller.register(channel._inbox, select.POLLIN)
         poller.poll(None if seconds is None else max(0.0, seconds) * 1e3)

@@ -1,10 +1,12 @@
-"""Links within a node: data in shared memory, and short notices over a Unix socket.
+"""Links within a node: data in shared memory, and short notices through a pipe each way.
 
-The memory is a memfd, which has no name, so nothing is left behind however a worker ends. The
-socket is what wakes a waiting worker when its peer dies.
+The memory is a memfd, which has no name, so nothing is left behind however a worker ends. A pipe
+wakes a waiting worker when its peer dies, and takes half the time of the socket, which therefore
+carries only descriptors.
 """
 
 import bisect
+import io
 import mmap
 import os
 import select
@@ -19,11 +21,9 @@ from distrt.kernels.backend import ALIGNMENT, aligned
 from distrt.workers.transport.link import HostLink, Message, Tag, message_bytes, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
-_NOTICE = struct.Struct("<Bqqqqq")  # kind, attempt, message, position, bytes, a released position
-_DESCRIPTOR = struct.Struct("i")
-_EXTRA_BYTES = socket.CMSG_LEN(_DESCRIPTOR.size)
+_NOTICE = struct.Struct("<5q")  # attempt, message, position, bytes, a released position
+_NOWHERE = -1
 _SMALL_BYTES = 1 << 15  # the release of a message this small waits for the next notice
-_SEGMENT, _DATA, _RELEASE = range(3)
 _SPIN_SECONDS = 3e-4  # waking from sleep takes longer than a small stage does
 
 
@@ -31,47 +31,44 @@ def is_available() -> bool:
     return hasattr(os, "memfd_create")
 
 
-def _map(descriptor: int, size: int) -> memoryview:
-    try:
-        return memoryview(mmap.mmap(descriptor, size, mmap.MAP_SHARED | mmap.MAP_POPULATE))
-    finally:
-        os.close(descriptor)
+def _map(file: io.FileIO) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
 
 class ShmLink(HostLink):
     """Each end writes to a segment of its own, and moves to a larger one when that is full.
 
-    Positions count on from one segment to the next, so that a late release is recognised.
+    Positions count on from one segment to the next, so that a late release is recognised, and so
+    is the first message in a new segment.
     """
 
     name = "shared memory"
 
     def __init__(self, peer: int, watch: Watch, connection: socket.socket) -> None:
         super().__init__(peer, watch)
-        connection.setblocking(False)
         self._connection = connection
-        self._incoming = select.poll()
-        self._incoming.register(connection, select.POLLIN)
-        self._ours = self._theirs = memoryview(bytearray())
+        reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._outbox = io.FileIO(writing, "w")
+        with io.FileIO(reading) as their_inbox:
+            self._give(their_inbox)
+        self._inbox, self._incoming = self._accept("r"), select.poll()
+        self._incoming.register(self._inbox, select.POLLIN)
+        self._ours = self._theirs = memoryview(b"")
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
-        self._released = -1  # a position that the peer has not been told of
+        self._released = _NOWHERE  # a position that the peer has not been told of
 
     @property
     def shared_bytes(self) -> int:
         return len(self._ours)
 
     def reserve(self, nbytes: int) -> None:
-        if nbytes <= len(self._ours):
-            return
-        descriptor = os.memfd_create("distrt")
-        os.ftruncate(descriptor, nbytes)
-        base, ours = self._our_base + len(self._ours), _map(os.dup(descriptor), nbytes)
-        try:
-            self._notify(_SEGMENT, Tag(0, 0), base, nbytes, descriptor)
-        finally:
-            os.close(descriptor)
-        self._our_base, self._ours, self._in_use = base, ours, []
+        if nbytes > len(self._ours):
+            with io.FileIO(os.memfd_create("distrt"), "r+") as segment:
+                segment.truncate(nbytes)
+                ours = _map(segment)
+                self._give(segment)
+            self._our_base, self._ours, self._in_use = self._our_base + len(self._ours), ours, []
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
@@ -80,7 +77,8 @@ class ShmLink(HostLink):
         self._announce(tag, start, size)
 
     def close(self) -> None:
-        self._connection.close()
+        for one in (self._outbox, self._inbox, self._connection):
+            one.close()
 
     def _claim(self, size: int) -> int:
         """Where in `_ours` to write a message."""
@@ -93,9 +91,6 @@ class ShmLink(HostLink):
         bisect.insort(self._in_use, (start, start + room))
         return start
 
-    def _announce(self, tag: Tag, start: int, size: int) -> None:
-        self._notify(_DATA, tag, self._our_base + start, size)
-
     def _gap(self, room: int) -> int | None:
         start = 0
         for block_start, block_end in self._in_use:
@@ -104,65 +99,78 @@ class ShmLink(HostLink):
             start = block_end
         return start if start + room <= len(self._ours) else None
 
+    def _announce(self, tag: Tag, start: int, size: int) -> None:
+        while not self._notify(tag, self._our_base + start, size):
+            self._watch.check()
+            self._drain()  # the peer may be stuck on a notice of its own
+            poller = select.poll()
+            poller.register(self._inbox, select.POLLIN)
+            poller.register(self._outbox, select.POLLOUT)
+            poller.poll(POLL_SECONDS * 1e3)
+
     def _release(self, position: int, size: int) -> None:
-        if self._released >= 0:
-            self._notify(_RELEASE, Tag(0, 0), 0, 0)
+        """If the pipe is full, a release may be lost. The peer then outgrows its segment sooner."""
+        if self._released != _NOWHERE:
+            self._notify()
         self._released = position
         if size > _SMALL_BYTES:
-            self._notify(_RELEASE, Tag(0, 0), 0, 0)
+            self._notify()
+
+    def _notify(
+        self, tag: tuple[int, int] = (0, 0), position: int = _NOWHERE, size: int = 0
+    ) -> bool:
+        """Returns False if the pipe is full."""
+        try:
+            if not self._outbox.write(_NOTICE.pack(*tag, position, size, self._released)):
+                return False
+        except OSError:
+            raise self._lost() from None
+        self._released = _NOWHERE
+        return True
 
     def _wait(self) -> None:
         deadline = time.perf_counter() + _SPIN_SECONDS
-        while not self._incoming.poll(0):
+        while not self._read_notice():
             if time.perf_counter() > deadline:
                 self._incoming.poll(POLL_SECONDS * 1e3)
-                break
+                self._read_notice()
+                return
             os.sched_yield()
-        self._read_notice()
 
     def _drain(self) -> None:
-        while self._incoming.poll(0):
-            self._read_notice()
+        while self._read_notice():
+            pass
 
-    def _read_notice(self) -> None:
-        try:
-            notice, extras, _, _ = self._connection.recvmsg(_NOTICE.size, _EXTRA_BYTES)
-        except BlockingIOError:
-            return
-        except OSError:
-            raise self._lost() from None
+    def _read_notice(self) -> bool:
+        if (notice := self._inbox.read(_NOTICE.size)) is None:
+            return False
         if not notice:
             raise self._lost()
-        kind, attempt, message, position, size, released = _NOTICE.unpack(notice)
-        if kind == _SEGMENT:
-            self._their_base, self._theirs = (
-                position,
-                _map(_DESCRIPTOR.unpack(extras[0][2])[0], size),
+        attempt, message, position, size, released = _NOTICE.unpack(notice)
+        if position != _NOWHERE:
+            while (start := position - self._their_base) >= len(self._theirs):
+                with self._accept("r+") as segment:
+                    base = self._their_base + len(self._theirs)
+                    self._their_base, self._theirs = base, _map(segment)
+            data, release = (
+                self._theirs[start : start + size],
+                partial(self._release, position, size),
             )
-        elif kind == _DATA:
-            start, release = position - self._their_base, partial(self._release, position, size)
-            self._arrived[Tag(attempt, message)] = Message(
-                self._theirs[start : start + size], release
-            )
+            self._arrived[Tag(attempt, message)] = Message(data, release)
         if released >= self._our_base:
             del self._in_use[bisect.bisect(self._in_use, (released - self._our_base, 0))]
+        return True
 
-    def _notify(self, kind: int, tag: Tag, position: int, size: int, *descriptors: int) -> None:
-        notice, self._released = _NOTICE.pack(kind, *tag, position, size, self._released), -1
-        while True:
-            try:
-                if descriptors:
-                    socket.send_fds(self._connection, [notice], descriptors)
-                else:
-                    self._connection.send(notice)
-                return
-            except BlockingIOError:
-                if kind == _RELEASE:
-                    return  # the peer may be idle; at worst it moves to a new segment sooner
-                self._watch.check()
-                self._drain()  # the peer may be stuck on a notice of its own
-                poller = select.poll()
-                poller.register(self._connection, select.POLLIN | select.POLLOUT)
-                poller.poll(POLL_SECONDS * 1e3)
-            except OSError:
-                raise self._lost() from None
+    def _give(self, file: io.FileIO) -> None:
+        try:
+            socket.send_fds(self._connection, [b"."], [file.fileno()])
+        except OSError:
+            raise self._lost() from None
+
+    def _accept(self, mode: str) -> io.FileIO:
+        try:
+            _, (descriptor,), _, _ = socket.recv_fds(self._connection, 1, 1)
+        except (OSError, ValueError):
+            raise self._lost() from None
+        os.set_inheritable(descriptor, False)
+        return io.FileIO(descriptor, mode)
