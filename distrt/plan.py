@@ -119,7 +119,7 @@ class WorkerPlan:
 
 
 class Job(NamedTuple):
-    """One worker's share of one part of a call."""
+    """One worker's share of one part of a call, without what changes from call to call."""
 
     plan: int | None  # None for a worker that only holds copies of the parameters below
     part: int
@@ -128,10 +128,7 @@ class Job(NamedTuple):
     written: tuple[str, ...]  # state
     ties: tuple[tuple[Tie, ...], ...]  # in groups
     measured: tuple[str, ...]  # gradients that count towards this worker's share of the norm
-    fed: Mapping[str, Array] = {}
-    stream: int = 0  # for dropout
-    pause: int | None = None  # names the activations that the first part leaves for the second
-    loss_scale: float = 1.0
+    loss_scale: float
 
 
 class Tie(NamedTuple):

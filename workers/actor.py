@@ -19,6 +19,7 @@ from distrt.workers.steps import OperationError
 from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.mesh import Address, Doorway
 from distrt.workers.transport.probe import Probe
+from distrt.workers.transport.wire import as_order
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
 
@@ -87,9 +88,9 @@ class Actor:
         with contextlib.closing(channel), contextlib.suppress(WorkerLostError):  # of the driver
             while True:
                 wait_for_any([channel], None)
-                for attempt, order in channel.take():
+                for attempt, flat in channel.take():
                     try:
-                        result = self.handle("execute", order)
+                        result = self.handle("execute", as_order(flat))
                     except RemoteError as error:
                         result = error
                     channel.put(attempt, result)

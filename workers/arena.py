@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from distrt.kernels.backend import Backend, Workspace
-from distrt.plan import Job, WorkerPlan
+from distrt.plan import WorkerPlan
 from distrt.workers.binding import Memory
 from distrt.workers.executor import Executor
 from distrt.workers.scope import Scope
@@ -41,19 +41,18 @@ class Arena:
         plan = None if number is None else self._plans.get(number)
         return sorted({stage for stage, _ in plan.code}) if plan else []
 
-    def executor(self, job: Job) -> Executor:
-        assert job.plan is not None
-        if job.pause is None:
-            if job.plan not in self._executors:
-                self._executors[job.plan] = self._create(self._plans[job.plan], own_slots=False)
-            return self._executors[job.plan]
-        if job.part == 0:
-            plan, spare, self._spare = self._plans[job.plan], self._spare, None
+    def executor(self, number: int, part: int, pause: int | None) -> Executor:
+        if pause is None:
+            if number not in self._executors:
+                self._executors[number] = self._create(self._plans[number], own_slots=False)
+            return self._executors[number]
+        if part == 0:
+            plan, spare, self._spare = self._plans[number], self._spare, None
             if spare is None or spare.plan is not plan:
                 del spare
                 spare = self._create(plan, own_slots=True)
-            self._paused[job.pause] = spare
-        return self._paused[job.pause]
+            self._paused[pause] = spare
+        return self._paused[pause]
 
     def _create(self, plan: WorkerPlan, own_slots: bool) -> Executor:
         allocate = self._backend.allocate

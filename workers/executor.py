@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 
 from distrt.ir.layout import Rows
-from distrt.ir.types import Array
 from distrt.kernels.backend import Call
-from distrt.plan import Collect, Feed, Instruction, Job, Receive, Run, Send, WorkerPlan
+from distrt.plan import Collect, Feed, Instruction, Receive, Run, Send, WorkerPlan
 from distrt.schedule import Action
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.steps import Pass, Step, Turn, collect, feed, transfer
@@ -35,24 +33,15 @@ class Executor:
             self._stages[stage, microbatch] = bound[*key, slot]
         self._parts: dict[int, list[Step]] = {}
 
-    def run(
-        self, job: Job, passes: list[tuple[Action, float, float]], when_whole: Mapping[str, Call]
-    ) -> dict[str, Array]:
-        """Returns what was collected, still on the device. Adds each pass's times to `passes`.
-
-        A parameter's entry in `when_whole` is called as soon as its gradient has its last term.
-        """
-        if job.part not in self._parts:
-            instructions = self.plan.parts[job.part]
-            self._parts[job.part] = [step for one in instructions for step in self._bind(one)]
-        hooks: dict[Action, dict[Call, Call]] = defaultdict(dict)
+    def run(self, part: int, turn: Turn, when_whole: Mapping[str, Call]) -> None:
+        """A parameter's entry in `when_whole` is called as soon as its gradient is whole."""
+        if part not in self._parts:
+            self._parts[part] = [step for one in self.plan.parts[part] for step in self._bind(one)]
         for name in when_whole.keys() & self._last_terms.keys() if when_whole else ():
             action, call = self._last_terms[name]
-            hooks[action][call] = when_whole[name]
-        turn = Turn(job, passes, hooks)
-        for step in self._parts[job.part]:
+            turn.hooks.setdefault(action, {})[call] = when_whole[name]
+        for step in self._parts[part]:
             step(turn)
-        return turn.collected
 
     @cached_property
     def _last_terms(self) -> dict[str, tuple[Action, Call]]:

@@ -16,7 +16,7 @@ from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import INT64, Array, TensorType
 from distrt.kernels.backend import Backend, Call
-from distrt.plan import Job, Receive, Send
+from distrt.plan import Receive, Send
 from distrt.schedule import Action, Phase
 from distrt.workers.binding import BoundStage
 from distrt.workers.transport.link import Link, Tag
@@ -35,10 +35,11 @@ class OperationError(DistrtError):
 class Turn:
     """All that differs from one run of a list of steps to the next."""
 
-    job: Job
-    passes: list[tuple[Action, float, float]]  # with their times
-    hooks: Mapping[Action, Mapping[Call, Call]]  # what to call after some of a pass's calls
-    collected: dict[str, Array] = field(default_factory=dict)
+    fed: Mapping[str, Array]
+    stream: int  # for dropout
+    hooks: dict[Action, dict[Call, Call]] = field(default_factory=dict)  # to call after some calls
+    passes: list[tuple[Action, float, float]] = field(default_factory=list)  # with their times
+    collected: dict[str, Array] = field(default_factory=dict)  # still on the device
 
 
 Step: TypeAlias = Callable[[Turn], None]
@@ -61,7 +62,7 @@ class Pass:
         self._watch.advance(self)
         try:
             if self._needs_context:
-                context = np.array([turn.job.stream, self._first_row], INT64)
+                context = np.array([turn.stream, self._first_row], INT64)
                 self._backend.upload(self._stage.array(CONTEXT.name), context)
             for call in self._calls:
                 self._running = call
@@ -103,10 +104,10 @@ def feed(name: str, target: Array, layout: Layout, span: range, backend: Backend
     upload, start, count = backend.upload, span.start, len(span)
     if isinstance(layout, Rows):
         rows = layout.window(target, 0, count)
-        return lambda turn: upload(rows, layout.window(turn.job.fed[name], start, count))
+        return lambda turn: upload(rows, layout.window(turn.fed[name], start, count))
     if layout is PARTIAL and start:  # the first piece is the whole sum
         return lambda turn: backend.clear(target)
-    return lambda turn: upload(target, turn.job.fed[name])
+    return lambda turn: upload(target, turn.fed[name])
 
 
 def collect(

@@ -22,7 +22,7 @@ from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
-from distrt.workers.steps import OperationError
+from distrt.workers.steps import OperationError, Turn
 from distrt.workers.ties import Exchange
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
@@ -158,8 +158,11 @@ class Worker:
         for weight, gradient, *moments in zip(*runs, strict=True):
             self._backend.update(rule, lr, step, scale, weight, gradient, moments)
 
-    def run(self, job: Job) -> Outcome:
-        """Whatever this changes stands unless `roll_back` comes next."""
+    def run(self, job: Job, fed: Mapping[str, Array], stream: int, pause: int | None) -> Outcome:
+        """Whatever this changes stands unless `roll_back` comes next.
+
+        `stream` is for dropout. `pause` names the activations that one part leaves for the next.
+        """
         backend, scope = self._backend, self._scope
         self._undo, self._undo_attempt = [], self._watch.attempt
         earlier = [self._keep(run) for run in scope.runs(job.accumulated, GRADIENT)]
@@ -167,12 +170,12 @@ class Worker:
             self._keep(run)
         for run in scope.runs(job.trained, GRADIENT):
             backend.clear(run)
-        passes: list[tuple[Action, float, float]] = []
-        self._recent.append((self._watch.attempt, passes))
+        turn = Turn(fed, stream)
+        self._recent.append((self._watch.attempt, turn.passes))
         exchange = Exchange(self._index, scope, backend, self._links, self._watch)
-        collected: dict[str, Array] = {}
         if job.plan is not None:
-            collected = self._arena.executor(job).run(job, passes, exchange.early_sends(job.ties))
+            executor = self._arena.executor(job.plan, job.part, pause)
+            executor.run(job.part, turn, exchange.early_sends(job.ties))
         for group in job.ties:
             exchange.equalise(group)
         if job.loss_scale != 1:
@@ -182,9 +185,11 @@ class Worker:
             backend.xp.add(run, saved, out=run)
         self._watch.advance("the end of its pass")
         backend.finish()
-        for name, array in collected.items():
-            collected[name] = array if isinstance(array, np.ndarray) else backend.download(array)
-        busy = sum(end - start for _, start, end in passes)
+        collected = {
+            name: array if isinstance(array, np.ndarray) else backend.download(array)
+            for name, array in turn.collected.items()
+        }
+        busy = sum(end - start for _, start, end in turn.passes)
         return Outcome(collected, self.measure(job.measured), busy)
 
     def roll_back(self, attempt: int) -> None:

@@ -144,11 +144,10 @@ class Call:
             fed[gradient_name(compiled.outputs[name])] = seed if scale == 1 else seed * scale
         trained = () if seeds is None else self._trained
         written = () if part else [parameters[name] for name in compiled.writers]
-        commands = {}
-        for worker, job in self._prepared.jobs.unfed(part, trained, written, measure).items():
+        jobs, commands = self._prepared.jobs.of_part(part, trained, written, measure, scale), {}
+        for worker, job in jobs.items():
             own = {} if job.plan is None else {n: fed[n] for n in compiled.feeds[worker][part]}
-            job = job._replace(fed=own, stream=self.stream, pause=self._pause, loss_scale=scale)
-            commands[worker] = "run", job
+            commands[worker] = "run", job, own, self.stream, self._pause
         return self._dispatcher.start(commands)
 
     def _finish(self, ticket: Ticket, part: int, is_seeded: bool) -> None:

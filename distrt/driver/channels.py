@@ -8,6 +8,7 @@ from distrt.errors import WorkerLostError
 from distrt.plan import Order
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport.channel import Channel, wait_for_any
+from distrt.workers.transport.wire import flattened
 
 
 class Channels:
@@ -20,7 +21,7 @@ class Channels:
 
     def submit(self, worker: int, order: Order) -> tuple[int, int]:
         try:
-            self._channels[worker].put(order.attempt, order)
+            self._channels[worker].put(order.attempt, flattened(order))
         except WorkerLostError:
             raise _died(worker) from None
         return worker, order.attempt

@@ -23,18 +23,19 @@ class Jobs:
         self._number, self._compiled, self._rendezvous = number, compiled, rendezvous
         self._known = Cache[dict[int, Job]](_CACHED_JOBS)
 
-    def unfed(
+    def of_part(
         self,
         part: int,
         trained: Sequence[Parameter],
         written: Sequence[Parameter],
         measure: bool,
+        loss_scale: float,
     ) -> Mapping[int, Job]:
-        """By worker. The fields that have defaults are left for each call to fill."""
+        """By worker."""
         places = [(one.name, one.holders, one.held_grad) for one in (*trained, *written)]
-        key = part, measure, *places
+        key = part, measure, loss_scale, *places
         return self._known.find(key) or self._known.put(
-            key, self._split(part, trained, written, measure)
+            key, self._split(part, trained, written, measure, loss_scale)
         )
 
     def _split(
@@ -43,6 +44,7 @@ class Jobs:
         trained: Sequence[Parameter],
         written: Sequence[Parameter],
         measure: bool,
+        loss_scale: float,
     ) -> dict[int, Job]:
         for parameter in (*trained, *written):
             parameter.require_holders()
@@ -60,6 +62,7 @@ class Jobs:
                 written=tuple(p.name for p in written if worker in p.holders),
                 ties=tuple(tuple(tie for tie in one if worker in tie.holders) for one in groups),
                 measured=tuple(p.name for p in held if measurers.get(p) == worker),
+                loss_scale=loss_scale,
             )
 
         tied = (worker for group in groups for tie in group for worker in tie.holders)

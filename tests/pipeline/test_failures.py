@@ -57,10 +57,10 @@ def test_an_error_names_its_place_and_leaves_no_gradient(phase):
     ],
 )
 def test_running_out_of_memory_names_the_stages_and_their_worker(monkeypatch, settings, role):
-    def run(worker, job):
+    def run(worker, *arguments):
         if role.endswith(f"worker {worker._index}"):
             raise MemoryError("no room")
-        return with_room(worker, job)
+        return with_room(worker, *arguments)
 
     with_room = Worker.run
     monkeypatch.setattr(Worker, "run", run)

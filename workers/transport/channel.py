@@ -7,21 +7,14 @@ from typing import Any
 
 from distrt.workers.transport.link import Tag
 from distrt.workers.transport.shm import ShmLink
-
-
-class _Parts(list[memoryview]):
-    """A file to pickle into. Large arrays are only referred to, which saves copying them."""
-
-    def write(self, part: bytes) -> None:
-        self.append(pickle.PickleBuffer(part).raw())
+from distrt.workers.transport.wire import pickled
 
 
 class Channel(ShmLink):
     """Carries pickles, which is safe since only a holder of the pipeline's secret gets one."""
 
     def put(self, attempt: int, value: Any) -> None:
-        parts = _Parts()
-        pickle.Pickler(parts, 5).dump(value)
+        parts = pickled(value)
         size = sum(map(len, parts))
         start = end = self._claim(size)
         for part in parts:

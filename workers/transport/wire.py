@@ -1,0 +1,59 @@
+"""Pickles of orders and results that are quick to write and to read.
+
+Pickle imports a class's module for every message that names it. In a process that has just woken,
+that takes longer than all the rest, so the orders of a step name as few classes as they can.
+"""
+
+import functools
+import pickle
+from typing import Any
+
+import numpy as np
+
+from distrt.ir.types import Array
+from distrt.plan import Command, Order
+
+# By command: how many of its first items are hashable, and much the same from step to step.
+_STEADY_ITEMS = {"run": 2, "update": 4}
+_CACHED_COMMANDS = 64
+
+_frozen = functools.lru_cache(_CACHED_COMMANDS)(pickle.dumps)
+_thawed = functools.lru_cache(_CACHED_COMMANDS)(pickle.loads)
+
+
+def flattened(order: Order) -> tuple[Any, ...]:
+    """The steady start of each command becomes bytes, which both ends have seen before."""
+
+    def flat(command: Command) -> Command:
+        count = _STEADY_ITEMS.get(command[0], 1)
+        return _frozen(command[:count]), *command[count:]
+
+    return order.attempt, order.first_queued, *map(flat, (*order.queued, order.command))
+
+
+def as_order(flat: tuple[Any, ...]) -> Order:
+    attempt, first_queued, *commands = flat
+    *queued, command = ((*_thawed(steady), *rest) for steady, *rest in commands)
+    return Order(attempt, first_queued, tuple(queued), command)
+
+
+def pickled(value: Any) -> list[memoryview]:
+    """In parts, of which the large ones refer to the arrays themselves."""
+    parts = _Parts()
+    _Pickler(parts, 5).dump(value)
+    return parts
+
+
+def _reduce_array(array: Array) -> Any:
+    if array.flags.c_contiguous and array.dtype.kind in "biuf":
+        return np.ndarray, (array.shape, array.dtype.str, pickle.PickleBuffer(array))
+    return array.__reduce_ex__(5)
+
+
+class _Pickler(pickle.Pickler):
+    dispatch_table = {np.ndarray: _reduce_array}  # noqa: RUF012
+
+
+class _Parts(list[memoryview]):
+    def write(self, part: bytes) -> None:
+        self.append(pickle.PickleBuffer(part).raw())
