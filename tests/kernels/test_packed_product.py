@@ -13,6 +13,7 @@ from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.packed import bind_packed
 
 SHAPES = [(1, 1, 1), (7, 19, 65), (8, 300, 64), (17, 1100, 130), (33, 70, 1030), (101, 530, 600)]
+SHAPES += [(29, 300, 270), (48, 37, 2100), (260, 270, 130)]  # transposed, and tall
 LAYOUTS = {
     "rows": np.ascontiguousarray,
     "columns": np.asfortranarray,
@@ -60,6 +61,6 @@ def test_the_first_verdict_on_a_machine_stands(monkeypatch, tmp_path, first, is_
         monkeypatch.setattr(contest, "_VERDICTS", {})
         monkeypatch.setattr(contest, "_gain", lambda *_, gain=gain: gain)
         with threadpool_limits(1):
-            (call,) = product(matmul.bind_product, a, b, c, False)
+            call, *_ = product(matmul.bind_product, a, b, c, False)
         assert ("packed" in str(getattr(call.func, "py_func", call.func).__module__)) == is_packed
         assert (c == 512).all()

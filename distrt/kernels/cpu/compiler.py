@@ -77,6 +77,7 @@ def _source_digest() -> str:
             "frames",
             "panels",
             "scalars",
+            "streams",
             "tiles",
             "vectors",
             "windows",

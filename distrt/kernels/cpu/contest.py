@@ -19,13 +19,13 @@ from threadpoolctl import threadpool_info
 
 from distrt.folders import cache_home
 from distrt.ir.types import FLOAT32, Array
-from distrt.kernels.backend import Site, Workspace
+from distrt.kernels.backend import ALIGNMENT, Site, Workspace
 from distrt.kernels.cpu.packed import THIN_ROWS, bind_packed
-from distrt.kernels.cpu.panels import WIDTH
 
 MARGIN = 1.05  # by less than this, BLAS keeps the job
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
-_OPERANDS, _ROUNDS = 8, 7
+_OPERANDS, _ROUNDS = 8, 11
+_VERSION = 2  # of the packed product
 
 Binder: TypeAlias = Callable[[Site, Array, Array, Array, bool], None]
 
@@ -42,7 +42,7 @@ class _Kind(NamedTuple):
 
 def packing_wins(site: Site, a: Array, b: Array, blas: Binder) -> bool:
     (rows, depth), width = a.shape, b.shape[1]
-    if a.dtype != FLOAT32 or rows * depth * width < _LEAST_WORK or width < 4 * WIDTH or rows < 8:
+    if a.dtype != FLOAT32 or rows * depth * width < _LEAST_WORK or width < 128 or rows < 8:
         return False
     shape = (
         (32, 1024, 1024)
@@ -64,7 +64,9 @@ def _gain(site: Site, kind: _Kind, blas: Binder) -> float:
     """On more operands than a core's cache holds, as in a real pass."""
 
     def matrix(height: int, width: int, is_transposed: bool) -> Array:
-        return np.ones((height, width), FLOAT32, "F" if is_transposed else "C")
+        padded = np.ones(height * width + ALIGNMENT, FLOAT32)  # to be aligned as a worker's arrays
+        flat = padded[-padded.ctypes.data % ALIGNMENT // padded.itemsize :][: height * width]
+        return flat.reshape((height, width), order="F" if is_transposed else "C")
 
     sites = [Site(site.backend, Workspace(site.backend), [], []) for _ in range(2)]
     for _ in range(_OPERANDS):
@@ -106,5 +108,5 @@ def _folder() -> Path:
         for one in threadpool_info()
         if one["user_api"] == "blas"
     )
-    machine = hashlib.sha256(f"{get_host_cpu_name()} {libraries}".encode()).hexdigest()[:16]
-    return cache_home() / "distrt" / "products" / machine
+    machine = f"{_VERSION} {get_host_cpu_name()} {libraries}"
+    return cache_home() / "distrt" / "products" / hashlib.sha256(machine.encode()).hexdigest()[:16]

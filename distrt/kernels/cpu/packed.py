@@ -1,9 +1,11 @@
 """A float32 product on one thread, for the shapes of micro-batches.
 
-It packs the right operand a block at a time, and reads the left one where it lies. With few rows
-the weight comes from main memory, so the next block is fetched while this one is multiplied.
+It packs the right operand a block at a time, and reads the left one where it lies. What it needs
+next is fetched while it multiplies. With few rows to share the packing of a weight, it computes the
+transposed product, so that the rows are packed and the weight is read once, in place.
 """
 
+import math
 from functools import partial
 from typing import Annotated, TypeAlias
 
@@ -11,112 +13,116 @@ from numba import types
 
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.compiler import Dense3, f32, inline, loop
-from distrt.kernels.cpu.panels import WIDTH, copy_square, panel_tile, row_copier
+from distrt.kernels.cpu.compiler import Dense3, inline, loop
+from distrt.kernels.cpu.panels import HEIGHT, SHORT_DEPTH, WIDTH, copy_across, multiply_panels, pack
+from distrt.kernels.cpu.streams import fetch, idle, through
 from distrt.kernels.cpu.tiles import LANES
 
 THIN_ROWS = 96
-_BLOCK = 1 << 16  # elements of the right operand, which stay in a core's own cache
-_DEPTH, _LEAST_DEPTH, _MOST_DEPTH = 256, 32, 1024
-_HEIGHT, _STRIP = 6, 8
+_BLOCK = 1 << 16  # elements, of which two or three lots stay in a core's own cache
+_DEPTH, _LEAST_DEPTH = 256, 32
+_GROUP = 2 * HEIGHT  # rows of a transposed left operand that are copied together
+# A transposed product with this many idle lanes gains nothing over packing a weight. Narrow tiles
+# never gain on one with dense rows, since they miss the first cache at every step.
+_ROW_PACKING, _COLUMN_PACKING = 6 if LANES == 16 else 0, 13
 
 _Matrix: TypeAlias = Annotated[Array, types.float32[:, :]]
-_tile_6, _tile_4, _tile_1 = map(panel_tile, (6, 4, 1))
-_copy_panel_row, _copy_strip_row = row_copier(WIDTH), row_copier(_STRIP)
+_tiled_loop = partial(loop, variant=str(LANES))
 
 
 @inline
-def _pack(b: Array, panels: Array) -> None:
-    """Columns past the end of `b` become zeros."""
-    depth, width = b.shape
-    rows, columns = 0, width // WIDTH * WIDTH
-    if b.strides[1] == 4:
-        rows = depth
-        for k in range(depth):
-            for j in range(0, columns, WIDTH):
-                _copy_panel_row(b, k, j, panels[j // WIDTH], k, 0)
-    elif b.strides[0] == 4:
-        rows, columns = depth // LANES * LANES, width // LANES * LANES
-        for j in range(0, columns, LANES):
-            for k in range(0, rows, LANES):
-                copy_square(b, k, j, panels[j // WIDTH], k, j % WIDTH)
-    padded = -(-width // WIDTH) * WIDTH
-    for k in range(rows if columns == padded else 0, depth):
-        for j in range(columns if k < rows else 0, padded):
-            panels[j // WIDTH, k, j % WIDTH] = b[k, j] if j < width else 0
-
-
-@inline
-def _sweep(
-    a: Array, height: int, panels: Array, c: Array, edge: Array, add: bool, ahead: int, step: int
+def _multiply_block(
+    a: Array, panels: Array, c: Array, add: bool, following: Array, group: Array
 ) -> None:
-    """One strip of `a` times every panel."""
-    depth, width = a.shape[1], c.shape[1]
-    for j in range(0, width, WIDTH):
-        panel, is_whole = panels[j // WIDTH, :depth], j + WIDTH <= width
-        target, at, adds = (c, j, add) if is_whole else (edge, 0, False)
-        if height == 6:
-            _tile_6(a, 0, panel, target, 0, at, adds, ahead, step)
-        elif height == 4:
-            _tile_4(a, 0, panel, target, 0, at, adds, ahead, step)
-        else:
-            _tile_1(a, 0, panel, target, 0, at, adds, ahead, step)
-        ahead += depth * step
-        for row in range(0 if is_whole else height):
-            for column in range(j, width):
-                c[row, column] = edge[row, column - j] + (c[row, column] if add else f32(0))
+    """Meanwhile it fetches the `following` block, and what the next strip will miss most."""
+    (rows, depth), across = a.shape, -(-c.shape[1] // WIDTH)
+    far = through(following, across * -(-rows // HEIGHT), depth, panels)
+    height = _GROUP if group.size else rows
+    for i in range(0, rows, height):
+        strips, near, pitch = a[i : i + height], idle(panels), 0
+        if depth <= SHORT_DEPTH and c.shape[1] > THIN_ROWS:
+            near = through(c[i + HEIGHT : i + 2 * HEIGHT], across, depth, panels)
+            pitch = HEIGHT * c.strides[0]
+        elif group.size:
+            near = through(a[i + _GROUP : i + 2 * _GROUP], across, depth, panels)
+        elif a.strides[1] == a.itemsize:
+            near = through(a[HEIGHT : 2 * HEIGHT], across, depth, panels)
+            pitch = HEIGHT * a.strides[0]
+        if group.size:
+            pack(strips.T, group)
+            strips = group[0, :depth, : len(strips)].T
+        far = multiply_panels(strips, panels, c[i : i + height], add, near, pitch, far)
 
 
-@partial(loop, variant=str(LANES))
+@_tiled_loop
 def _product(
-    a: _Matrix,
-    b: _Matrix,
-    accumulate: bool,
-    c: _Matrix,
-    panels: Dense3,
-    strip: _Matrix,
-    edge: _Matrix,
-    is_streamed: bool,
+    a: _Matrix, b: _Matrix, accumulate: bool, c: _Matrix, panels: Dense3, group: Dense3
 ) -> None:
-    (rows, depth), width = a.shape, b.shape[1]
-    block_width, block_depth = panels.shape[0] * WIDTH, panels.shape[1]
+    """With room in `group`, rows of `a` are copied there before they are multiplied."""
+    (depth, width), block_width, block_depth = b.shape, panels.shape[0] * WIDTH, panels.shape[1]
+    walks_columns = a.strides[1] != a.itemsize and not group.size
+    if walks_columns:
+        fetch(a[:, :block_depth].T, panels[0, 0])
     for left in range(0, width, block_width):
         for first in range(0, depth, block_depth):
-            block = b[first : first + block_depth, left : left + block_width]
-            _pack(block, panels)
-            last, right = first + block.shape[0], left + block.shape[1]
-            turns = -(-block.shape[1] // WIDTH) * block.shape[0]  # of the tiles' loop, in a sweep
-            ahead, step = panels.ctypes.data, 0
-            if is_streamed:
-                ahead = block.ctypes.data + 4 * block.size
-                step = min(64, -(-4 * block.size // (turns * -(-rows // _HEIGHT))))
-            i = 0
-            while i < rows:
-                rest = rows - i
-                height = 6 if rest >= 6 and rest != 8 else 4 if rest >= 4 else 1
-                part = a[i : i + height, first:last]
-                if a.strides[0] == 4 and a.strides[1] > 4 * _STRIP and rest >= _STRIP:
-                    for k in range(last - first):  # or its elements would fight over cache sets
-                        _copy_strip_row(a.T, first + k, i, strip, k, 0)
-                    part = strip[: last - first].T
-                target = c[i : i + height, left:right]
-                _sweep(
-                    part, height, panels, target, edge, accumulate or first > 0, int(ahead), step
-                )
-                i, ahead = i + height, ahead + turns * step
+            right, last = left + block_width, first + block_depth
+            pack(b[first:last, left:right], panels)
+            if last >= depth:
+                following = b[:block_depth, right : right + block_width]
+            elif walks_columns:
+                following = a[:, last : last + block_depth]
+            else:
+                following = b[last : last + block_depth, left:right]
+            add = accumulate or first > 0
+            _multiply_block(a[:, first:last], panels, c[:, left:right], add, following, group)
+
+
+@_tiled_loop
+def _copy(source: _Matrix, target: _Matrix) -> None:
+    copy_across(source, target)
 
 
 def bind_packed(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
     """For float32 matrices that are not empty. The rows of `c` are dense."""
-    depth, width = b.shape
-    count, block_depth, is_streamed = -(-width // WIDTH), min(depth, _DEPTH), False
-    if len(a) <= THIN_ROWS and b.size > _BLOCK:  # blocks that follow one another in memory
-        if b.flags.c_contiguous and width * _LEAST_DEPTH <= 2 * _BLOCK:
-            block_depth, is_streamed = min(depth, max(_LEAST_DEPTH, _BLOCK // width)), True
-        elif b.flags.f_contiguous and depth <= 2 * _MOST_DEPTH:
-            block_depth, is_streamed = depth, True
-    if not (is_streamed and b.flags.c_contiguous):
-        count = min(count, max(1, _BLOCK * (2 - is_streamed) // (block_depth * WIDTH)))
-    shapes = (count, block_depth, WIDTH), (block_depth, _STRIP), (_HEIGHT, WIDTH)
-    scratch = [site.scratch(shape, FLOAT32) for shape in shapes]
-    site.call(_product(), a, b, accumulate, c, *scratch, is_streamed)
+    rows, width = c.shape
+    packing = _ROW_PACKING if b.strides[1] == b.itemsize else _COLUMN_PACKING
+    if rows <= THIN_ROWS < width and b.size > _BLOCK and -rows % LANES < packing:
+        _bind_transposed(site, a, b, c, accumulate)
+    else:
+        _bind_straight(site, a, b, c, accumulate)
+
+
+def _bind_straight(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
+    # A tile fetches from one run of the next block, so fewer tiles need longer runs.
+    if b.strides[1] == b.itemsize:
+        most = min(_DEPTH, math.isqrt(-(-len(a) // HEIGHT) * _BLOCK // WIDTH))
+    else:
+        most = _DEPTH if len(a) >= HEIGHT * WIDTH else _BLOCK // WIDTH
+    depth = _even_share(len(b), most)
+    count = _even_share(-(-b.shape[1] // WIDTH), _BLOCK // (depth * WIDTH))
+    is_copied = a.strides[1] != a.itemsize  # or its elements would fight over cache sets
+    scratch = [site.scratch((n, depth, WIDTH), FLOAT32) for n in (count, int(is_copied))]
+    site.call(_product(), a, b, accumulate, c, *scratch)
+
+
+def _bind_transposed(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
+    (rows, width), count = c.shape, -(-len(c) // WIDTH)
+    block_width = _even_share(-(-width // HEIGHT), _BLOCK // (_LEAST_DEPTH * HEIGHT)) * HEIGHT
+    if b.strides[1] == b.itemsize:  # a block of `b` is read across its rows, so it must be cached
+        depth = _even_share(len(b), min(_DEPTH, _BLOCK // block_width))
+    else:
+        depth = _even_share(len(b), 2 * _BLOCK // (count * WIDTH))
+    panels = site.scratch((count, depth, WIDTH), FLOAT32)
+    sums = site.scratch((block_width, rows + -rows % LANES), FLOAT32)  # whole vectors are faster
+    for left in range(0, width, block_width):
+        weight, target = (x[:, left : left + block_width] for x in (b, c))
+        turned = sums[: target.shape[1]]
+        if accumulate:
+            site.call(_copy(), target.T, turned)
+        site.call(_product(), weight.T, a.T, accumulate, turned, panels, panels[:0])
+        site.call(_copy(), turned[:, :rows].T, target)
+
+
+def _even_share(total: int, most: int) -> int:
+    """The size of the fewest equal parts of at `most`."""
+    return -(-total // -(-total // most))

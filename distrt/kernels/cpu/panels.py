@@ -1,114 +1,208 @@
-"""The inner steps of a packed float32 product, written in LLVM IR.
+"""The steps of a packed float32 product: copying an operand into panels, and multiplying by them.
 
-A panel is `WIDTH` columns of the right operand, copied so that its rows lie end to end.
+A panel is `WIDTH` columns of the right operand, copied so that its rows lie end to end. A strip is
+up to `HEIGHT` rows of the left one, read where they lie. The innermost steps are in LLVM IR.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from distrt.kernels.cpu.compiler import intrinsic
-from distrt.kernels.cpu.tiles import LANES, Matrix, add_product, prefetch, shuffle, zeros
+from distrt.ir.types import Array
+from distrt.kernels.cpu.compiler import inline, intrinsic
+from distrt.kernels.cpu.streams import TURN, Stream, address, advanced, moved
+from distrt.kernels.cpu.tiles import LANES, Matrix, add_product, shuffle, zeros
+from distrt.kernels.cpu.vectors import (
+    FLOAT,
+    VECTOR,
+    emit_load,
+    emit_prefetch,
+    emit_splat,
+    emit_store,
+    load,
+    load_first,
+    store,
+)
 
-WIDTH = 64 if LANES == 16 else 16  # six rows of sums then fill three quarters of the registers
+HEIGHT, WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums stay in registers
+SHORT_DEPTH = 96  # a tile of no more is over before its part of the result could be fetched
 
-_FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_ROW, _VECTOR = ir.VectorType(_FLOAT, WIDTH), ir.VectorType(_FLOAT, LANES)
-_LINE = 16  # floats
+_INDEX = ir.IntType(64)
 
 
-def panel_tile(height: int) -> Callable[..., Any]:
-    """`tile(a, i, panel, c, ci, cj, add, ahead, step)` multiplies rows of `a` from `i` by a panel.
+class _Tile(NamedTuple):
+    """Addresses, and steps in bytes."""
 
-    It writes or adds at `c[ci, cj]`. Meanwhile it prefetches from the address `ahead`, moving on
-    by `step` bytes for each row of the panel.
+    a: Any
+    a_down: Any
+    a_along: Any
+    depth: Any
+    panel: Any
+    c: Any
+    c_down: Any
+    add: Any
+    near: Any
+    near_step: Any
+    far: Any
+    far_step: Any
+    height: Any
+    width: Any
+
+
+def _emit_tile(builder: Any, tile: _Tile, is_whole: bool) -> None:
+    def at(address: Any, count: Any, step: Any, kind: Any = FLOAT) -> Any:
+        start = builder.inttoptr(address, cgutils.voidptr_t)
+        return builder.bitcast(builder.gep(start, [builder.mul(count, step)]), kind.as_pointer())
+
+    def targets() -> list[Any]:
+        return [builder.gep(at(tile.c, row, tile.c_down), [j]) for row in rows for j in starts]
+
+    def add_products(k: Any) -> None:
+        line = at(tile.panel, k, _INDEX(4 * WIDTH))
+        parts = [emit_load(builder, builder.gep(line, [start])) for start in starts]
+        column = builder.add(tile.a, builder.mul(k, tile.a_along))
+        for i, row in enumerate(rows):
+            factor = emit_splat(builder, builder.load(at(column, row, tile.a_down)))
+            for part, total in zip(parts, totals[i * len(parts) :], strict=False):
+                add_product(builder, total, factor, part)
+
+    starts = [_INDEX(start) for start in range(0, WIDTH if is_whole else LANES, LANES)]
+    rows, count = list(map(_INDEX, range(HEIGHT))), None
+    if not is_whole:  # a strip of fewer rows repeats its first
+        rows = [builder.select(builder.icmp_signed("<", i, tile.height), i, rows[0]) for i in rows]
+        count = tile.width
+    with builder.if_then(builder.icmp_signed(">", tile.depth, _INDEX(SHORT_DEPTH))):
+        for target in targets():
+            emit_prefetch(builder, target)
+    totals = zeros(builder, VECTOR, HEIGHT * len(starts))
+    turns = builder.udiv(tile.depth, _INDEX(TURN))
+    with cgutils.for_range(builder, turns) as turn:
+        emit_prefetch(builder, at(tile.near, turn.index, tile.near_step))
+        emit_prefetch(builder, at(tile.far, turn.index, tile.far_step))
+        for k in range(TURN):
+            add_products(builder.add(builder.mul(turn.index, _INDEX(TURN)), _INDEX(k)))
+    with cgutils.for_range(builder, tile.depth, builder.mul(turns, _INDEX(TURN))) as rest:
+        add_products(rest.index)
+    with builder.if_then(builder.trunc(tile.add, cgutils.bool_t)):
+        for target, total in zip(targets(), totals, strict=True):  # before any row is stored
+            old = emit_load(builder, target, count)
+            builder.store(builder.fadd(builder.load(total), old), total)
+    for target, total in zip(targets(), totals, strict=True):
+        emit_store(builder, builder.load(total), target, count)
+    builder.ret_void()
+
+
+def _tile(is_whole: bool) -> Callable[..., Any]:
+    """`tile(a, i, panel, c, j, add, near, far)` sets a tile of `c` at `[i, j]`, or adds to it.
+
+    A whole tile has `HEIGHT` rows and `WIDTH` columns. The other kind has up to `LANES` columns,
+    and ends where `c` does. Meanwhile it prefetches along both streams.
     """
 
     def typed(
-        typing: Any,
-        a: Any,
-        i: Any,
-        panel: Any,
-        c: Any,
-        ci: Any,
-        cj: Any,
-        add: Any,
-        ahead: Any,
-        step: Any,
+        typing: Any, a: Any, i: Any, panel: Any, c: Any, j: Any, add: Any, near: Any, far: Any
     ) -> Any:
         whole = types.int64
-        return types.void(a, whole, panel, c, whole, whole, types.boolean, whole, whole), emit
+        return types.void(a, whole, whole, c, whole, whole, near, far), emit
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        a, panel, c = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 2, 3))
-        _, i, _, _, ci, cj, add, ahead, step = arguments
-        for down in range(height):
-            for across in range(0, WIDTH, _LINE):
-                prefetch(builder, c.pointer(ci, cj, cgutils.int8_t, down, across))
-        totals, rows = zeros(builder, _ROW, height), panel.pointer(i.type(0), i.type(0), _ROW)
-        with cgutils.for_range(builder, panel.shape[0]) as turn:
-            row = builder.load(builder.gep(rows, [turn.index]), align=4)
-            address = builder.add(ahead, builder.mul(turn.index, step))
-            prefetch(builder, builder.inttoptr(address, cgutils.voidptr_t))
-            for down, total in enumerate(totals):
-                single = builder.insert_element(
-                    _ROW(None), a.load(i, turn.index, _FLOAT, down), _INT(0)
-                )
-                add_product(builder, total, shuffle(builder, single, single, [0] * WIDTH), row)
-        with builder.if_else(add) as branches:
-            for is_added, branch in zip((True, False), branches, strict=True):
-                with branch:
-                    for down, total in enumerate(totals):
-                        value, pointer = builder.load(total), c.pointer(ci, cj, _ROW, down)
-                        if is_added:
-                            value = builder.fadd(builder.load(pointer, align=4), value)
-                        builder.store(value, pointer, align=4)
+        a, c = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 3))
+        _, i, panel, _, j, add, *streams = arguments
+        kind = ir.FunctionType(ir.VoidType(), [_INDEX] * len(_Tile._fields))
+        function = cgutils.get_or_insert_function(builder.module, kind, f"tile_{is_whole}")
+        if function.is_declaration:
+            function.linkage = "internal"
+            function.attributes.add("noinline")  # in the loops around it, registers would run out
+            _emit_tile(ir.IRBuilder(function.append_basic_block()), _Tile(*function.args), is_whole)
+        strip, target = a.pointer(i, _INDEX(0), FLOAT), c.pointer(i, j, FLOAT)
+        values = [builder.ptrtoint(strip, _INDEX), *a.strides, a.shape[1], panel]
+        values += [builder.ptrtoint(target, _INDEX), c.strides[0], add]
+        values += [part for one in streams for part in cgutils.unpack_tuple(builder, one)[:2]]
+        builder.call(function, [*values, *map(builder.sub, c.shape, (i, j))])
         return context.get_dummy_value()
 
     return intrinsic(typed)
 
 
-def _mover(move: Callable[..., None]) -> Callable[..., Any]:
-    """A function `(source, i, j, target, ti, tj)` that copies a block between those places."""
+_whole_tile, _edge_tile = _tile(True), _tile(False)
 
-    def typed(typing: Any, source: Any, i: Any, j: Any, target: Any, ti: Any, tj: Any) -> Any:
-        return types.void(source, types.int64, types.int64, target, types.int64, types.int64), emit
+
+@intrinsic
+def _copy_square(typing: Any, source: Any, target: Any, i: Any, j: Any) -> Any:
+    """Copy `LANES` rows and columns from `[i, j]`, from dense columns to dense rows."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        source, target = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 3))
-        move(builder, source, *arguments[1:3], target, *arguments[4:])
+        source, target = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 1))
+        i, j = arguments[2:]
+        vectors, half = [source.load(i, j, VECTOR, across=n) for n in range(LANES)], LANES // 2
+        low = [lane + side for lane in range(half) for side in (0, LANES)]
+        for _ in range(LANES.bit_length() - 1):  # perfect shuffles, which end in the transpose
+            vectors = [
+                shuffle(builder, vectors[n], vectors[n + half], [lane + start for lane in low])
+                for n in range(half)
+                for start in (0, half)
+            ]
+        for down, vector in enumerate(vectors):
+            builder.store(vector, target.pointer(i, j, VECTOR, down), align=4)
         return context.get_dummy_value()
 
-    return intrinsic(typed)
+    return types.void(source, target, types.int64, types.int64), emit
 
 
-def row_copier(width: int) -> Callable[..., Any]:
-    """Copies `width` dense elements of a row."""
-    kind = ir.VectorType(_FLOAT, width)
+@inline
+def copy_across(source: Array, target: Array) -> None:
+    """Copy to the top left of a matrix with dense rows. It is fast from one with dense columns."""
+    (height, width), rows, columns = source.shape, 0, 0
+    if source.strides[0] == source.itemsize:
+        rows, columns = height // LANES * LANES, width // LANES * LANES
+        for j in range(0, columns, LANES):
+            for i in range(0, rows, LANES):
+                _copy_square(source, target, i, j)
+    for i in range(rows if columns == width else 0, height):
+        for j in range(columns if i < rows else 0, width):
+            target[i, j] = source[i, j]
 
-    def move(
-        builder: Any, source: Matrix, i: Any, j: Any, target: Matrix, ti: Any, tj: Any
-    ) -> None:
-        builder.store(source.load(i, j, kind), target.pointer(ti, tj, kind), align=4)
 
-    return _mover(move)
+@inline
+def pack(b: Array, panels: Array) -> None:
+    """The rest of the last vector of each row becomes zeros."""
+    depth, width = b.shape
+    whole = width // LANES * LANES
+    if b.strides[1] == b.itemsize:
+        for k in range(depth):
+            row = b[k]
+            for j in range(0, whole, LANES):
+                store(panels[j // WIDTH, k], j % WIDTH, load(row, j))
+    else:
+        for j in range(0, width, WIDTH):
+            copy_across(b[:, j : j + WIDTH], panels[j // WIDTH])
+    for k in range(depth if whole < width else 0):
+        rest = panels[whole // WIDTH, k, whole % WIDTH :]
+        source = b[k, whole:] if b.strides[1] == b.itemsize else rest
+        store(rest, 0, load_first(source, 0, width - whole))
 
 
-@_mover
-def copy_square(
-    builder: Any, source: Matrix, i: Any, j: Any, target: Matrix, ti: Any, tj: Any
-) -> None:
-    """Copies `LANES` rows and columns, from dense columns to dense rows."""
-    vectors, half = [source.load(i, j, _VECTOR, across=n) for n in range(LANES)], LANES // 2
-    low = [lane + side for lane in range(half) for side in (0, LANES)]
-    for _ in range(LANES.bit_length() - 1):  # perfect shuffles, which end in the transpose
-        vectors = [
-            shuffle(builder, vectors[n], vectors[n + half], [lane + start for lane in low])
-            for n in range(half)
-            for start in (0, half)
-        ]
-    for down, vector in enumerate(vectors):
-        builder.store(vector, target.pointer(ti, tj, _VECTOR, down), align=4)
+@inline
+def multiply_panels(
+    a: Array, panels: Array, c: Array, add: bool, near: Stream, pitch: int, far: Stream
+) -> Stream:
+    """Set `c` to `a` times the panels, or add that. Returns where `far` has got to.
+
+    Each strip follows `near` anew, from `pitch` bytes further on than the strip before.
+    """
+    (rows, width), depth = c.shape, a.shape[1]
+    for i in range(0, rows, HEIGHT):
+        ahead, panel = near, address(panels)
+        for j in range(0, width, WIDTH):
+            if i + HEIGHT <= rows and j + WIDTH <= width:
+                _whole_tile(a, i, panel, c, j, add, ahead, far)
+            else:
+                for start in range(0, min(WIDTH, width - j), LANES):
+                    _edge_tile(a, i, panel + start * c.itemsize, c, j + start, add, ahead, far)
+            ahead, far = advanced(ahead, depth), advanced(far, depth)
+            panel += panels.strides[0]
+        near = moved(near, pitch)
+    return far

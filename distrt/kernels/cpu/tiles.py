@@ -26,11 +26,11 @@ class Matrix:
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
         array = context.make_array(kind)(context, builder, value)
         self._builder, self._data = builder, array.data
-        self._strides = cgutils.unpack_tuple(builder, array.strides)
+        self.strides = cgutils.unpack_tuple(builder, array.strides)
         self.shape = cgutils.unpack_tuple(builder, array.shape)
 
     def pointer(self, row: Any, column: Any, kind: Any, down: int = 0, across: int = 0) -> Any:
-        builder, (row_step, column_step) = self._builder, self._strides
+        builder, (row_step, column_step) = self._builder, self.strides
         row, column = builder.add(row, row.type(down)), builder.add(column, column.type(across))
         offset = builder.add(builder.mul(row, row_step), builder.mul(column, column_step))
         start = builder.bitcast(self._data, cgutils.voidptr_t)

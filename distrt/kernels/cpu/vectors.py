@@ -93,6 +93,15 @@ def load_first(typing: Any, array: Any, position: Any, count: Any) -> Any:
 
 
 @intrinsic
+def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit_store(builder, arguments[2], _address(context, builder, signature, arguments))
+        return context.get_dummy_value()
+
+    return types.void(array, types.int64, _LANES), emit
+
+
+@intrinsic
 def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         pointer, (count, value) = _address(context, builder, signature, arguments), arguments[2:]
