@@ -64,7 +64,7 @@ class Executor:
                 yield transfer(instruction, arrays, self._links[peer], self._watch)
             case Feed(names=names):
                 for name in names:
-                    yield feed(name, stage.array(name), self.plan.whole[name][1], span, backend)
+                    yield feed(name, stage.array(name), *self.plan.whole[name], span, backend)
             case Collect(names=names):
                 first = spans[0].start  # a replica has only some of the rows
                 rows = range(span.start - first, span.stop - first)

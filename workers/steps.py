@@ -99,13 +99,16 @@ def transfer(
     return step
 
 
-def feed(name: str, target: Array, layout: Layout, span: range, backend: Backend) -> Step:
-    """`span` gives the micro-batch's rows."""
-    upload, start, count = backend.upload, span.start, len(span)
+def feed(
+    name: str, target: Array, kind: TensorType, layout: Layout, span: range, backend: Backend
+) -> Step:
+    """`span` gives the micro-batch's rows within the fed array, whose type is `kind`."""
+    upload = backend.upload
     if isinstance(layout, Rows):
-        rows = layout.window(target, 0, count)
-        return lambda turn: upload(rows, layout.window(turn.fed[name], start, count))
-    if layout is PARTIAL and start:  # the first piece is the whole sum
+        opened, index = layout.opened(kind.shape), layout.index(span.start, len(span))
+        rows = target.reshape(layout.opened(target.shape))
+        return lambda turn: upload(rows, turn.fed[name].reshape(opened)[index])
+    if layout is PARTIAL and span.start:  # the first piece is the whole sum
         return lambda turn: backend.clear(target)
     return lambda turn: upload(target, turn.fed[name])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import logging
 import signal
@@ -47,19 +48,20 @@ def held_back(through_waits: bool = False) -> Iterator[None]:
         finally:
             holder.covers_waits = before
         return
-    handler = signal.getsignal(signal.SIGINT)
+    # `signal` tries to make an enum of every handler, which takes ten times as long as the call.
+    handler = _signal.getsignal(signal.SIGINT)
     if threading.current_thread() is not threading.main_thread() or not callable(handler):
         yield
         return
     holder = _Holder(handler)
     holder.covers_waits = through_waits
-    signal.signal(signal.SIGINT, holder)
+    _signal.signal(signal.SIGINT, holder)
     token = _HOLDER.set(holder)
     try:
         yield
     finally:
         _HOLDER.reset(token)
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(signal.SIGINT, handler)
         holder.deliver()
 
 

@@ -24,10 +24,16 @@ class Rows:
 
     def window(self, array: Array, start: int, rows: int) -> Array:
         """A view of some rows of `array`, with `axis` opened into (outer, rows x inner)."""
-        before, after = array.shape[: self.axis], array.shape[self.axis + 1 :]
-        opened = array.reshape(*before, self.outer, array.shape[self.axis] // self.outer, *after)
+        return array.reshape(self.opened(array.shape))[self.index(start, rows)]
+
+    def opened(self, shape: Shape) -> Shape:
+        before, after = shape[: self.axis], shape[self.axis + 1 :]
+        return *before, self.outer, shape[self.axis] // self.outer, *after
+
+    def index(self, start: int, rows: int) -> tuple[slice, ...]:
+        """Picks some rows of an array that has been opened."""
         span = slice(start * self.inner, (start + rows) * self.inner)
-        return opened[(slice(None),) * (self.axis + 1) + (span,)]
+        return *[slice(None)] * (self.axis + 1), span
 
 
 class Whole(enum.Enum):

@@ -87,7 +87,7 @@ class HostLink:
 
 
 def message_bytes(arrays: Sequence[Array]) -> int:
-    return sum(aligned(array.nbytes) for array in arrays)
+    return sum([aligned(array.nbytes) for array in arrays])
 
 
 def pack(arrays: Sequence[Array], data: Array | None = None) -> Array:
