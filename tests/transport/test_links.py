@@ -6,10 +6,16 @@ import numpy as np
 import pytest
 
 from distrt.errors import ClusterError
+from distrt.ir.types import BFLOAT16
 from distrt.kernels.cpu.backend import CpuBackend
+from distrt.opset.updates import SgdRule
+from distrt.plan import Order
 from distrt.workers.transport import shm
+from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.inprocess import connect_threads
+from distrt.workers.transport.link import Tag
 from distrt.workers.transport.mesh import Doorway
+from distrt.workers.transport.wire import as_order, flattened
 from distrt.workers.watch import Watch
 from support.links import End, LinkContract, together
 
@@ -47,6 +53,58 @@ class TestHostLinks(LinkContract):
         yield ends
         for end in ends:
             end.link.close()
+
+
+needs_memfd = pytest.mark.skipif(not shm.is_available(), reason="this system has no memfd")
+
+
+@needs_memfd
+def test_a_closed_link_holds_no_descriptor_though_something_still_refers_to_it():
+    before, watches = set(os.listdir("/proc/self/fd")), [Watch(), Watch()]
+    first, second = ends_of(connect(doorways("a", "a"), watches), watches)
+    for message in range(2):
+        first.send((0, message), np.ones(3))
+    second.receive((0, 1), np.ones(3))  # and the other has arrived, but is never taken
+    first.link.close()
+    second.link.close()
+    assert set(os.listdir("/proc/self/fd")) <= before
+
+
+@needs_memfd
+def test_both_ends_may_send_more_notices_than_a_pipe_holds():
+    watches, count = [Watch(), Watch()], 4000
+    ends = ends_of(connect(doorways("a", "a"), watches), watches)
+
+    def exchange(end):
+        for number in range(count):
+            end.link.send(Tag(0, number), [np.array(number)])
+        into = np.zeros((count, 1), int)
+        for number in range(count):
+            end.link.receive(Tag(0, number), [into[number]])
+        return into.ravel().tolist()
+
+    assert together(*(partial(exchange, end) for end in ends)) == [list(range(count))] * 2
+    for end in ends:
+        end.link.close()
+
+
+@needs_memfd
+def test_a_channel_carries_an_order_with_arrays_of_every_kind():
+    sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    driver, worker = together(*(partial(Channel, 0, Watch(), one) for one in sockets))
+    large = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
+    arrays = [large, large.T, large[::2, 1:], np.broadcast_to(large[0], (2, 512)), np.array(True)]
+    arrays += [np.zeros((0, 5)), np.array([1.5, np.inf], BFLOAT16), np.arange(3, dtype=">i2")]
+    updates = [("update", ("w",), 0, SgdRule(momentum, 0), 0.1, 1, 1.0) for momentum in (0, 0.9)]
+    for attempt in range(2):
+        driver.put(attempt, flattened(Order(attempt, 7, tuple(updates), ("write", arrays))))
+    orders = [as_order(flat) for _, flat in worker.take()]
+    driver._ours[:] = bytes(driver.shared_bytes)  # what was taken must not lie in the channel
+    assert [order[:3] for order in orders] == [(attempt, 7, tuple(updates)) for attempt in range(2)]
+    for actual, expected in zip(orders[0].command[1], arrays, strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)
+    driver.close()
+    worker.close()
 
 
 def test_one_node_without_memfd_uses_tcp(monkeypatch):

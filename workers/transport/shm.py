@@ -79,6 +79,9 @@ class ShmLink(HostLink):
     def close(self) -> None:
         for one in (self._outbox, self._inbox, self._connection):
             one.close()
+        # Each mapping holds a descriptor, and an error's traceback may keep the link for long.
+        self._ours = self._theirs = memoryview(b"")
+        self._arrived.clear()
 
     def _claim(self, size: int) -> int:
         """Where in `_ours` to write a message."""
