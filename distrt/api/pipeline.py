@@ -179,6 +179,7 @@ class Pipeline:
 
         def step() -> tuple[Call, bool]:
             call = self._call(inputs, targets, None)
+            call.keep_statistics()
             return call, _backward(call)
 
         with runner.lock:

@@ -13,7 +13,7 @@ from distrt.driver import interrupts
 from distrt.driver.dispatch import Ticket
 from distrt.driver.jobs import joined
 from distrt.driver.journal import Kind
-from distrt.driver.parameters import hand_over
+from distrt.driver.parameters import fetch_records, hand_over
 from distrt.driver.runner import Runner
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import Array
@@ -95,7 +95,19 @@ class Call:
         self._runner.recent_attempts = []
         self.finish_forward(self.start_forward())
 
+    def keep_statistics(self) -> None:
+        """Before a pass that no update follows at once, so that its step can be rewound.
+
+        The journal does not suffice: its copy may be taken in the middle of the step.
+        """
+        recovery, parameters = self._runner.recovery, self._runner.parameters
+        if recovery.is_journaling:
+            unmoved = [parameters[name] for name in self.written if name not in recovery.statistics]
+            for name, record in fetch_records(self._dispatcher, unmoved).items():
+                recovery.statistics[name] = record.value
+
     def start_forward(self) -> Ticket:
+        self.keep_statistics()
         return self._start(0, None)
 
     @interrupts.held_back()

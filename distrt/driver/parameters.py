@@ -54,7 +54,11 @@ class Parameter:
         return self.runner.surviving(lambda: self._read(GRADIENT) if self.has_grad else None)
 
     def write(self, value: Array) -> None:
-        self._change(partial(self._write, value), value.nbytes)
+        with self.runner.lock:
+            self._change(partial(self._write, value), value.nbytes)
+            recovery = self.runner.recovery
+            if recovery.is_journaling and self.name in recovery.statistics:
+                recovery.statistics[self.name] = value  # an assignment outlasts a rewind
 
     def add_grad(self, gradient: Array) -> None:
         self._change(partial(self._add_grad, gradient), gradient.nbytes)

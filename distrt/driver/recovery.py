@@ -6,11 +6,12 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, NoReturn, TypeVar
 
 from distrt.driver import interrupts
 from distrt.driver.journal import Change, Journal, Kind
 from distrt.errors import RestoredError, StalledError, WorkerLostError
+from distrt.ir.types import Array
 from distrt.ops.storage import Record
 
 if TYPE_CHECKING:
@@ -36,6 +37,7 @@ class Recovery:
         self._is_guarding = self._is_replaying = False
         self._cause: Exception | None = None  # of a rebuild that has not ended
         self._random_calls = 0  # at the last update
+        self.statistics: dict[str, Array] = {}  # likewise, of those that have moved since
 
     @property
     def is_journaling(self) -> bool:
@@ -52,7 +54,7 @@ class Recovery:
 
     def begin_step(self, runner: Runner) -> None:
         if not self._is_replaying:
-            self._random_calls = runner.counters.random_calls
+            self._random_calls, self.statistics = runner.counters.random_calls, {}
 
     def turn_off(self) -> None:
         self.is_on, self.journal, self._cause = False, None, None
@@ -72,6 +74,8 @@ class Recovery:
         """Go back to the last update, so that an eager step counts once when it is run again."""
         for parameter in runner.parameters.values():
             parameter.clear_grad()
+        for name, value in self.statistics.items():
+            runner.parameters[name].write(value)
         runner.counters.random_calls = self._random_calls
         return RestoredError(
             "a worker was lost, and the pipeline has been restored to step "
@@ -82,6 +86,9 @@ class Recovery:
     def _repeat_until_done(
         self, runner: Runner, action: Callable[[], Result], is_eager: bool
     ) -> Result:
+        def refuse() -> NoReturn:
+            raise self.rewind(runner) from cause
+
         while True:
             counters, journal = replace(runner.counters), self.journal
             mark = len(journal.entries) if journal else 0
@@ -89,6 +96,8 @@ class Recovery:
                 if journal is None or journal.is_full:
                     runner.snapshot()
                 return action()
+            except RestoredError:
+                raise
             except _LOSSES as error:
                 if self.journal is None:
                     raise
@@ -99,7 +108,7 @@ class Recovery:
                 runner.counters = counters
                 self._rebuild(runner)
                 if is_eager:
-                    raise self.rewind(runner) from error
+                    action, cause = refuse, error  # within the loop, since it too needs workers
 
     def _count(self, error: Exception) -> None:
         self.failures, self._cause = self.failures + 1, error

@@ -87,3 +87,40 @@ def test_statistics_move_once_if_a_save_falls_between_forward_and_backward(reape
         assert_same(layer.state_dict(), expected, 0)
         assert pipeline._runner.failures == 1
         assert np.any(expected["seen_mean"])
+
+
+@pytest.mark.parametrize("between", ["save", "a full journal", "a recovery", "an assignment"])
+@pytest.mark.parametrize("first_is_eager", [True, False])
+def test_statistics_move_once_whatever_falls_within_a_step_that_is_run_again(
+    reaper, monkeypatch, tmp_path, between, first_is_eager
+):
+    if between == "a full journal":
+        monkeypatch.setattr(journal, "MOST_STEPS", 1)
+
+    def begin(layer, pipeline):
+        if first_is_eager:
+            loss_of(layer, 1).backward()
+        else:
+            pipeline.forward_backward(*batch(1))
+        return loss_of(layer, 2)
+
+    def run(is_disturbed):
+        layer, pipeline = open_run(stages=2, max_failures=1)
+        with pipeline:
+            pipeline.train_step(*batch(0))
+            loss = begin(layer, pipeline) if is_disturbed else None
+            if between == "an assignment":
+                layer.parameters()["seen_mean"].set_value(np.arange(4.0))
+            if is_disturbed:
+                if between == "save":
+                    pipeline.save(tmp_path)
+                reaper.kill_in(1)
+                if between == "a recovery":
+                    layer.state_dict()
+                with pytest.raises(RestoredError, match="restored to step 1"):
+                    (loss if between == "a recovery" else loss_of(layer, 3)).backward()
+            begin(layer, pipeline).backward()
+            pipeline._optimizer.step()
+        return layer.state_dict()
+
+    assert_same(run(True), run(False), 0)
