@@ -13,7 +13,7 @@ from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.packed import bind_packed
 
 SHAPES = [(1, 1, 1), (7, 19, 65), (8, 300, 64), (17, 1100, 130), (33, 70, 1030), (101, 530, 600)]
-SHAPES += [(29, 300, 270), (48, 37, 2100), (260, 270, 130)]  # transposed, and tall
+SHAPES += [(29, 300, 270), (48, 37, 2100), (260, 270, 130), (20, 41, 96)]  # transposed, and tall
 LAYOUTS = {
     "rows": np.ascontiguousarray,
     "columns": np.asfortranarray,

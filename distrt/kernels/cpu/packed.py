@@ -5,7 +5,6 @@ next is fetched while it multiplies. With few rows to share the packing of a wei
 transposed product, so that the rows are packed and the weight is read once, in place.
 """
 
-import math
 from functools import partial
 from typing import Annotated, TypeAlias
 
@@ -94,10 +93,12 @@ def bind_packed(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> N
 
 def _bind_straight(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
     # A tile fetches from one run of the next block, so fewer tiles need longer runs.
-    if b.strides[1] == b.itemsize:
-        most = min(_DEPTH, math.isqrt(-(-len(a) // HEIGHT) * _BLOCK // WIDTH))
+    if len(a) >= HEIGHT * WIDTH:
+        most = _DEPTH
+    elif b.strides[1] == b.itemsize:
+        most = min(_DEPTH, max(_LEAST_DEPTH, _BLOCK // b.shape[1]))
     else:
-        most = _DEPTH if len(a) >= HEIGHT * WIDTH else _BLOCK // WIDTH
+        most = _BLOCK // WIDTH
     depth = _even_share(len(b), most)
     count = _even_share(-(-b.shape[1] // WIDTH), _BLOCK // (depth * WIDTH))
     is_copied = a.strides[1] != a.itemsize  # or its elements would fight over cache sets

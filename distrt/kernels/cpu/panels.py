@@ -30,6 +30,7 @@ from distrt.kernels.cpu.vectors import (
 HEIGHT, WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums stay in registers
 SHORT_DEPTH = 96  # a tile of no more is over before its part of the result could be fetched
 
+_LOW = 4  # rows, for what is left below the last whole tile
 _INDEX = ir.IntType(64)
 
 
@@ -52,7 +53,7 @@ class _Tile(NamedTuple):
     width: Any
 
 
-def _emit_tile(builder: Any, tile: _Tile, is_whole: bool) -> None:
+def _emit_tile(builder: Any, tile: _Tile, height: int, is_whole: bool) -> None:
     def at(address: Any, count: Any, step: Any, kind: Any = FLOAT) -> Any:
         start = builder.inttoptr(address, cgutils.voidptr_t)
         return builder.bitcast(builder.gep(start, [builder.mul(count, step)]), kind.as_pointer())
@@ -70,14 +71,14 @@ def _emit_tile(builder: Any, tile: _Tile, is_whole: bool) -> None:
                 add_product(builder, total, factor, part)
 
     starts = [_INDEX(start) for start in range(0, WIDTH if is_whole else LANES, LANES)]
-    rows, count = list(map(_INDEX, range(HEIGHT))), None
+    rows, count = list(map(_INDEX, range(height))), None
     if not is_whole:  # a strip of fewer rows repeats its first
         rows = [builder.select(builder.icmp_signed("<", i, tile.height), i, rows[0]) for i in rows]
         count = tile.width
     with builder.if_then(builder.icmp_signed(">", tile.depth, _INDEX(SHORT_DEPTH))):
         for target in targets():
             emit_prefetch(builder, target)
-    totals = zeros(builder, VECTOR, HEIGHT * len(starts))
+    totals = zeros(builder, VECTOR, height * len(starts))
     turns = builder.udiv(tile.depth, _INDEX(TURN))
     with cgutils.for_range(builder, turns) as turn:
         emit_prefetch(builder, at(tile.near, turn.index, tile.near_step))
@@ -95,10 +96,10 @@ def _emit_tile(builder: Any, tile: _Tile, is_whole: bool) -> None:
     builder.ret_void()
 
 
-def _tile(is_whole: bool) -> Callable[..., Any]:
+def _tile(height: int, is_whole: bool) -> Callable[..., Any]:
     """`tile(a, i, panel, c, j, add, near, far)` sets a tile of `c` at `[i, j]`, or adds to it.
 
-    A whole tile has `HEIGHT` rows and `WIDTH` columns. The other kind has up to `LANES` columns,
+    A whole tile has `height` rows and `WIDTH` columns. The other kind has up to `LANES` columns,
     and ends where `c` does. Meanwhile it prefetches along both streams.
     """
 
@@ -112,11 +113,13 @@ def _tile(is_whole: bool) -> Callable[..., Any]:
         a, c = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 3))
         _, i, panel, _, j, add, *streams = arguments
         kind = ir.FunctionType(ir.VoidType(), [_INDEX] * len(_Tile._fields))
-        function = cgutils.get_or_insert_function(builder.module, kind, f"tile_{is_whole}")
+        name = f"tile_{height}_{is_whole}"
+        function = cgutils.get_or_insert_function(builder.module, kind, name)
         if function.is_declaration:
             function.linkage = "internal"
             function.attributes.add("noinline")  # in the loops around it, registers would run out
-            _emit_tile(ir.IRBuilder(function.append_basic_block()), _Tile(*function.args), is_whole)
+            body = ir.IRBuilder(function.append_basic_block())
+            _emit_tile(body, _Tile(*function.args), height, is_whole)
         strip, target = a.pointer(i, _INDEX(0), FLOAT), c.pointer(i, j, FLOAT)
         values = [builder.ptrtoint(strip, _INDEX), *a.strides, a.shape[1], panel]
         values += [builder.ptrtoint(target, _INDEX), c.strides[0], add]
@@ -127,7 +130,7 @@ def _tile(is_whole: bool) -> Callable[..., Any]:
     return intrinsic(typed)
 
 
-_whole_tile, _edge_tile = _tile(True), _tile(False)
+_whole_tile, _low_tile, _edge_tile = _tile(HEIGHT, True), _tile(_LOW, True), _tile(HEIGHT, False)
 
 
 @intrinsic
@@ -172,10 +175,14 @@ def pack(b: Array, panels: Array) -> None:
     depth, width = b.shape
     whole = width // LANES * LANES
     if b.strides[1] == b.itemsize:
+        count, down, size = width // WIDTH, b.strides[0] // 4, panels.strides[0] // 4
         for k in range(depth):
-            row = b[k]
-            for j in range(0, whole, LANES):
-                store(panels[j // WIDTH, k], j % WIDTH, load(row, j))
+            for index in range(count):
+                source, target = k * down + index * WIDTH, index * size + k * WIDTH
+                store(panels, target, load(b, source))
+                store(panels, target + LANES, load(b, source + LANES))
+            if whole % WIDTH:
+                store(panels, count * size + k * WIDTH, load(b, k * down + count * WIDTH))
     else:
         for j in range(0, width, WIDTH):
             copy_across(b[:, j : j + WIDTH], panels[j // WIDTH])
@@ -194,15 +201,19 @@ def multiply_panels(
     Each strip follows `near` anew, from `pitch` bytes further on than the strip before.
     """
     (rows, width), depth = c.shape, a.shape[1]
-    for i in range(0, rows, HEIGHT):
-        ahead, panel = near, address(panels)
+    i = 0
+    while i < rows:
+        ahead, panel, rest = near, address(panels), rows - i
+        is_low = rest % HEIGHT > 0 and rest in (_LOW, 2 * _LOW) and width % WIDTH == 0
         for j in range(0, width, WIDTH):
-            if i + HEIGHT <= rows and j + WIDTH <= width:
+            if is_low:
+                _low_tile(a, i, panel, c, j, add, ahead, far)
+            elif rest >= HEIGHT and j + WIDTH <= width:
                 _whole_tile(a, i, panel, c, j, add, ahead, far)
             else:
                 for start in range(0, min(WIDTH, width - j), LANES):
                     _edge_tile(a, i, panel + start * c.itemsize, c, j + start, add, ahead, far)
             ahead, far = advanced(ahead, depth), advanced(far, depth)
             panel += panels.strides[0]
-        near = moved(near, pitch)
+        i, near = i + (_LOW if is_low else HEIGHT), moved(near, pitch)
     return far
