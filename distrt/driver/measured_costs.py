@@ -15,16 +15,24 @@ from typing import Any
 from distrt.driver.chunks import chunks
 from distrt.driver.dispatch import Dispatcher
 from distrt.folders import cache_home
-from distrt.ir.types import TensorType
+from distrt.ir.strides import View
+from distrt.ir.types import FLOAT32, TensorType
+from distrt.opset.linalg import MatMul
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 3  # of the cache, and of the kernels whose speed it records
+_FORMAT = 4  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
 # Users' kernels must see real data only, and a loop's cost depends on its data.
 _UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.ops.")
+_YARDSTICK = Probe(
+    MatMul(),
+    ((FLOAT32, View.dense((512, 256))), (FLOAT32, View.dense((256, 96)))),
+    (TensorType((512, 96), FLOAT32),),
+    accumulate=False,
+)
 
 
 class MeasuredCosts(Costs):
@@ -68,13 +76,8 @@ class MeasuredCosts(Costs):
         if missing and self.may_measure:
             limit = min(_BATCH_BYTES, device.memory / 4)
             for batch in chunks(missing, lambda key: _bytes(missing[key]), limit):
-                results = self._on_peers(device, "time_ops", [missing[key] for key in batch])
-                for key, *found in zip(batch, *results, strict=True):
-                    table[key] = (
-                        None
-                        if None in found
-                        else list(map(statistics.mean, zip(*found, strict=True)))
-                    )
+                found = self._at_usual_pace(device, [missing[key] for key in batch])
+                table.update(zip(batch, found, strict=True))
             self._store(device)
         known = [
             (table[k][0], e.seconds) for k, e in zip(keys, estimates, strict=True) if table.get(k)
@@ -86,6 +89,28 @@ class MeasuredCosts(Costs):
         return [
             Cost(table[key][0], int(table[key][1])) if table.get(key) else Cost(one.seconds * scale)
             for key, one in zip(keys, estimates, strict=True)
+        ]
+
+    def _at_usual_pace(self, device: Device, probes: Sequence[Probe]) -> list[Cost | None]:
+        """A shared core may run at half speed for a while, which would count against whichever
+        plan was being timed then. So times are scaled by that of a yardstick among them.
+        """
+        if device.kind != "cpu" or device.threads > 1:  # the yardstick would be mostly latency
+            return self._timed(device, probes)
+        table = self._table(device)
+        if "pace" not in table:
+            table["pace"] = _median_seconds(self._timed(device, [_YARDSTICK] * 5))
+        half = len(probes) // 2
+        mixed = [_YARDSTICK, *probes[:half], _YARDSTICK, *probes[half:], _YARDSTICK]
+        found = self._timed(device, mixed)
+        scale = table["pace"] / _median_seconds([found.pop(at) for at in (0, half, -1)])
+        return [one and one._replace(seconds=one.seconds * scale) for one in found]
+
+    def _timed(self, device: Device, probes: Sequence[Probe]) -> list[Cost | None]:
+        by_probe = zip(*self._on_peers(device, "time_ops", probes), strict=True)
+        return [
+            None if None in found else Cost(*map(statistics.mean, zip(*found, strict=True)))
+            for found in by_probe
         ]
 
     def _on_peers(self, device: Device, *command: Any) -> list[Any]:
@@ -115,6 +140,10 @@ class MeasuredCosts(Costs):
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
                 draft.write(json.dumps(newest))
             os.replace(draft.name, path)
+
+
+def _median_seconds(costs: Sequence[Cost | None]) -> float:
+    return statistics.median([cost.seconds for cost in costs if cost] or [1.0])
 
 
 def cache_folder() -> Path:
