@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from distrt.ir.layout import Rows
@@ -10,7 +10,7 @@ from distrt.kernels.backend import Call
 from distrt.plan import Collect, Feed, Instruction, Receive, Run, Send, WorkerPlan
 from distrt.schedule import Action
 from distrt.workers.binding import BoundStage, Memory, upload_constants
-from distrt.workers.steps import Pass, Step, Turn, collect, feed, transfer
+from distrt.workers.steps import Pass, Step, Turn, collect, feed, make_room, transfer
 from distrt.workers.transport.link import Link
 from distrt.workers.watch import Watch
 
@@ -36,7 +36,7 @@ class Executor:
     def run(self, part: int, turn: Turn, when_whole: Mapping[str, Call]) -> None:
         """A parameter's entry in `when_whole` is called as soon as its gradient is whole."""
         if part not in self._parts:
-            self._parts[part] = [step for one in self.plan.parts[part] for step in self._bind(one)]
+            self._parts[part] = list(self._bind(self.plan.parts[part]))
         for name in when_whole.keys() & self._last_terms.keys() if when_whole else ():
             action, call = self._last_terms[name]
             turn.hooks.setdefault(action, {})[call] = when_whole[name]
@@ -52,24 +52,30 @@ class Executor:
             for name, call in self._stages[action[1:]].last_terms(action.phase).items()
         }
 
-    def _bind(self, instruction: Instruction) -> Iterator[Step]:
+    def _bind(self, instructions: Sequence[Instruction]) -> Iterator[Step]:
         """No step may refer to `self`: a cycle would keep the buffers after the plan has gone."""
-        action, spans, backend = instruction.action, self.plan.spans, self._backend
-        stage, span = self._stages[action[1:]], spans[action.microbatch]
-        match instruction:
-            case Run():
-                yield Pass(stage, action, span.start, backend, self._watch).run
-            case Send(names=names, peer=peer) | Receive(names=names, peer=peer):
-                arrays = [stage.array(name) for name in names]
-                yield transfer(instruction, arrays, self._links[peer], self._watch)
-            case Feed(names=names):
-                for name in names:
-                    yield feed(name, stage.array(name), *self.plan.whole[name], span, backend)
-            case Collect(names=names):
-                first = spans[0].start  # a replica has only some of the rows
-                rows = range(span.start - first, span.stop - first)
-                for name in names:
-                    kind, layout = self.plan.whole[name]
-                    if isinstance(layout, Rows):
-                        kind = layout.resize(kind, spans[-1].stop - first)
-                    yield collect(name, stage.array(name), kind, layout, rows, backend)
+        spans, whole, backend = self.plan.spans, self.plan.whole, self._backend
+        first = spans[0].start  # a replica has only some of the rows
+        collects = (one for one in reversed(instructions) if isinstance(one, Collect))
+        openers = {name: one for one in collects for name in one.names}
+        for name in openers:  # at the start, when the last stage would only wait
+            kind, layout = whole[name]
+            if isinstance(layout, Rows):
+                kind = layout.resize(kind, spans[-1].stop - first)
+            yield make_room(name, kind, backend)
+        for one in instructions:
+            stage, span = self._stages[one.action[1:]], spans[one.action.microbatch]
+            match one:
+                case Run(action=action):
+                    yield Pass(stage, action, span.start, backend, self._watch).run
+                case Send(names=names, peer=peer) | Receive(names=names, peer=peer):
+                    arrays = [stage.array(name) for name in names]
+                    yield transfer(one, arrays, self._links[peer], self._watch)
+                case Feed(names=names):
+                    for name in names:
+                        yield feed(name, stage.array(name), *whole[name], span, backend)
+                case Collect(names=names):
+                    rows = range(span.start - first, span.stop - first)
+                    for name in names:
+                        source, layout = stage.array(name), whole[name][1]
+                        yield collect(name, source, layout, rows, openers[name] is one, backend)

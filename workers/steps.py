@@ -113,17 +113,23 @@ def feed(
     return lambda turn: upload(target, turn.fed[name])
 
 
-def collect(
-    name: str, source: Array, kind: TensorType, layout: Layout, span: range, backend: Backend
-) -> Step:
-    """`span` gives the micro-batch's rows within the collected array, whose type is `kind`."""
-    copy, add, view = backend.xp.copyto, backend.xp.add, View.dense(kind.shape)
+def make_room(name: str, kind: TensorType, backend: Backend) -> Step:
+    """For an array that is collected. It is new every time, since the driver keeps it."""
+    nbytes, view = kind.nbytes, View.dense(kind.shape)
 
     def step(turn: Turn) -> None:
-        if is_first := name not in turn.collected:
-            turn.collected[name] = backend.window(
-                backend.allocate(kind.nbytes), 0, kind.dtype, view
-            )
+        turn.collected[name] = backend.window(backend.allocate(nbytes), 0, kind.dtype, view)
+
+    return step
+
+
+def collect(
+    name: str, source: Array, layout: Layout, span: range, is_first: bool, backend: Backend
+) -> Step:
+    """`span` gives the micro-batch's rows within the collected array."""
+    copy, add = backend.xp.copyto, backend.xp.add
+
+    def step(turn: Turn) -> None:
         merged = turn.collected[name]
         if isinstance(layout, Rows):
             rows = layout.window(merged, span.start, len(span))
