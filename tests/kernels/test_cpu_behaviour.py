@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,8 +15,10 @@ from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
 from distrt.ir.types import HALVES, TensorType
 from distrt.kernels.backend import Site, Workspace, bind
+from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.activations import ACTIVATIONS
 from distrt.kernels.cpu.backend import CpuBackend
+from distrt.kernels.cpu.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue, Gelu, Sigmoid, Tanh
 from distrt.opset.conv import Conv, ConvWeightGrad
 from distrt.opset.elementwise import Add, Elementwise
@@ -196,3 +199,13 @@ print(len(passes.buffer))
     )
     assert first > 0
     assert second == 0
+
+
+def test_a_loop_that_is_called_directly_has_had_its_arguments_checked():
+    total, values = updates._sum_of_squares(), np.arange(6, dtype=np.float32)
+    call = direct(partial(total, values))
+    assert call.func is not total
+    assert call() == 55
+    for wrong in [(values[::2],), (values.astype(np.float64),), (values.reshape(2, 3),), ()]:
+        with pytest.raises(TypeError):
+            direct(partial(total, *wrong))()

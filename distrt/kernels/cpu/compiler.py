@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_type_hints
 
@@ -11,6 +11,7 @@ import numpy as np
 from numba import extending, types
 
 from distrt.ir.types import Array
+from distrt.kernels.backend import Call
 
 Real: TypeAlias = Any  # a float32 inside a loop
 f32: Any = np.float32  # a bare literal would widen a whole expression to float64
@@ -50,6 +51,19 @@ def loop(function: Callable[..., Any], variant: str = "") -> Callable[[], Callab
         return result
 
     return compiled
+
+
+def direct(call: Call) -> Call:
+    """If `call` is of a loop, its arguments' types are checked now, and not on every run."""
+    if not isinstance(call, partial) or call.keywords or not extending.is_jitted(call.func):
+        return call
+    dispatcher: Any = call.func
+    (compiled,) = dispatcher.overloads.values()
+    given, expected = tuple(map(numba.typeof, call.args)), compiled.signature.args
+    fits = len(given) == len(expected) and all(
+        map(dispatcher.typingctx.can_convert, given, expected)
+    )
+    return partial(compiled.entry_point, *call.args) if fits else call
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:

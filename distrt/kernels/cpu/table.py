@@ -1,9 +1,10 @@
 """Which kernel runs which op."""
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from distrt.ir.op import Op
-from distrt.kernels.backend import Kernel
+from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cpu import (
     activations,
     attention,
@@ -18,6 +19,7 @@ from distrt.kernels.cpu import (
     softmax,
     sums,
 )
+from distrt.kernels.cpu.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
@@ -90,11 +92,17 @@ _KERNELS: dict[type[Op], Kernel] = {
 ACCUMULATING = frozenset(_ACCUMULATING)
 
 
+def _bind(kernel: Kernel, op: Op, site: Site) -> bool:
+    is_bound = kernel(op, site)
+    site.calls[:] = map(direct, site.calls)
+    return is_bound
+
+
 class KernelTable(Mapping[type[Op], Kernel]):
     """The kernels listed here, and one for any op that is a ufunc, wherever it is defined."""
 
     def __getitem__(self, kind: type[Op]) -> Kernel:
-        return copies.ufunc if copies.is_ufunc(kind) else _KERNELS[kind]
+        return partial(_bind, copies.ufunc if copies.is_ufunc(kind) else _KERNELS[kind])
 
     def __iter__(self) -> Iterator[type[Op]]:
         return iter(_KERNELS)
