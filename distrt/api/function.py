@@ -58,12 +58,14 @@ class Programs:
     ) -> dict[str, Tensor]:
         """The inputs by name, in the function's order."""
         given = (self.source.arrange or self._arrange)(args, kwargs)
-        given = {name: value for name, value in given.items() if value is not None}
         for spec in self._specs.values():
-            if spec.name not in given and not spec.optional:
+            if given.get(spec.name) is None and not spec.optional:
                 raise ArgumentError(f"expected the input {spec.name!r} for {self.info}")
-        order = [name for name in dict.fromkeys([*self._specs, *given]) if name in given]
-        return {name: self._tensor(name, given[name], copy) for name in order}
+        return {
+            name: self._tensor(name, given[name], copy)
+            for name in {**self._specs, **given}
+            if given.get(name) is not None
+        }
 
     def get(self, inputs: Mapping[str, Tensor], training: bool) -> Program:
         def key() -> tuple[Any, ...]:

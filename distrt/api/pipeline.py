@@ -239,7 +239,7 @@ class Pipeline:
 def _backward(call: Call) -> bool:
     """Returns whether the loss and the gradients are finite."""
     (loss,) = call.request.program.outputs
-    return call.backward({LOSS: np.ones((), loss.type.dtype)}, measure=True)
+    return call.backward({LOSS: np.array(1, loss.type.dtype)}, measure=True)
 
 
 def _open_cluster(config: Config, place: str) -> Cluster:

@@ -65,8 +65,10 @@ class Parameter:
 
     def clear_grad(self) -> None:
         with self.runner.lock:
-            if self.has_grad or self.is_lost:  # a lost one may come back with a gradient
-                self.runner.recovery.record(self.clear_grad, Kind.EDIT)
+            recovery = self.runner.recovery
+            # A lost one may come back with a gradient.
+            if recovery.is_on and (self.has_grad or self.is_lost):
+                recovery.record(self.clear_grad, Kind.EDIT)
             self.held_grad = False
             if self.home is not None:
                 self.home.clear_grad()

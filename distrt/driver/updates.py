@@ -51,8 +51,10 @@ def update(
     storages: Sequence[Storage], optimizer: int, rule: UpdateRule, lr: float, scale: float
 ) -> None:
     """Workers get their share with their next call, which saves a round trip in every step."""
-    held = [one for one in storages if isinstance(one, Parameter) and one.home is None]
-    _make_room([one for one in held if optimizer not in one.held_moments], optimizer, rule)
+    parameters = [one for one in storages if isinstance(one, Parameter)]
+    held = [one for one in parameters if one.home is None]
+    if new := [one for one in held if optimizer not in one.held_moments]:
+        _make_room(new, optimizer, rule)
     groups: dict[tuple[Runner, int, int], list[str]] = defaultdict(list)
     for parameter in held:
         for worker in parameter.require_holders():
@@ -60,17 +62,18 @@ def update(
             groups[parameter.runner, worker, step].append(parameter.name)
     for (runner, worker, step), names in groups.items():
         runner.dispatcher.queue([worker], "update", tuple(names), optimizer, rule, lr, step, scale)
-    for storage in storages:
+    for storage in storages if len(held) < len(storages) else ():
         record = storage.home if isinstance(storage, Parameter) else storage
         if isinstance(record, Record):
             _update_here(record, optimizer, rule, lr, scale)
-        if isinstance(storage, Parameter):
-            storage.version += 1
-            if record is None:
-                steps, count = storage.held_moments[optimizer]
-                storage.held_moments[optimizer] = steps + 1, count
-    parameters = [one for one in storages if isinstance(one, Parameter)]
-    for runner in {one.runner for one in parameters if one.runner.recovery.is_journaling}:
+    for parameter in held:
+        steps, count = parameter.held_moments[optimizer]
+        parameter.held_moments[optimizer] = steps + 1, count
+    for parameter in parameters:
+        parameter.version += 1
+    for runner in {one.runner for one in parameters}:
+        if not runner.recovery.is_journaling:
+            continue
         own = [one for one in parameters if one.runner is runner]
         runner.recovery.record(partial(update, own, optimizer, rule, lr, scale), Kind.UPDATE)
         runner.recovery.begin_step(runner)

@@ -67,8 +67,14 @@ class _Traced:
             for one in self._signature.parameters.values()
             if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
         ]
+        parameters = self._signature.parameters
+        is_plain = all(one.kind is one.POSITIONAL_OR_KEYWORD for one in parameters.values())
+        self._positional = tuple(parameters) if is_plain else None
 
     def arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        # The usual call is spared `bind`, which would be felt in a small step.
+        if self._positional and len(args) == len(self._positional) and not kwargs:
+            return dict(zip(self._positional, args, strict=True))
         try:
             given = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:

@@ -27,9 +27,9 @@ class Channel(ShmLink):
         self._drain()
         taken = []
         for tag in sorted(self._arrived):
-            data, release = self._arrived.pop(tag)
-            taken.append((tag.attempt, pickle.loads(data)))
-            release()
+            data, position = self._arrived.pop(tag)
+            taken.append((tag[0], pickle.loads(data)))
+            self._release(data, position)
         return taken
 
 

@@ -8,7 +8,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeAlias
 
 from distrt.ir.types import Array
-from distrt.workers.transport.link import HostLink, Link, Message, Tag, pack
+from distrt.workers.transport.link import NOWHERE, HostLink, Link, Tag, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
 Mailbox: TypeAlias = "SimpleQueue[tuple[Tag, Array] | None]"
@@ -36,7 +36,7 @@ class QueueLink(HostLink):
         if letter is None:
             self._inbox.put(None)  # for the next wait
             raise self._lost()
-        self._arrived[letter[0]] = Message(letter[1])
+        self._arrived[letter[0]] = letter[1], NOWHERE
 
 
 def connect_threads(watches: Sequence[Watch]) -> list[dict[int, Link]]:

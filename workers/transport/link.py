@@ -1,7 +1,7 @@
 """The contract of a link between two workers, and what all links through host memory share."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -39,9 +39,9 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class Message(NamedTuple):
-    data: Array  # flat bytes
-    release: Callable[[], None] = lambda: None
+Message: TypeAlias = tuple[Array, int]
+"""Flat bytes, and their position in the sender's memory if they lie there."""
+NOWHERE = -1
 
 
 class HostLink:
@@ -51,7 +51,7 @@ class HostLink:
 
     def __init__(self, peer: int, watch: Watch) -> None:
         self._peer, self._watch = peer, watch
-        self._arrived: dict[Tag, Message] = {}
+        self._arrived: dict[tuple[int, int], Message] = {}  # by tag
         self._attempt = 0
 
     @property
@@ -65,18 +65,21 @@ class HostLink:
         while tag not in self._arrived:
             self._watch.check()
             self._wait()
-        data, release = self._arrived.pop(tag)
+        data, position = self._arrived.pop(tag)
         start = 0
         for target in into:
             target[...] = np.ndarray(target.shape, target.dtype, data, start)
             start += aligned(target.nbytes)
         if start != len(data):
             raise ClusterError(f"expected {start} bytes from worker {self._peer}, got {len(data)}")
-        release()
+        self._release(data, position)
         if tag.attempt != self._attempt:
             self._attempt = tag.attempt
-            for stale in [other for other in self._arrived if other.attempt < tag.attempt]:
-                self._arrived.pop(stale).release()
+            for stale in [other for other in self._arrived if other[0] < tag.attempt]:
+                self._release(*self._arrived.pop(stale))
+
+    def _release(self, data: Array, position: int) -> None:
+        """A message is no longer needed."""
 
     def _wait(self) -> None:
         """Move what has come into `_arrived`, waiting for no longer than `POLL_SECONDS`."""

@@ -14,15 +14,13 @@ import socket
 import struct
 import time
 from collections.abc import Sequence
-from functools import partial
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import ALIGNMENT, aligned
-from distrt.workers.transport.link import HostLink, Message, Tag, message_bytes, pack
+from distrt.workers.transport.link import NOWHERE, HostLink, Tag, message_bytes, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
 _NOTICE = struct.Struct("<5q")  # attempt, message, position, bytes, a released position
-_NOWHERE = -1
 _SMALL_BYTES = 1 << 15  # the release of a message this small waits for the next notice
 _SPIN_SECONDS = 3e-4  # waking from sleep takes longer than a small stage does
 
@@ -56,7 +54,7 @@ class ShmLink(HostLink):
         self._ours = self._theirs = memoryview(b"")
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
-        self._released = _NOWHERE  # a position that the peer has not been told of
+        self._released = NOWHERE  # a position that the peer has not been told of
 
     @property
     def shared_bytes(self) -> int:
@@ -111,16 +109,16 @@ class ShmLink(HostLink):
             poller.register(self._outbox, select.POLLOUT)
             poller.poll(POLL_SECONDS * 1e3)
 
-    def _release(self, position: int, size: int) -> None:
+    def _release(self, data: Array, position: int) -> None:
         """If the pipe is full, a release may be lost. The peer then outgrows its segment sooner."""
-        if self._released != _NOWHERE:
+        if self._released != NOWHERE:
             self._notify()
         self._released = position
-        if size > _SMALL_BYTES:
+        if len(data) > _SMALL_BYTES:
             self._notify()
 
     def _notify(
-        self, tag: tuple[int, int] = (0, 0), position: int = _NOWHERE, size: int = 0
+        self, tag: tuple[int, int] = (0, 0), position: int = NOWHERE, size: int = 0
     ) -> bool:
         """Returns False if the pipe is full."""
         try:
@@ -128,7 +126,7 @@ class ShmLink(HostLink):
                 return False
         except OSError:
             raise self._lost() from None
-        self._released = _NOWHERE
+        self._released = NOWHERE
         return True
 
     def _wait(self) -> None:
@@ -150,16 +148,12 @@ class ShmLink(HostLink):
         if not notice:
             raise self._lost()
         attempt, message, position, size, released = _NOTICE.unpack(notice)
-        if position != _NOWHERE:
+        if position != NOWHERE:
             while (start := position - self._their_base) >= len(self._theirs):
                 with self._accept("r+") as segment:
                     base = self._their_base + len(self._theirs)
                     self._their_base, self._theirs = base, _map(segment)
-            data, release = (
-                self._theirs[start : start + size],
-                partial(self._release, position, size),
-            )
-            self._arrived[Tag(attempt, message)] = Message(data, release)
+            self._arrived[attempt, message] = self._theirs[start : start + size], position
         if released >= self._our_base:
             del self._in_use[bisect.bisect(self._in_use, (released - self._our_base, 0))]
         return True
