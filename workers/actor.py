@@ -60,6 +60,8 @@ class Actor:
 
     def open(self, device: str, threads: int) -> tuple[int, int, str, int]:
         """Returns the process id, the threads that BLAS really has, the hardware and its memory."""
+        # By default its idle threads spin for tens of milliseconds, on the cores that ours need.
+        os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
         self._backend = open_backend(device)
         threadpool_limits(threads)  # only now are the BLAS libraries loaded
         pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]

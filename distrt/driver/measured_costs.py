@@ -9,6 +9,7 @@ import os
 import statistics
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from distrt.opset.linalg import MatMul
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 4  # of the cache, and of the kernels whose speed it records
+_FORMAT = 5  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
@@ -95,21 +96,30 @@ class MeasuredCosts(Costs):
         """A shared core may run at half speed for a while, which would count against whichever
         plan was being timed then. So times are scaled by that of a yardstick among them.
         """
-        if device.kind != "cpu" or device.threads > 1:  # the yardstick would be mostly latency
+        alone = replace(device, threads=1)  # on several, the yardstick would be mostly latency
+        if device.kind != "cpu" or (device != alone and not self._cluster.cores):
             return self._timed(device, probes)
-        table = self._table(device)
+        table = self._table(alone)
         if "pace" not in table:
-            table["pace"] = _median_seconds(self._timed(device, [_YARDSTICK] * 5))
-        half = len(probes) // 2
-        mixed = [_YARDSTICK, *probes[:half], _YARDSTICK, *probes[half:], _YARDSTICK]
-        found = self._timed(device, mixed)
-        scale = table["pace"] / _median_seconds([found.pop(at) for at in (0, half, -1)])
+            table["pace"] = _median_seconds(self._timed(alone, [_YARDSTICK] * 5))
+            self._store(alone)
+        if device == alone:
+            half = len(probes) // 2
+            mixed = [_YARDSTICK, *probes[:half], _YARDSTICK, *probes[half:], _YARDSTICK]
+            found = self._timed(device, mixed)
+            paces = [found.pop(at) for at in (0, half, -1)]
+        else:
+            paces = self._timed(alone, [_YARDSTICK] * 2)
+            found = self._timed(device, probes)
+            paces += self._timed(alone, [_YARDSTICK] * 2)
+        scale = table["pace"] / _median_seconds(paces)
         return [one and one._replace(seconds=one.seconds * scale) for one in found]
 
     def _timed(self, device: Device, probes: Sequence[Probe]) -> list[Cost | None]:
+        """Workers wait for one another, so the slowest counts."""
         by_probe = zip(*self._on_peers(device, "time_ops", probes), strict=True)
         return [
-            None if None in found else Cost(*map(statistics.mean, zip(*found, strict=True)))
+            None if None in found else Cost(*map(max, zip(*found, strict=True)))
             for found in by_probe
         ]
 

@@ -8,9 +8,10 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from distrt.kernels.backend import Site, Workspace
-from distrt.kernels.cpu import contest, matmul
+from distrt.kernels.cpu import contest, matmul, threads
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.packed import bind_packed
+from distrt.kernels.cpu.shared_product import bind_shared
 
 SHAPES = [(1, 1, 1), (7, 19, 65), (8, 300, 64), (17, 1100, 130), (33, 70, 1030), (101, 530, 600)]
 SHAPES += [(29, 300, 270), (48, 37, 2100), (260, 270, 130), (20, 41, 96)]  # transposed, and tall
@@ -42,6 +43,25 @@ def test_it_equals_numpy_in_every_layout(shape):
         product(bind_packed, left(a), right(b), frame[1:-1, 1:-1], adds)
         before[1:-1, 1:-1] = expected + adds
         np.testing.assert_allclose(frame, before, atol=1e-3)
+
+
+@pytest.mark.parametrize("shape", [(30, 700, 1030), (130, 300, 333), (701, 200, 129)], ids=str)
+def test_threads_share_it_and_add_every_piece_once(monkeypatch, shape):
+    monkeypatch.setattr(threads, "thread_count", lambda: 3)
+    (rows, depth, width), random = shape, np.random.default_rng(0)
+    a, b = (random.standard_normal(size, np.float32) for size in ((rows, depth), (depth, width)))
+    c = np.zeros((rows, width), np.float32)
+    (call,) = product(bind_shared, a, b, c, True)
+    call()
+    assert len(call.args[0]) == 3
+    np.testing.assert_allclose(c, 2 * a.astype(float) @ b, atol=1e-3)
+
+
+@pytest.mark.parametrize(("timeout", "rests"), [("18", True), ("28", False)])
+def test_it_is_known_whether_the_threads_of_blas_would_spin_through_ours(timeout, rests):
+    code = f"from distrt.kernels.cpu import blas; assert blas.threads_rest() == {rests}"
+    environment = os.environ | {"OPENBLAS_THREAD_TIMEOUT": timeout}
+    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
 
 def test_the_form_for_avx2_passes_too():

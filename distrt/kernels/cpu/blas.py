@@ -1,5 +1,6 @@
 """SciPy's BLAS, called from inside loops on strided matrices."""
 
+import ctypes
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.compiler import intrinsic
 
 INDEX_LIMIT = 2**31  # BLAS counts in 32 bits
+_SHORT_SPIN = 20  # the logarithm of a number of cycles
 
 
 @cache
@@ -25,8 +27,21 @@ def gemm_address(dtype: DType) -> int:
 
 
 @cache
+def threads_rest() -> bool:
+    """Whether the idle threads of the BLAS that loops call soon leave their cores to others."""
+    library = ctypes.CDLL(scipy.linalg.cython_blas.__file__)
+    timeout = getattr(library, "openblas_thread_timeout", None)
+    return timeout is not None and 0 < int(timeout()) <= _SHORT_SPIN
+
+
+@cache
 def _libraries() -> Any:
     return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+def thread_count() -> int:
+    """The threads that BLAS may use at present."""
+    return int(min((library.num_threads for library in _libraries()), default=1))
 
 
 def is_single_threaded() -> bool:

@@ -20,10 +20,13 @@ from threadpoolctl import threadpool_info
 from distrt.folders import cache_home
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import ALIGNMENT, Site, Workspace
-from distrt.kernels.cpu.packed import THIN_ROWS, bind_packed
+from distrt.kernels.cpu.blas import thread_count, threads_rest
+from distrt.kernels.cpu.packed import THIN_ROWS
+from distrt.kernels.cpu.shared_product import bind_shared
 
 MARGIN = 1.05  # by less than this, BLAS keeps the job
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
+_LEAST_SHARE = 1 << 24  # for each thread; BLAS wakes its own sooner
 _OPERANDS, _ROUNDS = 8, 11
 _VERSION = 2  # of the packed product
 
@@ -38,20 +41,25 @@ class _Kind(NamedTuple):
     width: int
     transpose_a: bool
     transpose_b: bool
+    threads: int
 
 
 def packing_wins(site: Site, a: Array, b: Array, blas: Binder) -> bool:
     (rows, depth), width = a.shape, b.shape[1]
     if a.dtype != FLOAT32 or rows * depth * width < _LEAST_WORK or width < 128 or rows < 8:
         return False
+    threads = thread_count()
+    if threads > 1 and (rows * depth * width < threads * _LEAST_SHARE or not threads_rest()):
+        return False
+    side = 512 if threads == 1 else 1024
     shape = (
         (32, 1024, 1024)
         if rows <= THIN_ROWS
         else (1024, 32, 1024)
         if depth <= THIN_ROWS
-        else (256, 512, 512)
+        else (256, side, side)
     )
-    kind = _Kind(*shape, a.strides[1] != a.itemsize, b.strides[1] != b.itemsize)
+    kind = _Kind(*shape, a.strides[1] != a.itemsize, b.strides[1] != b.itemsize, threads)
     if kind not in _VERDICTS:
         _VERDICTS[kind] = _recorded(kind, lambda: _gain(site, kind, blas)) >= MARGIN
     return _VERDICTS[kind]
@@ -73,15 +81,17 @@ def _gain(site: Site, kind: _Kind, blas: Binder) -> float:
         a = matrix(kind.rows, kind.depth, kind.transpose_a)
         b = matrix(kind.depth, kind.width, kind.transpose_b)
         c = matrix(kind.rows, kind.width, False)
-        for one, binder in zip(sites, (blas, bind_packed), strict=True):
+        for one, binder in zip(sites, (blas, bind_shared), strict=True):
             one.used = 0
             binder(one, a, b, c, kind.transpose_a)  # only weights' gradients accumulate
 
+    clock = time.thread_time if kind.threads == 1 else time.perf_counter
+
     def seconds(one: Site) -> float:
-        start = time.thread_time()
+        start = clock()
         for call in one.calls:
             call()
-        return time.thread_time() - start + 1e-9
+        return clock() - start + 1e-9
 
     return float(np.median([seconds(sites[0]) / seconds(sites[1]) for _ in range(_ROUNDS)]))
 

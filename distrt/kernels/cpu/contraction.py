@@ -16,13 +16,12 @@ from distrt.ir.types import FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu import vectors
 from distrt.kernels.cpu.compiler import Dense1, Integers, inline, intrinsic, loop
-from distrt.kernels.cpu.threads import call_together, shares
+from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_together, shares
 from distrt.kernels.cpu.tiles import LANES
 from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
 
 _HEIGHT, _WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums fit in registers
 _MOST_DEPTH = 1152  # of a panel, which must stay in a core's own cache
-_PRODUCTS_PER_ELEMENT = 16  # that take as long as moving one element does
 
 
 class Scattered(NamedTuple):
@@ -159,7 +158,7 @@ def contract(
     """Set each group of `c` to `a @ b`, or add that. None is empty, and the tables of `c` rise."""
     (height, depth), width = (a.rows.size, a.columns.size), b.columns.size
     band = -(-depth // -(-depth // _MOST_DEPTH))
-    work = groups * (height * depth * width // _PRODUCTS_PER_ELEMENT + (height + depth) * width)
+    work = groups * (height * depth * width // PRODUCTS_PER_ELEMENT + (height + depth) * width)
     steps, tile_rows = np.array([a.step, b.step, c.step], INT64), np.arange(_HEIGHT) * _WIDTH
     calls = []
     for rows, columns in _blocks(height, width, work):

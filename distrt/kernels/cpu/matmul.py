@@ -18,7 +18,7 @@ from distrt.kernels.cpu.blas import (
 )
 from distrt.kernels.cpu.compiler import Strided4, loop
 from distrt.kernels.cpu.contest import packing_wins
-from distrt.kernels.cpu.packed import bind_packed
+from distrt.kernels.cpu.shared_product import bind_shared
 from distrt.kernels.cpu.thin import thin_product
 from distrt.opset.linalg import MatMul
 
@@ -67,8 +67,8 @@ def bind_product(site: Site, a: Array, b: Array, c: Array, accumulate: bool = Fa
     a, b = blas_operand(site, a), blas_operand(site, b)
     if math.prod(c.shape[:-2]) == 1:
         a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
-        if is_single_threaded() and packing_wins(site, a, b, _bind_unpacked):
-            return bind_packed(site, a, b, c, accumulate)
+        if packing_wins(site, a, b, _bind_unpacked):
+            return bind_shared(site, a, b, c, accumulate)
     _bind_unpacked(site, a, b, c, accumulate)
 
 

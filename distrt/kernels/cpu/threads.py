@@ -9,10 +9,11 @@ from functools import cache, partial
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call, Site
-from distrt.kernels.cpu.blas import _libraries
+from distrt.kernels.cpu.blas import thread_count
 
 _LEAST_SHARE = 2**17  # elements; fewer take less time than waking a thread does
 _EVEN_ENOUGH = 16
+PRODUCTS_PER_ELEMENT = 16  # that take as long as moving one element does
 
 
 @cache
@@ -25,14 +26,14 @@ def shares(count: int, elements: int) -> list[slice]:
     """`count` items cut into a run for each thread. All take as long as a pass over `elements`."""
     parts = min(count, elements // _LEAST_SHARE)
     if parts > 1:
-        parts = min(parts, min((library.num_threads for library in _libraries()), default=1))
+        parts = min(parts, thread_count())
     ends = [count * part // parts for part in range(1, parts)]
     return list(itertools.starmap(slice, itertools.pairwise([0, *ends, count])))
 
 
 def call_together(site: Site, calls: Sequence[Call]) -> None:
     """The calls release the GIL, and none writes what another uses."""
-    site.calls.append(calls[0] if len(calls) == 1 else partial(_run_together, *calls))
+    site.calls.append(calls[0] if len(calls) == 1 else partial(run_together, *calls))
 
 
 def call_in_ranges(
@@ -66,7 +67,7 @@ def call_shared(
     call_together(site, [partial(run, *views, *rest) for views in shared_views(arrays, axes)])
 
 
-def _run_together(own: Call, *others: Call) -> None:
+def run_together(own: Call, *others: Call) -> None:
     pool = _helpers(os.getpid())
     # The context holds NumPy's error state.
     futures = [pool.submit(contextvars.copy_context().run, call) for call in others]
