@@ -21,6 +21,9 @@ logger = logging.getLogger(__name__)
 
 _MOST_MICROBATCHES = 256
 _WORTH_IT = 0.98  # a later, more intricate option must beat this share of the best time
+# Cores vary from moment to moment. A worker's threads even that out, but workers wait for the
+# slower, which the simulator does not see.
+_WAITING = 1.1
 
 
 class Search:
@@ -54,15 +57,16 @@ class Search:
         best, best_seconds = None, math.inf
         for workers, replicas in self._shapes():
             before = math.inf
+            handicap = _WAITING if self._target.cores and workers * replicas > 1 else 1.0
             for count in self._counts(workers, replicas):
                 now = math.inf
                 for name, schedule in self._schedules(workers, count):
                     sketcher = self._sketcher(schedule, workers, replicas)
                     if sketch := sketcher.fastest(self._recompute(schedule), margin):
                         now = min(now, sketch.seconds)
-                        if sketch.seconds < best_seconds * _WORTH_IT:
+                        if sketch.seconds * handicap < best_seconds * _WORTH_IT:
                             best = self._choice(name, schedule, workers, replicas, sketch)
-                            best_seconds = sketch.seconds
+                            best_seconds = sketch.seconds * handicap
                 if now > before * _WORTH_IT:  # thinner micro-batches have stopped paying
                     break
                 before = now

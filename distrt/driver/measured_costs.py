@@ -22,7 +22,7 @@ from distrt.opset.linalg import MatMul
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 5  # of the cache, and of the kernels whose speed it records
+_FORMAT = 6  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
@@ -30,8 +30,8 @@ _LONGEST_PROBE_SECONDS = 0.5
 _UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.ops.")
 _YARDSTICK = Probe(
     MatMul(),
-    ((FLOAT32, View.dense((512, 256))), (FLOAT32, View.dense((256, 96)))),
-    (TensorType((512, 96), FLOAT32),),
+    ((FLOAT32, View.dense((256, 512))), (FLOAT32, View.dense((512, 512)))),
+    (TensorType((256, 512), FLOAT32),),
     accumulate=False,
 )
 
