@@ -34,18 +34,8 @@ class Jobs:
         """By worker."""
         places = [(one.name, one.holders, one.held_grad) for one in (*trained, *written)]
         key = part, measure, loss_scale, *places
-        return self._known.find(key) or self._known.put(
-            key, self._split(part, trained, written, measure, loss_scale)
-        )
-
-    def _split(
-        self,
-        part: int,
-        trained: Sequence[Parameter],
-        written: Sequence[Parameter],
-        measure: bool,
-        loss_scale: float,
-    ) -> dict[int, Job]:
+        if known := self._known.find(key):
+            return known
         for parameter in (*trained, *written):
             parameter.require_holders()
         writers = {one: self._compiled.writers[one.name] for one in written}
@@ -66,7 +56,7 @@ class Jobs:
             )
 
         tied = (worker for group in groups for tie in group for worker in tie.holders)
-        return {worker: job(worker) for worker in sorted({*self._compiled.workers, *tied})}
+        return self._known.put(key, {w: job(w) for w in sorted({*self._compiled.workers, *tied})})
 
 
 def _summing_order(parameter: Parameter, turn: int) -> tuple[int, ...]:
