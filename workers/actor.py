@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-from threadpoolctl import threadpool_info, threadpool_limits
 
 from distrt.errors import DistrtError, WorkerLostError
 from distrt.plan import Order, Status
 from distrt.workers.steps import OperationError
+from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.mesh import Address, Doorway
 from distrt.workers.transport.probe import Probe
@@ -63,9 +63,8 @@ class Actor:
         # By default its idle threads spin for tens of milliseconds, on the cores that ours need.
         os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
         self._backend = open_backend(device)
-        threadpool_limits(threads)  # only now are the BLAS libraries loaded
-        pools = [pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"]
-        return os.getpid(), min(pools, default=threads), *self._backend.describe()
+        set_threads(threads)  # only now are the BLAS libraries loaded
+        return os.getpid(), blas_threads(threads), *self._backend.describe()
 
     def listen(self, node: str, host: str, has_remote_peers: bool) -> Address:
         self._doorway = Doorway(node, host, has_remote_peers)

@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 from distrt.errors import OutOfMemoryError
 from distrt.ir.types import Array, TensorType
@@ -23,6 +22,7 @@ from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
 from distrt.workers.steps import OperationError, Turn
+from distrt.workers.thread_limit import set_threads, threads_for_now
 from distrt.workers.ties import Exchange
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
@@ -205,7 +205,7 @@ class Worker:
         return [Span(action, self._index, *times) for one in recent for action, *times in one]
 
     def limit_threads(self, threads: int) -> None:
-        threadpool_limits(threads)
+        set_threads(threads)
 
     def time_ops(self, probes: Sequence[Probe], threads: int | None) -> list[Any]:
         with self._profiling(threads):
@@ -223,7 +223,7 @@ class Worker:
     @contextlib.contextmanager
     def _profiling(self, threads: int | None) -> Iterator[None]:
         self._earlier_peak = max(self._earlier_peak, self._backend.peak_bytes())
-        with threadpool_limits(threads) if threads else contextlib.nullcontext():
+        with threads_for_now(threads) if threads else contextlib.nullcontext():
             yield
         self._backend.forget_peak()
 
