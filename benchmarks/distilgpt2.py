@@ -10,9 +10,11 @@ import resource
 import time
 
 import numpy as np
+import peers
 import torch
 from rows import THREADS, row, take_turns, torch_stepper
 from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
 
 import distrt
 
@@ -21,6 +23,16 @@ LEARNING_RATE = 5e-5
 
 def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def use_onednn(module):
+    """Weights are stored as oneDNN reads them, outputs first."""
+    linear = peers.onednn_linear()
+    for one in module.modules():
+        if isinstance(one, Conv1D):
+            one.weight.data = one.weight.data.T.contiguous()
+        if isinstance(one, Conv1D | torch.nn.Linear):
+            one.forward = lambda x, one=one: linear(x, one.weight, one.bias)
 
 
 def main():
@@ -50,6 +62,8 @@ def main():
             f"import, start and plan: {time.perf_counter() - start:.1f} s, and "
             f"{(peak_bytes() - before) / weights:.2f}x the weights in the driver's memory"
         )
+        if peers.is_tuned():
+            use_onednn(module)
         torch_step = torch_stepper(
             torch.optim.AdamW(module.train().parameters(), lr=LEARNING_RATE, fused=True),
             lambda: module(input_ids=tokens, labels=tokens, use_cache=False).loss,

@@ -109,10 +109,8 @@ def best_gemm_rate():
     """Flops a second of two cores, each on a large product of its own."""
 
     def rate(size):
-        a, c = np.ones((2, size, size), np.float32)
-        return (
-            2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, a.copy(), c), number=1, repeat=8))
-        )
+        a, b, c = np.ones((3, size, size), np.float32)
+        return 2 * size**3 / min(timeit.repeat(lambda: np.matmul(a, b, c), number=1, repeat=8))
 
     with threadpool_limits(1), ThreadPoolExecutor(2) as pool:
         return sum(pool.map(rate, [2048] * 2))

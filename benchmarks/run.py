@@ -22,10 +22,10 @@ PIPELINE = {"stages": 2, "microbatches": 8}
 AUTOMATIC = {"replicas": "auto"}
 
 
-def results_of(script, *arguments):
+def results_of(script, *arguments, variables=()):
     """The JSON lines that a script prints."""
     command = [sys.executable, HERE / script, *map(str, arguments)]
-    run = subprocess.run(command, capture_output=True, text=True)
+    run = subprocess.run(command, capture_output=True, text=True, env=os.environ | dict(variables))
     if run.returncode:
         raise SystemExit(f"{script} failed:\n{run.stderr[-3000:]}")
     return [json.loads(line) for line in run.stdout.splitlines() if line.startswith("{")]
@@ -86,8 +86,11 @@ def step_rows(turns):
 
 
 def imported_rows(turns):
+    """Both sides take turns within one process, so the form that suits the peer better counts."""
     for script in ("distilgpt2.py", "resnet.py", "minilm.py", "ocr.py"):
-        yield from (result for result in results_of(script) if "ours_s" in result)
+        forms = [results_of(script, variables=form) for form in ({}, peers.TUNED)]
+        for pair in zip(*forms, strict=True):
+            yield min(pair, key=lambda one: one["peer_s"] / one["ours_s"])
 
 
 def print_row(one):
