@@ -22,7 +22,7 @@ from distrt.opset.linalg import MatMul
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 6  # of the cache, and of the kernels whose speed it records
+_FORMAT = 7  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5

@@ -274,9 +274,15 @@ def _attentions():
         hiding[2:3] = -np.inf  # a query that sees nothing
         # A kernel may skip masked keys, through which the plain form would spread a NaN.
         special = not causal or keys <= queries < 16
-        for mask in [(), (hiding,), ((2, 1, 1, keys),)]:
+        for mask in [(), (hiding,), ((2, 1, 1, keys),), ((3, queries, 1),)]:
             yield case(op, q, k, v, *mask, special=special)
             yield case(softmax.AttentionGrad(op), dy, q, k, v, *mask, special=special)
+    sizes = [(64, 64), (40, 150), (150, 24)]
+    for (depth, width), causal in itertools.product(sizes, (False, True)):
+        op = softmax.Attention(depth**-0.5, causal)
+        q, k, v, dy = (1, 3, 170, depth), (1, 3, 300, depth), (1, 3, 300, width), (1, 3, 170, width)
+        yield case(op, q, k, v, special=False)
+        yield case(softmax.AttentionGrad(op), dy, q, k, v, special=False)
 
 
 def _lookups():

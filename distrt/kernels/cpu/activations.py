@@ -11,7 +11,7 @@ from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, flat, suits_loops
 from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
-from distrt.kernels.cpu.scalars import exp_negative
+from distrt.kernels.cpu.scalars import exp_negative, interleaved
 from distrt.kernels.cpu.threads import call_together, shares
 from distrt.opset.activations import (
     Activation,
@@ -101,13 +101,22 @@ def _activate(code: int, x: Real) -> tuple[Real, Real]:
     return pair
 
 
+@inline
+def _set_value(j: int, code: int, bias: Array, x: Array, y: Array) -> None:
+    y[j] = _activate(code, x[j] + bias[j])[0]
+
+
+@inline
+def _set_gradient(j: int, code: int, bias: Array, dy: Array, x: Array, dx: Array) -> None:
+    dx[j] = dy[j] * _activate(code, x[j] + bias[j])[1]
+
+
 @cache
 def _forward(code: int) -> Callable[..., Any]:
     def forward(bias: Dense1, x: Dense1, residual: Dense1, y: Dense1) -> None:
         for start in range(0, x.size, bias.size):
             source, target = x[start : start + bias.size], y[start:]
-            for j in range(source.size):
-                target[j] = _activate(code, source[j] + bias[j])[0]
+            interleaved(_set_value, source.size, (code, bias, source, target))
             added = residual[start : start + bias.size]
             for j in range(added.size):
                 target[j] += added[j]
@@ -120,8 +129,7 @@ def _backward(code: int) -> Callable[..., Any]:
     def backward(bias: Dense1, dy: Dense1, x: Dense1, dx: Dense1) -> None:
         for start in range(0, x.size, bias.size):
             source, incoming, target = x[start : start + bias.size], dy[start:], dx[start:]
-            for j in range(source.size):
-                target[j] = incoming[j] * _activate(code, source[j] + bias[j])[1]
+            interleaved(_set_gradient, source.size, (code, bias, incoming, source, target))
 
     return loop(backward, str(code))()
 

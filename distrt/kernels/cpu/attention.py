@@ -4,79 +4,108 @@ A causal band never reads the keys and values beyond its last query. A NaN or an
 those therefore does not reach it, although the plain form spreads it through a zero weight.
 """
 
-import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, suits_loops
-from distrt.kernels.cpu.blas import INDEX_LIMIT, blas_operand, gemm_address, multiply
-from distrt.kernels.cpu.compiler import Dense2, Dense4, Strided4, f32, inline, loop
-from distrt.kernels.cpu.scalars import dot, exp_negative, largest, plus
+from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, Strided4, inline, loop
+from distrt.kernels.cpu.panels import HEIGHT, WIDTH, copy_across, multiply_panels, pack
+from distrt.kernels.cpu.scores import BAND, add_mask, hide_later_keys, to_slopes, to_weights
+from distrt.kernels.cpu.streams import idle, through
+from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_together, shares
+from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.vectors import load_first, store_first
 from distrt.opset.softmax import Attention, AttentionGrad
 
-_BAND, _CAUSAL_BAND = 128, 64  # narrow bands skip more masked scores, but repack the keys more
-_NEGLIGIBLE = 1e-24  # smaller weights would breed denormals in the products that follow
+_DEPTH = 128  # keys whose weights stay in the first cache while they are multiplied
 _NO_MASK = np.empty((0, 0, 0, 0), FLOAT32)
+_tiled_loop = partial(loop, variant=str(LANES))
 
 
 @inline
-def _to_weights(row: Array, seen: int) -> None:
-    """Replace scores by their softmax over the first `seen`, or by zeros if all are masked."""
-    hidden = row[seen:]
-    for j in range(hidden.size):
-        hidden[j] = -math.inf
-    top, total = largest(row), f32(0)
-    top = f32(0) if top == -math.inf else top
-    for j in range(row.size):
-        term = exp_negative(row[j] - top)
-        row[j] = f32(0) if term < f32(_NEGLIGIBLE) else term
-        total = plus(total, term)
-    factor = f32(0) if total == 0 else f32(1) / total
-    for j in range(row.size):
-        row[j] *= factor
+def _multiply(a: Array, panels: Array, c: Array, add: bool) -> None:
+    """Each strip fetches the next one's results, which long sequences push out of the cache."""
+    across, pitch = -(-c.shape[1] // WIDTH), HEIGHT * c.strides[0]
+    for k in range(0, a.shape[1], _DEPTH):
+        part = a[:, k : k + _DEPTH]
+        near = through(c[HEIGHT : 2 * HEIGHT], across, part.shape[1], panels)
+        multiply_panels(part, panels[:, k:], c, add or k > 0, near, pitch, idle(panels))
 
 
 @inline
-def _band_weights(
-    scores: Array, keys: int, mask: Array, batch: int, head: int, first: int, causal: bool
+def _gather(source: Array, target: Array) -> None:
+    """A head's rows often lie so far apart that they fight over cache sets."""
+    if source.strides[1] != source.itemsize:
+        copy_across(source, target)
+        return
+    width = source.shape[1]
+    for i in range(len(source)):
+        for j in range(0, width, LANES):
+            store_first(target[i], j, width - j, load_first(source[i], j, width - j))
+
+
+@inline
+def _dot_products(rows: Array, band: Array, turned: Array, scores: Array) -> None:
+    """Each of the `rows` with each row of the `band`. Lanes beyond the band become zeros."""
+    pack(band.T, turned)
+    _multiply(rows, turned, scores[:, : len(band) + -len(band) % LANES], False)
+
+
+@inline
+def _weights(
+    keys: Array,
+    queries: Array,
+    first: int,
+    mask: Array,
+    scale: float,
+    causal: bool,
+    turned: Array,
+    scores: Array,
+    spare: Array,
 ) -> None:
-    for i in range(scores.shape[0]):
-        row = scores[i, :keys]
-        if mask.size:
-            added = mask[batch, head, first + i]
-            for j in range(keys):
-                row[j] += added[j]
-        _to_weights(row, first + i + 1 if causal else keys)
+    _dot_products(keys, queries, turned, scores)
+    add_mask(scores, len(queries), scale, mask[first : first + BAND, : len(keys)], spare)
+    if causal:
+        hide_later_keys(scores[first:])
+    to_weights(scores, len(queries))
 
 
-@loop
+@_tiled_loop
 def _attend(
-    gemm: int,
     q: Strided4,
     k: Strided4,
     v: Strided4,
     mask: Strided4,
     scale: float,
     causal: bool,
-    scores: Dense2,
     y: Dense4,
+    scores: Dense2,
+    spare: Dense2,
+    keys: Dense2,
+    turned: Dense3,
+    value_panels: Dense3,
+    start: int,
+    stop: int,
 ) -> None:
-    for index in range(q.shape[0] * q.shape[1]):
+    for index in range(start, stop):
         b, h = divmod(index, q.shape[1])
-        for first in range(0, q.shape[2], scores.shape[0]):
-            last = min(first + scores.shape[0], q.shape[2])
-            keys = min(last, k.shape[2]) if causal else k.shape[2]
-            weights = scores[: last - first, :keys]
-            multiply(gemm, scale, q[b, h, first:last], k[b, h, :keys].T, 0, weights)
-            _band_weights(scores[: last - first], keys, mask, b, h, first, causal)
-            multiply(gemm, 1, weights, v[b, h, :keys], 0, y[b, h, first:last])
+        _gather(k[b, h], keys)
+        pack(v[b, h], value_panels)
+        for first in range(0, q.shape[2], BAND):
+            last = min(first + BAND, q.shape[2])
+            seen = min(last, len(keys)) if causal else len(keys)
+            queries, weights = q[b, h, first:last], scores[:seen]
+            _weights(keys[:seen], queries, first, mask[b, h], scale, causal, turned, weights, spare)
+            _multiply(weights[:, : last - first].T, value_panels, y[b, h, first:last], False)
 
 
-@loop
+@_tiled_loop
 def _attend_grad(
-    gemm: int,
     dy: Strided4,
     q: Strided4,
     k: Strided4,
@@ -84,65 +113,82 @@ def _attend_grad(
     mask: Strided4,
     scale: float,
     causal: bool,
-    scores: Dense2,
-    slopes: Dense2,
     dq: Dense4,
     dk: Dense4,
     dv: Dense4,
+    scores: Dense2,
+    spare: Dense2,
+    keys: Dense2,
+    turned: Dense3,
+    values: Dense2,
+    key_panels: Dense3,
+    band_panels: Dense3,
+    start: int,
+    stop: int,
 ) -> None:
-    band = scores.shape[0]
-    for index in range(q.shape[0] * q.shape[1]):
+    for index in range(start, stop):
         b, h = divmod(index, q.shape[1])
-        beta = 0  # the last band goes first, since it writes every key that any band sees
-        for first in range((q.shape[2] - 1) // band * band, -1, -band):
-            last = min(first + band, q.shape[2])
-            keys = min(last, k.shape[2]) if causal else k.shape[2]
-            weights, dscores = scores[: last - first, :keys], slopes[: last - first, :keys]
-            queries, incoming, seen = q[b, h, first:last], dy[b, h, first:last], k[b, h, :keys]
-            multiply(gemm, scale, queries, seen.T, 0, weights)
-            _band_weights(scores[: last - first], keys, mask, b, h, first, causal)
-            multiply(gemm, 1, weights.T, incoming, beta, dv[b, h, :keys])
-            multiply(gemm, 1, incoming, v[b, h, :keys].T, 0, dscores)
-            for i in range(last - first):
-                row, slope = scores[i, :keys], slopes[i, :keys]
-                shared = dot(row, slope)
-                for j in range(keys):
-                    slope[j] = row[j] * (slope[j] - shared) * scale
-            multiply(gemm, 1, dscores, seen, 0, dq[b, h, first:last])
-            multiply(gemm, 1, dscores.T, queries, beta, dk[b, h, :keys])
-            beta = 1
+        _gather(k[b, h], keys)
+        _gather(v[b, h], values)
+        pack(k[b, h], key_panels)
+        # The last band goes first, since it writes every key that any band sees.
+        for first in range((q.shape[2] - 1) // BAND * BAND, -1, -BAND):
+            last = min(first + BAND, q.shape[2])
+            seen, add = min(last, len(keys)) if causal else len(keys), last < q.shape[2]
+            queries, incoming = q[b, h, first:last], dy[b, h, first:last]
+            weights, slopes = scores[:seen], spare[:seen]
+            _weights(keys[:seen], queries, first, mask[b, h], scale, causal, turned, weights, spare)
+            pack(incoming, band_panels)
+            _multiply(weights[:, : last - first], band_panels, dv[b, h, :seen], add)
+            _dot_products(values[:seen], incoming, turned, slopes)
+            to_slopes(weights, last - first, scale, slopes)
+            _multiply(slopes[:, : last - first].T, key_panels, dq[b, h, first:last], False)
+            pack(queries, band_panels)
+            _multiply(slopes[:, : last - first], band_panels, dk[b, h, :seen], add)
 
 
 def attention(op: Attention, site: Site) -> bool:
     if not _suits(site):
         return False
-    arguments = _arguments(op, site, *site.operands)
-    site.call(_attend(), gemm_address(FLOAT32), *arguments, *site.results)
+    _bind(site, _attend(), op, [], [_panels(*site.operands[2].shape[2:])])
     return True
 
 
 def attention_grad(op: AttentionGrad, site: Site) -> bool:
     if not _suits(site):
         return False
-    dy, *operands = site.operands
-    arguments = [blas_operand(site, dy), *_arguments(op.attention, site, *operands)]
-    slopes = site.scratch(arguments[-1].shape, FLOAT32)
-    if op.attention.causal and operands[1].shape[2] > dy.shape[2]:
+    dy, _, k, v = site.operands[:4]
+    if op.attention.causal and k.shape[2] > dy.shape[2]:
         for gradient in site.results[1:]:
             site.call(gradient[:, :, dy.shape[2] :].fill, 0)  # keys that no query sees
-    site.call(_attend_grad(), gemm_address(FLOAT32), *arguments, slopes, *site.results)
+    rooms = [v.shape[2:], _panels(*k.shape[2:]), _panels(BAND, max(k.shape[3], v.shape[3]))]
+    _bind(site, _attend_grad(), op.attention, [dy], rooms)
     return True
 
 
 def _suits(site: Site) -> bool:
-    return suits_loops(site) and all(0 < array.size < INDEX_LIMIT for array in site.operands)
+    return suits_loops(site) and all(array.size for array in site.operands)
 
 
-def _arguments(
-    op: Attention, site: Site, q: Array, k: Array, v: Array, *mask: Array
-) -> list[Array]:
-    queries, keys = q.shape[2], k.shape[2]
+def _panels(depth: int, width: int) -> tuple[int, ...]:
+    return -(-width // WIDTH), depth, WIDTH
+
+
+def _bind(
+    site: Site,
+    run: Callable[..., Any],
+    op: Attention,
+    leading: Sequence[Array],
+    rooms: Sequence[tuple[int, ...]],
+) -> None:
+    """Each thread takes some heads. `rooms` are the shapes of the scratch that only `run` needs."""
+    q, k, v, *mask = site.operands[len(leading) :]
+    heads, keys, depth = q.shape[0] * q.shape[1], k.shape[2], max(k.shape[3], v.shape[3])
     added = expanded(mask[0], (*q.shape[:3], keys)) if mask else _NO_MASK
-    scores = site.scratch((min(queries, _CAUSAL_BAND if op.causal else _BAND), keys), FLOAT32)
-    matrices = [blas_operand(site, array) for array in (q, k, v)]
-    return [*matrices, added, float(op.scale), op.causal, scores]
+    arguments = *leading, q, k, v, added, float(op.scale), op.causal, *site.results
+    shapes = (keys, BAND), (keys, BAND), k.shape[2:], _panels(depth, BAND), *rooms
+    calls = [
+        partial(run, *arguments, *(site.scratch(s, FLOAT32) for s in shapes), part.start, part.stop)
+        for part in shares(heads, 4 * q.size * keys // PRODUCTS_PER_ELEMENT)
+    ]
+    call_together(site, calls)

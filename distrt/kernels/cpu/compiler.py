@@ -91,6 +91,7 @@ def _source_digest() -> str:
             "frames",
             "panels",
             "scalars",
+            "scores",
             "streams",
             "tiles",
             "vectors",

@@ -3,11 +3,14 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
 from distrt.ir.types import Array
 from distrt.kernels.cpu.compiler import Real, f32, inline, intrinsic
 
+_INTERLEAVED = 4  # vectors
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
 _LEAST_EXPONENT = -87.0  # exp of anything less is near or in the denormals, which are slow
 
@@ -33,6 +36,29 @@ def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
         return builder.bitcast(builder.select(arguments[0], chosen, other), arguments[1].type)
 
     return types.float32(types.boolean, types.float32, types.float32), emit
+
+
+@intrinsic
+def interleaved(typing: Any, step: Any, count: Any, arguments: Any) -> Any:
+    """`step(j, *arguments)` for each `j` below `count`, on several vectors at once.
+
+    LLVM does that by itself only for short steps and sums, and leaves an exponential waiting on
+    its own chain of results.
+    """
+    kind = typing.resolve_function_type(step, (types.int64, *arguments), {})
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        module, given = builder.module, cgutils.unpack_tuple(builder, values[2])
+        with cgutils.for_range(builder, values[1]) as turn:
+            context.get_function(step, kind)(builder, [turn.index, *given])
+            last = builder.block
+        hint = module.add_metadata(["llvm.loop.interleave.count", cgutils.int32_t(_INTERLEAVED)])
+        marks = ir.MDValue(module, [], str(len(module.metadata)))
+        marks.operands = marks, hint  # LLVM knows a loop's marks by this reference to themselves
+        last.terminator.set_metadata("llvm.loop", marks)
+        return context.get_dummy_value()
+
+    return types.void(step, types.int64, arguments), emit
 
 
 def _bitcast(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
