@@ -100,6 +100,17 @@ def test_updates_match_their_rule(rule):
     check_update(BACKEND, rule, 77, "float64")
 
 
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_threads_share_updates_norms_and_clearing(rule, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
+    values = np.arange(77, dtype=np.float32)
+    with threadpool_limits(3):
+        check_update(BACKEND, rule, 77)
+        assert BACKEND.squared_norm(values) == sum(n * n for n in range(77))
+        BACKEND.clear(values[1:-1])
+    assert values.tolist() == [0] * 76 + [76]
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_the_squared_norm_outgrows_float32(dtype):
     assert BACKEND.squared_norm(np.full(77, 2.0**100, dtype)) == 77 * 2.0**200

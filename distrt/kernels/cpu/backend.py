@@ -15,6 +15,7 @@ from distrt.ir.types import FLOAT32, Array, DType
 from distrt.kernels.backend import ALIGNMENT, Kernel
 from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
+from distrt.kernels.cpu.threads import run_in_parts
 from distrt.opset.updates import UpdateRule
 
 
@@ -42,7 +43,7 @@ class CpuBackend:
         return np.ndarray(view.shape, dtype, buffer, start + view.offset * dtype.itemsize, strides)
 
     def clear(self, array: Array) -> None:
-        array.reshape(-1).view(np.uint8).fill(0)
+        run_in_parts(np.ndarray.fill, (array.reshape(-1).view(np.uint8),), 0)
 
     def upload(self, target: Array, source: Array) -> None:
         np.copyto(target, source)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
+from typing import Any
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call, Site
@@ -65,6 +66,21 @@ def call_shared(
 ) -> None:
     """`run(*arrays, *rest)`, with each thread taking its `shared_views`."""
     call_together(site, [partial(run, *views, *rest) for views in shared_views(arrays, axes)])
+
+
+def run_in_parts(run: Callable[..., Any], flats: Sequence[Array], *rest: object) -> list[Any]:
+    """`run(*flats, *rest)` now, with a part for each thread. Returns their results in order."""
+    size = flats[0].size
+    if size < 2 * _LEAST_SHARE:
+        return [run(*flats, *rest)]
+    parts = shares(size, size)
+    results: list[Any] = [None] * len(parts)
+
+    def one(index: int) -> None:
+        results[index] = run(*(flat[parts[index]] for flat in flats), *rest)
+
+    run_together(*(partial(one, index) for index in range(len(parts))))
+    return results
 
 
 def run_together(own: Call, *others: Call) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
 from distrt.kernels.cpu.scalars import plus
+from distrt.kernels.cpu.threads import run_in_parts
 from distrt.opset.updates import SgdRule, UpdateRule
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
@@ -79,13 +80,14 @@ def update(
 ) -> None:
     if isinstance(rule, SgdRule):
         velocity = moments[0] if moments else weight[:0]
-        _sgd()(weight, grad, velocity, scale, rule.weight_decay, rule.momentum, lr)
+        run_in_parts(_sgd(), (weight, grad, velocity), scale, rule.weight_decay, rule.momentum, lr)
         return
     decay = (0.0, 1 - lr * rule.weight_decay) if rule.decoupled else (rule.weight_decay, 1.0)
     rates = 1 - rule.beta1, 1 - rule.beta2
     correction, lr = 1 / math.sqrt(1 - rule.beta2**step), lr / (1 - rule.beta1**step)
-    _adam()(weight, grad, *moments, scale, *decay, *rates, correction, rule.eps, lr)
+    settings = scale, *decay, *rates, correction, rule.eps, lr
+    run_in_parts(_adam(), (weight, grad, *moments), *settings)
 
 
 def squared_norm(flat: Array) -> float:
-    return float(_sum_of_squares()(flat))
+    return float(sum(run_in_parts(_sum_of_squares(), (flat,))))
