@@ -20,7 +20,7 @@ from distrt.kernels.cpu.tiles import LANES
 THIN_ROWS = 96
 _BLOCK = 1 << 16  # elements, of which two or three lots stay in a core's own cache
 _DEPTH, _LEAST_DEPTH = 256, 32
-_GROUP = 2 * HEIGHT  # rows of a transposed left operand that are copied together
+_GROUP = 16  # rows of a transposed left operand that are copied together: a cache line of each
 # A transposed product with this many idle lanes gains nothing over packing a weight. Narrow tiles
 # never gain on one with dense rows, since they miss the first cache at every step.
 _ROW_PACKING, _COLUMN_PACKING = 6 if LANES == 16 else 0, 13

@@ -30,6 +30,7 @@ from distrt.kernels.cpu.vectors import (
 HEIGHT, WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums stay in registers
 SHORT_DEPTH = 96  # a tile of no more is over before its part of the result could be fetched
 
+_PACKED_ROWS = 8  # at a time; with one, the stores to all the panels fight over a cache set
 _LOW = 4  # rows, for what is left below the last whole tile
 _INDEX = ir.IntType(64)
 
@@ -176,13 +177,13 @@ def pack(b: Array, panels: Array) -> None:
     whole = width // LANES * LANES
     if b.strides[1] == b.itemsize:
         count, down, size = width // WIDTH, b.strides[0] // 4, panels.strides[0] // 4
-        for k in range(depth):
-            for index in range(count):
-                source, target = k * down + index * WIDTH, index * size + k * WIDTH
-                store(panels, target, load(b, source))
-                store(panels, target + LANES, load(b, source + LANES))
-            if whole % WIDTH:
-                store(panels, count * size + k * WIDTH, load(b, k * down + count * WIDTH))
+        for first in range(0, depth, _PACKED_ROWS):
+            for index in range(-(-whole // WIDTH)):
+                for k in range(first, min(first + _PACKED_ROWS, depth)):
+                    source, target = k * down + index * WIDTH, index * size + k * WIDTH
+                    store(panels, target, load(b, source))
+                    if index < count:
+                        store(panels, target + LANES, load(b, source + LANES))
     else:
         for j in range(0, width, WIDTH):
             copy_across(b[:, j : j + WIDTH], panels[j // WIDTH])
