@@ -9,8 +9,9 @@ from functools import partial
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call, Site
+from distrt.kernels.cpu.helpers import run_together
 from distrt.kernels.cpu.packed import bind_packed
-from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, run_together, shares
+from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, shares
 
 _LEAST_COLUMNS, _LEAST_ROWS = 32, 64  # of a piece
 _PORTION = 0.75  # of what is left, that each round of pieces takes

@@ -1,26 +1,18 @@
 """Share one operation among the worker's threads, of which there are as many as BLAS has."""
 
-import contextvars
 import itertools
-import os
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call, Site
 from distrt.kernels.cpu.blas import thread_count
+from distrt.kernels.cpu.helpers import run_together
 
 _LEAST_SHARE = 2**17  # elements; fewer take less time than waking a thread does
 _EVEN_ENOUGH = 16
 PRODUCTS_PER_ELEMENT = 16  # that take as long as moving one element does
-
-
-@cache
-def _helpers(process: int) -> ThreadPoolExecutor:
-    """A forked process has none of its parent's threads, so each has a pool of its own."""
-    return ThreadPoolExecutor(os.cpu_count(), "distrt kernel")
 
 
 def shares(count: int, elements: int) -> list[slice]:
@@ -81,19 +73,3 @@ def run_in_parts(run: Callable[..., Any], flats: Sequence[Array], *rest: object)
 
     run_together(*(partial(one, index) for index in range(len(parts))))
     return results
-
-
-def run_together(own: Call, *others: Call) -> None:
-    pool = _helpers(os.getpid())
-    # The context holds NumPy's error state.
-    futures = [pool.submit(contextvars.copy_context().run, call) for call in others]
-    try:
-        own()
-        for call, future in zip(others, futures, strict=True):
-            if future.cancel():  # no core was free for it
-                call()
-            else:
-                future.result()
-    except BaseException:
-        wait([future for future in futures if not future.cancel()])  # they write to the arena
-        raise
