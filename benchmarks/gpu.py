@@ -16,6 +16,8 @@ import numpy as np
 
 LEARNING_RATE = 1e-4
 WARM_UP = 3
+# GPT-2's vocabulary is odd, which slows torch's products; users who know that round it up.
+VARIANTS = [[], ["--vocabulary=50304"], ["--vocabulary=50304", "--microbatches=8"]]
 
 
 def initial_weights(size):
@@ -45,7 +47,7 @@ def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack):
     x = embed(tokens, weights["tokens"]) + weights["positions"]
     for block in range(size.layers):
         qkv = layer(linear, f"{block}.qkv", layer(norm, f"{block}.norm1", x))
-        parts = unstack(qkv.reshape(size.batch, size.length, 3, size.heads, -1))
+        parts = unstack(qkv.reshape(-1, size.length, 3, size.heads, size.width // size.heads))
         mixed = attend(*(part.swapaxes(1, 2) for part in parts)).swapaxes(1, 2).reshape(x.shape)
         x = x + layer(linear, f"{block}.mix", mixed)
         hidden = gelu(layer(linear, f"{block}.up", layer(norm, f"{block}.norm2", x)))
@@ -71,12 +73,13 @@ def time_distrt(size, tokens, labels):
         loss=ops.cross_entropy,
         optimizer=distrt.optim.AdamW(layer.parameters(), lr=LEARNING_RATE),
         stages=1,
-        microbatches=1,
+        microbatches=size.microbatches,
         cluster="inprocess",
         device=size.device,
         precision="bfloat16",
     ) as pipeline:
-        return timed(size, lambda: pipeline.train_step(tokens, labels).loss)
+        result = timed(size, lambda: pipeline.train_step(tokens, labels).loss)
+        return {**result, "bytes": pipeline.workers[0].peak_bytes}
 
 
 def time_torch(size, tokens, labels):
@@ -98,16 +101,19 @@ def time_torch(size, tokens, labels):
 
     def step():
         ids, targets = (torch.from_numpy(array).to(device) for array in (tokens, labels))
-        with torch.autocast(device, torch.bfloat16):
-            logits = gpt(size, weights, ids, **functions)
-            loss = functional.cross_entropy(logits.flatten(0, 1), targets.flatten())
-        loss.backward()
+        total = 0
+        for x, y in zip(*(t.chunk(size.microbatches) for t in (ids, targets)), strict=True):
+            with torch.autocast(device, torch.bfloat16):
+                logits = gpt(size, weights, x, **functions)
+                loss = functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+            (loss / size.microbatches).backward()
+            total += loss.detach()
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return total.item() / size.microbatches
 
     card = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    return {**timed(size, step), "device": card}
+    return {**timed(size, step), "device": card, "bytes": torch.cuda.max_memory_allocated()}
 
 
 def timed(size, step):
@@ -119,34 +125,38 @@ def timed(size, step):
     return {"losses": losses, "seconds": statistics.median(seconds)}
 
 
-def compare(size):
+def compare(size, arguments):
+    print(*arguments or ["GPT-2 small"])
     results = {}
     for side, python in (("distrt", sys.executable), ("torch", size.torch_python)):
-        command = [python, __file__, *sys.argv[1:], "--only", side]
+        command = [python, __file__, *arguments, "--only", side]
         ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
         if ended.returncode:
             sys.exit(f"the {side} run failed")
         result = results[side] = json.loads(ended.stdout.splitlines()[-1])
         losses = ", ".join(f"{loss:.3f}" for loss in result["losses"])
-        print(f"{side:7}{1e3 * result['seconds']:9.2f} ms a step; first losses {losses}")
+        cost = f"{1e3 * result['seconds']:8.2f} ms a step, {result['bytes'] / 2**30:.1f} GiB"
+        print(f"  {side:7}{cost}; first losses {losses}")
     ours, theirs = results["distrt"], results["torch"]
     if not np.allclose(ours["losses"], theirs["losses"], rtol=0.01):
         sys.exit("the losses differ, so the times cannot be compared")
     ratio = theirs["seconds"] / ours["seconds"]
-    print(f"distrt runs at {ratio:.2f} times the speed of torch eager on {theirs['device']}")
+    print(f"  distrt runs at {ratio:.2f} times the speed of torch eager on {theirs['device']}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     sizes = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257, "length": 1024}
-    for name, default in {**sizes, "batch": 8, "steps": 30}.items():
+    for name, default in {**sizes, "batch": 8, "microbatches": 1, "steps": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
     parser.add_argument("--only", choices=["distrt", "torch"], help="time one side, print JSON")
     size = parser.parse_args()
     if size.only is None:
-        return compare(size)
+        for variant in VARIANTS if not sys.argv[1:] else [sys.argv[1:]]:
+            compare(size, variant)
+        return
     text = np.random.default_rng(1).integers(size.vocabulary, size=(size.batch, size.length + 1))
     measure = time_distrt if size.only == "distrt" else time_torch
     print(json.dumps(measure(size, text[:, :-1].copy(), text[:, 1:].copy())))

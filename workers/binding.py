@@ -48,6 +48,7 @@ class BoundStage:
         self._code, self._memory, self._constants, self._slot = code, memory, constants, slot
         self._arrays: dict[str, Array] = {}
         self._calls: dict[Phase, list[Call]] = {}
+        self._joined: dict[Phase, list[Call]] = {}
         self._operations: dict[int, Operation] = {}  # by the id of a call
 
     def has(self, name: str) -> bool:
@@ -63,6 +64,12 @@ class BoundStage:
             calls = [call for one in self._code.operations[phase] for call in self._bind(one)]
             self._calls[phase] = self._with_state(calls) if phase is Phase.FORWARD else calls
         return self._calls[phase]
+
+    def joined(self, phase: Phase) -> list[Call]:
+        """`calls`, for when nothing has to happen between two of them."""
+        if phase not in self._joined:
+            self._joined[phase] = self._memory.backend.joined(self.calls(phase))
+        return self._joined[phase]
 
     def operation_of(self, call: Call | None) -> Operation | None:
         return self._operations.get(id(call))

@@ -64,7 +64,7 @@ class Pass:
             if self._needs_context:
                 context = np.array([turn.stream, self._first_row], INT64)
                 self._backend.upload(self._stage.array(CONTEXT.name), context)
-            for call in self._calls:
+            for call in self._stage.calls(self._action.phase) if hooks else self._calls:
                 self._running = call
                 call()
                 if hooks and call in hooks:
@@ -79,7 +79,7 @@ class Pass:
     @cached_property
     def _calls(self) -> list[Call]:
         """Bound by the first run, so that a long compilation shows as this pass."""
-        return self._stage.calls(self._action.phase)
+        return self._stage.joined(self._action.phase)
 
     def __str__(self) -> str:
         operation = self._stage.operation_of(self._running)

@@ -37,6 +37,9 @@ class Backend(Protocol):
     def window(self, buffer: Array, start: int, dtype: DType, view: View) -> Array:
         """The array that `view` describes, counting from byte `start` of `buffer`."""
 
+    def joined(self, calls: Sequence[Call]) -> list[Call]:
+        """As few calls as do the same."""
+
     def clear(self, array: Array) -> None:
         """Set a dense array to zeros."""
 

@@ -10,8 +10,17 @@ from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, broadcast_labels
 from distrt.ir.op import Op
-from distrt.ir.types import FLOAT32, INT64, Array, TensorType, broadcast_shapes, common_dtype
+from distrt.ir.types import (
+    FLOAT32,
+    HALVES,
+    INT64,
+    Array,
+    TensorType,
+    broadcast_shapes,
+    common_dtype,
+)
 from distrt.opset.elementwise import Exp
+from distrt.opset.shape import Spread
 
 if TYPE_CHECKING:
     from distrt.ops.expr import Expr
@@ -123,6 +132,20 @@ class CrossEntropyGrad(Op):
 
 
 @dataclass(frozen=True)
+class PaddedCrossEntropyGrad(CrossEntropyGrad):
+    """With zeros after each row, up to `size`."""
+
+    size: int
+
+    def infer(self, dy: TensorType, logits: TensorType, labels: TensorType) -> TensorType:
+        return logits.with_axis(logits.ndim - 1, self.size)
+
+    def compute(self, xp: ArrayModule, dy: Array, logits: Array, labels: Array) -> Array:
+        padding = Spread(logits.ndim - 1, range(logits.shape[-1]), self.size)
+        return padding.compute(xp, super().compute(xp, dy, logits, labels))
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """`(q, k, v[, mask])` on `[batch, heads, length, dim]`. The mask is added to the scores.
 
@@ -157,7 +180,10 @@ class Attention(Op):
         return xp.matmul(self.weights(xp, q, k, *mask), v)
 
     def vjp(self, dy: Expr, y: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
-        gradients = list(dy.apply(AttentionGrad(self), dy, q, k, v, *mask))
+        if q.dtype in HALVES:
+            gradients = dy.apply(AttentionGradGivenOutput(self), y, dy, q, k, v, *mask)
+        else:
+            gradients = dy.apply(AttentionGrad(self), dy, q, k, v, *mask)
         return [*gradients, *(AttentionScoresGrad(self)(dy, q, k, v, term) for term in mask)]
 
     def split(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> Axes:
@@ -192,6 +218,25 @@ class AttentionGrad(Op):
 
     def flops(self, dy: TensorType, *operands: TensorType) -> int:
         return 5 * self.attention.flops(*operands) // 2
+
+
+@dataclass(frozen=True)
+class AttentionGradGivenOutput(Op):
+    """`AttentionGrad` after one more operand, the attention's own output.
+
+    That saves the kernels for half types a pass over the keys.
+    """
+
+    attention: Attention
+
+    def infer(self, y: TensorType, *operands: TensorType) -> tuple[TensorType, ...]:
+        return AttentionGrad(self.attention).infer(*operands)
+
+    def compute(self, xp: ArrayModule, y: Array, *operands: Array) -> tuple[Array, Array, Array]:
+        return AttentionGrad(self.attention).compute(xp, *operands)
+
+    def flops(self, y: TensorType, *operands: TensorType) -> int:
+        return AttentionGrad(self.attention).flops(*operands)
 
 
 @dataclass(frozen=True)

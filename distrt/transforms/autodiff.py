@@ -15,6 +15,7 @@ from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Reshape
 from distrt.transforms.cut import constants_of, enclose
 from distrt.transforms.fuse_elementwise import fuse_elementwise
+from distrt.transforms.fuse_halves import fuse_halves
 from distrt.transforms.join_spreads import join_spreads
 
 
@@ -49,7 +50,8 @@ def differentiate(
         result = _backward(stage, index, incoming, active)
         for gradient, name in result.returned:
             incoming[name].append(gradient.name)
-        forward, backward = result.forward, result.backward and fuse_elementwise(result.backward)
+        forward = result.forward
+        backward = result.backward and fuse_elementwise(fuse_halves(result.backward))
         differentiated.append(replace(result, forward=fuse_elementwise(forward), backward=backward))
     return differentiated[::-1]
 

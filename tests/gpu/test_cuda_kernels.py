@@ -15,6 +15,7 @@ from distrt.opset import activations, elementwise, index, norms, softmax
 from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
+from distrt.opset.widened import Widened
 from support import op_cases
 from support.kernel_cases import (
     CASES,
@@ -159,6 +160,21 @@ def test_half_logits_give_float32_losses(backend, half):
     assert assert_like_numpy(backend, softmax.CrossEntropyGrad(-100), arrays, half)
 
 
+@pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)
+def test_widened_sums_are_never_rounded_to_the_half_type(backend, half):
+    for op, shapes in (
+        (MatMul(transpose_a=True), [(300, 24), (300, 16)]),
+        (Sum((0,)), [(300, 24)]),
+        (norms.LayerNormWeightGrad(1e-5, True), [(300, 24)] * 2),
+    ):
+        arrays = case(None, *shapes, dtype=half).arrays()
+        (exact,) = op.evaluate(HOST, [array.astype(FLOAT64) for array in arrays])
+        start = np.ones(exact.shape, FLOAT32)
+        totals, is_fast = run(backend, Widened(op), [place(backend, x) for x in arrays], start)
+        assert is_fast
+        assert_close(totals, [(start + exact).astype(FLOAT32)], FLOAT32, str(op))
+
+
 def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, monkeypatch):
     monkeypatch.setattr(products, "SCORES_AT_ONCE", 4 * 9 * 9)
     sizes, mask = (2, 3, 9, 4), (2, 3, 1, 9)
@@ -166,7 +182,7 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
     assert checked(backend, case(softmax.AttentionGrad(ATTENTION), *[sizes] * 4, mask))
 
 
-@pytest.mark.parametrize(("half", "dim"), [(BFLOAT16, 64), (FLOAT16, 80)], ids=str)
+@pytest.mark.parametrize(("half", "dim"), [(BFLOAT16, 64), (FLOAT16, 96)], ids=str)
 @pytest.mark.parametrize(
     ("sizes", "causal", "mask", "layout"),
     [
@@ -175,6 +191,7 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
         ((1, 1, 3, 70), True, None, "reversed"),
         ((1, 1, 70, 9), True, "blind", "dense"),
         ((2, 2, 5, 7), False, "padding", "heads inside"),
+        ((5, 11, 66, 3), False, None, "dense"),
     ],
 )
 def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, causal, mask, layout):
@@ -192,7 +209,10 @@ def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, caus
         operands.append(place(backend, arrays[-1]))
 
     op = softmax.Attention(0.2, causal)
-    for one, first in ((op, 1), (softmax.AttentionGrad(op), 0)):
+    with np.errstate(all="ignore"):
+        arrays[:0] = op.evaluate(HOST, arrays[1:])
+    operands.insert(0, place(backend, arrays[0]))
+    for one, first in ((op, 2), (softmax.AttentionGradGivenOutput(op), 0)):
         with mock.patch.object(products, "multiply", side_effect=AssertionError("cuBLAS ran")):
             results, _ = run(backend, one, operands[first:])
         with np.errstate(all="ignore"):

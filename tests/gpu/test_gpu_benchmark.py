@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
-TINY = "--layers 1 --width 64 --heads 1 --vocabulary 37 --length 16 --batch 2 --steps 1"
+TINY = "--layers 1 --width 64 --heads 1 --vocabulary 601 --length 16 --batch 2 --steps 1"
 
 
 def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, monkeypatch, capsys):

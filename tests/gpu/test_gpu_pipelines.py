@@ -13,6 +13,7 @@ from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.executor import Executor
 from support.gpu_models import (
+    BLOCKS,
     VOCABULARY,
     history,
     history_of,
@@ -128,19 +129,55 @@ def test_half_precision_stays_near_float32_and_keeps_wide_weights(cuda, precisio
 
 
 def test_when_float16_overflows_on_one_stage_every_stage_skips_the_update(cuda):
-    # Only the first weight's gradient is large: 2**10 from the input, times the loss scale.
-    weights = {"a": np.float32([[2**-10]]), "b": np.float32([[0.5]])}
-    layer = distrt.trace(lambda p, x: x @ p["a"] @ p["b"], weights)
+    # Only between the first two weights is the gradient large: 2**7 times the loss scale.
+    weights = {"a": np.float32([[2**-10]]), "m": np.float32([[2**10]]), "b": np.float32([[0.5]])}
+    layer = distrt.trace(lambda p, x: x @ p["a"] @ p["m"] @ p["b"], weights)
     optimizer = distrt.optim.SGD(layer.parameters(), lr=2**-10)
     settings = {"device": "gpu", "cuts": ["b"], "precision": "float16", "cluster": "inprocess"}
-    x = np.float32([[2**10]])
+    x = np.float32([[1]])
     with distrt.Pipeline(layer, loss=lambda y: y.sum() / 4, optimizer=optimizer, **settings) as one:
-        assert [s.parameters for s in one.plan(x).stage_summaries] == [("a",), ("b",)]
+        assert [s.parameters for s in one.plan(x).stage_summaries] == [("a", "m"), ("b",)]
         for _ in range(8):  # the scale halves from 2**16 until 2**7 times it fits
             assert one.train_step(x).skipped
             assert layer.state_dict() == weights
         assert (one.train_step(x).skipped, one.step) == (False, 1)
-    assert layer.state_dict() == {"a": 2**-10 - 2**-3, "b": 0.5 - 2**-12}
+    assert layer.state_dict() == {"a": 2**-10 - 2**-3, "m": 2**10, "b": 0.5 - 2**-12}
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_vocabulary_of_an_odd_size_is_padded_without_a_trace(cuda, is_tied):
+    random, classes = np.random.default_rng(0), 601
+    table = random.normal(0, 0.3, (classes, 16)).astype(np.float32)
+    tokens, labels = random.integers(classes, size=(2, 6, 5))
+    labels[0, :2] = classes - 1, -100
+
+    def model(p, ids):
+        return ops.embedding(ids, p["table"]) @ (p["table"].T if is_tied else p["head"])
+
+    def outcome(**settings):
+        layer = distrt.trace(model, {"table": table} | ({} if is_tied else {"head": table.T + 1}))
+        with training(layer, **settings) as pipeline:
+            with pytest.raises(IndexRangeError, match="labels from 0 to 600"):
+                pipeline.forward_backward(tokens, np.full_like(labels, classes))
+            loss = pipeline.forward_backward(tokens, labels).loss
+            gradients = [weight.grad.numpy() for weight in layer.parameters().values()]
+            return loss, layer(tokens).numpy(), *gradients
+
+    half = outcome(device="gpu", stages=1, microbatches=2, precision="bfloat16")
+    for actual, wide in zip(half, outcome(device="cpu", stages=1), strict=True):
+        assert np.shape(actual) == np.shape(wide)
+        assert np.linalg.norm(actual - wide) < 0.01 * np.linalg.norm(wide)
+
+
+def test_later_steps_are_replayed_as_graphs(stand_in):
+    layer = language_model()
+    with training(layer, device="gpu", stages=1, microbatches=1) as pipeline:
+        pipeline.plan(*text())
+        before = stand_in.replayed
+        pipeline.train_step(*text())
+        assert stand_in.replayed == before
+        pipeline.train_step(*text())
+        assert stand_in.replayed > before + 20 * BLOCKS
 
 
 def test_running_out_of_memory_names_the_stage_and_the_next_step_works(cuda):

@@ -9,8 +9,8 @@ import pytest
 
 from support.stand_in import SURFACE, arrays, kernels, machine
 
-# cuBLAS's and NCCL's bindings load only beside NVIDIA's libraries, so their names are looked up
-# in the compiled modules' text instead.
+# NCCL's bindings load only beside NVIDIA's library, so their names are looked up in the compiled
+# module's text instead.
 COMPARE = """
 import importlib, inspect, json, pathlib, sys
 import cupy, cupy.cuda.nccl, cupy_backends
@@ -22,13 +22,10 @@ def takes(function, keyword):
         return keyword + "=" in function.__doc__
 
 def offers(module, name):
-    if module not in ("cupy.cuda.cublas", "cupy.cuda.nccl"):
-        return hasattr(importlib.import_module(module), name)
-    if module == "cupy.cuda.nccl" and hasattr(cupy.cuda.nccl, name):
+    if hasattr(importlib.import_module(module), name):
         return True
-    libraries = pathlib.Path(cupy_backends.__file__).parent / "cuda" / "libs"
-    (path,) = libraries.glob(module.rpartition(".")[2] + ".*so")
-    return name.encode() in path.read_bytes()
+    (path,) = pathlib.Path(cupy_backends.__file__).parent.glob("cuda/libs/nccl.*so")
+    return module == "cupy.cuda.nccl" and name.encode() in path.read_bytes()
 
 names, members, keywords = json.load(sys.stdin)
 extra = [f"{module}.{name}" for module, name in names if not offers(module, name)]
@@ -43,6 +40,7 @@ def test_the_installed_cupy_has_all_that_the_stand_in_offers():
     names = [(module, name) for module, members in SURFACE.items() for name in members]
     classes = {"cupy.ndarray": arrays.ndarray, "cupy.RawModule": kernels.RawModule}
     classes |= {"cupy.cuda.Stream": machine.Stream, "cupy.cuda.Event": machine.Event}
+    classes |= {"cupy.cuda.Graph": machine.Graph}
     members = [(path, m) for path, kind in classes.items() for m in vars(kind) if m[0] != "_"]
     calls = {f"cupy.{name}": taken for name, taken in arrays.FUNCTIONS.items()}
     calls |= {f"cupy.ndarray.{name}": taken for name, taken in arrays.METHODS.items()}

@@ -22,6 +22,7 @@ from distrt.ops.expr import Expr
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast
 from distrt.opset.pieces import OnlyAt
+from distrt.opset.widened import Widened
 from support.differences import assert_gradients
 from support.op_cases import CASES
 
@@ -71,7 +72,7 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
     assert str(case.op).startswith(case.op.name)
 
 
-@cases(lambda case: case.any_float and not isinstance(case.op, Cast))
+@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-4), (FLOAT16, 0), (BFLOAT16, 0)])
 def test_narrow_floats_stay_narrow(case, dtype, tolerance):
     arrays = case.arrays(dtype)

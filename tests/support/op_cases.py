@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrt import ops
+from distrt.ir.arrays import HOST
 from distrt.ir.layout import Rows
 from distrt.ir.op import Op
 from distrt.ir.types import TensorType
@@ -20,6 +21,7 @@ from distrt.opset.fused import Fused, Step
 from distrt.opset.linalg import MatMul
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
+from distrt.opset.widened import Widened
 from distrt.opset.window import Window
 
 _RANDOM = np.random.default_rng(0)
@@ -199,6 +201,8 @@ def _layers():
     labels = [[0, -100, 3], [2, 2, -100]]
     yield case(softmax.CrossEntropy(-100), x, labels)
     yield case(softmax.CrossEntropyGrad(-100), normal(2, 3), x, labels)
+    yield case(softmax.PaddedCrossEntropyGrad(-100, 7), normal(2, 3), x, labels)
+    yield case(Widened(norms.LayerNormWeightGrad(1e-3, True)), dy, x)
     yield case(Dropout(0.4, site=3), x, [-12345, 0])
 
 
@@ -211,6 +215,8 @@ def _attention():
     yield case(masked, q, k, v, mask)
     yield case(softmax.AttentionGrad(causal), dy, q, k, v)
     yield case(softmax.AttentionGrad(masked), dy, q, k, v, mask)
+    y = causal.compute(HOST, q, k, v)
+    yield case(softmax.AttentionGradGivenOutput(causal), y, dy, q, k, v)
     yield case(softmax.AttentionScoresGrad(masked), dy, q, k, v, mask)
 
 

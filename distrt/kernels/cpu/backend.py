@@ -12,7 +12,7 @@ from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, Array, DType
-from distrt.kernels.backend import ALIGNMENT, Kernel
+from distrt.kernels.backend import ALIGNMENT, Call, Kernel
 from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
 from distrt.kernels.cpu.threads import run_in_parts
@@ -41,6 +41,9 @@ class CpuBackend:
             return np.empty(view.shape, dtype)
         strides = [stride * dtype.itemsize for stride in view.strides]
         return np.ndarray(view.shape, dtype, buffer, start + view.offset * dtype.itemsize, strides)
+
+    def joined(self, calls: Sequence[Call]) -> list[Call]:
+        return list(calls)
 
     def clear(self, array: Array) -> None:
         run_in_parts(np.ndarray.fill, (array.reshape(-1).view(np.uint8),), 0)

@@ -19,7 +19,7 @@ class CudaArrays(ArrayModule):
     def __init__(self, gpu: Gpu) -> None:
         self.module, self.gpu, self.blas = gpu.cupy, gpu, Blas(gpu)
         self.failure = gpu.empty((1,), np.dtype(np.int32))
-        gpu.clear(self.failure)
+        gpu.clearer(self.failure)()
         self._errors: list[Exception] = []
         self._numbers: dict[tuple[type, str], int] = {}
 

@@ -11,9 +11,9 @@ import numpy as np
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.strides import View
-from distrt.ir.types import FLOAT64, Array, DType
-from distrt.kernels.backend import Kernel
-from distrt.kernels.cuda import pointwise, products, rows, sums
+from distrt.ir.types import FLOAT64, HALVES, Array, DType
+from distrt.kernels.backend import Call, Kernel, Site
+from distrt.kernels.cuda import graphs, pointwise, products, rows, sums
 from distrt.kernels.cuda.arrays import CudaArrays
 from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
 from distrt.kernels.cuda.transfers import Downloads, Uploads
@@ -23,10 +23,17 @@ from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNormWeightGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.updates import SgdRule, UpdateRule
+from distrt.opset.widened import Widened
 
 __all__ = ["CudaBackend", "device_count"]
 
 _NORM_BLOCKS = 1024
+
+
+def _widened(op: Widened, site: Site) -> bool:
+    """The kernels that sum write whichever type their result has."""
+    is_half = site.operands[0].dtype in HALVES
+    return is_half and site.backend.kernels[type(op.op)](op.op, site)
 
 
 class Background(Protocol):
@@ -44,10 +51,10 @@ class CudaBackend:
         self._arrays = CudaArrays(self.gpu)
         self.xp: ArrayModule = self._arrays
         self.kernels: Mapping[type[Op], Kernel] = (
-            pointwise.KERNELS | products.KERNELS | rows.KERNELS | sums.KERNELS
+            pointwise.KERNELS | products.KERNELS | rows.KERNELS | sums.KERNELS | {Widened: _widened}
         )
         self.accumulating: frozenset[type[Op]] = frozenset(
-            {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast}
+            {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast, Widened}
         )
         self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
         self.background = weakref.WeakSet[Background]()
@@ -63,8 +70,11 @@ class CudaBackend:
         strides = tuple(stride * dtype.itemsize for stride in view.strides)
         return self.gpu.view(buffer, offset, dtype, view.shape, strides)
 
+    def joined(self, calls: Sequence[Call]) -> list[Call]:
+        return graphs.joined(calls)
+
     def clear(self, array: Array) -> None:
-        self.gpu.clear(array)
+        self.gpu.clearer(array)()
 
     def upload(self, target: Array, source: Array) -> None:
         self.uploads.copy(target, source)
@@ -125,7 +135,7 @@ class CudaBackend:
     def finish(self) -> None:
         (number,) = self.download(self._arrays.failure).tolist()
         if number:
-            self.gpu.clear(self._arrays.failure)
+            self.clear(self._arrays.failure)
         # A link's error comes first, since a broken link leaves nonsense for checks to fail on.
         with contextlib.ExitStack() as stack:
             for work in self.background:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.resources
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +79,8 @@ class Module:
         names = FLOATS | WORDS
         target = self.dtype if self.target is None else self.target
         types = f"#define T {names[self.dtype]}\n#define U {names[target]}\n"
-        return f"{types}#define DIM {self.dim}\n" + _read("common.cuh") + _read(f"{self.file}.cu")
+        files = ["common.cuh", *["tiles.cuh"] * bool(self.dim), f"{self.file}.cu"]
+        return f"{types}#define DIM {self.dim}\n" + "".join(map(_read, files))
 
 
 @functools.cache
@@ -100,6 +102,18 @@ class Grid:
     def of_rows(rows: int, width: int) -> Grid:
         """A block for each row, with a thread for each chunk if the row is not too wide."""
         return Grid(rows, min(LARGEST_BLOCK, WARP * ceil_div(width, WARP * CHUNK)))
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A call that only queues work on fixed addresses, so that a graph can replay it."""
+
+    gpu: Gpu
+    queue: Callable[[Any], object]  # on the stream that it is given
+
+    def __call__(self) -> None:
+        self.gpu.activate()
+        self.queue(self.gpu.compute)
 
 
 class Gpu:
@@ -149,26 +163,21 @@ class Gpu:
         """An array over the memory of `base`, with `offset` and `strides` in bytes."""
         return self.cupy.ndarray(shape, dtype, base.data + offset, strides)
 
-    def clear(self, array: Array) -> None:
-        """Fill a dense array with zeros."""
-        self.activate()
-        self.runtime.memsetAsync(array.data.ptr, 0, array.nbytes, self.compute.ptr)
+    def clearer(self, array: Array) -> Launch:
+        """A call that fills a dense array with zeros."""
+        fill = self.runtime.memsetAsync
+        return Launch(self, lambda stream: fill(array.data.ptr, 0, array.nbytes, stream.ptr))
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
         """Between two addresses on this device, which must be the current one."""
         within = self.runtime.memcpyDeviceToDevice
         self.runtime.memcpyAsync(target, source, nbytes, within, self.compute.ptr)
 
-    def launcher(self, module: Module, name: str, grid: Grid, *arguments: object) -> Call:
+    def launcher(self, module: Module, name: str, grid: Grid, *arguments: object) -> Launch:
         """A call that queues a kernel. Python's numbers are passed as 64 bits, and None as null."""
-        activate, kernel = self.activate, self._kernel(module, name)
+        kernel = self._kernel(module, name)
         blocks, threads, packed = (grid.blocks,), (grid.threads,), tuple(map(_argument, arguments))
-
-        def launch() -> None:
-            activate()
-            kernel(blocks, threads, packed)
-
-        return launch
+        return Launch(self, lambda stream: kernel(blocks, threads, packed, stream=stream))
 
     def _kernel(self, module: Module, name: str) -> Any:
         if (module, name) not in self._kernels:

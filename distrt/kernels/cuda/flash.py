@@ -9,40 +9,40 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cuda.binding import arrays_of, copy, launch
 from distrt.kernels.cuda.device import CHUNK, Grid, Module, ceil_div
 from distrt.kernels.cuda.walks import steps
-from distrt.opset.softmax import Attention, AttentionGrad
+from distrt.opset.softmax import Attention, AttentionGradGivenOutput
 
 DIMS = (32, 64, 80, 96, 128)
-_TILE, _THREADS = 64, 128  # as in source/flash.cu
-_PROBLEM = np.dtype([("sizes", "i8", 4), ("strides", "i8", (5, 4))])
+_KEPT, _THREADS = 64, 128  # as in source/tiles.cuh
+_PROBLEM = np.dtype([("sizes", "i8", 4), ("strides", "i8", (6, 4)), ("scale", "f8")])
 
 
 def attention(op: Attention, site: Site) -> bool:
     q, k, v, *mask = site.operands
-    if not _suits(site, q, v):
+    if not _suits(op, site, q, v):
         return False
     arguments = _arguments(op, site, [q, k, v], mask)
-    launch(site, _module(q), "flash_forward", _grid(q), *site.results, None, *arguments)
+    launch(site, _module(q), "flash_forward", _grid(q), *site.results, *arguments)
     return True
 
 
-def attention_grad(op: AttentionGrad, site: Site) -> bool:
+def attention_grad(op: AttentionGradGivenOutput, site: Site) -> bool:
     """Queries and keys get a kernel each, so that neither needs atomics."""
-    (dy, q, k, v, *mask), (dq, dk, dv) = site.operands, site.results
-    if not _suits(site, q, v):
+    (y, dy, q, k, v, *mask), (dq, dk, dv) = site.operands, site.results
+    if not _suits(op.attention, site, q, v):
         return False
     summaries = site.scratch((*q.shape[:3], 4), FLOAT32)
-    arguments = summaries, *_arguments(op.attention, site, [q, k, v, dy], mask)
-    launch(site, _module(q), "flash_forward", _grid(q), None, *arguments)
+    arguments = summaries, *_arguments(op.attention, site, [q, k, v, dy, y], mask)
     launch(site, _module(q), "flash_queries", _grid(q), dq, *arguments)
-    launch(site, _module(q), "flash_keys", _grid(k), dk, dv, *arguments)
+    launch(site, _module(q), "flash_keys", _grid(k), dk, dv, *arguments[:-1])
     return True
 
 
-def _suits(site: Site, q: Array, v: Array) -> bool:
+def _suits(op: Attention, site: Site, q: Array, v: Array) -> bool:
     return (
         q.dtype in HALVES
         and q.shape[3] == v.shape[3]
         and q.shape[3] in DIMS
+        and op.scale > 0  # the largest score is found before it is scaled
         and all(map(_is_aligned, site.results))
         and arrays_of(site).gpu.properties["major"] >= 8  # the products' instruction is Ampere's
     )
@@ -54,7 +54,7 @@ def _module(q: Array) -> Module:
 
 def _grid(kept: Array) -> Grid:
     batch, heads, length, _ = kept.shape
-    return Grid(batch * heads * ceil_div(length, _TILE), _THREADS)
+    return Grid(batch * heads * ceil_div(length, _KEPT), _THREADS)
 
 
 def _is_aligned(x: Array) -> bool:
@@ -77,7 +77,8 @@ def _arguments(
     (batch, heads, queries, _), keys = arrays[0].shape, arrays[1].shape[2]
     problem = np.zeros(1, _PROBLEM)
     problem["sizes"] = heads, queries, keys, op.causal
+    problem["scale"] = op.scale
     problem["strides"][0, : len(arrays)] = [steps(x, x.shape) for x in arrays]
     for term in mask:
         problem["strides"][0, -1] = steps(term, (batch, heads, queries, keys))
-    return problem, *[*arrays, None][:4], *(mask or [None]), float(op.scale)
+    return problem, *(mask or [None]), *arrays

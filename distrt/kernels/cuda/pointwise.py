@@ -86,7 +86,7 @@ def _concat(op: Concat, site: Site) -> bool:
 
 def _spread(op: Spread, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
-    site.call(arrays_of(site).gpu.clear, y)
+    site.calls.append(arrays_of(site).gpu.clearer(y))
     copy(site, y[op.index], x)
     return True
 

@@ -1,17 +1,18 @@
 """Matrix products, and attention of any type and size as two of them around a fused softmax."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from distrt.ir.op import Op
 from distrt.ir.types import Array, Shape
-from distrt.kernels.backend import Kernel, Site
+from distrt.kernels.backend import Kernel, Site, bind
 from distrt.kernels.cuda import flash
 from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
 from distrt.kernels.cuda.blas import LARGEST_SIZE, Matrices
 from distrt.kernels.cuda.device import Grid, Module, real
 from distrt.kernels.cuda.walks import pack, steps
 from distrt.opset.linalg import MatMul
-from distrt.opset.softmax import Attention, AttentionGrad
+from distrt.opset.softmax import Attention, AttentionGrad, AttentionGradGivenOutput
 
 SCORES_AT_ONCE = 2**26  # elements; more heads than fit in this are taken in turns
 
@@ -104,8 +105,6 @@ def _attention(op: Attention, site: Site) -> bool:
 
 @for_floats
 def _attention_grad(op: AttentionGrad, site: Site) -> bool:
-    if flash.attention_grad(op, site):
-        return True
     dy, q, k, v, dq, dk, dv = (_heads(site, x) for x in (*site.operands[:4], *site.results))
     for turn in _turns(site, q, k):
         dweights = site.scratch((*dy[turn].shape[:2], k.shape[1]), real(q.dtype))
@@ -117,8 +116,19 @@ def _attention_grad(op: AttentionGrad, site: Site) -> bool:
     return True
 
 
+@for_floats
+def _attention_grad_given_output(op: AttentionGradGivenOutput, site: Site) -> bool:
+    if flash.attention_grad(op, site):
+        return True
+    inner = replace(site, operands=site.operands[1:])
+    bind(AttentionGrad(op.attention), inner)
+    site.used = inner.used
+    return True
+
+
 KERNELS: dict[type[Op], Kernel] = {
     MatMul: _matmul,
     Attention: _attention,
     AttentionGrad: _attention_grad,
+    AttentionGradGivenOutput: _attention_grad_given_output,
 }

@@ -6,6 +6,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cuda.binding import arrays_of, by_rows, copy, dense, for_floats, launch
+from distrt.kernels.cuda.blas import Matrices
 from distrt.kernels.cuda.device import Grid, Module, real
 from distrt.opset import norms, softmax
 
@@ -52,11 +53,19 @@ def _standardize_grad(op: norms.StandardizeGrad, site: Site) -> bool:
     return _norm(site, "layer_norm_grad", op.axes, site.operands, [None], op.eps)
 
 
+def _pitched(site: Site, logits: Array) -> tuple[Array, int]:
+    """An array of evenly spaced rows, such as a padded product gives, and their distance."""
+    rows = Matrices.tall(logits)
+    if rows and not rows.transposed:
+        return logits, rows.leading
+    return dense(site, logits), logits.shape[-1]
+
+
 def _cross_entropy(op: softmax.CrossEntropy, site: Site) -> bool:
     (logits, labels), (y,), xp = site.operands, site.results, arrays_of(site)
     classes, dtype = logits.shape[-1], real(logits.dtype)
     losses = y if y.dtype == dtype else site.scratch(y.shape, dtype)
-    arrays = losses, dense(site, logits), dense(site, labels, INT64)
+    arrays = losses, *_pitched(site, logits), dense(site, labels, INT64)
     check = xp.failure, xp.number(softmax.bad_label(classes, op.ignore_index))
     module, grid = Module("softmax", logits.dtype), Grid.of_rows(y.size, classes)
     launch(site, module, "cross_entropy", grid, *arrays, classes, int(op.ignore_index), *check)
@@ -67,10 +76,11 @@ def _cross_entropy(op: softmax.CrossEntropy, site: Site) -> bool:
 
 def _cross_entropy_grad(op: softmax.CrossEntropyGrad, site: Site) -> bool:
     (dy, logits, labels), (dx,) = site.operands, site.results
-    classes = logits.shape[-1]
-    arrays = dx, dense(site, dy, real(dx.dtype)), dense(site, logits), dense(site, labels, INT64)
+    classes, slopes = logits.shape[-1], dense(site, dy, real(dx.dtype))
+    arrays = dx, slopes, *_pitched(site, logits), dense(site, labels, INT64)
+    sizes = classes, int(op.ignore_index), dx.shape[-1]
     module, grid = Module("softmax", dx.dtype), Grid.of_rows(labels.size, classes)
-    launch(site, module, "cross_entropy_grad", grid, *arrays, classes, int(op.ignore_index))
+    launch(site, module, "cross_entropy_grad", grid, *arrays, *sizes)
     return True
 
 
@@ -80,6 +90,7 @@ _BINDERS: dict[type[Op], Kernel] = {
     softmax.SoftmaxGrad: lambda op, site: _softmax(site, "softmax_grad", op.axis),
     softmax.CrossEntropy: _cross_entropy,
     softmax.CrossEntropyGrad: _cross_entropy_grad,
+    softmax.PaddedCrossEntropyGrad: _cross_entropy_grad,
     norms.LayerNorm: _layer_norm,
     norms.LayerNormGrad: _layer_norm_grad,
     norms.Standardize: _standardize,

@@ -95,7 +95,7 @@ def _take_grad(op: TakeGrad, site: Site) -> bool:
     if op.axis or indices.size > _MOST_INDICES:
         return False
     if not site.accumulate:
-        site.call(xp.gpu.clear, table)
+        site.calls.append(xp.gpu.clearer(table))
     width = math.prod(table.shape[1:])
     arrays = table, dense(site, values), dense(site, indices, INT64)
     sizes = indices.size, op.size, width

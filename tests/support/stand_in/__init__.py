@@ -16,8 +16,6 @@ _RUNTIME = """CUDARuntimeError deviceGetPCIBusId eventDestroy eventRecord getDev
     ipcCloseMemHandle ipcGetEventHandle ipcGetMemHandle ipcOpenEventHandle ipcOpenMemHandle
     memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync
     setDevice streamWaitEvent"""
-_CUBLAS = """CUBLAS_COMPUTE_32F CUBLAS_COMPUTE_64F CUBLAS_DEFAULT_MATH CUBLAS_GEMM_DEFAULT
-    CUBLAS_OP_N CUBLAS_OP_T create destroy gemmStridedBatchedEx setMathMode"""
 _NCCL = "NCCL_UINT8 NcclCommunicator NcclError available get_unique_id"
 
 
@@ -32,12 +30,14 @@ SURFACE = {
         **_chosen(machine, "get_default_memory_pool"),
     },
     "cupy.cuda": _chosen(machine, _CUDA),
-    "cupy.cuda.runtime": {**_chosen(machine, _RUNTIME), **cublas.DATA_TYPES},
-    "cupy.cuda.cublas": _chosen(cublas, _CUBLAS),
+    "cupy.cuda.runtime": _chosen(machine, _RUNTIME),
     "cupy.cuda.nccl": _chosen(nccl, _NCCL),
     "cupyx": {},
     "cupyx.scipy": {},
     "cupyx.scipy.special": {"erf": arrays.erf},
+    "nvmath": {},
+    "nvmath.bindings": {},
+    "nvmath.bindings.cublasLt": cublas.NAMESPACE,
 }
 
 

@@ -1,64 +1,117 @@
-"""cuBLAS's strided, batched product, from its documentation: by columns, on raw addresses."""
+"""cuBLASLt's product as nvmath binds it, from its documentation: by columns, on raw addresses."""
 
+import enum
 import itertools
+import types
 
 import ml_dtypes
 import numpy as np
 
 from support.stand_in import machine
 
-CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
-CUBLAS_COMPUTE_32F, CUBLAS_COMPUTE_64F = 68, 70
-CUBLAS_DEFAULT_MATH, CUBLAS_GEMM_DEFAULT = 0, -1
-DATA_TYPES = {"CUDA_R_32F": 0, "CUDA_R_64F": 1, "CUDA_R_16F": 2, "CUDA_R_16BF": 14}
-
 _DTYPES = {0: np.float32, 1: np.float64, 2: np.float16, 14: ml_dtypes.bfloat16}
-# The computing type, that of both operands, and that of the result.
+# The computing type, that of both operands, and that of the result. None of them allows TF32.
 _SUPPORTED = {(68, 0, 0), (68, 2, 2), (68, 2, 0), (68, 14, 14), (68, 14, 0), (70, 1, 1)}
-_NUMBERS, _DEVICES = itertools.count(1), {}
+_ALIGNMENTS = [f"MIN_ALIGNMENT_{letter}_BYTES" for letter in "ABCD"]
+_NUMBERS, _MADE = itertools.count(1), {}
 PRODUCTS = []  # the count of matrices, and beta, of each call
 
 
-def create():
-    handle = next(_NUMBERS)
-    _DEVICES[handle] = machine.getDevice()
-    return handle
+def _make(**fields):
+    number = next(_NUMBERS)
+    _MADE[number] = types.SimpleNamespace(**fields)
+    return number
 
 
-def destroy(handle):
-    del _DEVICES[handle]
+def _destroy(number):
+    del _MADE[number]
 
 
-def setMathMode(handle, mode):
-    assert handle in _DEVICES
-    assert mode & 15 == CUBLAS_DEFAULT_MATH, "this mode allows TF32"
+def _read(address, dtype):
+    return machine.bytes_at(address, np.dtype(dtype).itemsize).view(dtype)[0].item()
 
 
-def _matrices(address, data_type, count, rows, columns, leading, stride, transposed=False):
-    if transposed:
-        return _matrices(address, data_type, count, columns, rows, leading, stride).swapaxes(1, 2)
-    dtype = np.dtype(_DTYPES[data_type])
-    assert rows <= leading < 2**31, "CUBLAS_STATUS_INVALID_VALUE"
-    assert address % dtype.itemsize == 0
-    span = (count - 1) * stride + (columns - 1) * leading + rows
-    strides = [step * dtype.itemsize for step in (stride, 1, leading)]
-    memory = machine.bytes_at(address, span * dtype.itemsize)
-    return np.ndarray((count, rows, columns), dtype, memory, 0, strides)
+def _structure(kind, create, **dtypes):
+    def set_attribute(number, key, address, size):
+        assert size == np.dtype(dtypes[key.name]).itemsize
+        setattr(_MADE[number], key.name, _read(address, dtypes[key.name]))
+
+    return {
+        f"{kind}_create": create,
+        f"{kind}_destroy": _destroy,
+        f"{kind}_set_attribute": set_attribute,
+        f"get_{kind}_attribute_dtype": lambda key: dtypes[key.name],
+        f"{kind.title().replace('_', '')}Attribute": enum.Enum(kind, list(dtypes)),
+    }
 
 
-def gemmStridedBatchedEx(
-    handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
-    beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
-):  # fmt: skip
-    machine.require_current(_DEVICES[handle])
-    assert Atype == Btype
-    assert (computeType, Atype, Ctype) in _SUPPORTED, "CUBLAS_STATUS_NOT_SUPPORTED"
-    real = np.dtype(np.float64 if computeType == CUBLAS_COMPUTE_64F else np.float32)
-    alpha, beta = (machine.bytes_at(at, real.itemsize).view(real)[0] for at in (alpha, beta))
-    a = _matrices(A, Atype, batchCount, m, k, lda, strideA, transa == CUBLAS_OP_T)
-    b = _matrices(B, Btype, batchCount, k, n, ldb, strideB, transb == CUBLAS_OP_T)
-    c = _matrices(C, Ctype, batchCount, m, n, ldc, strideC)
-    with np.errstate(all="ignore"):
-        product = alpha * (a.astype(real) @ b.astype(real))
-        c[...] = product + beta * c.astype(real) if beta else product
-    PRODUCTS.append((batchCount, float(beta)))
+def _choose(handle, operation, a, b, c, d, preference, wanted, found, count):
+    machine.require_current(_MADE[handle].device)
+    assert _MADE[preference].REDUCTION_SCHEME_MASK == 2, "the others add in the result's type"
+    machine.bytes_at(found, 32).view(np.int64)[:] = [
+        getattr(_MADE[preference], name, 256) for name in _ALIGNMENTS
+    ]
+    machine.bytes_at(count, 4).view(np.int32)[0] = 1
+
+
+def _matrices(address, layout, alignment, transposed=False):
+    dtype = np.dtype(_DTYPES[layout.data_type])
+    shape = layout.BATCH_COUNT, layout.rows, layout.columns
+    assert layout.rows <= layout.leading, "CUBLAS_STATUS_INVALID_VALUE"
+    assert address % alignment == 0, "the algorithm was chosen for a better aligned matrix"
+    strides = np.array([layout.STRIDED_BATCH_OFFSET, 1, layout.leading]) * dtype.itemsize
+    memory = machine.bytes_at(address, int(strides @ np.subtract(shape, 1)) + dtype.itemsize)
+    matrices = np.ndarray(shape, dtype, memory, 0, strides)
+    return matrices.swapaxes(1, 2) if transposed else matrices
+
+
+def _matmul(handle, operation, alpha, A, Adesc, B, Bdesc, beta, C, Cdesc, D, Ddesc, algo, *rest):
+    (_, _, stream), operation = rest, _MADE[operation]
+    machine.require_current(_MADE[handle].device)
+    layouts = [_MADE[number] for number in (Adesc, Bdesc, Cdesc, Ddesc)]
+    a_type, b_type, c_type, d_type = (layout.data_type for layout in layouts)
+    assert (a_type, c_type) == (b_type, d_type)
+    assert (operation.compute_type, a_type, d_type) in _SUPPORTED, "CUBLAS_STATUS_NOT_SUPPORTED"
+    assert len({layout.BATCH_COUNT for layout in layouts}) == 1, "CUBLAS_STATUS_INVALID_VALUE"
+    real = _DTYPES[operation.scale_type]
+    alpha, beta = _read(alpha, real), _read(beta, real)
+    alignments = machine.bytes_at(algo, 32).view(np.int64).tolist()
+    flags = operation.TRANSA, operation.TRANSB, False, False
+    a, b, c, d = map(_matrices, (A, B, C, D), layouts, alignments, flags)
+
+    def multiply():
+        with np.errstate(all="ignore"):
+            product = alpha * (a.astype(real) @ b.astype(real))
+            d[...] = product + beta * c.astype(real) if beta else product
+        PRODUCTS.append((len(d), beta))
+
+    machine.stream_at(stream)._queue(multiply)
+
+
+NAMESPACE = {
+    "create": lambda: _make(device=machine.getDevice()),
+    "destroy": _destroy,
+    "matmul": _matmul,
+    "matmul_algo_get_heuristic": _choose,
+    "matmul_heuristic_result_dtype": np.dtype("V96"),
+    "ReductionScheme": enum.IntEnum("ReductionScheme", {"COMPUTE_TYPE": 2}),
+    **_structure(
+        "matmul_desc",
+        lambda compute_type, scale_type: _make(compute_type=compute_type, scale_type=scale_type),
+        TRANSA=np.int32,
+        TRANSB=np.int32,
+    ),
+    **_structure(
+        "matrix_layout",
+        lambda t, rows, columns, ld: _make(data_type=t, rows=rows, columns=columns, leading=ld),
+        BATCH_COUNT=np.int32,
+        STRIDED_BATCH_OFFSET=np.int64,
+    ),
+    **_structure(
+        "matmul_preference",
+        _make,
+        MAX_WORKSPACE_BYTES=np.uint64,
+        REDUCTION_SCHEME_MASK=np.uint32,
+        **dict.fromkeys(_ALIGNMENTS, np.uint32),
+    ),
+}

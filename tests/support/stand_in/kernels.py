@@ -71,11 +71,14 @@ class RawModule:
         count = getattr(library, f"describe_{name}")(codes)
         parameters = [(chr(codes[2 * at]), codes[2 * at + 1]) for at in range(count)]
 
-        def kernel(grid, block, args):
+        def kernel(grid, block, args, stream):
             (blocks,), (threads,) = grid, block
             assert 0 < blocks < 2**31
             assert threads in range(32, 513, 32)
             packed = [_packed(x, *kind) for x, kind in zip(args, parameters, strict=True)]
+            stream._queue(lambda: run(blocks, threads, packed))
+
+        def run(blocks, threads, packed):
             pointers = (ctypes.c_void_p * count)(*(x.ctypes.data for x in packed))
             with _LAUNCHING:
                 ended = launch(getattr(library, f"invoke_{name}"), pointers, blocks, threads)

@@ -25,6 +25,7 @@ class State:
         self.waits = []  # the thread of each time that the host waited for the device
         self.finished = 0  # the last tick of the default stream that the host has seen end
         self.touched = {}  # from an address to the tick of its last copy on the default stream
+        self.replayed = 0  # launches that graphs have made
         self.ticks = itertools.count(1)
         self.local = threading.local()
         self.pinned = weakref.WeakSet()
@@ -175,6 +176,17 @@ class Event:
         host_waits(self._tick)
 
 
+class Graph:
+    def __init__(self, work):
+        self._work, self._device = work, getDevice()
+
+    def launch(self, stream):
+        require_current(self._device)
+        STATE.replayed += len(self._work)
+        for work in self._work:
+            stream._queue(work)
+
+
 class Stream:
     null = None
 
@@ -185,6 +197,7 @@ class Stream:
         self._work, self._queued, self._ran = collections.deque(), 0, 0
         self._seen = 0  # the last tick of the default stream that this one has waited for
         self._running = threading.Lock()
+        self._captured = None
         _STREAMS[self.ptr] = self
 
     def record(self, event=None):
@@ -202,7 +215,17 @@ class Stream:
     def synchronize(self):
         self.record().synchronize()
 
+    def begin_capture(self):
+        assert self.ptr, "the default stream cannot be captured"
+        self._captured = []
+
+    def end_capture(self):
+        graph, self._captured = Graph(self._captured), None
+        return graph
+
     def _queue(self, work, addresses=()):
+        if self._captured is not None:
+            return self._captured.append(work)
         if not self.ptr:
             STATE.touched.update(dict.fromkeys(addresses, next(STATE.ticks)))
             return work()

@@ -67,7 +67,17 @@ template <class S> void multiply_add(S, float* c, const unsigned* a, const unsig
     }
 }
 
-inline float __expf(float x) { return __builtin_expf(x); }
+template <class S> unsigned as_pair(S, float low, float high) {
+    return S(low).bits | unsigned(S(high).bits) << 16;
+}
+
+inline void start_copy(void* target, const void* source, bool exists) {
+    *static_cast<uint4*>(target) = exists ? *static_cast<const uint4*>(source) : uint4{};
+}
+inline void finish_copies() {}
+
+inline float power_of_two(float x) { return __builtin_exp2f(x); }
+inline float __fdividef(float a, float b) { return a / b; }
 inline int __ffs(unsigned word) { return __builtin_ffs(word); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }

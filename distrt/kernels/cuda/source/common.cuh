@@ -24,6 +24,11 @@ DEVICE unsigned short float_to_half(float value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+
+DEVICE float power_of_two(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
 #endif
 
 struct float16 {
@@ -52,6 +57,15 @@ template <class S> struct Widened { typedef S type; };
 template <> struct Widened<float16> { typedef float type; };
 template <> struct Widened<bfloat16> { typedef float type; };
 typedef Widened<T>::type Real;
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
+// Results that will be rounded to a half type do not need the last bits of float.
+constexpr bool IS_HALF = sizeof(T) == 2;
+DEVICE float exponential(float x) { return IS_HALF ? power_of_two(x * LOG2_E) : exp(x); }
+DEVICE double exponential(double x) { return exp(x); }
+DEVICE float reciprocal(float x) { return IS_HALF ? __fdividef(1, x) : 1 / x; }
+DEVICE double reciprocal(double x) { return 1 / x; }
 
 DEVICE Real minus_infinity() { return Real(__uint_as_float(0xff800000u)); }
 

@@ -6,9 +6,11 @@ enum Activation { NONE, RELU, TANH, SIGMOID, SILU, GELU, GELU_TANH };
 constexpr Real ROOT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
 constexpr Real GELU_SCALE = 0.7978845608028654, GELU_CUBIC = 0.044715, HALF = 0.5;
 
-DEVICE Real sigmoid(Real x) { return 1 / (1 + exp(-x)); }
+DEVICE Real sigmoid(Real x) { return reciprocal(1 + exponential(-x)); }
 DEVICE Real normal_below(Real x) { return HALF * (1 + erf(x * ROOT_HALF)); }
-DEVICE Real gelu_gate(Real x) { return tanh(GELU_SCALE * x * (1 + GELU_CUBIC * x * x)); }
+
+// (1 + tanh(y)) / 2 is sigmoid(2 y), which is quicker.
+DEVICE Real gelu_gate(Real x) { return sigmoid(2 * GELU_SCALE * x * (1 + GELU_CUBIC * x * x)); }
 
 DEVICE Chunk activated(i64 activation, Chunk x) {
     switch (activation) {
@@ -17,7 +19,7 @@ DEVICE Chunk activated(i64 activation, Chunk x) {
         case SIGMOID: EACH(i) x[i] = sigmoid(x[i]); break;
         case SILU: EACH(i) x[i] *= sigmoid(x[i]); break;
         case GELU: EACH(i) x[i] *= normal_below(x[i]); break;
-        case GELU_TANH: EACH(i) x[i] *= HALF * (1 + gelu_gate(x[i])); break;
+        case GELU_TANH: EACH(i) x[i] *= gelu_gate(x[i]); break;
     }
     return x;
 }
@@ -36,7 +38,7 @@ DEVICE Real gelu_slope(Real x) { return normal_below(x) + x * NORMAL_PEAK * exp(
 
 DEVICE Real gelu_tanh_slope(Real x) {
     Real gate = gelu_gate(x), growth = GELU_SCALE * (1 + 3 * GELU_CUBIC * x * x);
-    return HALF * (1 + gate + x * (1 - gate * gate) * growth);
+    return gate + 2 * x * (gate * (1 - gate)) * growth;
 }
 
 DEVICE Chunk slopes(i64 activation, Chunk x) {

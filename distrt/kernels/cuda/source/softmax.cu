@@ -15,8 +15,8 @@ template <class Scores> DEVICE Normalizer normalizer(i64 width, Scores scores) {
         Real before = largest;
         EACH(i) largest = fmax(largest, chunk[i]);
         Real shift = as_shift(largest);
-        total *= exp(before - shift);
-        EACH(i) total += exp(chunk[i] - shift);
+        total *= exponential(before - shift);
+        EACH(i) total += exponential(chunk[i] - shift);
     }
     Real shift = as_shift(block_reduce(largest, [](Real a, Real b) { return fmax(a, b); }));
     return {shift, block_sum(total * exp(largest - shift))};
@@ -34,7 +34,7 @@ KERNEL softmax(T* y, const T* x, i64 width, i64 logarithm) {
         Chunk chunk = load(x + at, width - at);
         EACH(i) {
             Real shifted = chunk[i] - by.shift;
-            chunk[i] = logarithm ? shifted - offset : exp(shifted) * factor;
+            chunk[i] = logarithm ? shifted - offset : exponential(shifted) * factor;
         }
         store(y + at, width - at, chunk);
     }
@@ -55,9 +55,10 @@ KERNEL softmax_grad(T* dx, const T* dy, const T* y, i64 width) {
     }
 }
 
-KERNEL cross_entropy(Real* losses, const T* logits, const i64* labels, i64 width, i64 ignored,
-                     int* failure, i64 bad_label) {
-    logits += blockIdx.x * width;
+// The rows of `logits` are `pitch` apart.
+KERNEL cross_entropy(Real* losses, const T* logits, i64 pitch, const i64* labels, i64 width,
+                     i64 ignored, int* failure, i64 bad_label) {
+    logits += blockIdx.x * pitch;
     i64 label = labels[blockIdx.x];
     Real loss = 0;
     if (label != ignored && label >= 0 && label < width) {
@@ -69,20 +70,24 @@ KERNEL cross_entropy(Real* losses, const T* logits, const i64* labels, i64 width
     if (threadIdx.x == 0) losses[blockIdx.x] = loss;
 }
 
-KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, const i64* labels, i64 width,
-                          i64 ignored) {
-    dx += blockIdx.x * width, logits += blockIdx.x * width;
+// The rows of `dx` go on with zeros, up to `padded`.
+KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, i64 pitch, const i64* labels,
+                          i64 width, i64 ignored, i64 padded) {
+    dx += blockIdx.x * padded, logits += blockIdx.x * pitch;
     i64 label = labels[blockIdx.x];
     if (label == ignored) {
-        EACH_CHUNK(at, width) store(dx + at, width - at, Chunk{});
+        EACH_CHUNK(at, padded) store(dx + at, padded - at, Chunk{});
         return;
     }
     Normalizer by = row_normalizer(logits, width);
     Real factor = 1 / by.total, slope = dy[blockIdx.x];
-    EACH_CHUNK(at, width) {
+    EACH_CHUNK(at, padded) {
         Chunk chunk = load(logits + at, width - at);
-        EACH(i) chunk[i] = (exp(chunk[i] - by.shift) * factor - (at + i == label)) * slope;
-        store(dx + at, width - at, chunk);
+        EACH(i) chunk[i] = exponential(chunk[i] - by.shift) * factor;
+        if (u64(label - at) < CHUNK) EACH(i) chunk[i] -= at + i == label;
+        EACH(i) chunk[i] *= slope;
+        if (at + CHUNK > width) EACH(i) chunk[i] = at + i < width ? chunk[i] : 0;
+        store(dx + at, padded - at, chunk);
     }
 }
 
@@ -108,7 +113,7 @@ KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real*
     auto weighted = [=](i64 at) {
         if (at >= seen) return Chunk{};
         Chunk chunk = masked(at);
-        EACH(i) chunk[i] = exp(chunk[i] - by.shift) * factor;
+        EACH(i) chunk[i] = exponential(chunk[i] - by.shift) * factor;
         return chunk;
     };
     Real mean = 0;

@@ -1,0 +1,142 @@
+// Products on tensor cores between rows that a warp keeps in registers and rows that pass through
+// shared memory. Each row has DIM elements of a half type.
+
+#define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
+
+constexpr int KEPT = 64, THREADS = 128;      // a block's rows, 16 to a warp
+constexpr int TILE = DIM > 80 ? 32 : 64;     // so that four tiles fit in 48 KiB
+constexpr int PITCH = DIM + 8;               // so that eight rows fall in different memory banks
+
+#ifdef __CUDA_ARCH__
+#define MMA(type)                                                                     \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                \
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                              \
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+DEVICE void multiply_add(float16, float* c, const unsigned* a, const unsigned* b) { MMA("f16"); }
+DEVICE void multiply_add(bfloat16, float* c, const unsigned* a, const unsigned* b) { MMA("bf16"); }
+
+#define PAIR(type)                                                                    \
+    unsigned pair;                                                                    \
+    asm("cvt.rn." type "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));      \
+    return pair
+DEVICE unsigned as_pair(float16, float low, float high) { PAIR("f16"); }
+DEVICE unsigned as_pair(bfloat16, float low, float high) { PAIR("bf16"); }
+
+DEVICE unsigned shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+#define LDMATRIX(form)                                                                         \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0, %1, %2, %3}, [%4];"    \
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                              \
+                 : "r"(shared_address(row))                                                    \
+                 : "memory")
+DEVICE void load_matrices(unsigned* r, const void* row, bool transposed) {
+    if (transposed) LDMATRIX(".trans");
+    else LDMATRIX("");
+}
+
+// 16 bytes into shared memory, or zeros unless `exists`. They are there after `finish_copies`.
+DEVICE void start_copy(void* target, const void* source, bool exists) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+                 :: "r"(shared_address(target)), "l"(source), "r"(exists ? 16 : 0) : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#endif
+
+// One head of an operand.
+struct Rows {
+    const T* base;
+    i64 stride;
+    int count;
+};
+
+struct alignas(16) Tile { T values[TILE][PITCH]; };
+struct Held { unsigned pairs[DIM / 16][4]; };  // a warp's 16 rows, as the left side of products
+
+// A warp's 16 rows of results. Element `e` of part `n` is at `own_row(e)` and `own_column(n, e)`.
+template <int COLUMNS> struct Sums { float parts[COLUMNS / 8][4]; };
+
+DEVICE int warp_row() { return threadIdx.x / WARP * 16; }
+DEVICE int own_row(int e) { return warp_row() + threadIdx.x % WARP / 4 + e / 2 * 8; }
+DEVICE int own_column(int n, int e) { return n * 8 + threadIdx.x % 4 * 2 + e % 2; }
+
+DEVICE float of_pair(unsigned pair, int e) {
+    T value;
+    value.bits = pair >> 16 * e;
+    return value;
+}
+
+// Four neighbouring lanes share each row.
+template <class Combine> DEVICE float across_row(float value, Combine combine) {
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
+    return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
+}
+
+DEVICE float row_sum(float value) {
+    return across_row(value, [](float a, float b) { return a + b; });
+}
+
+DEVICE Held hold(Rows rows, int first) {
+    Held held;
+    UNROLLED(k, DIM / 16) UNROLLED(r, 4) {
+        int row = first + own_row(r % 2 * 2), column = own_column(2 * k + r / 2, 0);
+        const T* at = rows.base + row * rows.stride + column;
+        held.pairs[k][r] = row < rows.count ? *reinterpret_cast<const unsigned*>(at) : 0;
+    }
+    return held;
+}
+
+DEVICE void start_filling(Tile& tile, Rows rows, int first) {
+    static_assert(TILE * DIM / CHUNK % THREADS == 0, "every thread copies as much");
+    UNROLLED(turn, TILE * DIM / CHUNK / THREADS) {
+        int chunk = turn * THREADS + threadIdx.x;
+        int row = chunk / (DIM / CHUNK), column = chunk % (DIM / CHUNK) * CHUNK;
+        bool exists = first + row < rows.count;
+        const T* at = rows.base + (exists ? first + row : 0) * rows.stride + column;
+        start_copy(&tile.values[row][column], at, exists);
+    }
+}
+
+// Passes rows `first` to `end` through two stages, so that one is filled while the other is used.
+// `use` gets the stage, and the number of each SPAN-th row.
+template <int SPAN, class Stage, class Fill, class Use>
+DEVICE void pass_through(Stage* stages, int first, int end, Fill fill, Use use) {
+    if (first < end) fill(stages[0], first);
+    for (int turn = 0; first < end; first += TILE, turn ^= 1) {
+        finish_copies();
+        __syncthreads();
+        if (first + TILE < end) fill(stages[turn ^ 1], first + TILE);
+        UNROLLED(part, TILE / SPAN) use(stages[turn], first + part * SPAN, part * SPAN);
+    }
+}
+
+// held @ tile[at : at + SPAN].T
+template <int SPAN> DEVICE Sums<SPAN> dots(const Held& held, const Tile& tile, int at) {
+    Sums<SPAN> sums{};
+    int lane = threadIdx.x % WARP, row = at + lane / 16 * 8 + lane % 8, column = lane / 8 % 2 * 8;
+    UNROLLED(k, DIM / 16) UNROLLED(n, SPAN / 16) {
+        unsigned b[4];
+        load_matrices(b, &tile.values[row + 16 * n][column + 16 * k], false);
+        multiply_add(T(), sums.parts[2 * n], held.pairs[k], b);
+        multiply_add(T(), sums.parts[2 * n + 1], held.pairs[k], b + 2);
+    }
+    return sums;
+}
+
+// total += weights @ tile[at : at + SPAN]
+template <int SPAN>
+DEVICE void add_weighted(Sums<DIM>& total, const Sums<SPAN>& weights, const Tile& tile, int at) {
+    int lane = threadIdx.x % WARP, row = at + lane % 16, column = lane / 16 * 8;
+    UNROLLED(k, SPAN / 16) {
+        unsigned a[4], b[4];
+        UNROLLED(r, 4) {
+            const float* pair = weights.parts[2 * k + r / 2] + r % 2 * 2;
+            a[r] = as_pair(T(), pair[0], pair[1]);
+        }
+        UNROLLED(n, DIM / 16) {
+            load_matrices(b, &tile.values[row + 16 * k][column + 16 * n], true);
+            multiply_add(T(), total.parts[2 * n], a, b);
+            multiply_add(T(), total.parts[2 * n + 1], a, b + 2);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+"""Remove the casts and the padding that mixed precision leaves in a backward pass."""
+
+from collections import Counter
+from dataclasses import replace
+
+from distrt.ir.op import Op
+from distrt.ir.program import Operation, Program
+from distrt.ir.types import FLOAT32, HALVES
+from distrt.opset.elementwise import Cast
+from distrt.opset.linalg import MatMul
+from distrt.opset.norms import LayerNormWeightGrad
+from distrt.opset.reduce import Sum
+from distrt.opset.shape import Spread
+from distrt.opset.softmax import CrossEntropyGrad, PaddedCrossEntropyGrad
+from distrt.opset.widened import Widened
+
+
+def fuse_halves(program: Program) -> Program:
+    """An operation takes over the work of its only reader, where one kernel can do both."""
+    uses = Counter(value for operation in program.operations for value in operation.operands)
+    uses.update(program.live_out)
+    makers = {operation.results[0]: operation for operation in program.operations}
+    changed: dict[Operation, Operation | None] = {}
+    for reader in program.operations:
+        for value in reader.operands[:1]:
+            is_private = value.type.dtype in HALVES and uses[value] == 1 and value in makers
+            if is_private and (op := _joined(makers[value], reader)):
+                changed[makers[value]] = replace(makers[value], op=op, results=reader.results)
+                changed[reader] = None
+    operations = (changed.get(operation, operation) for operation in program.operations)
+    return replace(program, operations=tuple(filter(None, operations)))
+
+
+def _joined(maker: Operation, reader: Operation) -> Op | None:
+    if isinstance(maker.op, MatMul | Sum | LayerNormWeightGrad) and reader.op == Cast(FLOAT32):
+        return Widened(maker.op)
+    if isinstance(maker.op, CrossEntropyGrad) and isinstance(reader.op, Spread):
+        shape, size = maker.results[0].type.shape, reader.op.size
+        if reader.op == Spread(len(shape) - 1, range(shape[-1]), size):
+            return PaddedCrossEntropyGrad(maker.op.ignore_index, size)
+    return None
