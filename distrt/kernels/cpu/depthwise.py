@@ -12,7 +12,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear
 from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Integers, f32, inline, loop
 from distrt.kernels.cpu.frames import Frame, copy_inside, images, planar
-from distrt.kernels.cpu.scalars import choose, dot
+from distrt.kernels.cpu.scalars import dot
 from distrt.kernels.cpu.sums import sum_axes
 from distrt.kernels.cpu.threads import call_together, shares
 from distrt.kernels.cpu.tiles import LANES
@@ -21,13 +21,12 @@ from distrt.kernels.cpu.windows import (
     Taps,
     add_tap,
     fill,
-    fill_padding,
     planes,
     read_tap,
     suits_windows,
     tap_table,
 )
-from distrt.opset.pool import MaxPool, MaxPoolGrad, SumPool, SumPoolGrad
+from distrt.opset.pool import MaxPool, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.window import Window
 
@@ -97,26 +96,6 @@ def _add_weight_grad(x: Dense3, total: Dense2, dy: Dense3, taps: Taps, band: Den
             for t in range(taps.shape[0]):
                 read_tap(x[n, c], taps[t], f32(0), band)
                 total[c, t] += dot(band, dy[n, c])
-
-
-@loop
-def _route(
-    dy: Dense3, y: Dense3, x: Dense3, dx: Dense3, taps: Taps, band: Dense1, unspent: Dense1
-) -> None:
-    for n in range(x.shape[0]):
-        for c in range(x.shape[1]):
-            fill(dx[n, c], f32(0))
-            for j in range(band.size):
-                unspent[j] = dy[n, c, j]
-            for t in range(taps.shape[0]):
-                read_tap(x[n, c], taps[t], f32(0), band)
-                for j in range(band.size):
-                    band[j] = f32((band[j] == y[n, c, j]) | (band[j] != band[j]))
-                fill_padding(taps[t], band, f32(0))
-                for j in range(band.size):
-                    wins, share = band[j] != 0, unspent[j]
-                    band[j], unspent[j] = choose(wins, share, f32(0)), choose(wins, f32(0), share)
-                add_tap(dx[n, c], taps[t], band)
 
 
 def convolve(site: Site, window: Window, x: Array, weight: Array, y: Array) -> None:
@@ -192,17 +171,4 @@ def max_pool(op: MaxPool, site: Site) -> bool:
         return False
     (x,), (y,) = site.operands, site.results
     _bind_slide(site, _slide(True), op.window, x, _ones(op.window, x), y)
-    return True
-
-
-def max_pool_grad(op: MaxPoolGrad, site: Site) -> bool:
-    if not suits_windows(op.window, site):
-        return False
-    (dy, y, x), (dx,) = site.operands, site.results
-    arrays = [planes(site, array) for array in (dy, y, x, dx)]
-    taps, calls = tap_table(op.window, x.shape[2:]), []
-    for part in shares(len(x), x.size * op.window.volume):
-        bands = site.scratch((2, y[0, 0].size), FLOAT32)
-        calls.append(partial(_route(), *(array[part] for array in arrays), taps, *bands))
-    call_together(site, calls)
     return True

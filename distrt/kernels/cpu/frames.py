@@ -5,7 +5,7 @@ window's stride, so that neighbouring places of the window read neighbouring ele
 """
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, f32, inline, loop
 from distrt.kernels.cpu.threads import call_shared
 from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import load_first, store_first
+from distrt.kernels.cpu.vectors import evens, load_first, splat, store_first, zip_high, zip_low
 from distrt.kernels.cpu.windows import fill
 from distrt.opset.window import Window
 
@@ -63,13 +63,26 @@ class Frame(NamedTuple):
 
 
 @inline
+def _inside(image: Array, left: int, frame: Array, phase: int) -> tuple[int, int]:
+    """The first column of a phase that is not padding, and how many such there are."""
+    _, phases, columns = frame.shape
+    first = max(-((phase - left) // phases), 0)
+    return first, min((image.shape[1] - 1 + left - phase) // phases + 1, columns) - first
+
+
+@inline
+def _pair(row: Array, j: int, count: int) -> tuple[Any, Any]:
+    """Two vectors from `row[2 * j]`, which stop after the last of its `count` even elements."""
+    rest = 2 * (count - j) - 1
+    return load_first(row, 2 * j, rest), load_first(row, 2 * j + LANES, rest - LANES)
+
+
+@inline
 def copy_inside(image: Array, top: int, left: int, frame: Array) -> None:
     """Copy what the frame holds of `image`, and leave its padding alone."""
-    height, phases, columns = frame.shape
-    width = image.shape[1]
+    height, phases, _ = frame.shape
     for phase in range(phases):
-        first = max(-((phase - left) // phases), 0)
-        count = min((width - 1 + left - phase) // phases + 1, columns) - first
+        first, count = _inside(image, left, frame, phase)
         for row in range(max(top, 0), min(image.shape[0] + top, height)):
             source = image[row - top, first * phases + phase - left :]
             target = frame[row, phase, first:]
@@ -77,12 +90,32 @@ def copy_inside(image: Array, top: int, left: int, frame: Array) -> None:
                 for j in range(0, count, LANES):
                     lanes = min(count - j, LANES)
                     store_first(target, j, lanes, load_first(source, j, lanes))
-            elif phases == 2:  # a known stride vectorises, and this one is common
-                for j in range(count):
-                    target[j] = source[np.uint64(2 * j)]
+            elif phases == 2:
+                for j in range(0, count, LANES):
+                    store_first(target, j, count - j, evens(*_pair(source, j, count)))
             else:
                 for j in range(count):
                     target[j] = source[np.uint64(phases * j)]
+
+
+@inline
+def add_back(image: Array, top: int, left: int, frame: Array) -> None:
+    """Add the frame to where `copy_inside` would read it."""
+    (height, phases, _), zero = frame.shape, splat(f32(0))
+    for phase in range(phases):
+        first, count = _inside(image, left, frame, phase)
+        for row in range(max(top, 0), min(image.shape[0] + top, height)):
+            target = image[row - top, first * phases + phase - left :]
+            source = frame[row, phase, first:]
+            if phases == 2:
+                for j in range(0, count, LANES):
+                    terms, rest = load_first(source, j, count - j), 2 * (count - j) - 1
+                    low, high = _pair(target, j, count)
+                    store_first(target, 2 * j, rest, low + zip_low(terms, zero))
+                    store_first(target, 2 * j + LANES, rest - LANES, high + zip_high(terms, zero))
+            else:
+                for j in range(count):
+                    target[np.uint64(phases * j)] += source[j]
 
 
 @partial(loop, variant=str(LANES))

@@ -16,6 +16,7 @@ from distrt.kernels.cpu import (
     lookups,
     matmul,
     norms,
+    peaks,
     softmax,
     sums,
 )
@@ -77,7 +78,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     LayerNormGrad: norms.layer_norm_grad,
     LogSoftmax: softmax.softmax,
     MaxPool: depthwise.max_pool,
-    MaxPoolGrad: depthwise.max_pool_grad,
+    MaxPoolGrad: peaks.max_pool_grad,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
     Softmax: softmax.softmax,

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from distrt.kernels.cpu.compiler import intrinsic
-from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.tiles import LANES, shuffle
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 VECTOR = ir.VectorType(FLOAT, LANES)
@@ -142,6 +142,33 @@ def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
 @intrinsic
 def larger(typing: Any, a: Any, b: Any) -> Any:
     return a(a, b), lambda _, builder, __, values: emit_larger(builder, *values)
+
+
+@intrinsic
+def where_peak(typing: Any, value: Any, peak: Any, chosen: Any, other: Any) -> Any:
+    """`chosen` in the lanes where `value` equals `peak` or is NaN, and `other` in the rest."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value, peak, chosen, other = arguments
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        is_peak = builder.or_(builder.fcmp_ordered("==", value, peak), is_nan)
+        return builder.select(is_peak, chosen, other)
+
+    return value(value, peak, chosen, other), emit
+
+
+def _shuffler(lanes: list[int]) -> Callable[..., Any]:
+    """A function of two vectors that picks `lanes` from them, laid end to end."""
+
+    def pick(typing: Any, a: Any, b: Any) -> Any:
+        return a(a, b), lambda _, builder, __, values: shuffle(builder, *values, lanes)
+
+    return intrinsic(pick)
+
+
+_ZIPPED = [lane + side for lane in range(LANES) for side in (0, LANES)]
+evens = _shuffler(list(range(0, 2 * LANES, 2)))
+zip_low, zip_high = _shuffler(_ZIPPED[:LANES]), _shuffler(_ZIPPED[LANES:])
 
 
 def _arithmetic(symbol: Callable[..., Any], instruction: str) -> None:

@@ -13,6 +13,8 @@ from distrt.ir.types import INT64, Array, Shape
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import suits_loops
 from distrt.kernels.cpu.compiler import Real, f32, inline
+from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.vectors import splat, store_first
 from distrt.opset.window import Window
 
 Taps: TypeAlias = Annotated[Array, types.int64[:, ::1]]
@@ -49,8 +51,9 @@ def tap_table(window: Window, sizes: Shape) -> Array:
 
 @inline
 def fill(array: Array, value: Real) -> None:
-    for j in range(array.size):
-        array[j] = value
+    """`array` is dense."""
+    for at in range(0, array.size, LANES):
+        store_first(array, at, array.size - at, splat(value))
 
 
 @inline
@@ -65,7 +68,7 @@ def _fill_sides(tap: Array, top: int, bottom: int, band: Array, value: Real) -> 
 
 
 @inline
-def fill_padding(tap: Array, band: Array, value: Real) -> None:
+def _fill_padding(tap: Array, band: Array, value: Real) -> None:
     """Set the places where the tap lies in the padding."""
     top, bottom = tap[TOP], tap[BOTTOM]
     fill(band[: top * tap[WIDTH]], value)
@@ -100,7 +103,7 @@ def read_tap(plane: Array, tap: Array, padding: Real, band: Array) -> None:
         else:
             for j in range(length):
                 target[j] = source[np.uint64(across * j)]
-    fill_padding(tap, band, padding)
+    _fill_padding(tap, band, padding)
 
 
 @inline
