@@ -15,8 +15,8 @@ from numba.core import cgutils
 from distrt.ir.types import FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu import vectors
-from distrt.kernels.cpu.compiler import Dense1, Integers, inline, intrinsic, loop
-from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_together, shares
+from distrt.kernels.cpu.compiler import Dense1, Integers, direct, inline, intrinsic, loop
+from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_in_turns, shares, shrinking
 from distrt.kernels.cpu.tiles import LANES
 from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
 
@@ -160,25 +160,27 @@ def contract(
     band = -(-depth // -(-depth // _MOST_DEPTH))
     work = groups * (height * depth * width // PRODUCTS_PER_ELEMENT + (height + depth) * width)
     steps, tile_rows = np.array([a.step, b.step, c.step], INT64), np.arange(_HEIGHT) * _WIDTH
-    calls = []
-    for rows, columns in _blocks(height, width, work):
+    threads, blocks = _blocks(height, width, work)
+    rooms = [site.scratch(((_HEIGHT + band) * _WIDTH,), FLOAT32) for _ in range(threads)]
+    pieces = []
+    for rows, columns in blocks:
         a_rows, c_rows = (_whole_tiles(x.rows[rows]) for x in (a, c))
         tables = [a.flat, a_rows, a.columns, b.flat, b.rows, b.columns[columns]]
         tables += [c.flat, c_rows, c.columns[columns], steps]
-        room = site.scratch(((_HEIGHT + band) * _WIDTH,), FLOAT32)
         sizes = groups, a.rows[rows].size, band
-        calls.append(partial(_contract(), *tables, *sizes, accumulate, tile_rows, room))
-    call_together(site, calls)
+        pieces.append(partial(_contract(), *tables, *sizes, accumulate, tile_rows))
+    call_in_turns(site, [[[direct(partial(one, room))] for one in pieces] for room in rooms])
 
 
 def _whole_tiles(rows: Array) -> Array:
     return np.append(rows, [rows[-1]] * (_HEIGHT - 1))
 
 
-def _blocks(height: int, width: int, work: int) -> list[tuple[slice, slice]]:
-    """The rows and columns of each thread. Threads that share columns each have to pack them."""
+def _blocks(height: int, width: int, work: int) -> tuple[int, list[tuple[slice, slice]]]:
+    """The threads, and each piece's rows and columns. Pieces that share columns each pack them."""
     panels = -(-width // _WIDTH)
-    across, down = shares(panels, work), shares(-(-height // _HEIGHT), work)
-    if len(across) >= len(down) and (panels % len(across) == 0 or width > 2 * height):
-        return [(slice(None), slice(s.start * _WIDTH, s.stop * _WIDTH)) for s in across]
-    return [(slice(s.start * _HEIGHT, s.stop * _HEIGHT), slice(None)) for s in down]
+    threads, down = len(shares(panels, work)), shares(-(-height // _HEIGHT), work)
+    is_even = panels % threads == 0 or panels > 8 * threads or width > 2 * height
+    if threads > 1 and threads >= len(down) and is_even:
+        return threads, [(slice(None), part) for part in shrinking(width, threads, _WIDTH)]
+    return len(down), [(slice(s.start * _HEIGHT, s.stop * _HEIGHT), slice(None)) for s in down]

@@ -1,7 +1,7 @@
 """Share one operation among the worker's threads, of which there are as many as BLAS has."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,6 +12,7 @@ from distrt.kernels.cpu.helpers import run_together
 
 _LEAST_SHARE = 2**17  # elements; fewer take less time than waking a thread does
 _EVEN_ENOUGH = 16
+_PORTION = 0.75  # of what is left, that each round of pieces takes
 PRODUCTS_PER_ELEMENT = 16  # that take as long as moving one element does
 
 
@@ -27,6 +28,35 @@ def shares(count: int, elements: int) -> list[slice]:
 def call_together(site: Site, calls: Sequence[Call]) -> None:
     """The calls release the GIL, and none writes what another uses."""
     site.calls.append(calls[0] if len(calls) == 1 else partial(run_together, *calls))
+
+
+def shrinking(total: int, threads: int, unit: int) -> Iterator[slice]:
+    """Large pieces are efficient, and small ones at the end keep the last wait short."""
+    start = 0
+    while start < total:
+        size = max(1, round((total - start) * _PORTION / (threads * unit))) * unit
+        for _ in range(threads):
+            if start < total:
+                yield slice(start, start := start + size)
+
+
+def call_in_turns(site: Site, menus: Sequence[Sequence[Sequence[Call]]]) -> None:
+    """Each thread takes the next piece when it is free, and makes `menus[thread][piece]`'s calls.
+
+    Equal parts would go at the pace of the slowest core, and a shared host's are seldom alike.
+    """
+    site.calls += [partial(_run_in_turns, menus)] if len(menus) > 1 else itertools.chain(*menus[0])
+
+
+def _run_in_turns(menus: Sequence[Sequence[Sequence[Call]]]) -> None:
+    turns = iter(range(len(menus[0])))  # the GIL makes taking one atomic
+    run_together(*(partial(_take_turns, menu, turns) for menu in menus))
+
+
+def _take_turns(menu: Sequence[Sequence[Call]], turns: Iterator[int]) -> None:
+    for turn in turns:
+        for call in menu[turn]:
+            call()
 
 
 def call_in_ranges(

@@ -161,7 +161,7 @@ def _shuffler(lanes: list[int]) -> Callable[..., Any]:
     """A function of two vectors that picks `lanes` from them, laid end to end."""
 
     def pick(typing: Any, a: Any, b: Any) -> Any:
-        return a(a, b), lambda _, builder, __, values: shuffle(builder, *values, lanes)
+        return a(a, b), lambda _, builder, __, pair: shuffle(builder, pair[0], pair[1], lanes)
 
     return intrinsic(pick)
 
