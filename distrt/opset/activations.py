@@ -41,6 +41,10 @@ class Relu(Activation):
     def slope(self, xp: ArrayModule, x: Array) -> Array:
         return (x > 0).astype(x.dtype)
 
+    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+        # The result is positive where `x` is, and the next layer keeps it anyway.
+        return (ActivationGrad(self)(dy, y),)
+
 
 class Tanh(Activation):
     def function(self, xp: ArrayModule, x: Array) -> Array:
