@@ -8,7 +8,18 @@ from distrt.kernels.cpu import copies, threads
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.opset.conv import ConvInputGrad
 from distrt.opset.linalg import MatMul
-from support.kernel_cases import CASES, LAYOUTS, RULES, SPECIAL_VALUES, check, check_update, run
+from distrt.opset.pool import MaxPool, MaxPoolGrad
+from distrt.opset.window import Window
+from support.kernel_cases import (
+    CASES,
+    LAYOUTS,
+    RULES,
+    SPECIAL_VALUES,
+    Case,
+    check,
+    check_update,
+    run,
+)
 
 BACKEND = CpuBackend()
 KINDS = sorted({type(case.op) for case in CASES}, key=lambda kind: kind.__name__)
@@ -77,6 +88,22 @@ def test_kernels_match_when_threads_share_them(kind, monkeypatch):
                 assert_fast_and_equal(case, layout=layout)
             if kind in BACKEND.accumulating:
                 assert_fast_and_equal(case, accumulate=True)
+
+
+def test_max_pooling_and_its_gradient_match_for_windows_of_any_kind():
+    random = np.random.default_rng(0)
+
+    def pair(low, high):
+        return tuple(random.integers(low, high, 2).tolist())
+
+    for _ in range(300):
+        window = Window(pair(1, 5), pair(1, 4), (pair(-1, 4), pair(-1, 4)), pair(1, 3))
+        height, width = (size + 2 for size in window.extent)
+        shape = 1, 2, height + random.integers(5), width + random.integers(70)
+        x = random.choice(np.float32([-np.inf, 0, 1, 2, 3, np.inf]), shape)
+        y = MaxPool(window).compute(BACKEND.xp, x)
+        assert_fast_and_equal(Case(MaxPool(window), (x,), tolerance=0))
+        assert_fast_and_equal(Case(MaxPoolGrad(window), (y.shape, y, x), tolerance=0))
 
 
 @pytest.mark.parametrize("special", SPECIAL_VALUES)

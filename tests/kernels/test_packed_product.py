@@ -68,7 +68,8 @@ def test_the_form_for_avx2_passes_too():
     narrow = (
         "from llvmlite import binding as b; f = b.get_host_cpu_features(); f['avx512f'] = False"
     )
-    run = f"pytest.main(['-q', '-x', '-k', 'every_layout', {__file__!r}])"
+    chosen = "(packed_product and every_layout) or windows_of_any_kind"
+    run = f"pytest.main(['-q', '-x', '-k', {chosen!r}, {os.path.dirname(__file__)!r}])"
     code = f"import numba, pytest; {narrow}; b.get_host_cpu_features = lambda: f; exit({run})"
     assert subprocess.run([sys.executable, "-c", code], env=os.environ).returncode == 0
 
