@@ -27,8 +27,8 @@ bench: .venv-peers/ready
 soak: .venv/has-package
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
-# These two install nothing, so that they work offline: PYTHON must have CuPy, pytest and distrt's
-# dependencies, and torch for the benchmark.
+# These two install nothing, so that they work offline: PYTHON must have CuPy, nvmath, pytest and
+# distrt's dependencies, and torch for the benchmark.
 test-gpu:
 	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) -m pytest -q -m gpu tests/gpu $(ARGS)
 
