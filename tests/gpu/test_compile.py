@@ -10,6 +10,7 @@ from distrt.kernels import cuda
 from distrt.kernels.cuda.device import FLOATS, WORDS, Module
 from support.stand_in.kernels import kernel_names
 
+CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 FILES = sorted(path.stem for path in (Path(cuda.__file__).parent / "source").glob("*.cu"))
 MODULES = [
     *(Module(file, dtype) for file in FILES if file not in ("copy", "flash") for dtype in FLOATS),
@@ -27,7 +28,7 @@ def test_nvrtc_compiles_every_kernel_without_a_warning(module):
     nvrtc = pytest.importorskip("cupy_backends.cuda.libs.nvrtc")
     program = nvrtc.createProgram(module.source(), f"{module.file}.cu", [], [])
     try:
-        nvrtc.compileProgram(program, [f"-arch={arch}", "--std=c++17", "-ftz=true"])
+        nvrtc.compileProgram(program, [f"-arch={arch}", *CUPY_OPTIONS])
     finally:
         assert nvrtc.getProgramLog(program) == ""
     cubin = nvrtc.getCUBIN(program)
