@@ -15,13 +15,21 @@ from numba.core import cgutils
 from distrt.ir.types import FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu import vectors
-from distrt.kernels.cpu.compiler import Dense1, Integers, direct, inline, intrinsic, loop
-from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_in_turns, shares, shrinking
+from distrt.kernels.cpu.compiler import Dense1, Dense4, Integers, direct, inline, intrinsic, loop
+from distrt.kernels.cpu.frames import offsets
+from distrt.kernels.cpu.threads import (
+    PRODUCTS_PER_ELEMENT,
+    call_in_ranges,
+    call_in_turns,
+    shares,
+    shrinking,
+)
 from distrt.kernels.cpu.tiles import LANES
 from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
 
 _HEIGHT, _WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums fit in registers
 _MOST_DEPTH = 1152  # of a panel, which must stay in a core's own cache
+_GATHERED_DEPTH = 64  # at a time, so that both sides of the copy move along a few streams
 
 
 class Scattered(NamedTuple):
@@ -150,6 +158,29 @@ def _contract(
                     _tile(left, a_rows[i:], depths, panel, target, rows, add and is_run)
                     if not is_run:
                         _scatter(tile, c_rows[i : min(i + _HEIGHT, height)], columns, add, result)
+
+
+@partial(loop, variant=str(LANES))
+def _gather(
+    a: Dense1, rows: Integers, depths: Integers, step: int, strips: Dense4, first: int, last: int
+) -> None:
+    for g in range(len(strips)):
+        for start in range(first, last, _GATHERED_DEPTH):
+            for strip in range(strips.shape[1]):
+                for k in range(start, min(start + _GATHERED_DEPTH, last)):
+                    source, target = a[g * step + depths[k] :], strips[g, strip, k]
+                    for i in range(_HEIGHT):
+                        target[i] = source[np.uint64(rows[strip * _HEIGHT + i])]
+
+
+def in_strips(site: Site, a: Scattered, groups: int) -> Scattered:
+    """A scratch copy of a left operand, in the order in which tiles read it."""
+    height, depth = a.rows.size, a.columns.size
+    strips = site.scratch((groups, -(-height // _HEIGHT), depth, _HEIGHT), FLOAT32)
+    tables = a.flat, _whole_tiles(a.rows), a.columns, a.step
+    call_in_ranges(site, depth, strips.size, _gather(), *tables, strips)
+    rows = offsets((strips.shape[1], depth * _HEIGHT), (_HEIGHT, 1))[:height]
+    return Scattered(strips.reshape(-1), rows, offsets((depth, _HEIGHT)), strips[0].size)
 
 
 def contract(

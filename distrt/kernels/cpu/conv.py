@@ -8,7 +8,7 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu import depthwise
-from distrt.kernels.cpu.contraction import Scattered, contract
+from distrt.kernels.cpu.contraction import Scattered, contract, in_strips
 from distrt.kernels.cpu.frames import Frame, framed, images, offsets, planar
 from distrt.kernels.cpu.windows import suits_windows
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
@@ -115,7 +115,8 @@ def _convolve_back(site: Site, conv: Conv, dx: Array, weight: Array, dy: Array) 
         places = offsets((len(rows), width), (len(columns), 1))
         contract(
             site,
-            filters._replace(rows=channels, columns=depths),
+            # In place, each filter gives a tile a few elements, and no CPU fetches those ahead.
+            in_strips(site, filters._replace(rows=channels, columns=depths), groups),
             _by_channel(frames, groups, taps, places),
             _by_channel(dx, groups, offsets(), offsets(rows * dx.shape[3], columns)),
             groups,
