@@ -5,6 +5,7 @@ scatter-matrix layout of Matthews (2018), "High-performance tensor contraction w
 transposition".
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,10 +25,12 @@ from distrt.kernels.cpu.threads import (
     shares,
     shrinking,
 )
-from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.tiles import LANES, zeros
 from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
 
-_HEIGHT, _WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums fit in registers
+# A tile's sums fit in registers. A wide one takes fewer loads for each product.
+_HEIGHT, _WIDTH = (8, 3 * LANES) if LANES == 16 else (6, 2 * LANES)
+_NARROW = 2 * LANES
 _MOST_DEPTH = 1152  # of a panel, which must stay in a core's own cache
 _GATHERED_DEPTH = 64  # at a time, so that both sides of the copy move along a few streams
 
@@ -44,11 +47,14 @@ class Scattered(NamedTuple):
         return self._replace(rows=self.columns, columns=self.rows)
 
 
-@intrinsic
-def _tile(
-    typing: Any, a: Any, rows: Any, depths: Any, panel: Any, c: Any, c_rows: Any, add: Any
-) -> Any:
-    """Multiply the first `rows` of `a` by the panel, into `_WIDTH` neighbours in each c_row."""
+def _tile(width: int) -> Callable[..., Any]:
+    """Multiplies the first `rows` of `a` by the panel, into `width` neighbours in each c_row."""
+    across = range(0, width, LANES)
+
+    def typed(
+        typing: Any, a: Any, rows: Any, depths: Any, panel: Any, c: Any, c_rows: Any, add: Any
+    ) -> Any:
+        return types.void(a, rows, depths, panel, c, c_rows, types.boolean), emit
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a, rows, depths, panel, c, c_rows = (
@@ -64,19 +70,17 @@ def _tile(
             return [at(array.data, builder.load(at(table.data, i))) for i in range(_HEIGHT)]
 
         sources = starts(a, rows)
-        totals = [
-            cgutils.alloca_once_value(builder, vectors.VECTOR(None)) for _ in range(2 * _HEIGHT)
-        ]
+        totals = zeros(builder, vectors.VECTOR, _HEIGHT * len(across))
         with cgutils.for_range(builder, depths.nitems) as k:
             offset = builder.load(at(depths.data, k.index))
             line = at(panel.data, builder.mul(k.index, cgutils.intp_t(_WIDTH)))
-            halves = [vectors.emit_load(builder, at(line, j)) for j in (0, LANES)]
+            parts = [vectors.emit_load(builder, at(line, j)) for j in across]
             for i, source in enumerate(sources):
                 factor = vectors.emit_splat(builder, builder.load(at(source, offset)))
-                for half, total in zip(halves, totals[2 * i :], strict=False):
+                for part, total in zip(parts, totals[len(across) * i :], strict=False):
                     held = builder.load(total)
-                    builder.store(vectors.emit_multiply_add(builder, factor, half, held), total)
-        targets = [at(start, j) for start in starts(c, c_rows) for j in (0, LANES)]
+                    builder.store(vectors.emit_multiply_add(builder, factor, part, held), total)
+        targets = [at(start, j) for start in starts(c, c_rows) for j in across]
         with builder.if_then(arguments[6]):  # all loads come first, since a row may be repeated
             for target, total in zip(targets, totals, strict=True):
                 old = vectors.emit_load(builder, target)
@@ -86,7 +90,16 @@ def _tile(
             vectors.emit_prefetch(builder, at(target, 2 * _WIDTH))
         return context.get_dummy_value()
 
-    return types.void(a, rows, depths, panel, c, c_rows, types.boolean), emit
+    return intrinsic(typed)
+
+
+_wide_tile, _narrow_tile = _tile(_WIDTH), _tile(_NARROW)
+
+
+@inline
+def _next_width(rest: int) -> int:
+    """Narrow tiles take the last columns where wide ones would leave more lanes idle."""
+    return _NARROW if rest <= _NARROW or _WIDTH < rest <= 2 * _NARROW else _WIDTH
 
 
 @inline
@@ -148,14 +161,19 @@ def _contract(
         left, right, result = a[g * steps[0] :], b[g * steps[1] :], c[g * steps[2] :]
         for k in range(0, a_depths.size, band):
             depths, add = a_depths[k : k + band], accumulate or k > 0
-            for j in range(0, b_columns.size, _WIDTH):
-                _pack(right, b_depths[k : k + band], b_columns[j : j + _WIDTH], panel)
-                columns = c_columns[j : j + _WIDTH]
-                is_run = columns.size == _WIDTH and columns[-1] - columns[0] == _WIDTH - 1
+            j = 0
+            while j < b_columns.size:
+                width = _next_width(b_columns.size - j)
+                _pack(right, b_depths[k : k + band], b_columns[j : j + width], panel)
+                columns, j = c_columns[j : j + width], j + width
+                is_run = columns.size == width and columns[-1] - columns[0] == width - 1
                 target = result[columns[0] :] if is_run else tile
                 for i in range(0, height, _HEIGHT):
                     rows = c_rows[i:] if is_run else tile_rows
-                    _tile(left, a_rows[i:], depths, panel, target, rows, add and is_run)
+                    if width == _NARROW:
+                        _narrow_tile(left, a_rows[i:], depths, panel, target, rows, add and is_run)
+                    else:
+                        _wide_tile(left, a_rows[i:], depths, panel, target, rows, add and is_run)
                     if not is_run:
                         _scatter(tile, c_rows[i : min(i + _HEIGHT, height)], columns, add, result)
 
@@ -209,9 +227,9 @@ def _whole_tiles(rows: Array) -> Array:
 
 def _blocks(height: int, width: int, work: int) -> tuple[int, list[tuple[slice, slice]]]:
     """The threads, and each piece's rows and columns. Pieces that share columns each pack them."""
-    panels = -(-width // _WIDTH)
+    panels = -(-width // _NARROW)
     threads, down = len(shares(panels, work)), shares(-(-height // _HEIGHT), work)
     is_even = panels % threads == 0 or panels > 8 * threads or width > 2 * height
     if threads > 1 and threads >= len(down) and is_even:
-        return threads, [(slice(None), part) for part in shrinking(width, threads, _WIDTH)]
+        return threads, [(slice(None), part) for part in shrinking(width, threads, _NARROW)]
     return len(down), [(slice(s.start * _HEIGHT, s.stop * _HEIGHT), slice(None)) for s in down]
