@@ -28,7 +28,7 @@ MARGIN = 1.05  # by less than this, BLAS keeps the job
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
 _LEAST_SHARE = 1 << 24  # for each thread; BLAS wakes its own sooner
 _OPERANDS, _ROUNDS = 8, 11
-_VERSION = 3  # of the packed product
+_VERSION = 4  # of the packed product
 
 Binder: TypeAlias = Callable[[Site, Array, Array, Array, bool], None]
 

@@ -13,13 +13,22 @@ from numba import types
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.compiler import Dense3, inline, loop
-from distrt.kernels.cpu.panels import HEIGHT, SHORT_DEPTH, WIDTH, copy_across, multiply_panels, pack
+from distrt.kernels.cpu.panels import (
+    HEIGHT,
+    SHORT_DEPTH,
+    WIDTH,
+    copy_across,
+    multiply_panels,
+    pack,
+    tiles_across,
+)
 from distrt.kernels.cpu.streams import fetch, idle, through
 from distrt.kernels.cpu.tiles import LANES
 
 THIN_ROWS = 96
 _BLOCK = 1 << 16  # elements, of which two or three lots stay in a core's own cache
 _DEPTH, _LEAST_DEPTH = 256, 32
+_COPIED_DEPTH = 4096 // WIDTH  # so that copied rows stay in the first cache beside a panel
 _GROUP = 16  # rows of a transposed left operand that are copied together: a cache line of each
 # A transposed product with this many idle lanes gains nothing over packing a weight. Narrow tiles
 # never gain on one with dense rows, since they miss the first cache at every step.
@@ -34,7 +43,7 @@ def _multiply_block(
     a: Array, panels: Array, c: Array, add: bool, following: Array, group: Array
 ) -> None:
     """Meanwhile it fetches the `following` block, and what the next strip will miss most."""
-    (rows, depth), across = a.shape, -(-c.shape[1] // WIDTH)
+    (rows, depth), across = a.shape, tiles_across(c.shape[1])
     far = through(following, across * -(-rows // HEIGHT), depth, panels)
     height = _GROUP if group.size else rows
     for i in range(0, rows, height):
@@ -99,9 +108,9 @@ def _bind_straight(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -
         most = min(_DEPTH, max(_LEAST_DEPTH, _BLOCK // b.shape[1]))
     else:
         most = _BLOCK // WIDTH
-    depth = _even_share(len(b), most)
-    count = _even_share(-(-b.shape[1] // WIDTH), _BLOCK // (depth * WIDTH))
     is_copied = a.strides[1] != a.itemsize  # or its elements would fight over cache sets
+    depth = _even_share(len(b), min(most, _COPIED_DEPTH) if is_copied else most)
+    count = _even_share(-(-b.shape[1] // WIDTH), _BLOCK // (depth * WIDTH))
     scratch = [site.scratch((n, depth, WIDTH), FLOAT32) for n in (count, int(is_copied))]
     site.call(_product(), a, b, accumulate, c, *scratch)
 

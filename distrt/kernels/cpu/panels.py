@@ -31,6 +31,8 @@ HEIGHT, WIDTH = 8 if LANES == 16 else 6, 2 * LANES  # of a tile, whose sums stay
 SHORT_DEPTH = 96  # a tile of no more is over before its part of the result could be fetched
 
 _PACKED_ROWS = 8  # at a time; with one, the stores to all the panels fight over a cache set
+# Two wide tiles share three panels. They take fewer loads for each product, but need 32 registers.
+_TRIO = 3 * WIDTH if LANES == 16 else 1 << 62
 _LOW = 4  # rows, for what is left below the last whole tile
 _INDEX = ir.IntType(64)
 
@@ -52,9 +54,11 @@ class _Tile(NamedTuple):
     far_step: Any
     height: Any
     width: Any
+    half: Any  # of another panel, which a wide tile takes too
+    half_start: Any  # its first column, counted from the tile's
 
 
-def _emit_tile(builder: Any, tile: _Tile, height: int, is_whole: bool) -> None:
+def _emit_tile(builder: Any, tile: _Tile, height: int, vectors: int) -> None:
     def at(address: Any, count: Any, step: Any, kind: Any = FLOAT) -> Any:
         start = builder.inttoptr(address, cgutils.voidptr_t)
         return builder.bitcast(builder.gep(start, [builder.mul(count, step)]), kind.as_pointer())
@@ -64,16 +68,18 @@ def _emit_tile(builder: Any, tile: _Tile, height: int, is_whole: bool) -> None:
 
     def add_products(k: Any) -> None:
         line = at(tile.panel, k, _INDEX(4 * WIDTH))
-        parts = [emit_load(builder, builder.gep(line, [start])) for start in starts]
+        parts = [emit_load(builder, builder.gep(line, [start])) for start in starts[:2]]
+        if vectors == 3:
+            parts.append(emit_load(builder, at(tile.half, k, _INDEX(4 * WIDTH))))
         column = builder.add(tile.a, builder.mul(k, tile.a_along))
         for i, row in enumerate(rows):
             factor = emit_splat(builder, builder.load(at(column, row, tile.a_down)))
             for part, total in zip(parts, totals[i * len(parts) :], strict=False):
                 add_product(builder, total, factor, part)
 
-    starts = [_INDEX(start) for start in range(0, WIDTH if is_whole else LANES, LANES)]
+    starts = [_INDEX(0), _INDEX(LANES), tile.half_start][:vectors]
     rows, count = list(map(_INDEX, range(height))), None
-    if not is_whole:  # a strip of fewer rows repeats its first
+    if vectors == 1:  # a strip of fewer rows repeats its first
         rows = [builder.select(builder.icmp_signed("<", i, tile.height), i, rows[0]) for i in rows]
         count = tile.width
     with builder.if_then(builder.icmp_signed(">", tile.depth, _INDEX(SHORT_DEPTH))):
@@ -97,41 +103,44 @@ def _emit_tile(builder: Any, tile: _Tile, height: int, is_whole: bool) -> None:
     builder.ret_void()
 
 
-def _tile(height: int, is_whole: bool) -> Callable[..., Any]:
+def _tile(height: int, vectors: int) -> Callable[..., Any]:
     """`tile(a, i, panel, c, j, add, near, far)` sets a tile of `c` at `[i, j]`, or adds to it.
 
-    A whole tile has `height` rows and `WIDTH` columns. The other kind has up to `LANES` columns,
-    and ends where `c` does. Meanwhile it prefetches along both streams.
+    With two `vectors` it has `height` rows and `WIDTH` columns. With one it ends where `c` does.
+    With three, `panel` also gives the address and first column of half a neighbouring panel.
+    Meanwhile it prefetches along both streams.
     """
 
     def typed(
         typing: Any, a: Any, i: Any, panel: Any, c: Any, j: Any, add: Any, near: Any, far: Any
     ) -> Any:
         whole = types.int64
-        return types.void(a, whole, whole, c, whole, whole, near, far), emit
+        return types.void(a, whole, panel, c, whole, whole, near, far), emit
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         a, c = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 3))
         _, i, panel, _, j, add, *streams = arguments
+        panel, *half = cgutils.unpack_tuple(builder, panel) if vectors == 3 else [panel] * 3
         kind = ir.FunctionType(ir.VoidType(), [_INDEX] * len(_Tile._fields))
-        name = f"tile_{height}_{is_whole}"
+        name = f"tile_{height}_{vectors}"
         function = cgutils.get_or_insert_function(builder.module, kind, name)
         if function.is_declaration:
             function.linkage = "internal"
             function.attributes.add("noinline")  # in the loops around it, registers would run out
             body = ir.IRBuilder(function.append_basic_block())
-            _emit_tile(body, _Tile(*function.args), height, is_whole)
+            _emit_tile(body, _Tile(*function.args), height, vectors)
         strip, target = a.pointer(i, _INDEX(0), FLOAT), c.pointer(i, j, FLOAT)
         values = [builder.ptrtoint(strip, _INDEX), *a.strides, a.shape[1], panel]
         values += [builder.ptrtoint(target, _INDEX), c.strides[0], add]
         values += [part for one in streams for part in cgutils.unpack_tuple(builder, one)[:2]]
-        builder.call(function, [*values, *map(builder.sub, c.shape, (i, j))])
+        builder.call(function, [*values, *map(builder.sub, c.shape, (i, j)), *half])
         return context.get_dummy_value()
 
     return intrinsic(typed)
 
 
-_whole_tile, _low_tile, _edge_tile = _tile(HEIGHT, True), _tile(_LOW, True), _tile(HEIGHT, False)
+_edge_tile, _whole_tile, _wide_tile = (_tile(HEIGHT, vectors) for vectors in (1, 2, 3))
+_low_tile = _tile(_LOW, 2)
 
 
 @intrinsic
@@ -194,6 +203,11 @@ def pack(b: Array, panels: Array) -> None:
 
 
 @inline
+def tiles_across(width: int) -> int:
+    return -(-width // WIDTH) - width // _TRIO
+
+
+@inline
 def multiply_panels(
     a: Array, panels: Array, c: Array, add: bool, near: Stream, pitch: int, far: Stream
 ) -> Stream:
@@ -201,12 +215,19 @@ def multiply_panels(
 
     Each strip follows `near` anew, from `pitch` bytes further on than the strip before.
     """
-    (rows, width), depth = c.shape, a.shape[1]
+    (rows, width), depth, size = c.shape, a.shape[1], panels.strides[0]
     i = 0
     while i < rows:
         ahead, panel, rest = near, address(panels), rows - i
         is_low = rest % HEIGHT > 0 and rest in (_LOW, 2 * _LOW) and width % WIDTH == 0
-        for j in range(0, width, WIDTH):
+        wide = width // _TRIO * _TRIO if rest >= HEIGHT and not is_low else 0
+        for j in range(0, wide, _TRIO):
+            middle, last = panel + size, panel + 2 * size
+            _wide_tile(a, i, (panel, middle, WIDTH), c, j, add, ahead, far)
+            ahead, far = advanced(ahead, depth), advanced(far, depth)
+            _wide_tile(a, i, (last, middle + 4 * LANES, -LANES), c, j + 2 * WIDTH, add, ahead, far)
+            ahead, far, panel = advanced(ahead, depth), advanced(far, depth), last + size
+        for j in range(wide, width, WIDTH):
             if is_low:
                 _low_tile(a, i, panel, c, j, add, ahead, far)
             elif rest >= HEIGHT and j + WIDTH <= width:
@@ -215,6 +236,6 @@ def multiply_panels(
                 for start in range(0, min(WIDTH, width - j), LANES):
                     _edge_tile(a, i, panel + start * c.itemsize, c, j + start, add, ahead, far)
             ahead, far = advanced(ahead, depth), advanced(far, depth)
-            panel += panels.strides[0]
+            panel += size
         i, near = i + (_LOW if is_low else HEIGHT), moved(near, pitch)
     return far
