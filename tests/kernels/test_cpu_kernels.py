@@ -6,7 +6,7 @@ from threadpoolctl import threadpool_limits
 
 from distrt.kernels.cpu import copies, threads
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.opset.conv import ConvInputGrad
+from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.pool import MaxPool, MaxPoolGrad
 from distrt.opset.window import Window
@@ -104,6 +104,27 @@ def test_max_pooling_and_its_gradient_match_for_windows_of_any_kind():
         y = MaxPool(window).compute(BACKEND.xp, x)
         assert_fast_and_equal(Case(MaxPool(window), (x,), tolerance=0))
         assert_fast_and_equal(Case(MaxPoolGrad(window), (y.shape, y, x), tolerance=0))
+
+
+@pytest.mark.parametrize("thread_count", [1, 3])
+def test_convolution_and_its_gradients_match_for_windows_of_any_kind(thread_count, monkeypatch):
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
+    random = np.random.default_rng(thread_count)
+
+    def pair(low, high):
+        return tuple(random.integers(low, high, 2).tolist())
+
+    with threadpool_limits(thread_count):
+        for _ in range(40):  # channels and places on either side of every tile's edge
+            window = Window(pair(1, 4), pair(1, 3), (pair(0, 3), pair(0, 3)), pair(1, 3))
+            (groups, batch), (inputs, outputs) = pair(1, 3), pair(2, 115)
+            conv = Conv(window, groups)
+            sizes = tuple(size + more for size, more in zip(window.extent, pair(0, 9), strict=True))
+            x, weight = (batch, groups * inputs, *sizes), (groups * outputs, inputs, *window.kernel)
+            y = (batch, groups * outputs, *window.places(sizes))
+            assert_fast_and_equal(Case(conv, (x, weight), tolerance=1e-3))
+            assert_fast_and_equal(Case(ConvInputGrad(conv, sizes), (y, weight), tolerance=1e-3))
+            assert_fast_and_equal(Case(ConvWeightGrad(conv), (y, x), tolerance=1e-3))
 
 
 @pytest.mark.parametrize("special", SPECIAL_VALUES)
