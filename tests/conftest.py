@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 
 
@@ -21,3 +23,11 @@ def _own_cache(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _no_outside_cluster(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
+
+
+@pytest.fixture(autouse=True)
+def _as_in_a_terminal():
+    """A process that was started in the background ignores Ctrl-C."""
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, handler)

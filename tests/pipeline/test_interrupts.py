@@ -34,14 +34,6 @@ def is_interrupted(action, at):
     return False
 
 
-@pytest.fixture(autouse=True)
-def _as_in_a_terminal():
-    """A process that was started in the background ignores Ctrl-C."""
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, handler)
-
-
 @pytest.mark.parametrize("max_failures", [0, 1])
 def test_a_step_happens_whole_or_not_at_all(max_failures):
     layer, pipeline = open_run(stages=2, max_failures=max_failures)
