@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import os
 import statistics
 import tempfile
@@ -22,10 +23,11 @@ from distrt.opset.linalg import MatMul
 from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 7  # of the cache, and of the kernels whose speed it records
+_FORMAT = 8  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
+_BUSY = 1.75  # a yardstick this much slower was waiting for its core, which is more than noise
 # Users' kernels must see real data only, and a loop's cost depends on its data.
 _UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.ops.")
 _YARDSTICK = Probe(
@@ -46,6 +48,7 @@ class MeasuredCosts(Costs):
         self._tables: dict[Path, dict[str, Any]] = {}
         self._speeds: dict[Device, Speeds] = {}
         self._scales: dict[Path, float] = {}
+        self._paces: dict[Device, float] = {}  # the yardstick's seconds on these workers
 
     def speeds(self, device: Device) -> Speeds:
         if device not in self._speeds:
@@ -83,7 +86,7 @@ class MeasuredCosts(Costs):
         known = [
             (table[k][0], e.seconds) for k, e in zip(keys, estimates, strict=True) if table.get(k)
         ]
-        path = _path(device)
+        path = self._path(device)
         if known and (self.may_measure or path not in self._scales):
             self._scales[path] = sum(pair[0] for pair in known) / sum(pair[1] for pair in known)
         scale = self._scales.get(path, 1.0)
@@ -96,24 +99,26 @@ class MeasuredCosts(Costs):
         """A shared core may run at half speed for a while, which would count against whichever
         plan was being timed then. So times are scaled by that of a yardstick among them.
         """
-        alone = replace(device, threads=1)  # on several, the yardstick would be mostly latency
-        if device.kind != "cpu" or (device != alone and not self._cluster.cores):
+        if device.kind != "cpu":
             return self._timed(device, probes)
-        table = self._table(alone)
-        if "pace" not in table:
-            table["pace"] = _median_seconds(self._timed(alone, [_YARDSTICK] * 5))
-            self._store(alone)
-        if device == alone:
+        table, reference = self._table(device), self._reference(device)
+        if device == reference:
             half = len(probes) // 2
             mixed = [_YARDSTICK, *probes[:half], _YARDSTICK, *probes[half:], _YARDSTICK]
             found = self._timed(device, mixed)
             paces = [found.pop(at) for at in (0, half, -1)]
         else:
-            paces = self._timed(alone, [_YARDSTICK] * 2)
+            paces = self._timed(reference, [_YARDSTICK] * 2)
             found = self._timed(device, probes)
-            paces += self._timed(alone, [_YARDSTICK] * 2)
-        scale = table["pace"] / _median_seconds(paces)
+            paces += self._timed(reference, [_YARDSTICK] * 2)
+        pace = _median_seconds(paces)
+        table["slowest"] = max(table["slowest"], pace)
+        scale = table["pace"] / pace if reference.threads == 1 else 1.0
         return [one and one._replace(seconds=one.seconds * scale) for one in found]
+
+    def _reference(self, device: Device) -> Device:
+        """For the yardstick: one thread if that can be had, since several add mostly latency."""
+        return replace(device, threads=1) if self._cluster.cores else device
 
     def _timed(self, device: Device, probes: Sequence[Probe]) -> list[Cost | None]:
         """Workers wait for one another, so the slowest counts."""
@@ -137,14 +142,36 @@ class MeasuredCosts(Costs):
         return list(self._dispatcher.call(dict.fromkeys(peers, (*command, threads))).values())
 
     def _table(self, device: Device) -> dict[str, Any]:
-        if (path := _path(device)) not in self._tables:
-            self._tables[path] = {}
+        if (path := self._path(device)) not in self._tables:
+            table: dict[str, Any] = {}
             with contextlib.suppress(OSError, ValueError, TypeError):  # it is only a cache
-                self._tables[path] = dict(json.loads(path.read_bytes()))
+                table = dict(json.loads(path.read_bytes()))
+            self._tables[path] = self._vetted(device, table) if device.kind == "cpu" else table
         return self._tables[path]
 
+    def _vetted(self, device: Device, table: dict[str, Any]) -> dict[str, Any]:
+        """Start afresh if any of it was timed on a busy machine. Scaling does not mend that, since
+        long ops were interrupted and short ones were not.
+        """
+        reference = self._reference(device)
+        if reference not in self._paces:
+            self._paces[reference] = _median_seconds(self._timed(reference, [_YARDSTICK] * 5))
+        now = self._paces[reference]
+        pace = table.get("pace", now) if device == reference else self._table(reference)["pace"]
+        if table.get("pace") == pace and table.get("slowest", math.inf) < _BUSY * now:
+            return table
+        return {"pace": now if device == reference else pace, "slowest": now}
+
+    def _path(self, device: Device) -> Path:
+        threads = device.threads, self._reference(device).threads
+        return cache_folder() / f"{_digest((_FORMAT, device.hardware, threads))}.json"
+
     def _store(self, device: Device) -> None:
-        path, newest = _path(device), list(self._table(device).items())[-_MOST_ENTRIES:]
+        if (reference := self._reference(device)) != device:
+            self._store(reference)  # it holds the pace that this one is scaled to
+        path, table = self._path(device), self._table(device)
+        header = [(key, table[key]) for key in ("pace", "slowest") if key in table]
+        newest = header + list(table.items())[-_MOST_ENTRIES:]
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
@@ -158,10 +185,6 @@ def _median_seconds(costs: Sequence[Cost | None]) -> float:
 
 def cache_folder() -> Path:
     return cache_home() / "distrt" / "costs"
-
-
-def _path(device: Device) -> Path:
-    return cache_folder() / f"{_digest((_FORMAT, device.hardware, device.threads))}.json"
 
 
 def _key(probe: Probe) -> str:

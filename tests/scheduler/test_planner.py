@@ -7,6 +7,7 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.driver.measured_costs import _YARDSTICK
 from distrt.errors import ArgumentError, IndexRangeError, PlanError, ShapeError
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers import profile
@@ -123,7 +124,13 @@ def test_a_plan_written_as_a_config_gives_the_same_plan(tmp_path):
 def test_ops_are_measured_once_and_users_kernels_never(monkeypatch, tmp_path):
     monkeypatch.setattr("distrt.driver.measured_costs.cache_folder", lambda: tmp_path)
     timed, seen, time_ops = [], [], profile.time_ops
-    monkeypatch.setattr(profile, "time_ops", lambda *a: timed.append(a) or time_ops(*a))
+
+    def on_a_steady_machine(backend, probes):
+        timed.extend(probe for probe in probes if probe != _YARDSTICK)
+        pairs = zip(probes, time_ops(backend, probes), strict=True)
+        return [(1e-3, 0) if probe == _YARDSTICK else cost for probe, cost in pairs]
+
+    monkeypatch.setattr(profile, "time_ops", on_a_steady_machine)
     watched, case = hook(forward=seen.append), mlp(rows=256, width=256)
     case.fn = lambda p, x, fn=case.fn: watched(fn(p, x))
     first = plan_of(case, stages=2)
