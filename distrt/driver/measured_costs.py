@@ -27,7 +27,7 @@ _FORMAT = 8  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
-_BUSY = 1.75  # a yardstick this much slower was waiting for its core, which is more than noise
+_BUSY = 1.75  # a yardstick this much slower was sharing its core; less would discard too often
 # Users' kernels must see real data only, and a loop's cost depends on its data.
 _UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.ops.")
 _YARDSTICK = Probe(
