@@ -147,6 +147,8 @@ class MeasuredCosts(Costs):
             with contextlib.suppress(OSError, ValueError, TypeError):  # it is only a cache
                 table = dict(json.loads(path.read_bytes()))
             self._tables[path] = self._vetted(device, table) if device.kind == "cpu" else table
+            if self._tables[path] is not table:
+                self._store(device)  # tables for more threads are scaled to its new pace
         return self._tables[path]
 
     def _vetted(self, device: Device, table: dict[str, Any]) -> dict[str, Any]:
@@ -167,11 +169,9 @@ class MeasuredCosts(Costs):
         return cache_folder() / f"{_digest((_FORMAT, device.hardware, threads))}.json"
 
     def _store(self, device: Device) -> None:
-        if (reference := self._reference(device)) != device:
-            self._store(reference)  # it holds the pace that this one is scaled to
         path, table = self._path(device), self._table(device)
-        header = [(key, table[key]) for key in ("pace", "slowest") if key in table]
-        newest = header + list(table.items())[-_MOST_ENTRIES:]
+        header = {key: table[key] for key in ("pace", "slowest") if key in table}
+        newest = header | dict(list(table.items())[-_MOST_ENTRIES:])
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
