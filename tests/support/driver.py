@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 
@@ -27,7 +26,6 @@ builder.set_kernel_fn(cube).set_rowwise().set_backward_op("cube_grad").inputs(
 ).outputs(["X@GRAD"]).set_kernel_fn(lambda x, dy: [3 * x * x * dy])
 distrt.register_all_custom_operator()
 
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background shell would ignore it
 random = np.random.default_rng(0)
 weights = {n: random.normal(size=(9 if n == "table" else 4, 4)) for n in ("table", "a", "b")}
 ids, labels = random.integers(9, size=(2, 7, 3))
