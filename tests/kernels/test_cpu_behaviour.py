@@ -18,7 +18,7 @@ from distrt.kernels.backend import Site, Workspace, bind
 from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.activations import ACTIVATIONS
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.kernels.cpu.compiler import direct
+from distrt.kernels.cpu.jit.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue, Gelu, Sigmoid, Tanh
 from distrt.opset.conv import Conv, ConvWeightGrad
 from distrt.opset.elementwise import Add, Elementwise

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
 
-from distrt.kernels.cpu import copies, threads
+from distrt.kernels.cpu import copies
 from distrt.kernels.cpu.backend import CpuBackend
+from distrt.kernels.cpu.jit import threads
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.pool import MaxPool, MaxPoolGrad

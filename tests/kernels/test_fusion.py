@@ -11,7 +11,7 @@ from distrt import ops
 from distrt.ir.verify import verify
 from distrt.kernels.backend import Site, Workspace
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.kernels.cpu.threads import call_together
+from distrt.kernels.cpu.jit.threads import call_together
 from distrt.opset.fused import LEAST_FUSED, Fused
 from distrt.transforms.fuse_elementwise import fuse_elementwise
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from distrt.kernels.cpu.helpers import run_together
+from distrt.kernels.cpu.jit.helpers import run_together
 
 
 def test_parts_run_at_the_same_time_with_the_callers_error_state():

@@ -8,10 +8,11 @@ import pytest
 from threadpoolctl import threadpool_limits
 
 from distrt.kernels.backend import Site, Workspace
-from distrt.kernels.cpu import contest, matmul, threads
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.kernels.cpu.packed import bind_packed
-from distrt.kernels.cpu.shared_product import bind_shared
+from distrt.kernels.cpu.gemm import contest, matmul
+from distrt.kernels.cpu.gemm.packed import bind_packed
+from distrt.kernels.cpu.gemm.threaded import bind_shared
+from distrt.kernels.cpu.jit import threads
 
 SHAPES = [(1, 1, 1), (7, 19, 65), (8, 300, 64), (17, 1100, 130), (33, 70, 1030), (101, 530, 600)]
 SHAPES += [(29, 300, 270), (48, 37, 2100), (260, 270, 130), (20, 41, 96)]  # transposed, and tall

@@ -10,9 +10,9 @@ import numpy as np
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, flat, suits_loops
-from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
-from distrt.kernels.cpu.scalars import exp_negative, interleaved
-from distrt.kernels.cpu.threads import call_together, shares
+from distrt.kernels.cpu.jit.compiler import Dense1, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import exp_negative, interleaved
+from distrt.kernels.cpu.jit.threads import call_together, shares
 from distrt.opset.activations import (
     Activation,
     ActivationGrad,

@@ -13,13 +13,13 @@ import numpy as np
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, suits_loops
-from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, Strided4, inline, loop
-from distrt.kernels.cpu.panels import HEIGHT, WIDTH, copy_across, multiply_panels, pack
+from distrt.kernels.cpu.gemm.panels import HEIGHT, WIDTH, copy_across, multiply_panels, pack
+from distrt.kernels.cpu.gemm.prefetch import idle, through
+from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, Strided4, inline, loop
+from distrt.kernels.cpu.jit.threads import PRODUCTS_PER_ELEMENT, call_together, shares
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import load_first, store_first
 from distrt.kernels.cpu.scores import BAND, add_mask, hide_later_keys, to_slopes, to_weights
-from distrt.kernels.cpu.streams import idle, through
-from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_together, shares
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import load_first, store_first
 from distrt.opset.softmax import Attention, AttentionGrad
 
 _DEPTH = 128  # keys whose weights stay in the first cache while they are multiplied

@@ -14,8 +14,8 @@ from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, Array, DType
 from distrt.kernels.backend import ALIGNMENT, Call, Kernel
 from distrt.kernels.cpu import updates
+from distrt.kernels.cpu.jit.threads import run_in_parts
 from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
-from distrt.kernels.cpu.threads import run_in_parts
 from distrt.opset.updates import UpdateRule
 
 

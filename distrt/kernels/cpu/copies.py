@@ -5,7 +5,7 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.fused import bind_loop
-from distrt.kernels.cpu.threads import call_shared
+from distrt.kernels.cpu.jit.threads import call_shared
 from distrt.opset.elementwise import Cast, Elementwise, Where
 from distrt.opset.fused import FUSIBLE, LEAST_FUSED, Fused, Step
 from distrt.opset.shape import Concat, Reshape, Spread

@@ -7,7 +7,7 @@ import numpy as np
 from distrt.ir.types import INT64
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import suits_loops
-from distrt.kernels.cpu.compiler import Dense2, Integers, f32, inline, loop
+from distrt.kernels.cpu.jit.compiler import Dense2, Integers, f32, inline, loop
 from distrt.opset.dropout import GAMMA, MIX_1, MIX_2, Dropout
 
 _u64: Any = np.uint64

@@ -16,11 +16,11 @@ from numba.core import cgutils
 from distrt.ir.op import Op
 from distrt.ir.types import BOOL, FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu import vectors
 from distrt.kernels.cpu.arrays import expanded
-from distrt.kernels.cpu.threads import call_together, shared_views
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import VECTOR, emit_call, emit_larger
+from distrt.kernels.cpu.jit import vectors
+from distrt.kernels.cpu.jit.threads import call_together, shared_views
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import VECTOR, emit_call, emit_larger
 from distrt.kernels.stepwise import stepwise
 from distrt.opset import elementwise as ew
 from distrt.opset.activations import ActivationGrad, Relu

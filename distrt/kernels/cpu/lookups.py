@@ -7,7 +7,7 @@ from typing import Any
 from distrt.ir.types import FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear
-from distrt.kernels.cpu.compiler import Dense3, Integers, inline, loop
+from distrt.kernels.cpu.jit.compiler import Dense3, Integers, inline, loop
 from distrt.opset.index import Take, TakeGrad, out_of_range
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, flat, grouped, rows, suits_loops
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Dense4, Real, f32, inline, loop
-from distrt.kernels.cpu.scalars import plus
-from distrt.kernels.cpu.threads import call_in_ranges, call_shared
+from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Dense4, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import plus
+from distrt.kernels.cpu.jit.threads import call_in_ranges, call_shared
 from distrt.opset.norms import (
     LayerNorm,
     LayerNormGrad,

@@ -9,11 +9,11 @@ import math
 import numpy as np
 
 from distrt.ir.types import Array
-from distrt.kernels.cpu.compiler import f32, inline
-from distrt.kernels.cpu.panels import copy_across
-from distrt.kernels.cpu.scalars import choose, exp_negative, interleaved
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import larger, load, splat, store
+from distrt.kernels.cpu.gemm.panels import copy_across
+from distrt.kernels.cpu.jit.compiler import f32, inline
+from distrt.kernels.cpu.jit.scalars import choose, exp_negative, interleaved
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import larger, load, splat, store
 
 BAND = 32  # queries; wider bands skip fewer masked scores, and narrower ones make short products
 _NEGLIGIBLE = 1e-24  # smaller weights would breed denormals in the products that follow

@@ -10,9 +10,9 @@ import numpy as np
 from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import flat, rows, suits_loops
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
-from distrt.kernels.cpu.scalars import dot, exp_negative, largest, plus
-from distrt.kernels.cpu.threads import call_shared
+from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import dot, exp_negative, largest, plus
+from distrt.kernels.cpu.jit.threads import call_shared
 from distrt.opset.softmax import (
     CrossEntropy,
     CrossEntropyGrad,

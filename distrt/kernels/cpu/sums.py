@@ -5,9 +5,9 @@ import numpy as np
 from distrt.ir.types import HALVES
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import grouped, suits_loops
-from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, f32, loop
-from distrt.kernels.cpu.scalars import plus
-from distrt.kernels.cpu.threads import call_in_ranges
+from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, f32, loop
+from distrt.kernels.cpu.jit.scalars import plus
+from distrt.kernels.cpu.jit.threads import call_in_ranges
 from distrt.opset.reduce import Sum
 
 

@@ -8,19 +8,18 @@ from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cpu import (
     activations,
     attention,
-    conv,
     copies,
-    depthwise,
     dropout,
     fused,
     lookups,
-    matmul,
     norms,
-    peaks,
     softmax,
     sums,
 )
-from distrt.kernels.cpu.compiler import direct
+from distrt.kernels.cpu.conv import convolution as conv
+from distrt.kernels.cpu.conv import depthwise, peaks
+from distrt.kernels.cpu.gemm import matmul
+from distrt.kernels.cpu.jit.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from distrt.ir.types import Array
-from distrt.kernels.cpu.compiler import Dense1, Real, f32, inline, loop
-from distrt.kernels.cpu.scalars import plus
-from distrt.kernels.cpu.threads import run_in_parts
+from distrt.kernels.cpu.jit.compiler import Dense1, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import plus
+from distrt.kernels.cpu.jit.threads import run_in_parts
 from distrt.opset.updates import SgdRule, UpdateRule
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)

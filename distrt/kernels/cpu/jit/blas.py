@@ -13,7 +13,7 @@ from threadpoolctl import ThreadpoolController
 
 from distrt.ir.types import FLOAT32, Array, DType
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.compiler import intrinsic
+from distrt.kernels.cpu.jit.compiler import intrinsic
 
 INDEX_LIMIT = 2**31  # BLAS counts in 32 bits
 _SHORT_SPIN = 20  # the logarithm of a number of cycles

@@ -15,7 +15,7 @@ from numba import types
 
 from distrt.ir.types import INT64
 from distrt.kernels.backend import Call
-from distrt.kernels.cpu.compiler import Integers, loop
+from distrt.kernels.cpu.jit.compiler import Integers, loop
 
 _POSTED, _FINISHED = range(2)
 _LOOKS, _PAUSE = 400, 8  # each takes a system call, which is about a microsecond

@@ -20,9 +20,9 @@ from threadpoolctl import threadpool_info
 from distrt.folders import cache_home
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import ALIGNMENT, Site, Workspace
-from distrt.kernels.cpu.blas import thread_count, threads_rest
-from distrt.kernels.cpu.packed import THIN_ROWS
-from distrt.kernels.cpu.shared_product import bind_shared
+from distrt.kernels.cpu.gemm.packed import THIN_ROWS
+from distrt.kernels.cpu.gemm.threaded import bind_shared
+from distrt.kernels.cpu.jit.blas import thread_count, threads_rest
 
 MARGIN = 1.05  # by less than this, BLAS keeps the job
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all

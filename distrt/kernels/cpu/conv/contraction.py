@@ -15,18 +15,26 @@ from numba.core import cgutils
 
 from distrt.ir.types import FLOAT32, INT64, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu import vectors
-from distrt.kernels.cpu.compiler import Dense1, Dense4, Integers, direct, inline, intrinsic, loop
-from distrt.kernels.cpu.frames import offsets
-from distrt.kernels.cpu.threads import (
+from distrt.kernels.cpu.conv.frames import offsets
+from distrt.kernels.cpu.jit import vectors
+from distrt.kernels.cpu.jit.compiler import (
+    Dense1,
+    Dense4,
+    Integers,
+    direct,
+    inline,
+    intrinsic,
+    loop,
+)
+from distrt.kernels.cpu.jit.threads import (
     PRODUCTS_PER_ELEMENT,
     call_in_ranges,
     call_in_turns,
     shares,
     shrinking,
 )
-from distrt.kernels.cpu.tiles import LANES, zeros
-from distrt.kernels.cpu.vectors import load_first, prefetch, store_first
+from distrt.kernels.cpu.jit.tiles import LANES, zeros
+from distrt.kernels.cpu.jit.vectors import load_first, prefetch, store_first
 
 # A tile's sums fit in registers. A wide one takes fewer loads for each product.
 _HEIGHT, _WIDTH = (8, 3 * LANES) if LANES == 16 else (6, 2 * LANES)

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from distrt.ir.types import Array
-from distrt.kernels.cpu.compiler import Real, f32, inline, intrinsic
+from distrt.kernels.cpu.jit.compiler import Real, f32, inline, intrinsic
 
 _INTERLEAVED = 4  # vectors
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits

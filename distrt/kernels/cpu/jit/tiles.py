@@ -11,7 +11,7 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 
-from distrt.kernels.cpu.compiler import intrinsic
+from distrt.kernels.cpu.jit.compiler import intrinsic
 
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
 OUTER_WIDTH, INNER_WIDTH = 2 * LANES, 4  # columns of a tile

@@ -7,10 +7,10 @@ import numpy as np
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu import depthwise
-from distrt.kernels.cpu.contraction import Scattered, contract, in_strips
-from distrt.kernels.cpu.frames import Frame, framed, images, offsets, planar
-from distrt.kernels.cpu.windows import suits_windows
+from distrt.kernels.cpu.conv import depthwise
+from distrt.kernels.cpu.conv.contraction import Scattered, contract, in_strips
+from distrt.kernels.cpu.conv.frames import Frame, framed, images, offsets, planar
+from distrt.kernels.cpu.conv.windows import suits_windows
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.window import Window
 

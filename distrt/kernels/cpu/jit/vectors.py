@@ -12,8 +12,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-from distrt.kernels.cpu.compiler import intrinsic
-from distrt.kernels.cpu.tiles import LANES, shuffle
+from distrt.kernels.cpu.jit.compiler import intrinsic
+from distrt.kernels.cpu.jit.tiles import LANES, shuffle
 
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 VECTOR = ir.VectorType(FLOAT, LANES)

@@ -5,12 +5,8 @@ from functools import partial
 
 from distrt.ir.types import FLOAT32
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Dense4, Integers, f32, loop
-from distrt.kernels.cpu.frames import Frame, add_back, copy_inside, images, planar
-from distrt.kernels.cpu.threads import call_together, shares
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import load, load_first, splat, store, store_first, where_peak
-from distrt.kernels.cpu.windows import (
+from distrt.kernels.cpu.conv.frames import Frame, add_back, copy_inside, images, planar
+from distrt.kernels.cpu.conv.windows import (
     BOTTOM,
     LEFT,
     RIGHT,
@@ -20,6 +16,10 @@ from distrt.kernels.cpu.windows import (
     suits_windows,
     tap_table,
 )
+from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Dense4, Integers, f32, loop
+from distrt.kernels.cpu.jit.threads import call_together, shares
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import load, load_first, splat, store, store_first, where_peak
 from distrt.opset.pool import MaxPoolGrad
 
 

@@ -9,17 +9,17 @@ from numba import types
 from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, expanded, rows
-from distrt.kernels.cpu.blas import (
+from distrt.kernels.cpu.gemm.contest import packing_wins
+from distrt.kernels.cpu.gemm.thin import thin_product
+from distrt.kernels.cpu.gemm.threaded import bind_shared
+from distrt.kernels.cpu.jit.blas import (
     INDEX_LIMIT,
     blas_operand,
     gemm_address,
     is_single_threaded,
     multiply,
 )
-from distrt.kernels.cpu.compiler import Strided4, loop
-from distrt.kernels.cpu.contest import packing_wins
-from distrt.kernels.cpu.shared_product import bind_shared
-from distrt.kernels.cpu.thin import thin_product
+from distrt.kernels.cpu.jit.compiler import Strided4, loop
 from distrt.opset.linalg import MatMul
 
 _Doubles: TypeAlias = Annotated[Array, types.float64[:, :, :, :]]

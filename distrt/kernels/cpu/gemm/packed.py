@@ -12,8 +12,7 @@ from numba import types
 
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.compiler import Dense3, inline, loop
-from distrt.kernels.cpu.panels import (
+from distrt.kernels.cpu.gemm.panels import (
     HEIGHT,
     SHORT_DEPTH,
     WIDTH,
@@ -22,8 +21,9 @@ from distrt.kernels.cpu.panels import (
     pack,
     tiles_across,
 )
-from distrt.kernels.cpu.streams import fetch, idle, through
-from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.gemm.prefetch import fetch, idle, through
+from distrt.kernels.cpu.jit.compiler import Dense3, inline, loop
+from distrt.kernels.cpu.jit.tiles import LANES
 
 THIN_ROWS = 96
 _BLOCK = 1 << 16  # elements, of which two or three lots stay in a core's own cache

@@ -12,9 +12,9 @@ from numba import types
 from distrt.ir.types import INT64, Array, Shape
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import suits_loops
-from distrt.kernels.cpu.compiler import Real, f32, inline
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import splat, store_first
+from distrt.kernels.cpu.jit.compiler import Real, f32, inline
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import splat, store_first
 from distrt.opset.window import Window
 
 Taps: TypeAlias = Annotated[Array, types.int64[:, ::1]]

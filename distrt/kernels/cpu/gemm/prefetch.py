@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from distrt.ir.types import Array
-from distrt.kernels.cpu.compiler import f32, inline
-from distrt.kernels.cpu.tiles import LANES
+from distrt.kernels.cpu.jit.compiler import f32, inline
+from distrt.kernels.cpu.jit.tiles import LANES
 
 TURN = 1 if LANES == 16 else 4  # units of a tile's depth from one prefetch to the next
 _LINE = 64  # bytes

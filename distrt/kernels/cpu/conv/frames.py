@@ -11,11 +11,11 @@ import numpy as np
 
 from distrt.ir.types import FLOAT32, Array, Shape
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.compiler import Dense2, Dense3, Dense4, f32, inline, loop
-from distrt.kernels.cpu.threads import call_shared
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import evens, load_first, splat, store_first, zip_high, zip_low
-from distrt.kernels.cpu.windows import fill
+from distrt.kernels.cpu.conv.windows import fill
+from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, f32, inline, loop
+from distrt.kernels.cpu.jit.threads import call_shared
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import evens, load_first, splat, store_first, zip_high, zip_low
 from distrt.opset.window import Window
 
 

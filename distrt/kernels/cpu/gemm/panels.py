@@ -12,10 +12,10 @@ from numba import types
 from numba.core import cgutils
 
 from distrt.ir.types import Array
-from distrt.kernels.cpu.compiler import inline, intrinsic
-from distrt.kernels.cpu.streams import TURN, Stream, address, advanced, moved
-from distrt.kernels.cpu.tiles import LANES, Matrix, add_product, shuffle, zeros
-from distrt.kernels.cpu.vectors import (
+from distrt.kernels.cpu.gemm.prefetch import TURN, Stream, address, advanced, moved
+from distrt.kernels.cpu.jit.compiler import inline, intrinsic
+from distrt.kernels.cpu.jit.tiles import LANES, Matrix, add_product, shuffle, zeros
+from distrt.kernels.cpu.jit.vectors import (
     FLOAT,
     VECTOR,
     emit_load,

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.packed import bind_packed
-from distrt.kernels.cpu.threads import PRODUCTS_PER_ELEMENT, call_in_turns, shares, shrinking
+from distrt.kernels.cpu.gemm.packed import bind_packed
+from distrt.kernels.cpu.jit.threads import PRODUCTS_PER_ELEMENT, call_in_turns, shares, shrinking
 
 _LEAST_COLUMNS, _LEAST_ROWS = 32, 64  # of a piece
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call, Site
-from distrt.kernels.cpu.blas import thread_count
-from distrt.kernels.cpu.helpers import run_together
+from distrt.kernels.cpu.jit.blas import thread_count
+from distrt.kernels.cpu.jit.helpers import run_together
 
 _LEAST_SHARE = 2**17  # elements; fewer take less time than waking a thread does
 _EVEN_ENOUGH = 16

@@ -10,14 +10,8 @@ import numpy as np
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear
-from distrt.kernels.cpu.compiler import Dense1, Dense2, Dense3, Integers, f32, inline, loop
-from distrt.kernels.cpu.frames import Frame, copy_inside, images, planar
-from distrt.kernels.cpu.scalars import dot
-from distrt.kernels.cpu.sums import sum_axes
-from distrt.kernels.cpu.threads import call_together, shares
-from distrt.kernels.cpu.tiles import LANES
-from distrt.kernels.cpu.vectors import larger, load, multiply_add, splat, store_first
-from distrt.kernels.cpu.windows import (
+from distrt.kernels.cpu.conv.frames import Frame, copy_inside, images, planar
+from distrt.kernels.cpu.conv.windows import (
     Taps,
     add_tap,
     fill,
@@ -26,6 +20,12 @@ from distrt.kernels.cpu.windows import (
     suits_windows,
     tap_table,
 )
+from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Integers, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import dot
+from distrt.kernels.cpu.jit.threads import call_together, shares
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import larger, load, multiply_add, splat, store_first
+from distrt.kernels.cpu.sums import sum_axes
 from distrt.opset.pool import MaxPool, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.window import Window

@@ -11,9 +11,9 @@ from typing import Annotated, Any, TypeAlias
 from numba import types
 
 from distrt.ir.types import FLOAT32, Array
-from distrt.kernels.cpu.blas import is_single_threaded
-from distrt.kernels.cpu.compiler import loop
-from distrt.kernels.cpu.tiles import INNER_WIDTH, LANES, OUTER_WIDTH, inner_tile, outer_tile
+from distrt.kernels.cpu.jit.blas import is_single_threaded
+from distrt.kernels.cpu.jit.compiler import loop
+from distrt.kernels.cpu.jit.tiles import INNER_WIDTH, LANES, OUTER_WIDTH, inner_tile, outer_tile
 
 _FEW_ROWS, _MOST_ROWS = 8, 64
 _CACHED = 2**16  # elements that stay in a core's own cache

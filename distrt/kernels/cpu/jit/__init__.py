@@ -1,0 +1,1 @@
+"""What the CPU kernels are written with: numba, vector types, threads and BLAS."""
