@@ -1,6 +1,6 @@
 """What ONNX's operators mean. Those without a row use the standard's definition, if it has one."""
 
-from distrt.importers.onnx.rows import (
+from distrt.importers.onnx.converters import (
     creation,
     elementwise,
     flow,

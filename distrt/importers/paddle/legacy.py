@@ -9,9 +9,9 @@ from typing import Any
 from distrt.errors import ModelFileError
 from distrt.importers.limits import check_nesting, check_shape
 from distrt.importers.model import InputSpec
+from distrt.importers.paddle.converters import custom
 from distrt.importers.paddle.forms import FORMS, Form
 from distrt.importers.paddle.program import SavedProgram, input_spec, name_outputs, text
-from distrt.importers.paddle.rows import custom
 from distrt.importers.paddle.schema import SCHEMA, dtype_name
 from distrt.importers.paddle.tensors import Declared
 from distrt.importers.source import Block, Branch, Graph, Key, Loop, Node, Ref, Step

@@ -1,6 +1,6 @@
 """The one table that serves both of Paddle's formats."""
 
-from distrt.importers.paddle.rows import (
+from distrt.importers.paddle.converters import (
     creation,
     custom,
     elementwise,

@@ -3,7 +3,7 @@
 import functools
 
 from distrt.importers.source import Table
-from distrt.importers.torch.rows import (
+from distrt.importers.torch.converters import (
     creation,
     elementwise,
     images,

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from distrt.importers import images
 from distrt.importers.constants import Static, choice, ints, numbers, positions
-from distrt.importers.gathers import move_axis
+from distrt.importers.decompositions import images
+from distrt.importers.decompositions.gathers import move_axis
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
-from distrt.importers.paddle.rows.shapes import pairs
+from distrt.importers.paddle.converters.shapes import pairs
 from distrt.importers.source import Row
 from distrt.ir.types import INT64, Array
 from distrt.ops import convolution, scatter, shapes

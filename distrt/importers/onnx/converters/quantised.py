@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions.gathers import per_axis
+from distrt.importers.onnx.converters.images import Sizes, convolve
 from distrt.importers.onnx.dtypes import to_dtype
-from distrt.importers.onnx.rows.images import Sizes, convolve
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, DType, normalize_axis
 from distrt.ops import special

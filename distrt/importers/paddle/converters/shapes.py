@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distrt.errors import ShapeError
-from distrt.importers import gathers
 from distrt.importers.constants import Static, choice, integer, ints, scalar
+from distrt.importers.decompositions import gathers
 from distrt.importers.limits import MAX_PIECES, MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.source import Row
 from distrt.ir.types import broadcast_shapes, normalize_axis

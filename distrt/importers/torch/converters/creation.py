@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from distrt.importers import noise
 from distrt.importers.constants import Static, integer, ints, number, positions
+from distrt.importers.decompositions import noise
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.source import Row
-from distrt.importers.torch.rows.elementwise import Term, filler
+from distrt.importers.torch.converters.elementwise import Term, filler
 from distrt.ir.types import FLOAT32, FLOAT64, DType
 from distrt.ops import shapes
 from distrt.ops.arithmetic import floor, stop_gradient

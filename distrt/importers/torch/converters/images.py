@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from distrt.importers import images
 from distrt.importers.constants import Static, choice, ints, positions
-from distrt.importers.gathers import move_axis
+from distrt.importers.decompositions import images
+from distrt.importers.decompositions.gathers import move_axis
 from distrt.importers.source import Row
 from distrt.ops import convolution
 from distrt.ops.convolution import Padding, Sizes

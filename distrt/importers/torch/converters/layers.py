@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import losses
 from distrt.importers.constants import Static, ints, is_known, number, positions
-from distrt.importers.gathers import move_axis, per_axis
-from distrt.importers.lookups import searchsorted
-from distrt.importers.sequences import recurrent_layers
+from distrt.importers.decompositions import losses
+from distrt.importers.decompositions.gathers import move_axis, per_axis
+from distrt.importers.decompositions.lookups import searchsorted
+from distrt.importers.decompositions.sequences import recurrent_layers
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL
 from distrt.ops import layers, shapes, special

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from distrt.importers.constants import choice
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops import special

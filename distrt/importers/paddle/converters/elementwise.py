@@ -5,9 +5,9 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 
-from distrt.importers import activations, gamma, noise
 from distrt.importers.constants import Static, choice, scalar
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions import activations, gamma, noise
+from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.paddle.schema import to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis

@@ -7,7 +7,7 @@ import numpy as np
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.importers.constants import Static, elements, integer, ints
-from distrt.importers.onnx.rows.shapes import runs_of, split_by
+from distrt.importers.onnx.converters.shapes import runs_of, split_by
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, INT64, normalize_axis
 from distrt.ops import shapes

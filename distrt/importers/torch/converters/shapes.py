@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distrt.errors import ShapeError
-from distrt.importers import gathers
 from distrt.importers.constants import Static, choice, integer, ints, positions
+from distrt.importers.decompositions import gathers
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import shapes

@@ -1,7 +1,7 @@
 """Losses for each element, composed from the op set, for every format's table."""
 
-from distrt.importers.activations import log_sigmoid
 from distrt.importers.constants import choice
+from distrt.importers.decompositions.activations import log_sigmoid
 from distrt.ops.arithmetic import clip, log, where
 from distrt.ops.expr import Expr
 from distrt.ops.indexing import take, take_along_axis

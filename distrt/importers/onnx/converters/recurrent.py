@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from distrt.importers.activations import hard_sigmoid, softsign
 from distrt.importers.constants import choice
+from distrt.importers.decompositions.activations import hard_sigmoid, softsign
 from distrt.importers.limits import MAX_UNROLLED_TURNS, check_shape
 from distrt.importers.source import Row
 from distrt.ops import layers, shapes, special

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import losses
 from distrt.importers.constants import Static, choice, number, positions
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions import losses
+from distrt.importers.decompositions.gathers import per_axis
+from distrt.importers.decompositions.ranks import vector_norm
 from distrt.importers.limits import MAX_PIECES, check_shape
 from distrt.importers.onnx.dtypes import to_dtype, widened
-from distrt.importers.ranks import vector_norm
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes

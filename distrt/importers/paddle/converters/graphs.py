@@ -4,9 +4,9 @@ import operator
 from collections.abc import Mapping
 
 from distrt.importers.constants import Static, choice, integer
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions.gathers import per_axis
+from distrt.importers.decompositions.lookups import scatter_along
 from distrt.importers.limits import check_shape
-from distrt.importers.lookups import scatter_along
 from distrt.importers.source import Row
 from distrt.ops.arithmetic import maximum
 from distrt.ops.expr import Expr

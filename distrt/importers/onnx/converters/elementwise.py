@@ -7,8 +7,8 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from distrt.importers import activations
 from distrt.importers.constants import choice
+from distrt.importers.decompositions import activations
 from distrt.importers.onnx.dtypes import to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import INT64

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Mapping
 
-from distrt.importers import ranks
 from distrt.importers.constants import Static, integer, ints, positions
+from distrt.importers.decompositions import ranks
 from distrt.importers.source import Row
-from distrt.importers.torch.rows.elementwise import Term, scaled
+from distrt.importers.torch.converters.elementwise import Term, scaled
 from distrt.ir.types import DType
 from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import images
 from distrt.importers.constants import Static, choice, ints, positions
+from distrt.importers.decompositions import images
+from distrt.importers.decompositions.ranks import vector_norm
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.onnx.dtypes import widened
-from distrt.importers.ranks import vector_norm
 from distrt.importers.source import Row
 from distrt.ir.types import Array, Shape
 from distrt.ops.convolution import avg_pool, conv, conv_transpose, max_pool

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from distrt.importers import activations
 from distrt.importers.constants import choice
-from distrt.importers.gathers import per_axis
+from distrt.importers.decompositions import activations
+from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL
 from distrt.ops import arithmetic, layers, shapes, special

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import noise
 from distrt.importers.constants import Static, elements, integer, ints, number, positions
+from distrt.importers.decompositions import noise
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.onnx.dtypes import to_code, to_dtype
 from distrt.importers.source import Row

@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from distrt.importers.constants import Static, integer, ints
+from distrt.importers.decompositions.ranks import vector_norm
 from distrt.importers.onnx.dtypes import widened
-from distrt.importers.ranks import vector_norm
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, Shape, normalize_axis
 from distrt.ops import special

@@ -5,10 +5,10 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-from distrt.importers import gathers, ranks
 from distrt.importers.constants import Static, choice, integer, ints
-from distrt.importers.matrices import Determinant, Inverse
-from distrt.importers.paddle.rows.shapes import as_matrix
+from distrt.importers.decompositions import gathers, ranks
+from distrt.importers.decompositions.matrices import Determinant, Inverse
+from distrt.importers.paddle.converters.shapes import as_matrix
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT64, INT64, normalize_axis

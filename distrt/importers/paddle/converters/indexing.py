@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import UnsupportedOpError
-from distrt.importers import gathers, lookups
 from distrt.importers.constants import Static, integer, ints, is_known, positions
+from distrt.importers.decompositions import gathers, lookups
 from distrt.importers.limits import MAX_UNROLLED_TURNS, check_shape
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis

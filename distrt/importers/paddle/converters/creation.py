@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from distrt.importers import noise
 from distrt.importers.constants import Static, integer, ints, is_known, number, positions, scalar
+from distrt.importers.decompositions import noise
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.paddle.schema import dtype_or, to_dtype
 from distrt.importers.source import Row

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from distrt.importers import lookups
 from distrt.importers.constants import Static, elements, integer, is_known, positions
+from distrt.importers.decompositions import lookups
 from distrt.importers.source import Row
-from distrt.importers.torch.rows.elementwise import Term, filler, scaled
+from distrt.importers.torch.converters.elementwise import Term, filler, scaled
 from distrt.ir.types import BOOL, FLOAT64, broadcast_shapes, normalize_axis
 from distrt.ops import scatter
 from distrt.ops.arithmetic import cumsum, floor, where

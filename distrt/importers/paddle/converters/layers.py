@@ -3,12 +3,12 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from distrt.importers import losses
 from distrt.importers.constants import Static, choice, number
-from distrt.importers.ctc import ctc_loss
-from distrt.importers.gathers import move_axis, per_axis
-from distrt.importers.paddle.rows.images import channels_first
-from distrt.importers.sequences import recurrent_layers
+from distrt.importers.decompositions import losses
+from distrt.importers.decompositions.ctc import ctc_loss
+from distrt.importers.decompositions.gathers import move_axis, per_axis
+from distrt.importers.decompositions.sequences import recurrent_layers
+from distrt.importers.paddle.converters.images import channels_first
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes

@@ -1,0 +1,1 @@
+"""Rarer operators, composed from the op set, for every format's converters."""
