@@ -13,11 +13,11 @@ from distrt.ir.program import Block, Operation, Program
 from distrt.ops.custom import OpMetaInfoBuilder, OpMetaInfoMap, register_all_custom_operator
 from distrt.ops.custom_library import get_include, load_custom_operator_lib
 from distrt.ops.layers import linear
-from distrt.ops.tape import no_grad
-from distrt.ops.tensor import Tensor
 from distrt.opset.custom import OpMetaInfo
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.report import Plan
+from distrt.tracing.tape import no_grad
+from distrt.tracing.tensor import Tensor
 
 __version__ = "0.1.0"
 

@@ -24,11 +24,11 @@ from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
 from distrt.ir.types import FLOAT32, Array
-from distrt.ops.tape import no_grad
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.pieces import Request
 from distrt.scheduler.report import format_bytes
+from distrt.tracing.tape import no_grad
 
 _MODEL = click.argument("model", type=click.Path(path_type=Path))
 _FUNCTION = click.option("--function", default="forward", show_default=True)

@@ -9,12 +9,12 @@ import numpy as np
 
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
-from distrt.ops.reverse import influenced_by
 from distrt.plan import Region
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out
 from distrt.scheduler.pieces import Pieces
+from distrt.tracing.reverse import influenced_by
 from distrt.transforms.autodiff import differentiate
 from distrt.transforms.cut import computing
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from distrt.config import Config
 from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
-from distrt.transforms.fuse import fuse
+from distrt.transforms.fusion.epilogues import fuse
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
+from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
-from distrt.transforms.recover import recover
 from distrt.transforms.simplify import simplify
 
 
@@ -47,11 +47,11 @@ class Pieces:
     def __init__(self, request: Request, config: Config, barriers: tuple[int, ...]) -> None:
         self.request = request
         simple = simplify(request.program)
-        self.program = fuse(recover(simple, ()), ())
+        self.program = fuse(match_patterns(simple, ()), ())
         # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
         indices = {operation.origin.index for operation in self.program.operations}
         if barriers := tuple(cut for cut in barriers if cut not in indices):
-            self.program = fuse(recover(simple, barriers), barriers)
+            self.program = fuse(match_patterns(simple, barriers), barriers)
         if config.precision:
             half = FLOAT16 if config.precision == "float16" else BFLOAT16
             self.program = lower_precision(self.program, half)

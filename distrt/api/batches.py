@@ -10,8 +10,8 @@ from distrt.driver.cache import Cache
 from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
-from distrt.ops.expr import numeric_array
 from distrt.scheduler.pieces import Request
+from distrt.tracing.expr import numeric_array
 
 _CACHED_LOSSES = 32
 

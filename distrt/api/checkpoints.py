@@ -15,8 +15,8 @@ from distrt.driver.checkpoint_files import Checkpoint
 from distrt.driver.runner import Counters, Runner
 from distrt.errors import CheckpointError
 from distrt.ir.types import TensorType
-from distrt.ops.storage import Moments, Record
 from distrt.opset.updates import SgdRule
+from distrt.tracing.storage import Moments, Record
 
 logger = logging.getLogger(__name__)
 

@@ -14,10 +14,10 @@ from distrt.driver.parameters import Parameter
 from distrt.driver.runner import Runner
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
-from distrt.ops.tape import Node
-from distrt.ops.tensor import Tensor
 from distrt.opset.elementwise import Identity
 from distrt.scheduler.pieces import Request
+from distrt.tracing.tape import Node
+from distrt.tracing.tensor import Tensor
 
 
 @runtime_checkable

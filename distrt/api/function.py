@@ -12,8 +12,8 @@ from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
-from distrt.ops.expr import ACTIVE_TRACE, Expr, numeric_array
-from distrt.ops.tensor import Tensor
+from distrt.tracing.expr import ACTIVE_TRACE, Expr, numeric_array
+from distrt.tracing.tensor import Tensor
 
 if TYPE_CHECKING:
     from distrt.api.layer import Layer

@@ -24,7 +24,7 @@ from distrt.importers.model import Model
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
 from distrt.ir.types import Array
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 

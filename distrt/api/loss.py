@@ -10,9 +10,9 @@ from distrt.ir.builder import needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType
 from distrt.ir.verify import verify
-from distrt.ops.expr import Expr
-from distrt.ops.tensor import Tensor
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import Tensor
+from distrt.tracing.trace import Trace
 
 LOSS = "@loss"
 _FIRST_LOSS_SITE = 1 << 20  # past every dropout of a model

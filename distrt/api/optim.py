@@ -15,9 +15,9 @@ from distrt.driver import interrupts, updates
 from distrt.driver.parameters import Parameter
 from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError
-from distrt.ops.storage import Storage
-from distrt.ops.tensor import Tensor
 from distrt.opset.updates import AdamRule, SgdRule, UpdateRule
+from distrt.tracing.storage import Storage
+from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 

@@ -33,11 +33,11 @@ from distrt.driver.runner import Runner
 from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, GradientError
 from distrt.ir.program import Program
-from distrt.ops.storage import Storage
-from distrt.ops.tensor import Tensor
 from distrt.schedule import Schedule
 from distrt.scheduler.report import Plan
 from distrt.scheduler.simulate import validate
+from distrt.tracing.storage import Storage
+from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 

@@ -16,10 +16,10 @@ from distrt.errors import ArgumentError, blame_operator, suggestion
 from distrt.importers.model import InputSpec
 from distrt.ir.builder import needed_for
 from distrt.ir.program import Block, Operation, Program, Value
-from distrt.ops.tape import Node, no_grad
-from distrt.ops.tensor import Tensor
 from distrt.opset.elementwise import Identity
 from distrt.scheduler.pieces import Request
+from distrt.tracing.tape import Node, no_grad
+from distrt.tracing.tensor import Tensor
 from distrt.transforms.cut import constants_of, enclose
 
 _ATTRIBUTES = ("global_block", "start_op_index", "end_op_index", "is_test", "program_id")

@@ -17,10 +17,10 @@ from distrt.driver.parameters import fetch_records, hand_over
 from distrt.driver.runner import Runner
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import Array
-from distrt.ops.reverse import total
 from distrt.opset.dropout import random_stream
 from distrt.plan import Outcome
 from distrt.scheduler.pieces import Request
+from distrt.tracing.reverse import total
 from distrt.transforms.autodiff import gradient_name
 from distrt.transforms.microbatch import whole_name
 

@@ -15,8 +15,8 @@ from distrt.errors import ClosedError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import Array
-from distrt.ops.reverse import influenced_by
 from distrt.scheduler.pieces import Request
+from distrt.tracing.reverse import influenced_by
 
 
 class _Habits:

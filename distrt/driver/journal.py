@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from distrt.ops.storage import Record
+from distrt.tracing.storage import Record
 
 MOST_BYTES, MOST_STEPS = 1 << 28, 200  # kept for replay, before a new copy is taken
 _ENTRY_BYTES = 512

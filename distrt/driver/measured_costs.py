@@ -29,7 +29,7 @@ _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5
 _BUSY = 1.75  # a yardstick this much slower was sharing its core; less would discard too often
 # Users' kernels must see real data only, and a loop's cost depends on its data.
-_UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.ops.")
+_UNMEASURED = ("distrt.opset.custom", "distrt.opset.native", "distrt.tracing.blocks")
 _YARDSTICK = Probe(
     MatMul(),
     ((FLOAT32, View.dense((256, 512))), (FLOAT32, View.dense((512, 512)))),

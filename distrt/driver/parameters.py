@@ -16,7 +16,7 @@ from distrt.driver.journal import Kind
 from distrt.driver.transfer import PIECE_BYTES, Key, download, upload
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from distrt.ir.types import Array, TensorType
-from distrt.ops.storage import Moments, Record
+from distrt.tracing.storage import Moments, Record
 from distrt.workers.scope import GRADIENT, VALUE, Layer
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from distrt.driver import interrupts
 from distrt.driver.journal import Change, Journal, Kind
 from distrt.errors import RestoredError, StalledError, WorkerLostError
 from distrt.ir.types import Array
-from distrt.ops.storage import Record
+from distrt.tracing.storage import Record
 
 if TYPE_CHECKING:
     from distrt.driver.runner import Runner

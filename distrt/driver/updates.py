@@ -12,8 +12,8 @@ import numpy as np
 from distrt.driver.journal import Kind
 from distrt.driver.parameters import Parameter
 from distrt.ir.arrays import HOST
-from distrt.ops.storage import Moments, Record, Storage
 from distrt.opset.updates import UpdateRule
+from distrt.tracing.storage import Moments, Record, Storage
 
 if TYPE_CHECKING:
     from distrt.driver.runner import Runner

@@ -21,8 +21,8 @@ from distrt.importers.source import (
     keys_read,
     operator_counts,
 )
-from distrt.ops.expr import Expr, evaluator
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr, evaluator
+from distrt.tracing.trace import Trace
 
 
 def build_function(name: str, graph: Graph, table: Table, file: str) -> Function:

@@ -10,7 +10,7 @@ import numpy as np
 from distrt.errors import ShapeError, UnsupportedOpError
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.ir.types import Array
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 Static: TypeAlias = Any
 

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.types import Array, DType, TensorType
-from distrt.ops.expr import Expr
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.trace import Trace
 
 
 @dataclass(frozen=True)

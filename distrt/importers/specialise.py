@@ -6,9 +6,9 @@ from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import ValueNeededError
 from distrt.importers.model import Function
 from distrt.ir.program import Program
-from distrt.ops.expr import Expr
-from distrt.ops.tensor import Tensor
-from distrt.ops.trace import Symbol, Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import Tensor
+from distrt.tracing.trace import Symbol, Trace
 
 MAX_FIXED_ELEMENTS = 1024
 

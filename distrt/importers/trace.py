@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 from distrt.errors import ArgumentError, ProgramError, suggestion
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.ir.types import Array
-from distrt.ops.expr import Expr, as_expr, numeric_array
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr, as_expr, numeric_array
+from distrt.tracing.trace import Trace
 
 
 def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Model:

@@ -15,7 +15,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,6 @@ from distrt.ops.convolution import (
 )
 from distrt.ops.custom import custom
 from distrt.ops.einsum import einsum
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.layers import (
     attention,
     batch_norm,
@@ -118,6 +117,7 @@ from distrt.ops.special import (
     trunc,
     var,
 )
+from distrt.tracing.indexing import take, take_along_axis
 
 __all__ = [
     "abs",

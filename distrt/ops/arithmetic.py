@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from distrt.ir.types import BOOL, INT64, normalize_axis
-from distrt.ops.expr import AxisLike, Expr, Operand, as_expr, elementwise, promote
 from distrt.opset import elementwise as ew
 from distrt.opset.reduce import Cumsum
+from distrt.tracing.expr import AxisLike, Expr, Operand, as_expr, elementwise, promote
 
 
 def exp(x: Operand) -> Expr:

@@ -10,11 +10,11 @@ import numpy as np
 
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.types import BOOL, INT64
-from distrt.ops.blocks import Cond, While
-from distrt.ops.expr import Expr, Operand, as_expr, evaluator
-from distrt.ops.nested import NestedTrace
-from distrt.ops.trace import Trace
 from distrt.opset.dropout import random_stream
+from distrt.tracing.blocks import Cond, While
+from distrt.tracing.expr import Expr, Operand, as_expr, evaluator
+from distrt.tracing.nested import NestedTrace
+from distrt.tracing.trace import Trace
 
 Block: TypeAlias = Callable[..., Sequence[Operand] | Expr]
 

@@ -18,11 +18,11 @@ from distrt.errors import ArgumentError, ShapeError
 from distrt.ir.arrays import HOST
 from distrt.ir.types import Array, Shape
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, Operand, as_expr, integers, promote
-from distrt.ops.indexing import take, take_along_axis
 from distrt.opset.conv import Conv, ConvInputGrad
 from distrt.opset.pool import MaxPool, SumPool
 from distrt.opset.window import Window
+from distrt.tracing.expr import Expr, Operand, as_expr, integers, promote
+from distrt.tracing.indexing import take, take_along_axis
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]

@@ -8,10 +8,10 @@ from typing import Any, Self
 
 from distrt.errors import ArgumentError, CustomOpError, UnsupportedOpError, suggestion
 from distrt.ops.custom_attributes import checked, parse_declarations
-from distrt.ops.expr import Expr, Operand, as_expr, evaluator
-from distrt.ops.trace import Trace
 from distrt.opset.custom import GRAD, Custom, Function, OpMetaInfo
 from distrt.opset.native import NativeKernel
+from distrt.tracing.expr import Expr, Operand, as_expr, evaluator
+from distrt.tracing.trace import Trace
 
 __all__ = [
     "OpMetaInfo",

@@ -9,8 +9,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from distrt.errors import ArgumentError, ShapeError
-from distrt.ops.expr import Expr, Operand, promote
 from distrt.opset.linalg import MatMul
+from distrt.tracing.expr import Expr, Operand, promote
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 

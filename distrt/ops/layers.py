@@ -10,13 +10,13 @@ import numpy as np
 from distrt.errors import ArgumentError, ShapeError, blame_operator
 from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops.arithmetic import maximum, sqrt, stop_gradient, where
-from distrt.ops.expr import Expr, Operand, as_expr, elementwise, evaluator, promote
 from distrt.opset import activations
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Identity
 from distrt.opset.index import Take
 from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments, Standardize
 from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax, Softmax
+from distrt.tracing.expr import Expr, Operand, as_expr, elementwise, evaluator, promote
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.errors import ArgumentError, ShapeError, suggestion
-from distrt.ops.expr import Expr, Operand, as_expr, numeric_array
-from distrt.ops.indexing import slice_axis, take
 from distrt.ops.shapes import concat
+from distrt.tracing.expr import Expr, Operand, as_expr, numeric_array
+from distrt.tracing.indexing import slice_axis, take
 
 _MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 

@@ -6,9 +6,9 @@ import numpy as np
 
 from distrt.errors import ArgumentError, ShapeError, suggestion
 from distrt.ir.types import INT64
-from distrt.ops.expr import Expr, Operand, as_expr, promote
 from distrt.opset.linalg import MatMul
 from distrt.opset.recurrent import GATES, Kind, Recurrence
+from distrt.tracing.expr import Expr, Operand, as_expr, promote
 
 
 def recurrence(

@@ -10,11 +10,11 @@ import numpy as np
 from distrt.errors import ArgumentError, ShapeError, suggestion
 from distrt.ir.types import BOOL, Shape, broadcast_shapes, normalize_axis
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, Operand, as_expr
-from distrt.ops.indexing import Selection, is_mask, key_items, take_along_axis
 from distrt.opset.index import AddAlong, TakeGrad
 from distrt.opset.ordering import CombineAlong, LastWriter
 from distrt.opset.shape import Spread
+from distrt.tracing.expr import Expr, Operand, as_expr
+from distrt.tracing.indexing import Selection, is_mask, key_items, take_along_axis
 
 _UFUNCS: Mapping[str, Literal["multiply", "maximum", "minimum"]] = {
     "multiply": "multiply",

@@ -11,10 +11,10 @@ from numpy.typing import DTypeLike
 from distrt.errors import ShapeError
 from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import AxisLike, Expr, Operand, as_expr, integers, normalize_axes, promote
-from distrt.ops.indexing import slice_axis, take
 from distrt.opset.index import Take
 from distrt.opset.shape import Concat
+from distrt.tracing.expr import AxisLike, Expr, Operand, as_expr, integers, normalize_axes, promote
+from distrt.tracing.indexing import slice_axis, take
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Expr:

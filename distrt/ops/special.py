@@ -6,11 +6,19 @@ import math
 
 from distrt.ir.types import INT64, normalize_axis
 from distrt.ops.arithmetic import exp, log, sqrt, stop_gradient, where
-from distrt.ops.expr import AxisLike, Expr, Operand, as_expr, elementwise, normalize_axes, promote
-from distrt.ops.indexing import slice_axis
 from distrt.opset import special
 from distrt.opset.elementwise import Stepwise
 from distrt.opset.reduce import kept_as_ones, reduced
+from distrt.tracing.expr import (
+    AxisLike,
+    Expr,
+    Operand,
+    as_expr,
+    elementwise,
+    normalize_axes,
+    promote,
+)
+from distrt.tracing.indexing import slice_axis
 
 
 def tan(x: Operand) -> Expr:

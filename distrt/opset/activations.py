@@ -11,7 +11,7 @@ from distrt.ir.types import Array, TensorType
 from distrt.opset.elementwise import Elementwise
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 

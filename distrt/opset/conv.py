@@ -18,7 +18,7 @@ from distrt.ir.types import Array, Shape, TensorType, common_dtype
 from distrt.opset.window import Window
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

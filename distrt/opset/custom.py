@@ -20,7 +20,7 @@ from distrt.ir.types import Array, TensorType
 from distrt.opset.native import NativeKernel
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 GRAD = "@GRAD"
 Function: TypeAlias = Callable[..., Any]

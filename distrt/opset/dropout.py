@@ -14,7 +14,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import Array, TensorType
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 # SplitMix64 (Steele, Lea and Flood 2014). Its n-th output needs only n, so any piece of a mask
 # can be made alone, on any device.

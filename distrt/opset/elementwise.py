@@ -14,7 +14,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import BOOL, Array, DType, TensorType, broadcast_shapes, common_dtype
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 class Elementwise(Op):

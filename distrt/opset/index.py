@@ -12,7 +12,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import INT64, Array, TensorType, common_dtype
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 def out_of_range(size: int, from_end: bool) -> IndexRangeError:

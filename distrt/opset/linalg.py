@@ -12,7 +12,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import Array, TensorType, broadcast_shapes, common_dtype
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from distrt.ir.types import Array, TensorType, common_dtype
 from distrt.opset.reduce import needs_whole, reduced
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:

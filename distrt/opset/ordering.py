@@ -15,7 +15,7 @@ from distrt.opset.elementwise import Where
 from distrt.opset.index import AddAlong, TakeAlong, positions_along
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from distrt.ir.types import BOOL, Array, Shape, TensorType
 from distrt.opset.window import Window
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 def _per_channel(window: Window, operands: int) -> Axes:

@@ -15,7 +15,7 @@ from distrt.opset.activations import Relu, Sigmoid, Tanh
 from distrt.opset.linalg import MatMul
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 Kind: TypeAlias = Literal["lstm", "gru", "tanh", "relu"]
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}

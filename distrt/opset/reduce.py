@@ -12,7 +12,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import INT64, Array, Shape, TensorType
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 def other_axes(ndim: int, axes: tuple[int, ...]) -> list[int]:

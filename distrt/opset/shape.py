@@ -15,7 +15,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import Array, Shape, TensorType, broadcast_shapes, common_dtype
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from distrt.opset.elementwise import Exp
 from distrt.opset.shape import Spread
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 def _shifted(xp: ArrayModule, x: Array, axis: int) -> Array:

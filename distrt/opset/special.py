@@ -14,7 +14,7 @@ from distrt.opset.elementwise import Elementwise, Exp, Sqrt, Stepwise, Where
 from distrt.opset.reduce import Cumsum
 
 if TYPE_CHECKING:
-    from distrt.ops.expr import Expr
+    from distrt.tracing.expr import Expr
 
 
 class Tan(Elementwise):

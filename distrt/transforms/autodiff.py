@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 
 from distrt.ir.builder import needed_for
 from distrt.ir.program import Operation, Origin, Program, Value
-from distrt.ops.expr import Expr
-from distrt.ops.reverse import influenced_by, pull_back_program, total
-from distrt.ops.trace import Symbol, Trace
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Reshape
+from distrt.tracing.expr import Expr
+from distrt.tracing.reverse import influenced_by, pull_back_program, total
+from distrt.tracing.trace import Symbol, Trace
 from distrt.transforms.cut import constants_of, enclose
-from distrt.transforms.fuse_elementwise import fuse_elementwise
-from distrt.transforms.fuse_halves import fuse_halves
-from distrt.transforms.join_spreads import join_spreads
+from distrt.transforms.fusion.elementwise import fuse_elementwise
+from distrt.transforms.fusion.halves import fuse_halves
+from distrt.transforms.fusion.spreads import join_spreads
 
 
 @dataclass(frozen=True)

@@ -14,12 +14,12 @@ from distrt.ir.types import BFLOAT16, TensorType
 from distrt.kernels.backend import Site, Workspace, bind
 from distrt.kernels.cuda import transfers
 from distrt.kernels.cuda.backend import CudaBackend, device_count
-from distrt.ops.blocks import Cond, While, WhileGrad
 from distrt.opset.activations import Relu
 from distrt.opset.index import Take, TakeAlong, TakeGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Cumsum
 from distrt.opset.softmax import CrossEntropy
+from distrt.tracing.blocks import Cond, While, WhileGrad
 from support import op_cases
 from support.kernel_cases import LAYOUTS, RULES, place
 from support.stand_in import cublas

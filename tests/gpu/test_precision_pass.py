@@ -7,8 +7,8 @@ from distrt.errors import ConfigError
 from distrt.ir.arrays import HOST
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import BFLOAT16, FLOAT16, TensorType
-from distrt.ops.trace import Trace
 from distrt.opset.reduce import Sum
+from distrt.tracing.trace import Trace
 from distrt.transforms.precision import lower_precision
 
 halves = pytest.mark.parametrize("half", ["bfloat16", "float16"])

@@ -13,7 +13,7 @@ from distrt.kernels.backend import Site, Workspace
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.jit.threads import call_together
 from distrt.opset.fused import LEAST_FUSED, Fused
-from distrt.transforms.fuse_elementwise import fuse_elementwise
+from distrt.transforms.fusion.elementwise import fuse_elementwise
 
 X = np.random.default_rng(0).normal(0, 3, (3, 5, LEAST_FUSED // 4 + 1)).astype("float32")
 SCALE = np.linspace(-1, 2, 5, dtype="float32")[:, None]

@@ -10,7 +10,7 @@ import distrt
 from distrt import ops
 from distrt.ir.evaluate import evaluate
 from distrt.ir.verify import verify
-from distrt.transforms.recover import recover
+from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.simplify import simplify
 from support.onnx_models import encoder, load, normal, padded_tokens
 
@@ -101,7 +101,7 @@ def names(program):
 def recovered(function):
     """The names before and after, once the results are known to be the same."""
     before = simplify(distrt.trace(function, PARAMS).program(X))
-    after, arrays = verify(recover(before)), {before.inputs[0].name: X, **PARAMS}
+    after, arrays = verify(match_patterns(before)), {before.inputs[0].name: X, **PARAMS}
     assert_allclose(evaluate(after, arrays)[0], evaluate(before, arrays)[0], 1e-10, 1e-12)
     return names(before), names(after)
 
@@ -132,11 +132,11 @@ def test_a_weight_after_the_bias_or_of_another_shape_stays_outside_the_norm():
 def test_nothing_is_joined_across_a_cut():
     program = simplify(distrt.trace(FUSED["gelu"][0], PARAMS).program(X))
     (erf,) = (o for o in program.operations if o.name() == "erf")
-    assert names(recover(program, [erf.origin.index])) == names(program)
+    assert names(match_patterns(program, [erf.origin.index])) == names(program)
 
 
 def test_an_exported_encoder_gets_all_of_its_layers_back(tmp_path):
     program = load(encoder(layers=2), tmp_path).program(**padded_tokens([3, 2]))
-    found = names(recover(simplify(program)))
+    found = names(match_patterns(simplify(program)))
     assert [found.count(name) for name in ("attention", "layer_norm", "gelu")] == [2, 2, 2]
     assert not {"softmax", "sqrt", "erf"} & set(found)

@@ -7,9 +7,9 @@ from distrt import errors, ops
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import TensorType
 from distrt.ops import control
-from distrt.ops.expr import Expr
-from distrt.ops.tensor import Tensor
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import Tensor
+from distrt.tracing.trace import Trace
 from support.differences import assert_gradients
 from support.splitting import in_microbatches, traced
 

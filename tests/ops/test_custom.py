@@ -17,7 +17,7 @@ from distrt.ops.custom import (
     registered,
 )
 from distrt.ops.custom_library import get_include, load_custom_operator_lib
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 from support.differences import assert_gradients
 from support.splitting import in_microbatches, traced
 

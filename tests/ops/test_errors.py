@@ -5,7 +5,7 @@ import pytest
 
 from distrt import ops
 from distrt.errors import ArgumentError, DTypeError, IndexRangeError, ShapeError
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 
 M, IMAGE = Tensor(np.ones((2, 3))), np.ones((1, 2, 4, 4))
 BYTES, FLAGS, FILTER = Tensor(np.uint8([1, 2])), Tensor([True, False]), np.ones((3, 2, 1, 1))

@@ -12,7 +12,7 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
 
 from distrt import ops
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 from support.differences import assert_gradients
 from support.splitting import in_microbatches
 

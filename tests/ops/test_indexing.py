@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from distrt import errors, ops
 from distrt.ir.strides import View
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 from support.differences import assert_gradients
 from support.splitting import in_microbatches
 

@@ -18,11 +18,11 @@ from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
-from distrt.ops.expr import Expr
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.widened import Widened
+from distrt.tracing.expr import Expr
 from support.differences import assert_gradients
 from support.op_cases import CASES
 

@@ -9,7 +9,7 @@ from distrt import ops
 from distrt.errors import ProgramError
 from distrt.ir.program import Value
 from distrt.ir.verify import verify
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 from support.splitting import traced
 
 X = np.ones((2, 3), np.float32)

@@ -5,8 +5,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from distrt import errors, ops
-from distrt.ops.tape import no_grad
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tape import no_grad
+from distrt.tracing.tensor import Tensor
 
 
 def leaf(*values):

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.testing import assert_allclose
 
-from distrt.ops.tensor import Tensor
+from distrt.tracing.tensor import Tensor
 
 
 def _floats(returned):

@@ -10,8 +10,6 @@ from distrt.ir.arrays import HOST
 from distrt.ir.layout import Rows
 from distrt.ir.op import Op
 from distrt.ir.types import TensorType
-from distrt.ops.blocks import Cond, While, WhileGrad
-from distrt.ops.trace import Trace
 from distrt.opset import activations as act
 from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
 from distrt.opset import elementwise as ew
@@ -23,6 +21,8 @@ from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
 from distrt.opset.widened import Widened
 from distrt.opset.window import Window
+from distrt.tracing.blocks import Cond, While, WhileGrad
+from distrt.tracing.trace import Trace
 
 _RANDOM = np.random.default_rng(0)
 

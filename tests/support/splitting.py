@@ -6,7 +6,7 @@ from distrt.ir.evaluate import evaluate
 from distrt.ir.layout import Rows
 from distrt.ir.program import CONTEXT
 from distrt.ir.types import TensorType
-from distrt.ops.trace import Trace
+from distrt.tracing.trace import Trace
 from distrt.transforms.microbatch import Batching, divide, microbatch
 
 

@@ -2,7 +2,7 @@
 
 from distrt.ops import arithmetic, layers, special
 from distrt.ops.arithmetic import clip, where
-from distrt.ops.expr import Expr, Operand
+from distrt.tracing.expr import Expr, Operand
 
 
 def elu(x: Expr, alpha: float = 1.0) -> Expr:

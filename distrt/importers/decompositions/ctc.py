@@ -7,10 +7,10 @@ from distrt.importers.limits import MAX_UNROLLED_TURNS, check_shape
 from distrt.ir.types import INT64
 from distrt.ops import shapes
 from distrt.ops.arithmetic import maximum, where
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.special import logaddexp
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take_along_axis
 
 _NEVER = -1e30  # the logarithm of zero; a finite one keeps gradients free of NaN
 

@@ -7,8 +7,8 @@ import math
 
 from distrt.ir.types import FLOAT64
 from distrt.ops.arithmetic import floor, log, sin, where
-from distrt.ops.expr import Expr
 from distrt.ops.special import tan
+from distrt.tracing.expr import Expr
 
 _SHIFT = 8
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66}

@@ -8,12 +8,12 @@ from distrt.importers.constants import positions
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.ir.types import normalize_axis
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, as_expr
-from distrt.ops.indexing import take
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
-from distrt.ops.trace import Symbol
 from distrt.opset.shape import Concat, Constant
+from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.indexing import take
+from distrt.tracing.trace import Symbol
 
 
 def move_axis(x: Expr, source: int, target: int) -> Expr:

@@ -11,11 +11,11 @@ from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.ir.types import INT64, Array
 from distrt.ops import special
 from distrt.ops.arithmetic import clip, floor, where
-from distrt.ops.expr import Expr, as_expr
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
 from distrt.ops.shapes import repeat
+from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.indexing import take, take_along_axis
 
 Pairs = Sequence[tuple[int, int]]
 

@@ -3,9 +3,9 @@
 from distrt.importers.constants import choice
 from distrt.importers.decompositions.activations import log_sigmoid
 from distrt.ops.arithmetic import clip, log, where
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.shapes import expand_dims, squeeze
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take, take_along_axis
 
 
 def reduce(losses: Expr, reduction: str) -> Expr:

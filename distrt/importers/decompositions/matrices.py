@@ -7,8 +7,8 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.types import Array, TensorType
-from distrt.ops.expr import Expr
 from distrt.opset.reduce import needs_whole
+from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)

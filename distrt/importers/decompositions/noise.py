@@ -12,8 +12,8 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.types import FLOAT64, Array, DType, Shape, TensorType
 from distrt.ops.arithmetic import cos, log, sqrt
-from distrt.ops.expr import Expr, evaluator
 from distrt.opset.dropout import GAMMA, mix
+from distrt.tracing.expr import Expr, evaluator
 
 
 @dataclass(frozen=True)

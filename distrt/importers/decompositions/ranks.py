@@ -9,8 +9,8 @@ from distrt.importers.constants import positions
 from distrt.ir.types import normalize_axis
 from distrt.ops import arithmetic, shapes, sorting
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import AxisLike, Expr
-from distrt.ops.indexing import slice_axis, take_along_axis
+from distrt.tracing.expr import AxisLike, Expr
+from distrt.tracing.indexing import slice_axis, take_along_axis
 
 
 def vector_norm(x: Expr, order: float, axis: AxisLike, keepdim: bool) -> Expr:

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from distrt.ops import layers, shapes
-from distrt.ops.expr import Expr
 from distrt.ops.recurrent import recurrence
 from distrt.opset.recurrent import Kind
+from distrt.tracing.expr import Expr
 
 
 def recurrent_layers(

@@ -5,7 +5,7 @@ from onnx import TensorProto
 
 from distrt.errors import UnsupportedOpError
 from distrt.ir.types import BFLOAT16, FLOAT32, FLOAT64, HALVES, DType
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 _AS_IN_NUMPY = "bool float16 int8 int16 int32 int64 uint8 uint16 uint32 uint64"
 

@@ -29,7 +29,7 @@ from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
 from distrt.ir.program import Origin
 from distrt.ir.types import BOOL, FLOAT32, INT64, Array, DType
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 MAX_NODES = 250_000  # with every call of a function written out
 

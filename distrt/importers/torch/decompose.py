@@ -20,7 +20,7 @@ from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import DTYPES, TORCH_DTYPES, as_exported
 from distrt.ir.program import Origin
 from distrt.ir.types import TensorType
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 _MAX_DEPTH = 8  # of decompositions within decompositions
 _CACHED_SHAPES = 16

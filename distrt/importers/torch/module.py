@@ -19,8 +19,8 @@ from distrt.importers.torch.capture import Call, capture
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.ir.types import TensorType
-from distrt.ops.expr import Expr
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
 _KEPT_EXPORTS = 32

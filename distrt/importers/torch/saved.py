@@ -16,8 +16,8 @@ from distrt.importers.torch import trees
 from distrt.importers.torch.modes import in_mode
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.tensors import without_torch
-from distrt.ops.expr import Expr
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.trace import Trace
 
 _EXPECTED = "a program saved by torch.export.save"
 

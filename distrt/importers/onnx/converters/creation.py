@@ -13,8 +13,8 @@ from distrt.importers.onnx.dtypes import to_code, to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, HALVES, INT64, Array
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, as_expr, evaluator
 from distrt.ops.shapes import expand_dims
+from distrt.tracing.expr import Expr, as_expr, evaluator
 
 
 def _constant_of_shape(shape: Static, *, value: Array = None) -> Expr:

@@ -14,8 +14,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import INT64
 from distrt.ops import arithmetic, layers, special
 from distrt.ops.arithmetic import clip, where
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take
 
 
 def _remainder_to_zero(a: Expr, b: Expr) -> Expr:

@@ -15,10 +15,10 @@ from distrt.importers.onnx.dtypes import widened
 from distrt.importers.source import Row
 from distrt.ir.types import Array, Shape
 from distrt.ops.convolution import avg_pool, conv, conv_transpose, max_pool
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.scatter import put_along_axis
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take, take_along_axis
 
 Sizes = Sequence[int]
 Pairs = list[tuple[int, int]]

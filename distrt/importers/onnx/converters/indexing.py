@@ -12,10 +12,10 @@ from distrt.importers.decompositions.lookups import gather_along, scatter_along
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT64, normalize_axis
 from distrt.ops.arithmetic import floor, where
-from distrt.ops.expr import Expr, as_expr
-from distrt.ops.indexing import slice_axis, take, take_along_axis
 from distrt.ops.scatter import put_along_axis
 from distrt.ops.sorting import topk
+from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.indexing import slice_axis, take, take_along_axis
 
 _REDUCTIONS = {"none": "assign", "max": "amax", "min": "amin"}
 _REDUCTIONS |= {name: name for name in ("add", "mul", "mean")}

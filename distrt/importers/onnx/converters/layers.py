@@ -18,8 +18,8 @@ from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import sqrt, where
 from distrt.ops.convolution import avg_pool
-from distrt.ops.expr import Expr, as_expr, evaluator
 from distrt.opset.norms import BatchNorm, RunningMoments
+from distrt.tracing.expr import Expr, as_expr, evaluator
 
 Body = Callable[..., tuple[Any, ...]]
 

@@ -11,9 +11,9 @@ from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, DType, normalize_axis
 from distrt.ops import special
 from distrt.ops.arithmetic import clip, maximum, minimum, where
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import slice_axis
 from distrt.ops.shapes import repeat
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import slice_axis
 
 _UINT8, _INT32 = np.dtype(np.uint8), np.dtype(np.int32)
 

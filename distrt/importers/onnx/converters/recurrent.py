@@ -9,9 +9,9 @@ from distrt.importers.limits import MAX_UNROLLED_TURNS, check_shape
 from distrt.importers.source import Row
 from distrt.ops import layers, shapes, special
 from distrt.ops.arithmetic import clip, where
-from distrt.ops.expr import Expr
 from distrt.ops.recurrent import recurrence
 from distrt.opset.recurrent import Kind
+from distrt.tracing.expr import Expr
 
 _ACTIVATIONS: Mapping[str, Callable[[Expr], Expr]] = {
     "sigmoid": layers.sigmoid,

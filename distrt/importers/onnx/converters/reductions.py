@@ -13,10 +13,10 @@ from distrt.ir.types import BOOL, Shape, normalize_axis
 from distrt.ops import special
 from distrt.ops.arithmetic import cumsum, log
 from distrt.ops.einsum import einsum
-from distrt.ops.expr import Expr, normalize_axes
-from distrt.ops.indexing import slice_axis
 from distrt.ops.padding import pad
 from distrt.ops.shapes import flip
+from distrt.tracing.expr import Expr, normalize_axes
+from distrt.tracing.indexing import slice_axis
 
 Reducer = Callable[[Expr, Shape, bool], Expr]
 

@@ -13,9 +13,9 @@ from distrt.importers.paddle.schema import dtype_or, to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, INT64, Array, DType
 from distrt.ops.arithmetic import floor, log
-from distrt.ops.expr import Expr, as_expr
 from distrt.ops.shapes import one_hot
 from distrt.ops.sorting import argsort, topk
+from distrt.tracing.expr import Expr, as_expr
 
 Code = str | int  # of a dtype
 

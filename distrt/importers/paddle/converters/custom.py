@@ -4,7 +4,7 @@ from typing import Any
 
 from distrt.importers.source import Row
 from distrt.ops.custom import OpMetaInfoMap, custom, registered
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 DIALECT = "custom_op"
 

@@ -9,9 +9,9 @@ from distrt.importers.decompositions.lookups import scatter_along
 from distrt.importers.limits import check_shape
 from distrt.importers.source import Row
 from distrt.ops.arithmetic import maximum
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take
 from distrt.ops.scatter import index_add
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take
 
 _MESSAGES = {"ADD": operator.add, "MUL": operator.mul}
 

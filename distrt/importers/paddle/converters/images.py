@@ -13,10 +13,10 @@ from distrt.importers.paddle.converters.shapes import pairs
 from distrt.importers.source import Row
 from distrt.ir.types import INT64, Array
 from distrt.ops import convolution, scatter, shapes
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.resize import resize
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take, take_along_axis
 
 
 def channels_first(x: Expr, data_format: str, function: Callable[[Expr], Expr]) -> Expr:

@@ -13,8 +13,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops import scatter, shapes
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, as_expr
-from distrt.ops.indexing import take, take_along_axis
+from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.indexing import take, take_along_axis
 
 
 def _entries(bounds: Static) -> list[Expr | int]:

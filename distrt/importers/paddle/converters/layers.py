@@ -14,9 +14,9 @@ from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
 from distrt.ops.convolution import avg_pool
-from distrt.ops.expr import Expr
 from distrt.ops.special import softplus
 from distrt.opset.recurrent import Kind
+from distrt.tracing.expr import Expr
 
 _CELLS: Mapping[str, Kind] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 

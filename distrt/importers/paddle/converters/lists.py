@@ -11,8 +11,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import INT64
 from distrt.ops import shapes
 from distrt.ops.arithmetic import where
-from distrt.ops.expr import Expr, as_expr
-from distrt.ops.indexing import take
+from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.indexing import take
 
 
 def _read(array: list[Expr], index: Expr) -> Expr:

@@ -8,7 +8,7 @@ from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops import special
 from distrt.ops.arithmetic import clip, floor, sign, stop_gradient, where
-from distrt.ops.expr import Expr
+from distrt.tracing.expr import Expr
 
 
 def _levels(bit_length: int) -> int:

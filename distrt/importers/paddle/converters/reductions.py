@@ -15,9 +15,9 @@ from distrt.ir.types import FLOAT64, INT64, normalize_axis
 from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
-from distrt.ops.expr import AxisLike, Expr, promote
-from distrt.ops.indexing import slice_axis
 from distrt.opset.linalg import MatMul
+from distrt.tracing.expr import AxisLike, Expr, promote
+from distrt.tracing.indexing import slice_axis
 
 Code = str | int | None  # of a dtype
 

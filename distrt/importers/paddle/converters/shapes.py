@@ -13,9 +13,9 @@ from distrt.importers.limits import MAX_PIECES, MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.source import Row
 from distrt.ir.types import broadcast_shapes, normalize_axis
 from distrt.ops import shapes
-from distrt.ops.expr import Expr
 from distrt.ops.padding import pad
 from distrt.ops.scatter import set_item
+from distrt.tracing.expr import Expr
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "edge": "edge"}
 _PAD_MODES |= {"circular": "wrap"}

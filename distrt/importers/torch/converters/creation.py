@@ -13,7 +13,7 @@ from distrt.importers.torch.converters.elementwise import Term, filler
 from distrt.ir.types import FLOAT32, FLOAT64, DType
 from distrt.ops import shapes
 from distrt.ops.arithmetic import floor, stop_gradient
-from distrt.ops.expr import Expr, as_expr
+from distrt.tracing.expr import Expr, as_expr
 
 
 def _full(size: Static, fill_value: Term, dtype: DType) -> Expr:

@@ -12,10 +12,10 @@ from distrt.importers.decompositions.gathers import move_axis
 from distrt.importers.source import Row
 from distrt.ops import convolution
 from distrt.ops.convolution import Padding, Sizes
-from distrt.ops.expr import Expr
-from distrt.ops.indexing import take, take_along_axis
 from distrt.ops.padding import pad
 from distrt.ops.resize import cubic_kernel, resize
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take, take_along_axis
 
 _RANKS = (1, 2, 3)
 

@@ -16,9 +16,9 @@ from distrt.importers.source import Row
 from distrt.ir.types import BOOL
 from distrt.ops import layers, shapes, special
 from distrt.ops.arithmetic import maximum, stop_gradient, where
-from distrt.ops.expr import Expr, as_expr, evaluator
 from distrt.ops.scatter import put_along_axis
 from distrt.opset.recurrent import Kind
+from distrt.tracing.expr import Expr, as_expr, evaluator
 
 _REDUCTIONS = ("none", "mean", "sum")
 

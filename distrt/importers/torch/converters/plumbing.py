@@ -10,9 +10,9 @@ from distrt.importers.constants import is_known, number, positions
 from distrt.importers.source import Row
 from distrt.ir.types import DType
 from distrt.ops.arithmetic import stop_gradient, where
-from distrt.ops.expr import Expr, as_expr, evaluator
 from distrt.ops.scatter import set_item
 from distrt.ops.special import isfinite
+from distrt.tracing.expr import Expr, as_expr, evaluator
 
 
 def _item(x: Expr) -> Any:

@@ -10,7 +10,7 @@ from distrt.ir.types import DType
 from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
-from distrt.ops.expr import AxisLike, Expr
+from distrt.tracing.expr import AxisLike, Expr
 
 
 def _linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:

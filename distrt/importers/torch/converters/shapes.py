@@ -12,9 +12,9 @@ from distrt.importers.decompositions import gathers
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import shapes
-from distrt.ops.expr import Expr, normalize_axes
-from distrt.ops.indexing import slice_axis, take
 from distrt.ops.padding import pad
+from distrt.tracing.expr import Expr, normalize_axes
+from distrt.tracing.indexing import slice_axis, take
 
 _PAD_MODES = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

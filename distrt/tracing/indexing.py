@@ -12,9 +12,9 @@ import numpy as np
 
 from distrt.errors import DTypeError, IndexRangeError, ShapeError
 from distrt.ir.types import BOOL, INT64, Shape, broadcast_shapes, normalize_axis
-from distrt.ops.expr import Expr, Operand, as_expr
 from distrt.opset.index import Take, TakeAlong
 from distrt.opset.shape import Slice
+from distrt.tracing.expr import Expr, Operand, as_expr
 
 
 def take(x: Operand, indices: Operand, axis: int = 0) -> Expr:

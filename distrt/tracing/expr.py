@@ -55,7 +55,7 @@ ACTIVE_TRACE: ContextVar[Evaluator | None] = ContextVar("trace", default=None)
 
 
 def evaluator() -> Evaluator:
-    from distrt.ops.tensor import EAGER  # Tensor is built on this module
+    from distrt.tracing.tensor import EAGER  # Tensor is built on this module
 
     return ACTIVE_TRACE.get() or EAGER
 
@@ -220,7 +220,7 @@ class Expr:
         return as_expr(other) @ self
 
     def __getitem__(self, key: Any) -> Expr:
-        from distrt.ops.indexing import get_item  # which is built on this module
+        from distrt.tracing.indexing import get_item  # which is built on this module
 
         return get_item(self, key)
 

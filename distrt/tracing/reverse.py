@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from distrt.errors import GradientError
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Value
-from distrt.ops.expr import Expr
 from distrt.opset.elementwise import Stepwise, StopGradient
+from distrt.tracing.expr import Expr
 
 
 def missing_rule(where: str) -> GradientError:

@@ -18,8 +18,8 @@ from distrt.opset.activations import Gelu, GeluTanh, Sigmoid, Silu, Tanh
 from distrt.opset.norms import LayerNorm
 from distrt.opset.reduce import Extreme, Sum, kept_as_ones
 from distrt.opset.softmax import LogSoftmax, Softmax
-from distrt.transforms.matching import Formulas, Polynomial, is_close
-from distrt.transforms.recover_attention import attention
+from distrt.transforms.patterns.attention import attention
+from distrt.transforms.patterns.formulas import Formulas, Polynomial, is_close
 
 Fused: TypeAlias = tuple[Op, Sequence[Value]] | None
 
@@ -34,7 +34,7 @@ _GATED: dict[type, tuple[Polynomial, Polynomial, Op]] = {
 }
 
 
-def recover(program: Program, barriers: Sequence[int] = ()) -> Program:
+def match_patterns(program: Program, barriers: Sequence[int] = ()) -> Program:
     """Find layer norm, RMS norm, GELU, SiLU, softmax and attention in a simplified program.
 
     Nothing is joined across `barriers`, the sorted indices at which the user begins stages.

@@ -13,12 +13,12 @@ from distrt.errors import ArgumentError, DTypeError, GradientError, ProgramError
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.types import INT64, Array, TensorType
-from distrt.ops.expr import ACTIVE_TRACE, Expr, numeric_array
-from distrt.ops.reverse import pull_back
-from distrt.ops.storage import Record, Storage
-from distrt.ops.tape import Node, Source, backpropagate, is_recording
 from distrt.opset.dropout import random_stream
 from distrt.opset.elementwise import StopGradient
+from distrt.tracing.expr import ACTIVE_TRACE, Expr, numeric_array
+from distrt.tracing.reverse import pull_back
+from distrt.tracing.storage import Record, Storage
+from distrt.tracing.tape import Node, Source, backpropagate, is_recording
 
 
 class Tensor(Expr):

@@ -8,8 +8,8 @@ from typing import Self
 
 from distrt.errors import ProgramError
 from distrt.ir.program import Origin, Program, Value
-from distrt.ops.expr import Expr
-from distrt.ops.trace import Symbol, Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.trace import Symbol, Trace
 
 
 class NestedTrace(Trace):

@@ -13,7 +13,7 @@ from distrt.opset import elementwise as ew
 from distrt.opset.linalg import MatMul
 from distrt.opset.shape import Reshape, Transpose
 from distrt.opset.softmax import Attention, Softmax
-from distrt.transforms.matching import Formulas
+from distrt.transforms.patterns.formulas import Formulas
 
 _HIDDEN = -1e9  # a score this far below the others gets a weight of exactly zero
 _MOST_STEPS = 8  # between the first product and the softmax

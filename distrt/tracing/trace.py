@@ -21,10 +21,10 @@ from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
 from distrt.ir.verify import verify
-from distrt.ops.expr import ACTIVE_TRACE, Evaluator, Expr
-from distrt.ops.tensor import Tensor
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
+from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr
+from distrt.tracing.tensor import Tensor
 
 _FOLD_LIMIT = 1 << 22  # elements; a larger result is cheaper to compute than to ship
 

@@ -17,9 +17,9 @@ from distrt.ir.evaluate import evaluate
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import BOOL, Array, TensorType
-from distrt.ops.expr import Expr
-from distrt.ops.reverse import influenced_by, pull_back_program, total
-from distrt.ops.trace import Trace
+from distrt.tracing.expr import Expr
+from distrt.tracing.reverse import influenced_by, pull_back_program, total
+from distrt.tracing.trace import Trace
 
 _T = TypeVar("_T")
 

@@ -1,0 +1,1 @@
+"""Values that ops are applied to, traced or eager, and their differentiation."""

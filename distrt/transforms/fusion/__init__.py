@@ -1,0 +1,1 @@
+"""Passes that join operations, so that memory is read fewer times."""

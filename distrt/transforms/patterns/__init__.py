@@ -1,0 +1,1 @@
+"""Passes that find a layer in the formula that an exporter wrote for it."""
