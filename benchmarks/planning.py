@@ -15,7 +15,7 @@ from distrt.errors import PlanError
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Device
-from distrt.scheduler.pieces import Request
+from distrt.scheduler.passes import Request
 
 MIB = 2**20
 GPT = peers.WORKLOADS["gpt"]

@@ -15,7 +15,7 @@ from distrt.ops.custom_library import get_include, load_custom_operator_lib
 from distrt.ops.layers import linear
 from distrt.opset.custom import OpMetaInfo
 from distrt.schedule import Action, Phase, Schedule
-from distrt.scheduler.report import Plan
+from distrt.scheduler.report.plan import Plan
 from distrt.tracing.tape import no_grad
 from distrt.tracing.tensor import Tensor
 

@@ -26,8 +26,8 @@ from distrt.importers.load import load_model
 from distrt.ir.types import FLOAT32, Array
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
-from distrt.scheduler.pieces import Request
-from distrt.scheduler.report import format_bytes
+from distrt.scheduler.passes import Request
+from distrt.scheduler.report.plan import format_bytes
 from distrt.tracing.tape import no_grad
 
 _MODEL = click.argument("model", type=click.Path(path_type=Path))

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.errors import PlanError
-from distrt.scheduler.assemble import Assembly, Compiled
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cuts import resolve_cuts
-from distrt.scheduler.pieces import Pieces, Request
-from distrt.scheduler.report import Plan, format_bytes
-from distrt.scheduler.search import Search
-from distrt.scheduler.summary import summarize
+from distrt.scheduler.lowering.assemble import Assembly, Compiled
+from distrt.scheduler.passes import Pieces, Request
+from distrt.scheduler.report.plan import Plan, format_bytes
+from distrt.scheduler.report.summary import summarize
+from distrt.scheduler.search.search import Search
 
 # The search only estimates memory. Each time that its choice does not fit, it gets warier.
 _MARGINS = (0.85, 1.0, 1.15, 1.4, 2.0)

@@ -10,7 +10,7 @@ from distrt.driver.cache import Cache
 from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
-from distrt.scheduler.pieces import Request
+from distrt.scheduler.passes import Request
 from distrt.tracing.expr import numeric_array
 
 _CACHED_LOSSES = 32

@@ -15,7 +15,7 @@ from distrt.driver.runner import Runner
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.pieces import Request
+from distrt.scheduler.passes import Request
 from distrt.tracing.tape import Node
 from distrt.tracing.tensor import Tensor
 

@@ -34,7 +34,7 @@ from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, GradientError
 from distrt.ir.program import Program
 from distrt.schedule import Schedule
-from distrt.scheduler.report import Plan
+from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.simulate import validate
 from distrt.tracing.storage import Storage
 from distrt.tracing.tensor import Tensor

@@ -8,8 +8,8 @@ from distrt.driver.cluster import WorkerInfo
 from distrt.driver.runner import Runner
 from distrt.errors import ArgumentError
 from distrt.plan import Span
-from distrt.scheduler import pictures
-from distrt.scheduler.report import Plan, format_bytes
+from distrt.scheduler.report import pictures
+from distrt.scheduler.report.plan import Plan, format_bytes
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>distrt timeline</title>

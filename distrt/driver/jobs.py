@@ -10,7 +10,7 @@ from distrt.driver.parameters import Parameter
 from distrt.ir.layout import PARTIAL, Rows
 from distrt.ir.types import Array
 from distrt.plan import TIE_GROUP_BYTES, Job, Outcome, Tie
-from distrt.scheduler.assemble import Compiled
+from distrt.scheduler.lowering.assemble import Compiled
 
 _FIRST_TIE_MESSAGE = 1 << 40  # past every message of a plan
 _CACHED_JOBS = 8

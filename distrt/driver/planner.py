@@ -10,12 +10,12 @@ from distrt.driver.cache import Cache
 from distrt.driver.dispatch import Dispatcher
 from distrt.driver.jobs import Jobs
 from distrt.driver.measured_costs import MeasuredCosts
-from distrt.scheduler.assemble import Compiled
 from distrt.scheduler.choice import Choice, Layout, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs
-from distrt.scheduler.pieces import Request
-from distrt.scheduler.report import Plan
+from distrt.scheduler.lowering.assemble import Compiled
+from distrt.scheduler.passes import Request
+from distrt.scheduler.report.plan import Plan
 
 _CACHED_PLANS = 32
 _WORTH_MEASURING = 1e8  # flops and bytes in a forward pass: about a millisecond

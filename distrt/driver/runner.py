@@ -18,7 +18,7 @@ from distrt.driver.planner import Planner
 from distrt.driver.recovery import Recovery
 from distrt.driver.seats import fewer_workers
 from distrt.errors import ClosedError, ClusterError, DistrtError, StalledError, WorkerLostError
-from distrt.scheduler.report import Plan
+from distrt.scheduler.report.plan import Plan
 from distrt.tracing.storage import Record
 
 logger = logging.getLogger(__name__)

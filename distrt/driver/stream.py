@@ -8,7 +8,7 @@ from distrt.driver.calls import Call
 from distrt.driver.dispatch import Ticket
 from distrt.driver.runner import Runner
 from distrt.ir.types import Array
-from distrt.scheduler.pieces import Request
+from distrt.scheduler.passes import Request
 
 
 @dataclass

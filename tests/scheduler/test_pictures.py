@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from distrt.errors import ArgumentError
-from distrt.scheduler import pictures
+from distrt.scheduler.report import pictures
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.scheduler.simulate import chain_of, simulate
 from support.models import mlp

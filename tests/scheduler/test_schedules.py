@@ -6,9 +6,9 @@ import pytest
 import distrt
 from distrt import Phase, Schedule
 from distrt.errors import ConfigError, PlanError
-from distrt.scheduler.partition import balance
-from distrt.scheduler.pictures import idle_share
+from distrt.scheduler.report.pictures import idle_share
 from distrt.scheduler.schedules import SCHEDULES
+from distrt.scheduler.search.partition import balance
 from distrt.scheduler.simulate import chain_of, simulate, validate
 from support.models import mlp, tied_gpt
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from distrt.config import Config
 from distrt.plan import Span
-from distrt.scheduler import pictures
+from distrt.scheduler.report import pictures
 
 
 @dataclass(frozen=True)

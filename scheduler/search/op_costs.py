@@ -13,7 +13,7 @@ from distrt.plan import Region
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out
-from distrt.scheduler.pieces import Pieces
+from distrt.scheduler.passes import Pieces
 from distrt.tracing.reverse import influenced_by
 from distrt.transforms.autodiff import differentiate
 from distrt.transforms.cut import computing

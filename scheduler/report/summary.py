@@ -4,10 +4,10 @@ from collections import Counter
 
 from distrt.config import Config
 from distrt.plan import TIE_GROUP_BYTES
-from distrt.scheduler.assemble import Assembly
 from distrt.scheduler.cost import CALL_SECONDS
-from distrt.scheduler.lower import message_bytes
-from distrt.scheduler.report import Plan, StageSummary
+from distrt.scheduler.lowering.assemble import Assembly
+from distrt.scheduler.lowering.lower import message_bytes
+from distrt.scheduler.report.plan import Plan, StageSummary
 from distrt.transforms.cut import computing
 
 _COSTLIEST = 10

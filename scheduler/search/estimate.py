@@ -10,11 +10,11 @@ import numpy as np
 
 from distrt.ir.types import Array
 from distrt.schedule import Phase, Schedule
-from distrt.scheduler.chain import Chain
 from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
-from distrt.scheduler.partition import balance, promising_places
-from distrt.scheduler.pieces import Request
+from distrt.scheduler.passes import Request
 from distrt.scheduler.schedules import Pass
+from distrt.scheduler.search.op_costs import Chain
+from distrt.scheduler.search.partition import balance, promising_places
 from distrt.scheduler.simulate import chain_of, simulate
 
 

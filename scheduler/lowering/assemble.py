@@ -15,12 +15,12 @@ from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cost import MESSAGE_SECONDS, Cost, probe_of
 from distrt.scheduler.cuts import follow_cuts
-from distrt.scheduler.lower import assign_slots, lower, message_bytes, trace_flows
+from distrt.scheduler.lowering.lower import assign_slots, lower, message_bytes, trace_flows
 from distrt.scheduler.memory import lay_out
-from distrt.scheduler.pieces import Pieces
+from distrt.scheduler.passes import Pieces
 from distrt.scheduler.schedules import Pass
+from distrt.scheduler.search.estimate import around_passes
 from distrt.scheduler.simulate import simulate
-from distrt.scheduler.sketch import around_passes
 from distrt.transforms.autodiff import Differentiated, differentiate, gradient_name
 from distrt.transforms.cut import computing, cut
 from distrt.transforms.microbatch import divide, whole_name

@@ -10,12 +10,12 @@ from dataclasses import replace
 from distrt.config import Config
 from distrt.errors import BatchCoupledError, PlanError
 from distrt.schedule import Schedule
-from distrt.scheduler.chain import Chain, origins
 from distrt.scheduler.choice import Choice, Layout, Target
 from distrt.scheduler.cost import Device
-from distrt.scheduler.pieces import Pieces
+from distrt.scheduler.passes import Pieces
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
-from distrt.scheduler.sketch import Sketch, Sketcher
+from distrt.scheduler.search.estimate import Sketch, Sketcher
+from distrt.scheduler.search.op_costs import Chain, origins
 
 logger = logging.getLogger(__name__)
 

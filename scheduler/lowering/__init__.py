@@ -1,0 +1,1 @@
+"""From the planner's choice to each worker's instructions."""

@@ -1,0 +1,1 @@
+"""Choose the cut, the micro-batches and the schedule."""
