@@ -53,7 +53,7 @@ def open_pipeline(work, layer=None, optimizer=None, **settings):
 @contextlib.contextmanager
 def one_cluster():
     """Saves starting Ray for each of several pipelines."""
-    from distrt.driver.ray_session import ray_session
+    from distrt.driver.cluster.ray_session import ray_session
 
     with ray_session("local", timeout=60):
         yield
@@ -64,7 +64,7 @@ def two_nodes():
     import ray
     from ray.cluster_utils import Cluster
 
-    from distrt.driver.ray_session import local_environment
+    from distrt.driver.cluster.ray_session import local_environment
 
     with tempfile.TemporaryDirectory(dir="/tmp") as home, local_environment(Path(home)):
         os.environ["RAY_TMPDIR"] = home

@@ -19,7 +19,7 @@ import numpy as np
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
-from distrt.driver.seats import asks_for_gpu, assign_seats, devices_of, usable_cores
+from distrt.driver.cluster.resources import asks_for_gpu, assign_seats, devices_of, usable_cores
 from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from distrt.executable import Probe, Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.types import TensorType
-from distrt.plan import Probe, Region, StageCode
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from distrt.executable import Place, Region, StageCode
 from distrt.ir.program import CONTEXT, Operation, Value
 from distrt.ir.strides import View
 from distrt.kernels.backend import aligned
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
-from distrt.plan import Place, Region, StageCode
 from distrt.schedule import Phase
 from distrt.transforms.autodiff import Differentiated
 from distrt.transforms.split_backward import split_backward

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from distrt.errors import PlanError
-from distrt.plan import Span
+from distrt.executable import Span
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.schedules import Pass
 

@@ -6,7 +6,7 @@ import pytest
 @pytest.fixture(scope="module")
 def private_ray():
     """Keeps one private cluster up, so that a module's pipelines need not each start their own."""
-    from distrt.driver.ray_session import ray_session
+    from distrt.driver.cluster.ray_session import ray_session
 
     with ray_session("local", timeout=60):
         yield
@@ -16,7 +16,7 @@ def private_ray():
 def _own_cache(tmp_path_factory):
     """Costs that were measured beside other tests must not steer the user's own plans."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("distrt.driver.measured_costs.cache_folder", tmp_path_factory.getbasetemp)
+        patch.setattr("distrt.driver.plans.profiler.cache_folder", tmp_path_factory.getbasetemp)
         yield
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from distrt.errors import DistrtError, WorkerLostError
-from distrt.plan import Order, Status
+from distrt.executable import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport.channel import Channel, wait_for_any

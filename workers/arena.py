@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from distrt.executable import WorkerPlan
 from distrt.kernels.backend import Backend, Workspace
-from distrt.plan import WorkerPlan
 from distrt.workers.binding import Memory
 from distrt.workers.executor import Executor
 from distrt.workers.scope import Scope

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from distrt.executable import Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.strides import View
 from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
-from distrt.plan import Region, StageCode
 from distrt.schedule import Phase
 from distrt.workers.scope import GRADIENT, VALUE, Scope
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
+from distrt.executable import Collect, Feed, Instruction, Receive, Run, Send, WorkerPlan
 from distrt.ir.layout import Rows
 from distrt.kernels.backend import Call
-from distrt.plan import Collect, Feed, Instruction, Receive, Run, Send, WorkerPlan
 from distrt.schedule import Action
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.steps import Pass, Step, Turn, collect, feed, make_room, transfer

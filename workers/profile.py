@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from distrt.executable import Probe
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, Array, DType, is_float
 from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
 from distrt.opset.updates import AdamRule
-from distrt.plan import Probe
 from distrt.workers.transport.link import Link, Tag
 
 _ROUNDS = 4  # the first also loads the kernels

@@ -11,12 +11,12 @@ from typing import TypeAlias
 import numpy as np
 
 from distrt.errors import DistrtError, WorkerLostError
+from distrt.executable import Receive, Send
 from distrt.ir.layout import PARTIAL, Layout, Rows
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import INT64, Array, TensorType
 from distrt.kernels.backend import Backend, Call
-from distrt.plan import Receive, Send
 from distrt.schedule import Action, Phase
 from distrt.workers.binding import BoundStage
 from distrt.workers.transport.link import Link, Tag

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import OutOfMemoryError
+from distrt.executable import Command, Job, Order, Outcome, Probe, Span, Status, WorkerPlan
 from distrt.ir.types import Array, TensorType
 from distrt.kernels.backend import Backend, copy_of, empty_like
 from distrt.opset.updates import UpdateRule
-from distrt.plan import Command, Job, Order, Outcome, Probe, Span, Status, WorkerPlan
 from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
+from distrt.workers.collectives import Exchange
 from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
 from distrt.workers.steps import OperationError, Turn
 from distrt.workers.thread_limit import set_threads, threads_for_now
-from distrt.workers.ties import Exchange
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
 from distrt.workers.watch import AbortedError, Watch

@@ -5,11 +5,11 @@ from typing import Any
 
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
-from distrt.api.optim import Optimizer
 from distrt.driver.cache import Cache
 from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
+from distrt.optim import Optimizer
 from distrt.scheduler.passes import Request
 from distrt.tracing.expr import numeric_array
 

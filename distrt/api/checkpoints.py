@@ -9,13 +9,14 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from distrt.api.optim import Optimizer
-from distrt.driver import checkpoint_files, interrupts
-from distrt.driver.checkpoint_files import Checkpoint
-from distrt.driver.runner import Counters, Runner
+from distrt.driver.cluster import interrupts
+from distrt.driver.session import Counters, Runner
+from distrt.driver.state import checkpoint_files
+from distrt.driver.state.checkpoint_files import Checkpoint
 from distrt.errors import CheckpointError
 from distrt.ir.types import TensorType
 from distrt.opset.updates import SgdRule
+from distrt.optim import Optimizer
 from distrt.tracing.storage import Moments, Record
 
 logger = logging.getLogger(__name__)

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
 from distrt.config import Config
+from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.eager import EagerCall
-from distrt.driver.inprocess import InProcessCluster
-from distrt.driver.parameters import Parameter
-from distrt.driver.runner import Runner
+from distrt.driver.session import Runner
+from distrt.driver.state.store import Parameter
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.elementwise import Identity

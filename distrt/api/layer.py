@@ -15,9 +15,9 @@ from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
 from distrt.api.function import Function, FunctionInfo, Programs
 from distrt.api.places import CPUPlace, Place, device_of
-from distrt.driver import interrupts
-from distrt.driver.parameters import Parameter
-from distrt.driver.runner import Runner
+from distrt.driver.cluster import interrupts
+from distrt.driver.session import Runner
+from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
 from distrt.importers.load import load_model, read_state
 from distrt.importers.model import Model

@@ -21,18 +21,19 @@ from distrt.api.checkpoints import Checkpointer
 from distrt.api.engine import run_on
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS
-from distrt.api.optim import Optimizer
 from distrt.api.timeline import write_timeline
 from distrt.config import Config
-from distrt.driver import interrupts, updates
-from distrt.driver.calls import Call
-from distrt.driver.cluster import Cluster, WorkerInfo
-from distrt.driver.inprocess import InProcessCluster
+from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.inprocess import InProcessCluster
+from distrt.driver.cluster.interface import Cluster, WorkerInfo
+from distrt.driver.execution import Call
 from distrt.driver.monitor import Monitor
-from distrt.driver.runner import Runner
+from distrt.driver.session import Runner
+from distrt.driver.state import updates
 from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, GradientError
 from distrt.ir.program import Program
+from distrt.optim import Optimizer
 from distrt.schedule import Schedule
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.simulate import validate
@@ -245,7 +246,7 @@ def _backward(call: Call) -> bool:
 def _open_cluster(config: Config, place: str) -> Cluster:
     if config.cluster == "inprocess":
         return InProcessCluster(config, place)
-    from distrt.driver.ray_cluster import RayCluster
+    from distrt.driver.cluster.ray_cluster import RayCluster
 
     return RayCluster(config)
 

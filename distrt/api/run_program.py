@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from distrt.api.engine import InProcessEngine, run_on
-from distrt.driver.parameters import Parameter
-from distrt.driver.runner import Runner
+from distrt.driver.session import Runner
+from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError, blame_operator, suggestion
 from distrt.importers.model import InputSpec
 from distrt.ir.builder import needed_for

@@ -4,10 +4,10 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from distrt.driver.cluster import WorkerInfo
-from distrt.driver.runner import Runner
+from distrt.driver.cluster.interface import WorkerInfo
+from distrt.driver.session import Runner
 from distrt.errors import ArgumentError
-from distrt.plan import Span
+from distrt.executable import Span
 from distrt.scheduler.report import pictures
 from distrt.scheduler.report.plan import Plan, format_bytes
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from distrt.driver.calls import Call
-from distrt.driver.parameters import Parameter
-from distrt.driver.runner import Runner
+from distrt.driver.execution import Call
+from distrt.driver.session import Runner
+from distrt.driver.state.store import Parameter
 from distrt.errors import ClosedError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program

@@ -6,8 +6,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
-from distrt.driver.cluster import WorkerInfo
-from distrt.driver.runner import Runner
+from distrt.driver.cluster.interface import WorkerInfo
+from distrt.driver.session import Runner
 
 logger = logging.getLogger(__name__)
 

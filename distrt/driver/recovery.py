@@ -8,14 +8,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn, TypeVar
 
-from distrt.driver import interrupts
-from distrt.driver.journal import Change, Journal, Kind
+from distrt.driver.cluster import interrupts
+from distrt.driver.state.journal import Change, Journal, Kind
 from distrt.errors import RestoredError, StalledError, WorkerLostError
 from distrt.ir.types import Array
 from distrt.tracing.storage import Record
 
 if TYPE_CHECKING:
-    from distrt.driver.runner import Runner
+    from distrt.driver.session import Runner
 
 logger = logging.getLogger(__name__)
 

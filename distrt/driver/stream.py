@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
-from distrt.driver.calls import Call
-from distrt.driver.dispatch import Ticket
-from distrt.driver.runner import Runner
+from distrt.driver.cluster.rpc import Ticket
+from distrt.driver.execution import Call
+from distrt.driver.session import Runner
 from distrt.ir.types import Array
 from distrt.scheduler.passes import Request
 

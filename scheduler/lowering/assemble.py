@@ -7,10 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from distrt.executable import Feed, Instruction, Span, StageCode, WorkerPlan
 from distrt.ir.layout import Layout, gradient_layout
 from distrt.ir.program import CONTEXT, Operation, Program
 from distrt.ir.types import TensorType
-from distrt.plan import Feed, Instruction, Span, StageCode, WorkerPlan
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cost import MESSAGE_SECONDS, Cost, probe_of

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
+from distrt.executable import Collect, Feed, Instruction, Receive, Run, Send, Span, StageCode
 from distrt.ir.program import Value
 from distrt.kernels.backend import aligned
-from distrt.plan import Collect, Feed, Instruction, Receive, Run, Send, Span, StageCode
 from distrt.schedule import Action, Phase
 from distrt.scheduler.schedules import Pass
 from distrt.transforms.autodiff import Differentiated

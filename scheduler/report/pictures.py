@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from distrt.plan import Span
+from distrt.executable import Span
 from distrt.schedule import Phase
 
 Timelines: TypeAlias = Mapping[str, Sequence[Span]]

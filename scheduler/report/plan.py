@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distrt.config import Config
-from distrt.plan import Span
+from distrt.executable import Span
 from distrt.scheduler.report import pictures
 
 

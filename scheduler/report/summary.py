@@ -3,7 +3,7 @@
 from collections import Counter
 
 from distrt.config import Config
-from distrt.plan import TIE_GROUP_BYTES
+from distrt.executable import TIE_GROUP_BYTES
 from distrt.scheduler.cost import CALL_SECONDS
 from distrt.scheduler.lowering.assemble import Assembly
 from distrt.scheduler.lowering.lower import message_bytes

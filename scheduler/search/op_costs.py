@@ -7,9 +7,9 @@ from collections.abc import Sequence, Set
 
 import numpy as np
 
+from distrt.executable import Region
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
-from distrt.plan import Region
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out

@@ -11,7 +11,7 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import distrt
-from distrt.driver import transfer
+from distrt.driver.state import transfer
 from distrt.errors import ArgumentError
 from support.models import assert_same, gradients, mlp
 

@@ -1,9 +1,9 @@
 import pytest
 
 from distrt import Config
-from distrt.driver.bootstrap import mismatches
-from distrt.driver.ray_placement import neighbourly
-from distrt.driver.seats import assign_seats
+from distrt.driver.cluster.bootstrap import mismatches
+from distrt.driver.cluster.ray_placement import neighbourly
+from distrt.driver.cluster.resources import assign_seats
 
 
 @pytest.mark.parametrize(

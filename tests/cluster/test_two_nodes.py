@@ -5,7 +5,7 @@ import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from distrt.driver.ray_session import local_environment
+from distrt.driver.cluster.ray_session import local_environment
 from distrt.errors import ClusterError
 from support.models import assert_same, gradients, mlp, tied_gpt
 from support.processes import eventually, is_running, short_home

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from distrt.driver import inprocess
+from distrt.driver.cluster import inprocess
 from distrt.errors import ClusterError, WorkerLostError
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES

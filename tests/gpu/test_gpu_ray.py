@@ -11,7 +11,7 @@ import pytest
 import ray
 from numpy.testing import assert_allclose
 
-from distrt.driver.ray_session import ray_session
+from distrt.driver.cluster.ray_session import ray_session
 from distrt.errors import IndexRangeError, WorkerLostError
 from support.gpu_models import VOCABULARY, history, language_model, text, training, unsplit_history
 

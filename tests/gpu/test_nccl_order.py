@@ -9,7 +9,7 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.inprocess import InProcessCluster
+from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport.inprocess import QueueLink
 from support.gpu_models import language_model, text, training

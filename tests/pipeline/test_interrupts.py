@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from distrt import ops
-from distrt.driver.interrupts import held_back
+from distrt.driver.cluster.interrupts import held_back
 from support.models import assert_same, gradients
 from support.runs import batch, open_run, train
 

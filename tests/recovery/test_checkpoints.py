@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.driver import checkpoint_files
+from distrt.driver.state import checkpoint_files
 from distrt.errors import CheckpointError, DamagedCheckpointError
 from support.models import assert_same, mlp
 from support.runs import open_run, train, undisturbed

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from distrt import ops
-from distrt.driver import journal
+from distrt.driver.state import journal
 from distrt.errors import RestoredError
 from support.models import assert_same
 from support.runs import batch, open_run

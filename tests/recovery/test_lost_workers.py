@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.driver import journal
-from distrt.driver.inprocess import InProcessCluster
+from distrt.driver.cluster.inprocess import InProcessCluster
+from distrt.driver.state import journal
 from distrt.errors import ClusterError, WorkerLostError
 from distrt.scheduler.schedules import SCHEDULES
 from support.models import assert_same

@@ -4,11 +4,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from distrt.driver.measured_costs import MeasuredCosts
+from distrt.driver.plans.profiler import MeasuredCosts
+from distrt.executable import Probe
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.activations import Relu
-from distrt.plan import Probe
 from distrt.scheduler.cost import Device
 
 
@@ -18,7 +18,7 @@ def relu(size):
 
 @pytest.fixture(autouse=True)
 def _empty_cache(monkeypatch, tmp_path):
-    monkeypatch.setattr("distrt.driver.measured_costs.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("distrt.driver.plans.profiler.cache_folder", lambda: tmp_path)
 
 
 def costs_on_a_worker_that_takes(seconds_an_element, short_ops=None, threads=1, cores=2):

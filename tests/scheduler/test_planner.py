@@ -7,11 +7,11 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.measured_costs import _YARDSTICK
+from distrt.driver.plans.profiler import _YARDSTICK
 from distrt.errors import ArgumentError, IndexRangeError, PlanError, ShapeError
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers import profile
-from distrt.workers.ties import Exchange
+from distrt.workers.collectives import Exchange
 from distrt.workers.transport.inprocess import QueueLink
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
@@ -122,7 +122,7 @@ def test_a_plan_written_as_a_config_gives_the_same_plan(tmp_path):
 
 
 def test_ops_are_measured_once_and_users_kernels_never(monkeypatch, tmp_path):
-    monkeypatch.setattr("distrt.driver.measured_costs.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("distrt.driver.plans.profiler.cache_folder", lambda: tmp_path)
     timed, seen, time_ops = [], [], profile.time_ops
 
     def on_a_steady_machine(backend, probes):

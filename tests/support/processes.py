@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from distrt.driver.ray_session import local_environment
+from distrt.driver.cluster.ray_session import local_environment
 
 ROOT = Path(__file__).parents[2]
 DRIVER = Path(__file__).with_name("driver.py")

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from distrt.errors import ClusterError
+from distrt.executable import Order
 from distrt.ir.types import BFLOAT16
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.opset.updates import SgdRule
-from distrt.plan import Order
 from distrt.workers.transport import shm
 from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.inprocess import connect_threads

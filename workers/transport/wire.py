@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from distrt.executable import Command, Order
 from distrt.ir.types import Array
-from distrt.plan import Command, Order
 
 # By command: how many of its first items are hashable, and much the same from step to step.
 _STEADY_ITEMS = {"run": 2, "update": 4}

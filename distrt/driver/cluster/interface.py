@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from distrt.config import Config
-from distrt.plan import Order, Status
+from distrt.executable import Order, Status
 from distrt.scheduler.cost import Device
 
 

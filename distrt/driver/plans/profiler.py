@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import Any
 
 from distrt.driver.chunks import chunks
-from distrt.driver.dispatch import Dispatcher
+from distrt.driver.cluster.rpc import Dispatcher
+from distrt.executable import Probe
 from distrt.folders import cache_home
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.linalg import MatMul
-from distrt.plan import Probe
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
 _FORMAT = 8  # of the cache, and of the kernels whose speed it records

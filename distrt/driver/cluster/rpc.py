@@ -10,10 +10,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from distrt.driver import interrupts
-from distrt.driver.cluster import Cluster
+from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.interface import Cluster
 from distrt.errors import DistrtError, StalledError, extend_message
-from distrt.plan import Command, Order, Status
+from distrt.executable import Command, Order, Status
 from distrt.workers.steps import OperationError
 
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call

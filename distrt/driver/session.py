@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from distrt.config import Config
-from distrt.driver import interrupts
-from distrt.driver.cluster import Cluster
-from distrt.driver.dispatch import Dispatcher
-from distrt.driver.parameters import Parameter, bring_home, fetch_records
-from distrt.driver.planner import Planner
+from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.interface import Cluster
+from distrt.driver.cluster.resources import fewer_workers
+from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.plans.cache import Planner
 from distrt.driver.recovery import Recovery
-from distrt.driver.seats import fewer_workers
+from distrt.driver.state.store import Parameter, bring_home, fetch_records
 from distrt.errors import ClosedError, ClusterError, DistrtError, StalledError, WorkerLostError
 from distrt.scheduler.report.plan import Plan
 from distrt.tracing.storage import Record

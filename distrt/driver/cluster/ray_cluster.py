@@ -14,14 +14,14 @@ from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskErro
 from ray.util.metrics import Gauge
 
 from distrt.config import Config
-from distrt.driver import bootstrap
-from distrt.driver.channels import Channels
-from distrt.driver.cluster import WorkerInfo
-from distrt.driver.ray_placement import await_room, create_actors, find_seats
-from distrt.driver.ray_session import ray_session
-from distrt.driver.seats import Seat, devices_of
+from distrt.driver.cluster import bootstrap
+from distrt.driver.cluster.channels import Channels
+from distrt.driver.cluster.interface import WorkerInfo
+from distrt.driver.cluster.ray_placement import await_room, create_actors, find_seats
+from distrt.driver.cluster.ray_session import ray_session
+from distrt.driver.cluster.resources import Seat, devices_of
 from distrt.errors import ClusterError, WorkerLostError
-from distrt.plan import Order, Status
+from distrt.executable import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport import shm

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 from distrt.config import Config
 from distrt.driver.cache import Cache
-from distrt.driver.dispatch import Dispatcher
-from distrt.driver.jobs import Jobs
-from distrt.driver.measured_costs import MeasuredCosts
+from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.plans.jobs import Jobs
+from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.scheduler.choice import Choice, Layout, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs

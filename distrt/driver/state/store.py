@@ -9,18 +9,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from distrt.driver import interrupts
 from distrt.driver.chunks import chunks
-from distrt.driver.dispatch import Dispatcher
-from distrt.driver.journal import Kind
-from distrt.driver.transfer import PIECE_BYTES, Key, download, upload
+from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.state.journal import Kind
+from distrt.driver.state.transfer import PIECE_BYTES, Key, download, upload
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from distrt.ir.types import Array, TensorType
 from distrt.tracing.storage import Moments, Record
 from distrt.workers.scope import GRADIENT, VALUE, Layer
 
 if TYPE_CHECKING:
-    from distrt.driver.runner import Runner
+    from distrt.driver.session import Runner
 
 
 class Parameter:

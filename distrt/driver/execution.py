@@ -9,16 +9,16 @@ import weakref
 from collections.abc import Callable, Mapping, Set
 from functools import partial
 
-from distrt.driver import interrupts
-from distrt.driver.dispatch import Ticket
-from distrt.driver.jobs import joined
-from distrt.driver.journal import Kind
-from distrt.driver.parameters import fetch_records, hand_over
-from distrt.driver.runner import Runner
+from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.rpc import Ticket
+from distrt.driver.plans.jobs import joined
+from distrt.driver.session import Runner
+from distrt.driver.state.journal import Kind
+from distrt.driver.state.store import fetch_records, hand_over
+from distrt.executable import Outcome
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import Array
 from distrt.opset.dropout import random_stream
-from distrt.plan import Outcome
 from distrt.scheduler.passes import Request
 from distrt.tracing.reverse import total
 from distrt.transforms.autodiff import gradient_name

@@ -10,11 +10,17 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from distrt.config import Config
-from distrt.driver.cluster import WorkerInfo
-from distrt.driver.seats import asks_for_gpu, devices_of, per_worker, seat_count, usable_cores
+from distrt.driver.cluster.interface import WorkerInfo
+from distrt.driver.cluster.resources import (
+    asks_for_gpu,
+    devices_of,
+    per_worker,
+    seat_count,
+    usable_cores,
+)
 from distrt.errors import ConfigError
+from distrt.executable import Order, Status
 from distrt.kernels.cuda.backend import CudaBackend, device_count
-from distrt.plan import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.staged import StagedLink

@@ -6,10 +6,10 @@ import numpy as np
 
 from distrt.driver.cache import Cache
 from distrt.driver.chunks import chunks
-from distrt.driver.parameters import Parameter
+from distrt.driver.state.store import Parameter
+from distrt.executable import TIE_GROUP_BYTES, Job, Outcome, Tie
 from distrt.ir.layout import PARTIAL, Rows
 from distrt.ir.types import Array
-from distrt.plan import TIE_GROUP_BYTES, Job, Outcome, Tie
 from distrt.scheduler.lowering.assemble import Compiled
 
 _FIRST_TIE_MESSAGE = 1 << 40  # past every message of a plan

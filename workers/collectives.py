@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
+from distrt.executable import Tie
 from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, aligned, empty_like
-from distrt.plan import Tie
 from distrt.workers.scope import GRADIENT, VALUE, Scope
 from distrt.workers.transport.link import Link, Tag
 from distrt.workers.watch import Watch

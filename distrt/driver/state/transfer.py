@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from distrt.driver.chunks import chunks
-from distrt.driver.dispatch import Dispatcher
+from distrt.driver.cluster.rpc import Dispatcher
 from distrt.ir.strides import View
 from distrt.ir.types import Array, TensorType
 from distrt.workers.scope import Layer

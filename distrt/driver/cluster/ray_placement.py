@@ -10,8 +10,8 @@ from ray import cloudpickle as ray_pickle
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrt.config import Config
-from distrt.driver import bootstrap
-from distrt.driver.seats import Seat, asks_for_gpu, assign_seats
+from distrt.driver.cluster import bootstrap
+from distrt.driver.cluster.resources import Seat, asks_for_gpu, assign_seats
 from distrt.errors import ClusterError, DeviceError
 
 logger = logging.getLogger(__name__)

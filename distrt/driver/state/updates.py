@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from distrt.driver.journal import Kind
-from distrt.driver.parameters import Parameter
+from distrt.driver.state.journal import Kind
+from distrt.driver.state.store import Parameter
 from distrt.ir.arrays import HOST
 from distrt.opset.updates import UpdateRule
 from distrt.tracing.storage import Moments, Record, Storage
 
 if TYPE_CHECKING:
-    from distrt.driver.runner import Runner
+    from distrt.driver.session import Runner
 
 
 def with_gradients(storages: Iterable[Storage]) -> list[Storage]:

@@ -1,0 +1,1 @@
+"""A run's tensors: where they are, and how they are moved, updated and saved."""
