@@ -15,7 +15,7 @@ from distrt.errors import PlanError
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Device
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 
 MIB = 2**20
 GPT = peers.WORKLOADS["gpt"]
@@ -96,7 +96,7 @@ def unallocated(work):
     ]
     layer = ours.make_layer(work, layers)
     program = layer.program(np.zeros((work.batch, work.seq), np.int64))
-    return Request(program, frozenset(layer.parameters()), frozenset(["out"]), moments=2)
+    return CallSpec(program, frozenset(layer.parameters()), frozenset(["out"]), moments=2)
 
 
 def simulated(request, workers, **settings):

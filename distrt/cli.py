@@ -19,14 +19,14 @@ import numpy as np
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
-from distrt.driver.cluster.resources import asks_for_gpu, assign_seats, devices_of, usable_cores
+from distrt.driver.cluster.resources import asks_for_gpu, devices_of, usable_cores, worker_specs
 from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
 from distrt.ir.types import FLOAT32, Array
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.scheduler.report.plan import format_bytes
 from distrt.tracing.tape import no_grad
 
@@ -116,12 +116,12 @@ def plan(
     """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
     config, layer = _config(**flags), load(model)
     program = layer.function(function)._program((), _placeholders(layer, function, shapes))
-    request = Request(program)
+    request = CallSpec(program)
     if not inference:
         wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
         seeded = frozenset(value.name for value in program.outputs if value.type.is_float)
-        request = Request(program, wanted, seeded, moments=2)
-    seats = assign_seats(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
+        request = CallSpec(program, wanted, seeded, moments=2)
+    seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
     devices = devices_of(config, [(seat.device, seat.threads, "", math.inf) for seat in seats])
     summary = compile_call(request, config, Target(devices)).summary
     click.echo(summary)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from distrt.ir.layout import Layout
+from distrt.ir.layout import Sharding
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Value
 from distrt.ir.strides import View
@@ -114,7 +114,7 @@ class WorkerPlan:
     slot_bytes: int
     scratch_bytes: int
     workspace_bytes: int  # that kernels are known to need; they may ask for more
-    whole: Mapping[str, tuple[TensorType, Layout]]  # what is fed and collected
+    whole: Mapping[str, tuple[TensorType, Sharding]]  # what is fed and collected
     backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received
 
 
@@ -126,12 +126,12 @@ class Job(NamedTuple):
     trained: tuple[str, ...]
     accumulated: tuple[str, ...]  # those of `trained` that have a gradient already
     written: tuple[str, ...]  # state
-    ties: tuple[tuple[Tie, ...], ...]  # in groups
+    ties: tuple[tuple[Collective, ...], ...]  # in groups
     measured: tuple[str, ...]  # gradients that count towards this worker's share of the norm
     loss_scale: float
 
 
-class Tie(NamedTuple):
+class Collective(NamedTuple):
     """Copies that must end up equal. The first holder sums gradients, or is the state's writer."""
 
     name: str

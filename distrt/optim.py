@@ -12,7 +12,7 @@ from functools import partial
 from typing import TypeAlias
 
 from distrt.driver.cluster import interrupts
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.driver.state import updates
 from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError
@@ -52,28 +52,28 @@ class Optimizer:
         On a pipeline, a gradient that is not finite changes nothing.
         """
         storages = (tensor._stored for tensor in self._tensors)
-        runners = sorted({one.runner for one in storages if isinstance(one, Parameter)}, key=id)
-        pipelines = [runner for runner in runners if runner.is_pipeline]
+        sessions = sorted({one.session for one in storages if isinstance(one, Parameter)}, key=id)
+        pipelines = [session for session in sessions if session.is_pipeline]
         # If two could recover, each would take the other's loss for its own.
-        can_repeat = sum(runner.recovery.is_on for runner in pipelines) == 1
+        can_repeat = sum(session.recovery.is_on for session in pipelines) == 1
         action = partial(self._step, pipelines)
-        for runner in runners:
-            action = partial(runner.surviving, action, is_eager=not can_repeat)
+        for session in sessions:
+            action = partial(session.surviving, action, is_eager=not can_repeat)
         with interrupts.held_back():
             if action():
-                for runner in pipelines:
-                    runner.after_update(self._id)
+                for session in pipelines:
+                    session.after_update(self._id)
 
     @interrupts.held_back(through_waits=True)
-    def _step(self, pipelines: Sequence[Runner]) -> bool:
+    def _step(self, pipelines: Sequence[Session]) -> bool:
         storages, lr = self._ready(), self._rate()
         norm = math.sqrt(updates.squared_norm(storages)) if pipelines else 0.0
-        for runner in pipelines:
-            runner.rescale(overflowed=not math.isfinite(norm))
+        for session in pipelines:
+            session.rescale(overflowed=not math.isfinite(norm))
         if not math.isfinite(norm):
             logger.warning("Skipping an update: the gradient is not finite.")
             return False
-        limit = min(filter(None, (runner.config.clip_norm for runner in pipelines)), default=None)
+        limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
         self._apply(storages, lr, updates.clip_factor(norm, limit))
         return True
 

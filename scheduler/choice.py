@@ -8,7 +8,7 @@ from distrt.scheduler.cost import Costs, Device
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Where the model lies. The first plan fixes it, so that parameters never move."""
 
     cuts: tuple[int, ...]
@@ -26,7 +26,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Choice:
-    layout: Layout
+    placement: Placement
     microbatches: int  # for each replica
     name: str
     schedule: Schedule
@@ -41,6 +41,6 @@ class Target:
     costs: Costs = field(default_factory=Costs)
     cores: int = 0  # that fewer workers may share out among themselves
     rendezvous: bool = False  # whether some link blocks until both ends arrive
-    layout: Layout | None = None
+    placement: Placement | None = None
     readers: Mapping[str, Sequence[int]] = field(default_factory=dict)  # stages, by parameter
-    habit: Choice | None = None  # made for a call much like this one
+    hint: Choice | None = None  # made for a call much like this one

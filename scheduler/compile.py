@@ -7,8 +7,8 @@ from distrt.config import Config
 from distrt.errors import PlanError
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cuts import resolve_cuts
-from distrt.scheduler.lowering.assemble import Assembly, Compiled
-from distrt.scheduler.passes import Pieces, Request
+from distrt.scheduler.lowering.assemble import Assembly, Executable
+from distrt.scheduler.passes import CallSpec, Pieces
 from distrt.scheduler.report.plan import Plan, format_bytes
 from distrt.scheduler.report.summary import summarize
 from distrt.scheduler.search.search import Search
@@ -19,23 +19,23 @@ _MARGINS = (0.85, 1.0, 1.15, 1.4, 2.0)
 
 class Planned(NamedTuple):
     choice: Choice
-    compiled: Compiled
+    compiled: Executable
     summary: Plan
     readers: dict[str, list[int]]  # the layout's stages, by parameter
 
 
-def compile_call(request: Request, config: Config, target: Target) -> Planned:
-    cuts = target.layout.cuts if target.layout else None
+def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
+    cuts = target.placement.cuts if target.placement else None
     if cuts is None and config.cuts is not None:
-        cuts = resolve_cuts(request.program, config.cuts)
-    pieces = Pieces(request, config, cuts if cuts and config.cuts else ())
+        cuts = resolve_cuts(spec.program, config.cuts)
+    pieces = Pieces(spec, config, cuts if cuts and config.cuts else ())
     tried: dict[Choice, list[str]] = {}
     for choice in _choices(Search(pieces, config, target, cuts)):
         if choice is None or choice in tried:
             continue
         assembly = Assembly(pieces, choice, target)
         summary = summarize(assembly, config)
-        needs = zip(summary.peak_bytes, choice.layout.devices, strict=False)
+        needs = zip(summary.peak_bytes, choice.placement.devices, strict=False)
         tried[choice] = shortfalls = [
             f"\n  worker {worker} needs {format_bytes(need)} "
             f"and has {format_bytes(device.memory)}: {format_bytes(need - device.memory)} short"
@@ -51,7 +51,7 @@ def compile_call(request: Request, config: Config, target: Target) -> Planned:
     assert choice is not None
     raise PlanError(
         f"nothing that the settings allow fits in memory. Even with {choice.microbatches} "
-        f"micro-batches on {len(choice.layout.owners)} stages:{''.join(tried[choice])}\n"
+        f"micro-batches on {len(choice.placement.owners)} stages:{''.join(tried[choice])}\n"
         "Use more workers, a smaller batch, a lower precision or a higher memory_limit."
     )
 

@@ -13,7 +13,7 @@ from distrt.transforms.simplify import simplify
 
 
 @dataclass(frozen=True)
-class Request:
+class CallSpec:
     """One kind of call."""
 
     program: Program
@@ -44,9 +44,9 @@ class Request:
 class Pieces:
     """`barriers` are the cuts that the user gave, each of which must stay a place to cut."""
 
-    def __init__(self, request: Request, config: Config, barriers: tuple[int, ...]) -> None:
-        self.request = request
-        simple = simplify(request.program)
+    def __init__(self, spec: CallSpec, config: Config, barriers: tuple[int, ...]) -> None:
+        self.spec = spec
+        simple = simplify(spec.program)
         self.program = fuse(match_patterns(simple, ()), ())
         # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
         indices = {operation.origin.index for operation in self.program.operations}
@@ -59,15 +59,15 @@ class Pieces:
         self._made: dict[tuple[int, int], Microbatched] = {}
 
     def spans(self, count: int) -> tuple[range, ...]:
-        return divide(self.request.batch, min(count, self.request.batch))
+        return divide(self.spec.batch, min(count, self.spec.batch))
 
     def piece(self, count: int, rows: int | None = None) -> Microbatched:
         """The program for `rows`, by default the most that one of `count` micro-batches has."""
-        request, spans = self.request, self.spans(count)
+        spec, spans = self.spec, self.spans(count)
         key = len(spans), rows or len(spans[0])
         if key not in self._made:
-            batching = Batching(spans, frozenset(request.rows), self._accept_coupling)
-            self._made[key] = microbatch(self.program, batching, key[1], request.wanted)
+            batching = Batching(spans, frozenset(spec.rows), self._accept_coupling)
+            self._made[key] = microbatch(self.program, batching, key[1], spec.wanted)
         return self._made[key]
 
     def outputs(self, count: int) -> dict[str, str]:
@@ -76,4 +76,4 @@ class Pieces:
         return {whole.name: piece.name for whole, piece in pairs}
 
     def seeded(self, count: int) -> set[str]:
-        return set(map(self.outputs(count).__getitem__, self.request.seeded))
+        return set(map(self.outputs(count).__getitem__, self.spec.seeded))

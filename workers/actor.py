@@ -17,7 +17,7 @@ from distrt.executable import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport.channel import Channel, wait_for_any
-from distrt.workers.transport.mesh import Address, Doorway
+from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.transport.probe import Probe
 from distrt.workers.transport.wire import as_order
 from distrt.workers.watch import Watch
@@ -67,22 +67,24 @@ class Actor:
         return os.getpid(), blas_threads(threads), *self._backend.describe()
 
     def listen(self, node: str, host: str, has_remote_peers: bool) -> Address:
-        self._doorway = Doorway(node, host, has_remote_peers)
-        return self._doorway.address
+        self._listener = Listener(node, host, has_remote_peers)
+        return self._listener.address
 
     def connect(
         self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
     ) -> tuple[dict[int, str], bool]:
         """Returns the kind of link to each peer, and whether any needs one global order."""
         probe = Probe(index, addresses[index].node, self._backend, timeout)
-        links = self._doorway.connect(index, addresses, secret, self._watch, timeout, probe.link)
+        links = self._listener.connect(index, addresses, secret, self._watch, timeout, probe.link)
         self._worker = Worker(index, self._backend, links, self._watch)
         names = {peer: link.name for peer, link in links.items()}
         return names, any(link.rendezvous for link in links.values())
 
     def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
         """Take orders from a driver on this node, on a thread that sleeps between them."""
-        (channel,) = self._doorway.connect(0, addresses, secret, Watch(), timeout, Channel).values()
+        (channel,) = self._listener.connect(
+            0, addresses, secret, Watch(), timeout, Channel
+        ).values()
         threading.Thread(target=self._keep_serving, args=(channel,), daemon=True).start()
 
     def _keep_serving(self, channel: Channel) -> None:

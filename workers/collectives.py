@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from functools import partial
 
-from distrt.executable import Tie
+from distrt.executable import Collective
 from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, aligned, empty_like
 from distrt.workers.scope import GRADIENT, VALUE, Scope
@@ -21,9 +21,9 @@ class Exchange:
     ) -> None:
         self._index, self._scope, self._backend = index, scope, backend
         self._links, self._watch = links, watch
-        self._sent: set[Tie] = set()
+        self._sent: set[Collective] = set()
 
-    def early_sends(self, groups: Sequence[Sequence[Tie]]) -> dict[str, Call]:
+    def early_sends(self, groups: Sequence[Sequence[Collective]]) -> dict[str, Call]:
         """By parameter, what to call once its gradient is whole, so that it travels while the rest
         of the backward pass runs. Only a link with a thread of its own gains by that.
         """
@@ -34,7 +34,7 @@ class Exchange:
             if self._links[tie.holders[0]].sends_in_background
         }
 
-    def equalise(self, ties: Sequence[Tie]) -> None:
+    def all_reduce(self, ties: Sequence[Collective]) -> None:
         """All terms are sent before any is awaited, so that workers add at the same time."""
         arrays = {tie: self._array(tie) for tie in ties}
         for peer in {peer for tie in ties for peer in tie.holders}:
@@ -53,18 +53,18 @@ class Exchange:
             if tie.holders[0] != self._index:
                 self._receive(tie.holders[0], tie, array)
 
-    def _array(self, tie: Tie) -> Array:
+    def _array(self, tie: Collective) -> Array:
         return self._scope.array(tie.name, GRADIENT if tie.is_gradient else VALUE)
 
-    def _send_term(self, tie: Tie) -> None:
+    def _send_term(self, tie: Collective) -> None:
         if tie.is_gradient and tie.holders[0] != self._index and tie not in self._sent:
             self._sent.add(tie)
             self._send(tie.holders[0], tie)
 
-    def _send(self, peer: int, tie: Tie) -> None:
+    def _send(self, peer: int, tie: Collective) -> None:
         self._watch.advance(f"the exchange of {tie.name}", peer)
         self._links[peer].send(Tag(self._watch.attempt, tie.message), [self._array(tie)])
 
-    def _receive(self, peer: int, tie: Tie, into: Array) -> None:
+    def _receive(self, peer: int, tie: Collective, into: Array) -> None:
         self._watch.advance(f"the exchange of {tie.name}", peer)
         self._links[peer].receive(Tag(self._watch.attempt, tie.message), [into])

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from distrt.executable import Collect, Feed, Instruction, Receive, Run, Send, WorkerPlan
-from distrt.ir.layout import Rows
+from distrt.ir.layout import Shard
 from distrt.kernels.backend import Call
 from distrt.schedule import Action
 from distrt.workers.binding import BoundStage, Memory, upload_constants
@@ -59,9 +59,9 @@ class Executor:
         collects = (one for one in reversed(instructions) if isinstance(one, Collect))
         openers = {name: one for one in collects for name in one.names}
         for name in openers:  # at the start, when the last stage would only wait
-            kind, layout = whole[name]
-            if isinstance(layout, Rows):
-                kind = layout.resize(kind, spans[-1].stop - first)
+            kind, sharding = whole[name]
+            if isinstance(sharding, Shard):
+                kind = sharding.resize(kind, spans[-1].stop - first)
             yield make_room(name, kind, backend)
         for one in instructions:
             stage, span = self._stages[one.action[1:]], spans[one.action.microbatch]
@@ -77,5 +77,5 @@ class Executor:
                 case Collect(names=names):
                     rows = range(span.start - first, span.stop - first)
                     for name in names:
-                        source, layout = stage.array(name), whole[name][1]
-                        yield collect(name, source, layout, rows, openers[name] is one, backend)
+                        source, sharding = stage.array(name), whole[name][1]
+                        yield collect(name, source, sharding, rows, openers[name] is one, backend)

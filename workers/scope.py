@@ -11,7 +11,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import Array, DType, TensorType
 from distrt.kernels.backend import Backend, aligned
 
-Layer: TypeAlias = Hashable
+BufferKind: TypeAlias = Hashable
 """Which array of a parameter: `VALUE`, `GRADIENT`, or an optimizer's id and a moment's number."""
 VALUE, GRADIENT = "value", "gradient"
 
@@ -24,14 +24,14 @@ class _Group:
 
     dtype: DType
     nbytes: int = 0
-    buffers: dict[Layer, Array] = field(default_factory=dict)
+    buffers: dict[BufferKind, Array] = field(default_factory=dict)
 
 
 class Scope:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._homes: dict[str, tuple[_Group, int, TensorType]] = {}
-        self._runs: dict[tuple[Layer, tuple[str, ...]], list[Array]] = {}
+        self._runs: dict[tuple[BufferKind, tuple[str, ...]], list[Array]] = {}
 
     def declare(self, types: Mapping[str, TensorType]) -> None:
         """Make room for the names that are new. A layer takes memory only once it is used."""
@@ -42,11 +42,11 @@ class Scope:
                 self._homes[name] = (group, group.nbytes, kind)
                 group.nbytes += aligned(kind.nbytes)
 
-    def array(self, name: str, layer: Layer = VALUE, view: View | None = None) -> Array:
+    def array(self, name: str, layer: BufferKind = VALUE, view: View | None = None) -> Array:
         group, start, kind = self._homes[name]
         return self._window(group, layer, start, view or View.dense(kind.shape))
 
-    def runs(self, names: tuple[str, ...], layer: Layer) -> Sequence[Array]:
+    def runs(self, names: tuple[str, ...], layer: BufferKind) -> Sequence[Array]:
         """As few flat arrays as cover `names`, with the zeros that pad them."""
         if (layer, names) not in self._runs:
             if len(self._runs) >= _CACHED_RUNS:
@@ -79,7 +79,7 @@ class Scope:
                 stretches.append((group, start, size))
         return stretches
 
-    def _window(self, group: _Group, layer: Layer, start: int, view: View) -> Array:
+    def _window(self, group: _Group, layer: BufferKind, start: int, view: View) -> Array:
         if layer not in group.buffers:
             group.buffers[layer] = self._backend.allocate(group.nbytes)
             self._backend.clear(group.buffers[layer])

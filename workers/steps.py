@@ -12,7 +12,7 @@ import numpy as np
 
 from distrt.errors import DistrtError, WorkerLostError
 from distrt.executable import Receive, Send
-from distrt.ir.layout import PARTIAL, Layout, Rows
+from distrt.ir.layout import PARTIAL, Shard, Sharding
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import INT64, Array, TensorType
@@ -100,15 +100,15 @@ def transfer(
 
 
 def feed(
-    name: str, target: Array, kind: TensorType, layout: Layout, span: range, backend: Backend
+    name: str, target: Array, kind: TensorType, sharding: Sharding, span: range, backend: Backend
 ) -> Step:
     """`span` gives the micro-batch's rows within the fed array, whose type is `kind`."""
     upload = backend.upload
-    if isinstance(layout, Rows):
-        opened, index = layout.opened(kind.shape), layout.index(span.start, len(span))
-        rows = target.reshape(layout.opened(target.shape))
+    if isinstance(sharding, Shard):
+        opened, index = sharding.opened(kind.shape), sharding.index(span.start, len(span))
+        rows = target.reshape(sharding.opened(target.shape))
         return lambda turn: upload(rows, turn.fed[name].reshape(opened)[index])
-    if layout is PARTIAL and span.start:  # the first piece is the whole sum
+    if sharding is PARTIAL and span.start:  # the first piece is the whole sum
         return lambda turn: backend.clear(target)
     return lambda turn: upload(target, turn.fed[name])
 
@@ -124,19 +124,19 @@ def make_room(name: str, kind: TensorType, backend: Backend) -> Step:
 
 
 def collect(
-    name: str, source: Array, layout: Layout, span: range, is_first: bool, backend: Backend
+    name: str, source: Array, sharding: Sharding, span: range, is_first: bool, backend: Backend
 ) -> Step:
     """`span` gives the micro-batch's rows within the collected array."""
     copy, add = backend.xp.copyto, backend.xp.add
 
     def step(turn: Turn) -> None:
         merged = turn.collected[name]
-        if isinstance(layout, Rows):
-            rows = layout.window(merged, span.start, len(span))
+        if isinstance(sharding, Shard):
+            rows = sharding.window(merged, span.start, len(span))
             copy(rows, source.reshape(rows.shape))
         elif is_first:
             copy(merged, source)
-        elif layout is PARTIAL:
+        elif sharding is PARTIAL:
             add(merged, source, out=merged)
 
     return step

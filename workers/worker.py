@@ -21,7 +21,7 @@ from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.collectives import Exchange
-from distrt.workers.scope import GRADIENT, VALUE, Layer, Scope
+from distrt.workers.scope import GRADIENT, VALUE, BufferKind, Scope
 from distrt.workers.steps import OperationError, Turn
 from distrt.workers.thread_limit import set_threads, threads_for_now
 from distrt.workers.transport.link import Link
@@ -123,11 +123,11 @@ class Worker:
     def held(self) -> tuple[str, ...]:
         return self._scope.names
 
-    def write(self, arrays: Mapping[tuple[str, Layer], Array]) -> None:
+    def write(self, arrays: Mapping[tuple[str, BufferKind], Array]) -> None:
         for key, array in arrays.items():
             self._backend.upload(self._scope.array(*key), array)
 
-    def read(self, keys: Sequence[tuple[str, Layer]]) -> list[Array]:
+    def read(self, keys: Sequence[tuple[str, BufferKind]]) -> list[Array]:
         return [self._backend.download(self._scope.array(*key)) for key in keys]
 
     def add_gradient(self, name: str, gradient: Array) -> None:
@@ -177,7 +177,7 @@ class Worker:
             executor = self._arena.executor(job.plan, job.part, pause)
             executor.run(job.part, turn, exchange.early_sends(job.ties))
         for group in job.ties:
-            exchange.equalise(group)
+            exchange.all_reduce(group)
         if job.loss_scale != 1:
             for run in scope.runs(job.trained, GRADIENT):
                 backend.xp.multiply(run, 1 / job.loss_scale, out=run)

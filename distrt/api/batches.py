@@ -10,7 +10,7 @@ from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
 from distrt.optim import Optimizer
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.tracing.expr import numeric_array
 
 _CACHED_LOSSES = 32
@@ -23,26 +23,26 @@ class Batches:
         self._layer, self._loss, self._moments = layer, loss, moments
         self._with_loss = Cache[Program](_CACHED_LOSSES)
 
-    def inference(self, inputs: Any) -> tuple[Request, dict[str, Array]]:
+    def inference(self, inputs: Any) -> tuple[CallSpec, dict[str, Array]]:
         programs = self._layer.function("forward")._programs
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
         tensors = programs.bind(args, kwargs, copy=False)
         program = programs.get(tensors, self._layer.training)
-        return Request(program), {name: tensor.known for name, tensor in tensors.items()}
+        return CallSpec(program), {name: tensor.known for name, tensor in tensors.items()}
 
     def training(
         self, inputs: Any, targets: Any, optimizer: Optimizer | None
-    ) -> tuple[Request, dict[str, Array]]:
+    ) -> tuple[CallSpec, dict[str, Array]]:
         """For the gradients of the optimizer's parameters, or without one, of all."""
         if isinstance(targets, Mapping):
             raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        layer, (request, arrays) = self._layer, self.inference(inputs)
+        layer, (spec, arrays) = self._layer, self.inference(inputs)
         labels = list(map(numeric_array, _several(targets)))
         arrays |= {target_name(index): label for index, label in enumerate(labels)}
-        program = self._program(request.program, tuple(map(TensorType.of, labels)))
+        program = self._program(spec.program, tuple(map(TensorType.of, labels)))
         tensors = optimizer._tensors if optimizer else layer._parameters.values()
         wanted = frozenset(layer._names_of(one for one in tensors if not one.stop_gradient))
-        return Request(program, wanted, frozenset([LOSS]), moments=self._moments), arrays
+        return CallSpec(program, wanted, frozenset([LOSS]), moments=self._moments), arrays
 
     def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
         if (program := self._with_loss.find((model, targets))) is None:

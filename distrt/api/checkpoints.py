@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from distrt.driver.cluster import interrupts
-from distrt.driver.session import Counters, Runner
+from distrt.driver.session import Counters, Session
 from distrt.driver.state import checkpoint_files
 from distrt.driver.state.checkpoint_files import Checkpoint
 from distrt.errors import CheckpointError
@@ -25,9 +25,9 @@ _MOST_USER_BYTES = 1 << 20
 
 
 class Checkpointer:
-    def __init__(self, runner: Runner, optimizer: Optimizer | None) -> None:
+    def __init__(self, session: Session, optimizer: Optimizer | None) -> None:
         self.user_state: dict[str, Any] = {}
-        self._runner, self._optimizer = runner, optimizer
+        self._session, self._optimizer = session, optimizer
         self._writer = ThreadPoolExecutor(1, "distrt checkpoints")
         self._writing: Future[None] | None = None
         self._has_warned = False
@@ -37,7 +37,7 @@ class Checkpointer:
 
     def save_if_due(self) -> None:
         """In the background. A failure is only logged: the run is worth more than a checkpoint."""
-        config, step = self._runner.config, self._runner.counters.step
+        config, step = self._session.config, self._session.counters.step
         if config.checkpoint_dir and step % config.checkpoint_every == 0:
             self.wait()  # so that there is never more than one copy on its way
             self._writing = self._writer.submit(
@@ -58,17 +58,17 @@ class Checkpointer:
         if any(found):
             newest = max(filter(None, found), key=lambda one: one.state["counters"]["step"])
             self._apply(newest, location)
-            logger.warning("Resuming from step %d of %s.", self._runner.counters.step, location)
+            logger.warning("Resuming from step %d of %s.", self._session.counters.step, location)
 
     def restore(self, location: str) -> None:
         self.wait()
         self._apply(checkpoint_files.read(location), location)
 
     def _capture(self) -> Checkpoint:
-        runner, optimizer, user_state = self._runner, self._optimizer, self._checked_user_state()
-        with runner.lock:
-            records = runner.surviving(runner.snapshot)
-            state = {"counters": dataclasses.asdict(runner.counters), "user": user_state}
+        session, optimizer, user_state = self._session, self._optimizer, self._checked_user_state()
+        with session.lock:
+            records = session.surviving(session.snapshot)
+            state = {"counters": dataclasses.asdict(session.counters), "user": user_state}
             optimizer_steps = optimizer.steps if optimizer else 0
             self._warn_of_other_state()
         arrays = {f"parameter/{name}": record.value for name, record in records.items()}
@@ -89,7 +89,7 @@ class Checkpointer:
         return Checkpoint(arrays, state)
 
     def _warn_of_other_state(self) -> None:
-        optimizer, held = self._optimizer, set(map(id, self._runner.parameters.values()))
+        optimizer, held = self._optimizer, set(map(id, self._session.parameters.values()))
         has_strays = optimizer and any(id(one._storage) not in held for one in optimizer._tensors)
         if not self._has_warned and (has_strays or self._has_other_optimizers()):
             self._has_warned = True
@@ -102,7 +102,7 @@ class Checkpointer:
         ours = {self._optimizer._id} if self._optimizer else set()
         return any(
             (one.home.moments if one.home else one.held_moments).keys() - ours
-            for one in self._runner.parameters.values()
+            for one in self._session.parameters.values()
         )
 
     def _checked_user_state(self) -> dict[str, Any]:
@@ -116,9 +116,9 @@ class Checkpointer:
         return copy
 
     def _apply(self, checkpoint: Checkpoint, location: str) -> None:
-        runner, optimizer, arrays = self._runner, self._optimizer, checkpoint.arrays
+        session, optimizer, arrays = self._session, self._optimizer, checkpoint.arrays
         values = {k.partition("/")[2]: a for k, a in arrays.items() if k.startswith("parameter/")}
-        _check_same_model(runner, {name: TensorType.of(a) for name, a in values.items()}, location)
+        _check_same_model(session, {name: TensorType.of(a) for name, a in values.items()}, location)
         records = {name: Record(value) for name, value in values.items()}
         saved = checkpoint.state.get("optimizer") if optimizer else None
         if optimizer and saved:
@@ -131,8 +131,8 @@ class Checkpointer:
                 moments = (arrays[f"moment{i}/{name}"] for i in range(optimizer._rule.moments))
                 records[name].moments[optimizer._id] = Moments(steps, tuple(moments))
         counters = Counters(**checkpoint.state["counters"])
-        if (runner.config.precision == "float16") != (counters.loss_scale != 1):
-            counters.loss_scale = runner.counters.loss_scale
+        if (session.config.precision == "float16") != (counters.loss_scale != 1):
+            counters.loss_scale = session.counters.loss_scale
         if optimizer and not saved:
             logger.warning("%s holds no optimizer state, so the optimizer starts afresh.", location)
 
@@ -140,13 +140,13 @@ class Checkpointer:
         def take_up() -> None:
             if self._has_other_optimizers():
                 logger.warning("Optimizers other than Pipeline(optimizer=...) lose their moments.")
-            runner.load(records)
-            runner.counters, self.user_state = counters, dict(checkpoint.state["user"])
-            runner.recovery.begin_step(runner)
+            session.load(records)
+            session.counters, self.user_state = counters, dict(checkpoint.state["user"])
+            session.recovery.begin_step(session)
             if optimizer:
                 optimizer.steps = saved["steps"] if saved else 0
 
-        runner.surviving(take_up)
+        session.surviving(take_up)
 
 
 def _write(location: str, step: int, checkpoint: Checkpoint) -> None:
@@ -163,8 +163,8 @@ def _kind(optimizer: Optimizer) -> str:
     return "adam"
 
 
-def _check_same_model(runner: Runner, saved: Mapping[str, TensorType], location: str) -> None:
-    ours = {name: parameter.type for name, parameter in runner.parameters.items()}
+def _check_same_model(session: Session, saved: Mapping[str, TensorType], location: str) -> None:
+    ours = {name: parameter.type for name, parameter in session.parameters.items()}
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):
             raise CheckpointError(

@@ -10,12 +10,12 @@ from typing import Protocol, runtime_checkable
 from distrt.config import Config
 from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.eager import EagerCall
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.driver.state.store import Parameter
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.tracing.tape import Node
 from distrt.tracing.tensor import Tensor
 
@@ -35,42 +35,45 @@ class InProcessEngine:
 
     def __init__(self, device: str = "cpu") -> None:
         self._device = device
-        self._runner = self._new_runner()
+        self._session = self._new_session()
 
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        return run_on(self._runner, program, inputs, parameters)
+        return run_on(self._session, program, inputs, parameters)
 
-    def _new_runner(self) -> Runner:
+    def _new_session(self) -> Session:
         # One worker cannot wait on another, and the device itself says when it is full.
         config = Config(stages=1, microbatches=1, timeout=float("inf"), memory_limit=1 << 62)
-        return Runner(config, functools.partial(InProcessCluster, config, self._device))
+        return Session(config, functools.partial(InProcessCluster, config, self._device))
 
     def __repr__(self) -> str:
         return f"<in-process engine on {self._device}>"
 
 
-def held_by(runner: Runner, name: str, tensor: Tensor) -> Parameter | None:
+def held_by(session: Session, name: str, tensor: Tensor) -> Parameter | None:
     storage = tensor._storage
-    is_held = isinstance(storage, Parameter) and storage.runner is runner and storage.name == name
+    is_held = isinstance(storage, Parameter) and storage.session is session and storage.name == name
     return storage if is_held and isinstance(storage, Parameter) else None
 
 
 def run_on(
-    runner: Runner, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
+    session: Session,
+    program: Program,
+    inputs: Mapping[str, Tensor],
+    parameters: Mapping[str, Tensor],
 ) -> list[Tensor]:
     """Parameters that belong elsewhere are sent along with the inputs, on every call."""
     tensors = {value.name: parameters[value.name] for value in program.parameters}
-    held = {name: one for name, t in tensors.items() if (one := held_by(runner, name, t))}
+    held = {name: one for name, t in tensors.items() if (one := held_by(session, name, t))}
     foreign = frozenset(tensors.keys() - held.keys())
     fed = {value.name: inputs[value.name] for value in program.inputs}
     fed |= {name: tensors[name] for name in foreign}
     sources = {name: tensor._source for name, tensor in (tensors | fed).items()}
     wanted = frozenset(name for name, source in sources.items() if source is not None)
     call = EagerCall(
-        runner,
-        Request(_with_inputs(program, foreign) if foreign else program, wanted, unbatched=foreign),
+        session,
+        CallSpec(_with_inputs(program, foreign) if foreign else program, wanted, unbatched=foreign),
         {name: tensor.known for name, tensor in fed.items()},
         held,
         {name for name in held if tensors[name].stop_gradient},

@@ -16,7 +16,7 @@ from distrt.api.engine import Engine, InProcessEngine
 from distrt.api.function import Function, FunctionInfo, Programs
 from distrt.api.places import CPUPlace, Place, device_of
 from distrt.driver.cluster import interrupts
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
 from distrt.importers.load import load_model, read_state
@@ -40,10 +40,10 @@ class Layer:
         self._local = InProcessEngine(device_of(place))
         self._pipeline: Engine | None = None
         self._storages = {
-            name: Parameter(name, array, self._local._runner)
+            name: Parameter(name, array, self._local._session)
             for name, array in model.parameters.items()
         }
-        self._local._runner.parameters.update(self._storages)
+        self._local._session.parameters.update(self._storages)
         self._parameters: dict[str, Tensor] = {}
         for name, storage in self._storages.items():
             is_frozen = name in model.frozen or not storage.type.is_float
@@ -172,8 +172,8 @@ class Layer:
         if self._pipeline is not None:
             raise ArgumentError("an open pipeline holds this layer's parameters; close it first")
 
-    def _attach(self, pipeline: Engine, runner: Runner) -> None:
-        self._move_to(runner)
+    def _attach(self, pipeline: Engine, session: Session) -> None:
+        self._move_to(session)
         self._swap_engines(self._local, pipeline)
         self._pipeline = pipeline
 
@@ -182,14 +182,14 @@ class Layer:
         self._swap_engines(self._pipeline, self._local)
         self._pipeline = None
 
-    def _move_to(self, runner: Runner | None) -> None:
+    def _move_to(self, session: Session | None) -> None:
         """Bring the parameters home, and promise them to `runner` or to the in-process engine."""
-        self._local._runner.close()
-        self._local._runner = self._local._new_runner()
-        runner = runner or self._local._runner
-        runner.parameters.update(self._storages)
+        self._local._session.close()
+        self._local._session = self._local._new_session()
+        session = session or self._local._session
+        session.parameters.update(self._storages)
         for storage in self._storages.values():
-            storage.runner = runner
+            storage.session = session
 
     def _swap_engines(self, old: Engine | None, new: Engine) -> None:
         self._engines = {name: new if one is old else one for name, one in self._engines.items()}

@@ -26,9 +26,9 @@ from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.cluster.interface import Cluster, WorkerInfo
-from distrt.driver.execution import Call
+from distrt.driver.execution import Execution
 from distrt.driver.monitor import Monitor
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.driver.state import updates
 from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, GradientError
@@ -74,13 +74,13 @@ class Pipeline:
         self._layer, self._loss, self._optimizer = layer, loss, optimizer
         self._batches = Batches(layer, loss, optimizer._rule.moments if optimizer else 0)
         opener = functools.partial(_open_cluster, self.config, layer._local._device)
-        self._runner = Runner(self.config, opener, is_pipeline=True)
-        self._monitor = Monitor(self._runner)
-        self._checkpointer = Checkpointer(self._runner, optimizer)
-        self._runner.after_update = self._after_eager_update
+        self._session = Session(self.config, opener, is_pipeline=True)
+        self._monitor = Monitor(self._session)
+        self._checkpointer = Checkpointer(self._session, optimizer)
+        self._session.after_update = self._after_eager_update
         try:
             self._monitor.workers()  # which starts them
-            layer._attach(self, self._runner)
+            layer._attach(self, self._session)
             if self.config.checkpoint_dir:
                 self._checkpointer.resume(self.config.checkpoint_dir)
         except BaseException:
@@ -94,16 +94,16 @@ class Pipeline:
         self.close()
 
     def close(self) -> None:
-        with self._runner.lock, interrupts.held_back(), contextlib.ExitStack() as stack:
+        with self._session.lock, interrupts.held_back(), contextlib.ExitStack() as stack:
             stack.callback(self._checkpointer.close)
             if self._layer._pipeline is self:
                 stack.callback(self._layer._detach)
-            self._runner.close()
+            self._session.close()
 
     @property
     def step(self) -> int:
         """How many updates the run has made."""
-        return self._runner.counters.step
+        return self._session.counters.step
 
     @property
     def workers(self) -> list[WorkerInfo]:
@@ -124,8 +124,8 @@ class Pipeline:
 
     def timeline(self, path: str | os.PathLike[str]) -> None:
         """Write the last call as a Chrome trace (.json), an .svg or an .html page."""
-        with self._runner.lock:
-            write_timeline(Path(as_path(path)), self._runner, self.workers)
+        with self._session.lock:
+            write_timeline(Path(as_path(path)), self._session, self.workers)
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Inference with several batches in flight. Yields the layer's outputs, in order."""
@@ -133,98 +133,98 @@ class Pipeline:
             require("batches", batches, Iterable, "an iterable")
         pack = self._layer.function("forward")._programs.pack
         copies = (  # the user may refill an array while its batch is in flight
-            (request, {name: array.copy() for name, array in arrays.items()})
-            for request, arrays in map(self._batches.inference, batches)
+            (spec, {name: array.copy() for name, array in arrays.items()})
+            for spec, arrays in map(self._batches.inference, batches)
         )
-        for outputs in stream_calls(self._runner, copies, self._frozen()):
+        for outputs in stream_calls(self._session, copies, self._frozen()):
             yield pack({name: Tensor._adopt(array) for name, array in outputs.items()})
 
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         """As an `Engine`."""
-        return run_on(self._runner, program, inputs, parameters)
+        return run_on(self._session, program, inputs, parameters)
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:
         """How a training step on such a batch will run; with no loss or optimizer, inference."""
-        with self._runner.lock:
+        with self._session.lock:
             if self._loss is None and self._optimizer is None:
-                request, _ = self._batches.inference(inputs)
+                spec, _ = self._batches.inference(inputs)
             else:
-                request, _ = self._batches.training(inputs, targets, self._optimizer)
-            return self._runner.surviving(lambda: self._runner.planner.prepared(request).summary)
+                spec, _ = self._batches.training(inputs, targets, self._optimizer)
+            return self._session.surviving(lambda: self._session.planner.prepared(spec).summary)
 
     def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Forward, backward and update. Earlier gradients count too; all are cleared.
 
         Inputs count as data: no gradient flows into whatever computed them.
         """
-        start, runner, optimizer = time.perf_counter(), self._runner, self._optimizer
+        start, session, optimizer = time.perf_counter(), self._session, self._optimizer
         if optimizer is None:
             raise ArgumentError("expected an optimizer, as in Pipeline(layer, optimizer=...)")
 
-        def step() -> tuple[Call, float, bool]:
+        def step() -> tuple[Execution, float, bool]:
             lr, call = optimizer._rate(), self._call(inputs, targets, optimizer)
             with interrupts.held_back():
                 return call, *self._commit(optimizer, lr, call, _backward(call))
 
-        with runner.lock:
-            call, norm, is_finite = runner.surviving(step)
+        with session.lock:
+            call, norm, is_finite = session.surviving(step)
             if is_finite:
                 self._checkpointer.save_if_due()
             return self._result(call, norm, start, is_finite)
 
     def forward_backward(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Add this batch's gradients to the parameters', and update nothing."""
-        start, runner = time.perf_counter(), self._runner
+        start, session = time.perf_counter(), self._session
 
-        def step() -> tuple[Call, bool]:
+        def step() -> tuple[Execution, bool]:
             call = self._call(inputs, targets, None)
             call.keep_statistics()
             return call, _backward(call)
 
-        with runner.lock:
-            call, is_finite = runner.surviving(step)
+        with session.lock:
+            call, is_finite = session.surviving(step)
             if not is_finite:
-                runner.rescale(overflowed=True)
+                session.rescale(overflowed=True)
             return self._result(call, math.sqrt(call.squared_norm), start, is_finite)
 
-    def _call(self, inputs: Any, targets: Any, optimizer: Optimizer | None) -> Call:
-        request, arrays = self._batches.training(inputs, targets, optimizer)
-        call = Call(self._runner, request, arrays, self._frozen())
+    def _call(self, inputs: Any, targets: Any, optimizer: Optimizer | None) -> Execution:
+        spec, arrays = self._batches.training(inputs, targets, optimizer)
+        call = Execution(self._session, spec, arrays, self._frozen())
         if not call.trained:
             raise GradientError("the loss depends on no parameter that is being trained")
         return call
 
     @interrupts.held_back(through_waits=True)
     def _commit(
-        self, optimizer: Optimizer, lr: float, call: Call, is_finite: bool
+        self, optimizer: Optimizer, lr: float, call: Execution, is_finite: bool
     ) -> tuple[float, bool]:
         """Returns the gradient's norm, and whether there was an update."""
         storages = optimizer._ready()
         norm = math.sqrt(call.squared_norm + updates.squared_norm(self._not_in(call, storages)))
         is_finite = is_finite and math.isfinite(norm)
-        self._runner.rescale(overflowed=not is_finite)
+        self._session.rescale(overflowed=not is_finite)
         if is_finite:
             optimizer._apply(storages, lr, updates.clip_factor(norm, self.config.clip_norm))
-            self._runner.counters.step += 1
+            self._session.counters.step += 1
         optimizer.zero_grad()
         return norm, is_finite
 
     def _after_eager_update(self, optimizer: int) -> None:
         if self._optimizer is None or self._optimizer._id == optimizer:
-            with self._runner.lock:
-                self._runner.counters.step += 1
+            with self._session.lock:
+                self._session.counters.step += 1
                 self._checkpointer.save_if_due()
 
-    def _not_in(self, call: Call, storages: Sequence[Storage]) -> list[Storage]:
+    def _not_in(self, call: Execution, storages: Sequence[Storage]) -> list[Storage]:
         measured = {id(self._layer._storages[name]) for name in call.trained}
         return [storage for storage in storages if id(storage) not in measured]
 
     def _frozen(self) -> set[str]:
         return {name for name, one in self._layer._parameters.items() if one.stop_gradient}
 
-    def _result(self, call: Call, norm: float, start: float, is_finite: bool) -> StepResult:
+    def _result(self, call: Execution, norm: float, start: float, is_finite: bool) -> StepResult:
         loss, seconds = float(call.outputs[LOSS]), time.perf_counter() - start
         if not is_finite:
             message = "step %d: Skipping the batch: the loss is %g and the gradient norm %g."
@@ -233,13 +233,13 @@ class Pipeline:
         return StepResult(loss, norm, self.step, seconds, not is_finite)
 
     def __repr__(self) -> str:
-        state = "closed" if self._runner.is_closed else f"at step {self.step}"
+        state = "closed" if self._session.is_closed else f"at step {self.step}"
         return f"<Pipeline of {len(self._monitor.known)} workers, {state}>"
 
 
-def _backward(call: Call) -> bool:
+def _backward(call: Execution) -> bool:
     """Returns whether the loss and the gradients are finite."""
-    (loss,) = call.request.program.outputs
+    (loss,) = call.spec.program.outputs
     return call.backward({LOSS: np.array(1, loss.type.dtype)}, measure=True)
 
 

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from distrt.api.engine import InProcessEngine, run_on
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError, blame_operator, suggestion
 from distrt.importers.model import InputSpec
 from distrt.ir.builder import needed_for
 from distrt.ir.program import Block, Operation, Program, Value
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.tracing.tape import Node, no_grad
 from distrt.tracing.tensor import Tensor
 from distrt.transforms.cut import constants_of, enclose
@@ -70,11 +70,11 @@ def run_program(
         program = _stretch(whole, start, end, tuple(outputs), frozenset(inputs))
         tensors = parameters | inputs
         _check_bindings(program, whole, tensors, inputs)
-        runner = _runner_of(parameters)
+        session = _session_of(parameters)
         with no_grad() if attributes.get("is_test") else contextlib.nullcontext():
-            if program is not whole and runner.config._worker_count != 1:
-                runner.surviving(lambda: runner.planner.settle(Request(whole)))
-            results = run_on(runner, program, tensors, tensors)
+            if program is not whole and session.config._worker_count != 1:
+                session.surviving(lambda: session.planner.settle(CallSpec(whole)))
+            results = run_on(session, program, tensors, tensors)
         for target, result in zip(outputs.values(), results, strict=True):
             target._fill(result.known, result._producer)
         nodes = [result._producer[0] for result in results if result._producer]
@@ -168,9 +168,9 @@ def _check_bindings(
         InputSpec(value.name, value.type.shape, value.type.dtype).check(tensors[value.name].type)
 
 
-def _runner_of(parameters: Mapping[str, Tensor]) -> Runner:
+def _session_of(parameters: Mapping[str, Tensor]) -> Session:
     storages = (tensor._storage for tensor in parameters.values())
-    return next((one.runner for one in storages if isinstance(one, Parameter)), _LOCAL._runner)
+    return next((one.session for one in storages if isinstance(one, Parameter)), _LOCAL._session)
 
 
 def _names(values: Sequence[Value]) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distrt.driver.cluster.interface import WorkerInfo
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 from distrt.errors import ArgumentError
 from distrt.executable import Span
 from distrt.scheduler.report import pictures
@@ -23,12 +23,12 @@ th, td {{ text-align: left; padding: 3px 18px 3px 0; border-bottom: 1px solid #d
 """
 
 
-def write_timeline(path: Path, runner: Runner, workers: Sequence[WorkerInfo]) -> None:
-    suffix, plan = path.suffix.lower(), runner.recent_plan
+def write_timeline(path: Path, session: Session, workers: Sequence[WorkerInfo]) -> None:
+    suffix, plan = path.suffix.lower(), session.recent_plan
     if suffix not in (".json", ".svg", ".html"):
         raise ArgumentError(f"{path}: expected a name that ends in .json, .svg or .html")
-    asked = dict.fromkeys(range(len(workers)), ("spans", runner.recent_attempts))
-    spans: list[Span] = [span for one in runner.dispatcher.call(asked).values() for span in one]
+    asked = dict.fromkeys(range(len(workers)), ("spans", session.recent_attempts))
+    spans: list[Span] = [span for one in session.rpc.call(asked).values() for span in one]
     if plan is None or not spans:
         raise ArgumentError("there is no timeline before a call has run")
     timelines = {"predicted": _from_zero(plan._spans), "measured": _from_zero(spans)}

@@ -8,14 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from distrt.driver.execution import Call
-from distrt.driver.session import Runner
+from distrt.driver.execution import Execution
+from distrt.driver.session import Session
 from distrt.driver.state.store import Parameter
 from distrt.errors import ClosedError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import Array
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.tracing.reverse import influenced_by
 
 
@@ -45,30 +45,30 @@ class EagerCall:
 
     def __init__(
         self,
-        runner: Runner,
-        request: Request,
+        session: Session,
+        spec: CallSpec,
         inputs: Mapping[str, Array],
         parameters: Mapping[str, Parameter],
         frozen: Set[str],
     ) -> None:
-        known, wanted = _HABITS.setdefault(request.program, {}), request.wanted
+        known, wanted = _HABITS.setdefault(spec.program, {}), spec.wanted
         if wanted not in known:
-            known[wanted] = _Habits(request.program, wanted)
-        self._runner, self._habits, self._request = runner, known[wanted], request
+            known[wanted] = _Habits(spec.program, wanted)
+        self._session, self._habits, self._request = session, known[wanted], spec
         self._inputs, self._frozen = inputs, frozen
         self.differentiable, self._seeded = self._habits.differentiable, self._habits.seeded
-        with runner.lock:
-            runner.surviving(self._forward, is_eager=True)
+        with session.lock:
+            session.surviving(self._forward, is_eager=True)
             self._versions = [(one, one.version) for one in parameters.values()]
         self.outputs = self._call.outputs
 
     def backward(self, seeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """Add to the parameters' gradients, and return the inputs'."""
         try:
-            with self._runner.lock:
-                self._runner.surviving(lambda: None)  # ends a recovery that Ctrl-C broke into
+            with self._session.lock:
+                self._session.surviving(lambda: None)  # ends a recovery that Ctrl-C broke into
                 self._check_unchanged()
-                self._runner.surviving(lambda: self._backward(seeds), is_eager=True)
+                self._session.surviving(lambda: self._backward(seeds), is_eager=True)
         finally:
             self._call.release()
         return self._call.input_gradients
@@ -98,22 +98,22 @@ class EagerCall:
             habits.seeded = again.seeded
         self._call.backward(seeds)
 
-    def _begin(self, request: Request, stream: int | None = None) -> Call:
-        return Call(self._runner, request, self._inputs, self._frozen, stream)
+    def _begin(self, spec: CallSpec, stream: int | None = None) -> Execution:
+        return Execution(self._session, spec, self._inputs, self._frozen, stream)
 
-    def _expecting(self, seeded: frozenset[str]) -> Request:
+    def _expecting(self, seeded: frozenset[str]) -> CallSpec:
         if not seeded:
             return replace(self._request, wanted=frozenset())
         return replace(self._request, seeded=seeded, pauses=True)
 
     def _check_unchanged(self) -> None:
-        if self._runner.is_closed:
+        if self._session.is_closed:
             raise ClosedError(
                 "the saved activations are gone: a pipeline was opened or closed, or the layer was "
                 "moved, since the forward pass. Run the forward pass again."
             )
         if self._call.is_stale:
-            raise self._runner.recovery.rewind(self._runner)
+            raise self._session.recovery.rewind(self._session)
         for parameter, version in self._versions:
             if parameter.version != version:
                 raise GradientError(

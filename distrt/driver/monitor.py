@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from distrt.driver.cluster.interface import WorkerInfo
-from distrt.driver.session import Runner
+from distrt.driver.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -15,23 +15,23 @@ _REPORT_SECONDS = 10.0
 
 
 class Monitor:
-    def __init__(self, runner: Runner) -> None:
-        self._runner, self._reported = runner, -math.inf
+    def __init__(self, session: Session) -> None:
+        self._session, self._reported = session, -math.inf
         self.known: list[WorkerInfo] = []
 
     def workers(self) -> list[WorkerInfo]:
         """As they are now, or were when last seen. Another thread may be in a step."""
-        if self._runner.is_closed:
+        if self._session.is_closed:
             return list(self.known)
-        cluster, layout = self._runner.dispatcher.cluster, self._runner.planner.layout
+        cluster, placement = self._session.rpc.cluster, self._session.planner.placement
         workers = list(cluster.workers)
         for index, status in enumerate(cluster.statuses()):
             if status:
                 peak, resident = status.peak_bytes, status.process_bytes
                 workers[index] = replace(workers[index], peak_bytes=peak, process_bytes=resident)
-        if layout:
-            for index, device in enumerate(layout.devices):
-                stages = layout.stages_of(index)
+        if placement:
+            for index, device in enumerate(placement.devices):
+                stages = placement.stages_of(index)
                 workers[index] = replace(workers[index], stages=stages, threads=device.threads)
         self.known = workers
         return list(workers)
@@ -41,10 +41,10 @@ class Monitor:
         if time.monotonic() - self._reported < _REPORT_SECONDS:
             return
         self._reported = time.monotonic()
-        cluster, step = self._runner.dispatcher.cluster, self._runner.counters.step
+        cluster, step = self._session.rpc.cluster, self._session.counters.step
         cluster.publish("step", step)
         cluster.publish("step_seconds", seconds)
-        cluster.publish("recoveries", self._runner.failures)
+        cluster.publish("recoveries", self._session.failures)
         for index, (worker, busy) in enumerate(zip(self.workers(), busy_seconds, strict=False)):
             idle = max(0.0, 1 - busy / seconds)
             cluster.publish("idle_share", idle, index)

@@ -15,7 +15,7 @@ from distrt.ir.types import Array
 from distrt.tracing.storage import Record
 
 if TYPE_CHECKING:
-    from distrt.driver.session import Runner
+    from distrt.driver.session import Session
 
 logger = logging.getLogger(__name__)
 
@@ -52,49 +52,49 @@ class Recovery:
         if self.journal is not None and not self._is_replaying:
             self.journal.add(change, kind, nbytes)
 
-    def begin_step(self, runner: Runner) -> None:
+    def begin_step(self, session: Session) -> None:
         if not self._is_replaying:
-            self._random_calls, self.statistics = runner.counters.random_calls, {}
+            self._random_calls, self.statistics = session.counters.random_calls, {}
 
     def turn_off(self) -> None:
         self.is_on, self.journal, self._cause = False, None, None
 
-    def guard(self, runner: Runner, action: Callable[[], Result], is_eager: bool) -> Result:
+    def guard(self, session: Session, action: Callable[[], Result], is_eager: bool) -> Result:
         if self._is_guarding or not self.is_on:
             return action()
         self._is_guarding = True
         try:
             if self._cause is not None:  # Ctrl-C broke in
-                self._rebuild(runner)
-            return self._repeat_until_done(runner, action, is_eager)
+                self._rebuild(session)
+            return self._repeat_until_done(session, action, is_eager)
         finally:
             self._is_guarding = False
 
-    def rewind(self, runner: Runner) -> RestoredError:
+    def rewind(self, session: Session) -> RestoredError:
         """Go back to the last update, so that an eager step counts once when it is run again."""
-        for parameter in runner.parameters.values():
+        for parameter in session.parameters.values():
             parameter.clear_grad()
         for name, value in self.statistics.items():
-            runner.parameters[name].write(value)
-        runner.counters.random_calls = self._random_calls
+            session.parameters[name].write(value)
+        session.counters.random_calls = self._random_calls
         return RestoredError(
             "a worker was lost, and the pipeline has been restored to step "
-            f"{runner.counters.step}. Gradients and saved activations are gone: "
+            f"{session.counters.step}. Gradients and saved activations are gone: "
             "run this step again from its first forward pass."
         )
 
     def _repeat_until_done(
-        self, runner: Runner, action: Callable[[], Result], is_eager: bool
+        self, session: Session, action: Callable[[], Result], is_eager: bool
     ) -> Result:
         def refuse() -> NoReturn:
-            raise self.rewind(runner) from cause
+            raise self.rewind(session) from cause
 
         while True:
-            counters, journal = replace(runner.counters), self.journal
+            counters, journal = replace(session.counters), self.journal
             mark = len(journal.entries) if journal else 0
             try:
                 if journal is None or journal.is_full:
-                    runner.snapshot()
+                    session.snapshot()
                 return action()
             except RestoredError:
                 raise
@@ -105,8 +105,8 @@ class Recovery:
                 del self.journal.entries[mark if self.journal is journal else 0 :]
                 if is_eager:
                     self.journal.drop_unfinished_step()
-                runner.counters = counters
-                self._rebuild(runner)
+                session.counters = counters
+                self._rebuild(session)
                 if is_eager:
                     action, cause = refuse, error  # within the loop, since it too needs workers
 
@@ -117,33 +117,33 @@ class Recovery:
             error.add_note(f"That is one more than max_failures={self._most_failures}.")
             raise error
 
-    def _rebuild(self, runner: Runner) -> None:
-        start, step = time.monotonic(), runner.counters.step
+    def _rebuild(self, session: Session) -> None:
+        start, step = time.monotonic(), session.counters.step
         try:
             while self._cause is not None:
                 logger.warning("step %d: replacing the workers: %s", step, self._cause)
                 try:
-                    self._replay(runner)
+                    self._replay(session)
                     self._cause = None
                 except _LOSSES as again:
                     self._count(again)
         except BaseException as error:
-            runner.abandon_workers(WorkerLostError(_REPLACED))  # half-rebuilt weights never show
+            session.abandon_workers(WorkerLostError(_REPLACED))  # half-rebuilt weights never show
             if isinstance(error, Exception):
                 self.turn_off()
             raise
-        runner.dispatcher.cluster.publish("recoveries", self.failures)
+        session.rpc.cluster.publish("recoveries", self.failures)
         logger.warning("step %d: recovered in %.1f s", step, time.monotonic() - start)
 
-    def _replay(self, runner: Runner) -> None:
+    def _replay(self, session: Session) -> None:
         assert self.journal is not None
-        counters, self._is_replaying = replace(runner.counters), True
+        counters, self._is_replaying = replace(session.counters), True
         try:
-            runner.abandon_workers(WorkerLostError(_REPLACED))
+            session.abandon_workers(WorkerLostError(_REPLACED))
             with interrupts.let_through():  # the cluster may take minutes to find room
-                runner.replace_workers()
-            runner.load(self.journal.records)
+                session.replace_workers()
+            session.load(self.journal.records)
             for entry in self.journal.entries:
                 entry.change()
         finally:
-            self._is_replaying, runner.counters = False, counters
+            self._is_replaying, session.counters = False, counters

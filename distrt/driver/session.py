@@ -13,7 +13,7 @@ from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.interface import Cluster
 from distrt.driver.cluster.resources import fewer_workers
-from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.plans.cache import Planner
 from distrt.driver.recovery import Recovery
 from distrt.driver.state.store import Parameter, bring_home, fetch_records
@@ -39,7 +39,7 @@ class Counters:
     finite_steps: int = 0  # since the last overflow
 
 
-class Runner:
+class Session:
     """The workers start with the first use of `dispatcher`."""
 
     def __init__(
@@ -57,7 +57,7 @@ class Runner:
         self.is_closed = False
         default = _FAILURES_WITH_CHECKPOINTS if config.checkpoint_dir else 0
         self.recovery = Recovery(default if config.max_failures == "auto" else config.max_failures)
-        self._dispatcher: Dispatcher | None = None
+        self._rpc: RpcClient | None = None
         self._planner: Planner | None = None
 
     @property
@@ -65,29 +65,29 @@ class Runner:
         return self.recovery.failures
 
     @property
-    def dispatcher(self) -> Dispatcher:
-        if (dispatcher := self._dispatcher) is not None:
-            return dispatcher
+    def rpc(self) -> RpcClient:
+        if (rpc := self._rpc) is not None:
+            return rpc
         with self.lock:
             if self.is_closed:
                 raise ClosedError("the pipeline is closed")
-            if self._dispatcher is None:
+            if self._rpc is None:
                 cluster = self._open_cluster()
                 self._close_cluster = weakref.finalize(self, cluster.close)
                 self._close_cluster.atexit = False
-                self._dispatcher = Dispatcher(cluster, self.config.timeout)
-            return self._dispatcher
+                self._rpc = RpcClient(cluster, self.config.timeout)
+            return self._rpc
 
     @property
     def planner(self) -> Planner:
-        dispatcher = self.dispatcher
-        self._planner = self._planner or Planner(self.config, dispatcher, self.is_pipeline)
+        rpc = self.rpc
+        self._planner = self._planner or Planner(self.config, rpc, self.is_pipeline)
         return self._planner
 
     def queue(self, *command: object) -> None:
         """For every worker, if there are any. Takes no lock, so a finalizer may call it."""
-        if (dispatcher := self._dispatcher) is not None:
-            dispatcher.queue_all(*command)
+        if (rpc := self._rpc) is not None:
+            rpc.queue_all(*command)
 
     def rescale(self, overflowed: bool) -> None:
         """Adapt float16's loss scale to how a step went."""
@@ -101,13 +101,13 @@ class Runner:
 
     def snapshot(self) -> Mapping[str, Record]:
         """A copy of all the parameters' state, from which any later recovery starts."""
-        records = fetch_records(self.dispatcher, self.parameters.values())
+        records = fetch_records(self.rpc, self.parameters.values())
         self.recovery.start_from(records)
         return records
 
     def load(self, records: Mapping[str, Record]) -> None:
         """Put `records` in the place of all that the workers hold."""
-        self.dispatcher.drain()
+        self.rpc.drain()
         with interrupts.held_back():
             for optimizer in {
                 key for one in self.parameters.values() for key in [*one.held_moments]
@@ -115,7 +115,7 @@ class Runner:
                 self.queue("forget", optimizer)
             for name, parameter in self.parameters.items():
                 parameter.reset(records[name])
-            self.planner.attach(self.dispatcher)
+            self.planner.attach(self.rpc)
             self.recovery.start_from(records)
 
     def surviving(self, action: Callable[[], Result], is_eager: bool = False) -> Result:
@@ -128,13 +128,13 @@ class Runner:
 
     def abandon_workers(self, reason: DistrtError) -> None:
         """Stop using them, and count every parameter as lost."""
-        self.dispatcher.retire(reason)
+        self.rpc.retire(reason)
         for parameter in self.parameters.values():
             parameter.reset(None)
 
     def replace_workers(self) -> None:
         """With as many as can be had, and a new plan if they are fewer."""
-        cluster, planned = self.dispatcher.cluster, self.planner.config
+        cluster, planned = self.rpc.cluster, self.planner.config
         config, count = planned, len(cluster.workers)
         while True:
             try:
@@ -146,15 +146,15 @@ class Runner:
                 count -= 1
                 logger.warning("Planning again for %d workers: %s", count, error)
                 config = fewer_workers(config, count)
-        self._dispatcher = Dispatcher(cluster, self.config.timeout)
+        self._rpc = RpcClient(cluster, self.config.timeout)
         if config is not planned:
-            self._planner = Planner(config, self._dispatcher, self.is_pipeline)
+            self._planner = Planner(config, self._rpc, self.is_pipeline)
 
     def close(self) -> None:
         """Bring the parameters home, and end the workers."""
         with self.lock, interrupts.held_back(through_waits=True):
             try:
-                if self._dispatcher is not None:
+                if self._rpc is not None:
                     self._bring_home()
             finally:
                 self._end()
@@ -165,17 +165,17 @@ class Runner:
                 self.load(self.surviving(self.snapshot))
             except (ClusterError, StalledError) as error:
                 logger.error("Cannot recover the parameters: %s", error)
-        bring_home(self.dispatcher, list(self.parameters.values()))
+        bring_home(self.rpc, list(self.parameters.values()))
 
     def _end(self) -> None:
-        dispatcher, self._dispatcher, self._planner = self._dispatcher, None, None
+        rpc, self._rpc, self._planner = self._rpc, None, None
         self.is_closed, self.after_update = True, lambda optimizer: None
         self.recovery.turn_off()
-        if dispatcher is None:
+        if rpc is None:
             return
         if lost := [one for one in self.parameters.values() if one.home is None]:
             logger.error("%d parameters were lost, such as %r.", len(lost), lost[0].name)
         for parameter in lost:
             parameter.reset(None)
-        dispatcher.retire(ClosedError("the pipeline is closed"))
+        rpc.retire(ClosedError("the pipeline is closed"))
         self._close_cluster()

@@ -5,21 +5,21 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from distrt.driver.cluster.rpc import Ticket
-from distrt.driver.execution import Call
-from distrt.driver.session import Runner
+from distrt.driver.execution import Execution
+from distrt.driver.session import Session
 from distrt.ir.types import Array
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 
 
 @dataclass
 class _Batch:
-    request: Request
+    spec: CallSpec
     inputs: Mapping[str, Array]
-    started: tuple[Call, Ticket] | None = None
+    started: tuple[Execution, Ticket] | None = None
 
 
 def stream_calls(
-    runner: Runner, batches: Iterable[tuple[Request, Mapping[str, Array]]], frozen: Set[str]
+    session: Session, batches: Iterable[tuple[CallSpec, Mapping[str, Array]]], frozen: Set[str]
 ) -> Iterator[dict[str, Array]]:
     """Reads no further ahead than it takes to keep every worker busy."""
     pending: deque[_Batch] = deque()
@@ -27,7 +27,7 @@ def stream_calls(
     def start_all() -> None:
         for batch in pending:
             if batch.started is None or batch.started[0].is_stale:
-                call = Call(runner, batch.request, batch.inputs, frozen)
+                call = Execution(session, batch.spec, batch.inputs, frozen)
                 batch.started = call, call.start_forward()
 
     def finish_oldest() -> dict[str, Array]:
@@ -38,22 +38,22 @@ def stream_calls(
         pending.popleft()
         return call.outputs
 
-    runner.recent_attempts = []
+    session.recent_attempts = []
     try:
-        for request, inputs in batches:
-            pending.append(_Batch(request, inputs))
-            runner.surviving(start_all)
+        for spec, inputs in batches:
+            pending.append(_Batch(spec, inputs))
+            session.surviving(start_all)
             # A call that changes state or draws random numbers must end before the next begins.
             assert pending[-1].started is not None
             has_effects = pending[-1].started[0].has_effects
-            depth = 0 if has_effects else len(runner.dispatcher.cluster.workers)
+            depth = 0 if has_effects else len(session.rpc.cluster.workers)
             while len(pending) > depth:
-                yield runner.surviving(finish_oldest)
+                yield session.surviving(finish_oldest)
     except Exception:
         if pending and pending[-1].started is None:  # it could not be planned
             pending.pop()
         while pending and pending[0].started and not pending[0].started[1].has_failed:
-            yield runner.surviving(finish_oldest)  # the batches before a bad one still count
+            yield session.surviving(finish_oldest)  # the batches before a bad one still count
         raise
     while pending:
-        yield runner.surviving(finish_oldest)
+        yield session.surviving(finish_oldest)

@@ -12,7 +12,7 @@ from distrt.ir.types import Array, Shape, TensorType
 
 
 @dataclass(frozen=True)
-class Rows:
+class Shard:
     """The pieces are joined along `axis`, whose size is `outer` x batch x `inner`."""
 
     axis: int
@@ -39,27 +39,27 @@ class Rows:
 class Whole(enum.Enum):
     """Every piece has the full shape."""
 
-    SHARED = "the same in every micro-batch"
+    REPLICATE = "the same in every micro-batch"
     PARTIAL = "the sum of the pieces"
 
 
-Layout: TypeAlias = Rows | Whole
-SHARED, PARTIAL = Whole.SHARED, Whole.PARTIAL
+Sharding: TypeAlias = Shard | Whole
+REPLICATE, PARTIAL = Whole.REPLICATE, Whole.PARTIAL
 
 
-def gradient_layout(layout: Layout) -> Layout:
+def gradient_sharding(sharding: Sharding) -> Sharding:
     """The gradient of a sum goes to every term, and that of a shared value is a sum."""
-    if isinstance(layout, Rows):
-        return layout
-    return PARTIAL if layout is SHARED else SHARED
+    if isinstance(sharding, Shard):
+        return sharding
+    return PARTIAL if sharding is REPLICATE else REPLICATE
 
 
 @dataclass(frozen=True)
 class Split:
     """The layouts that an op needs its operands in, and those that its results then have."""
 
-    operands: tuple[Layout, ...]
-    results: tuple[Layout, ...]
+    operands: tuple[Sharding, ...]
+    results: tuple[Sharding, ...]
 
 
 Labels: TypeAlias = Sequence[Hashable | None]
@@ -84,20 +84,20 @@ class Axes:
             [broadcast_labels(result, result, whole)],
         )
 
-    def follow(self, position: int, rows: Rows) -> Split | None:
+    def follow(self, position: int, rows: Shard) -> Split | None:
         """What follows from operand `position` being split, or None if that couples rows."""
         label = self.operands[position][rows.axis]
         if label is None:
             return None
 
-        def layout(labels: Labels, otherwise: Layout) -> Layout:
+        def sharding(labels: Labels, otherwise: Sharding) -> Sharding:
             if label not in labels:
                 return otherwise
-            return Rows(list(labels).index(label), rows.outer, rows.inner)
+            return Shard(list(labels).index(label), rows.outer, rows.inner)
 
         return Split(
-            tuple(layout(labels, SHARED) for labels in self.operands),
-            tuple(layout(labels, PARTIAL) for labels in self.results),
+            tuple(sharding(labels, REPLICATE) for labels in self.operands),
+            tuple(sharding(labels, PARTIAL) for labels in self.results),
         )
 
 
@@ -117,7 +117,7 @@ class Regroup:
     before: Shape
     after: Shape
 
-    def follow(self, position: int, rows: Rows) -> Split | None:
+    def follow(self, position: int, rows: Shard) -> Split | None:
         if 0 in self.before:
             return None
         slower = math.prod(self.before[: rows.axis]) * rows.outer
@@ -126,7 +126,7 @@ class Regroup:
             outer, spill_left = divmod(slower, math.prod(self.after[:axis]))
             inner, spill_right = divmod(faster, math.prod(self.after[axis + 1 :]))
             if not spill_left and not spill_right:
-                return Split((rows,), (Rows(axis, outer, inner),))
+                return Split((rows,), (Shard(axis, outer, inner),))
         return None
 
 

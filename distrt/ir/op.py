@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Layout, SplitRule
+from distrt.ir.layout import Sharding, SplitRule
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
 
@@ -62,7 +62,7 @@ class Op:
         """Where the result lies within the first operand, for an op that moves no data."""
         return None
 
-    def for_piece(self, layout: Layout, piece: TensorType, whole: TensorType) -> Op:
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Op:
         """The op that gives a micro-batch's `piece` of the first result, instead of the `whole`."""
         return self
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Axes, Layout, Rows
+from distrt.ir.layout import Axes, Shard, Sharding
 from distrt.ir.op import Op
 from distrt.ir.types import Array, TensorType
 
@@ -86,12 +86,12 @@ class Dropout(Op):
     def is_linear(self, positions: frozenset[int]) -> bool:
         return positions == {0}
 
-    def for_piece(self, layout: Layout, piece: TensorType, whole: TensorType) -> Op:
-        if not isinstance(layout, Rows):
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Op:
+        if not isinstance(sharding, Shard):
             return self
         return replace(
             self,
-            run=math.prod(piece.shape[layout.axis :]) // layout.outer,
-            stride=math.prod(whole.shape[layout.axis :]) // layout.outer,
-            row=layout.inner * math.prod(whole.shape[layout.axis + 1 :]),
+            run=math.prod(piece.shape[sharding.axis :]) // sharding.outer,
+            stride=math.prod(whole.shape[sharding.axis :]) // sharding.outer,
+            row=sharding.inner * math.prod(whole.shape[sharding.axis + 1 :]),
         )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Rows
+from distrt.ir.layout import Shard
 from distrt.ir.op import Op
 from distrt.ir.types import Array, TensorType
 
@@ -18,15 +18,15 @@ if TYPE_CHECKING:
 class RowIndices(Op):
     """`(context)` gives the positions that this micro-batch has on an axis of the full batch."""
 
-    layout: Rows
+    sharding: Shard
     batch: int
     rows: int
 
     def infer(self, context: TensorType) -> TensorType:
-        return context.with_shape([self.layout.outer * self.rows * self.layout.inner])
+        return context.with_shape([self.sharding.outer * self.rows * self.sharding.inner])
 
     def compute(self, xp: ArrayModule, context: Array) -> Array:
-        outer, inner = self.layout.outer, self.layout.inner
+        outer, inner = self.sharding.outer, self.sharding.inner
         starts = (xp.arange(outer)[:, None] * self.batch + context[1:]) * inner
         return (starts + xp.arange(self.rows * inner)).reshape(-1)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Axes, Layout, Regroup
+from distrt.ir.layout import Axes, Regroup, Sharding
 from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import Array, Shape, TensorType, broadcast_shapes, common_dtype
@@ -70,7 +70,7 @@ class Reshape(Rearrangement):
     def view(self, x: View) -> View | None:
         return x.reshaped(self.shape)
 
-    def for_piece(self, layout: Layout, piece: TensorType, whole: TensorType) -> Op:
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Op:
         return Reshape(piece.shape)
 
 
@@ -121,7 +121,7 @@ class Broadcast(Rearrangement):
         kept = (0 if size == 1 else step for size, step in zip(x.shape, x.strides, strict=True))
         return View(self.shape, (0,) * (len(self.shape) - len(x.shape)) + tuple(kept), x.offset)
 
-    def for_piece(self, layout: Layout, piece: TensorType, whole: TensorType) -> Op:
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Op:
         return Broadcast(piece.shape)
 
 

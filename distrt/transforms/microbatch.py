@@ -13,7 +13,7 @@ import numpy as np
 
 from distrt.errors import BatchCoupledError, ShapeError
 from distrt.ir.builder import Builder, free_values, needed_for
-from distrt.ir.layout import PARTIAL, SHARED, Layout, Rows, Split
+from distrt.ir.layout import PARTIAL, REPLICATE, Shard, Sharding, Split
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
 from distrt.opset.elementwise import Multiply
@@ -48,7 +48,7 @@ class Microbatched:
 
     program: Program
     prologue: Program
-    layouts: Mapping[str, Layout]  # of the inputs and outputs
+    shardings: Mapping[str, Sharding]  # of the inputs and outputs
 
 
 def microbatch(
@@ -59,7 +59,7 @@ def microbatch(
     The prologue has no backward pass, so it never reads the `differentiated` inputs.
     """
     if len(batching.spans) == 1:
-        whole = {value.name: SHARED for value in (*program.inputs, *program.outputs)}
+        whole = {value.name: REPLICATE for value in (*program.inputs, *program.outputs)}
         return Microbatched(program, Program((), (), (), ()), whole)
     return _Splitter(program, batching, rows, differentiated).run()
 
@@ -67,7 +67,7 @@ def microbatch(
 @dataclass(frozen=True)
 class _Piece:
     value: Value
-    layout: Layout
+    sharding: Sharding
     local: bool = False  # stands in for a shared value, but comes from this micro-batch's rows
 
 
@@ -78,9 +78,9 @@ class _Splitter:
         self.program, self.batching, self.rows = program, batching, rows
         self.builder = Builder("%piece")
         self.origin = Origin()
-        self.pieces = {value: _Piece(value, SHARED) for value in (CONTEXT, *program.parameters)}
+        self.pieces = {value: _Piece(value, REPLICATE) for value in (CONTEXT, *program.parameters)}
         for value in program.inputs:
-            self._define(value, Rows(0) if value.name in batching.inputs else SHARED)
+            self._define(value, Shard(0) if value.name in batching.inputs else REPLICATE)
         # Values that depend on the inputs alone, so that the prologue can supply them whole.
         self.early = {value for value in program.inputs if value.name not in differentiated}
         self.hoisted: dict[Value, Value] = {}
@@ -97,7 +97,7 @@ class _Splitter:
         operations = needed_for(self.builder.operations, live)
         read = set(free_values(operations, live))
         hoisted = {value: whole for value, whole in self.hoisted.items() if whole in read}
-        inputs += [_Piece(whole, SHARED) for whole in hoisted.values()]
+        inputs += [_Piece(whole, REPLICATE) for whole in hoisted.values()]
         rewritten = Program(
             tuple(piece.value for piece in inputs),
             self.program.parameters,
@@ -107,17 +107,17 @@ class _Splitter:
         )
         before = needed_for(self.program.operations, hoisted)
         prologue = Program(free_values(before, hoisted), (), before, tuple(hoisted))
-        layouts = {piece.value.name: piece.layout for piece in (*inputs, *outputs)}
-        return Microbatched(rewritten, prologue, layouts)
+        shardings = {piece.value.name: piece.sharding for piece in (*inputs, *outputs)}
+        return Microbatched(rewritten, prologue, shardings)
 
     def _visit(self, operation: Operation) -> None:
-        layouts = [self.pieces[value].layout for value in operation.operands]
-        if all(layout is SHARED for layout in layouts):
-            split: Split | None = Split(tuple(layouts), (SHARED,) * len(operation.results))
-        elif PARTIAL in layouts:
-            split = self._through_sum(operation, layouts)
+        shardings = [self.pieces[value].sharding for value in operation.operands]
+        if all(sharding is REPLICATE for sharding in shardings):
+            split: Split | None = Split(tuple(shardings), (REPLICATE,) * len(operation.results))
+        elif PARTIAL in shardings:
+            split = self._through_sum(operation, shardings)
         else:
-            split = self._along_rows(operation, layouts)
+            split = self._along_rows(operation, shardings)
         early = self.early.issuperset(operation.operands) and (
             operation.op.split is not None or not operation.operands
         )
@@ -132,33 +132,33 @@ class _Splitter:
         elif accept:
             self._rewrite_locally(operation)
         else:
-            raise self._coupled(operation, layouts)
+            raise self._coupled(operation, shardings)
 
-    def _along_rows(self, operation: Operation, layouts: Sequence[Layout]) -> Split | None:
+    def _along_rows(self, operation: Operation, shardings: Sequence[Sharding]) -> Split | None:
         operands = operation.operands
         rule = operation.op.split and operation.op.split(*(value.type for value in operands))
         if not rule:
             return None
         # An early operand can be had in any layout, so the others choose first.
         for position in sorted(range(len(operands)), key=lambda p: operands[p] in self.early):
-            lead = layouts[position]
-            split = rule.follow(position, lead) if isinstance(lead, Rows) else None
+            lead = shardings[position]
+            split = rule.follow(position, lead) if isinstance(lead, Shard) else None
             if split and all(
-                has in (needs, SHARED) or value in self.early
-                for value, has, needs in zip(operands, layouts, split.operands, strict=True)
+                has in (needs, REPLICATE) or value in self.early
+                for value, has, needs in zip(operands, shardings, split.operands, strict=True)
             ):
                 return split
         return None
 
-    def _through_sum(self, operation: Operation, layouts: Sequence[Layout]) -> Split | None:
-        if any(isinstance(layout, Rows) for layout in layouts):
+    def _through_sum(self, operation: Operation, shardings: Sequence[Sharding]) -> Split | None:
+        if any(isinstance(sharding, Shard) for sharding in shardings):
             return None
-        partial = frozenset(p for p, layout in enumerate(layouts) if layout is PARTIAL)
+        partial = frozenset(p for p, sharding in enumerate(shardings) if sharding is PARTIAL)
         dtype = operation.operands[min(partial)].type.dtype
         terms = frozenset(p for p, v in enumerate(operation.operands) if v.type.dtype == dtype)
         for positions in (partial, partial | terms):
             if operation.op.is_linear(positions):
-                needs = (PARTIAL if p in positions else SHARED for p in range(len(layouts)))
+                needs = (PARTIAL if p in positions else REPLICATE for p in range(len(shardings)))
                 return Split(tuple(needs), (PARTIAL,) * len(operation.results))
         return None
 
@@ -166,8 +166,8 @@ class _Splitter:
         operands = tuple(map(self._convert, operation.operands, split.operands))
         local = any(self.pieces[value].local for value in operation.operands)
         results = tuple(
-            self._define(value, layout, local and layout is SHARED)
-            for value, layout in zip(operation.results, split.results, strict=True)
+            self._define(value, sharding, local and sharding is REPLICATE)
+            for value, sharding in zip(operation.results, split.results, strict=True)
         )
         op = operation.op.for_piece(split.results[0], results[0].type, operation.results[0].type)
         self.builder.operations.append(Operation(op, operands, results, operation.origin))
@@ -175,16 +175,16 @@ class _Splitter:
     def _rewrite_locally(self, operation: Operation) -> None:
         """Let an op that couples rows see only this micro-batch's, as a loop over them would."""
         pieces = [self.pieces[value] for value in operation.operands]
-        layouts, batch = [piece.layout for piece in pieces], self.batching.batch
+        shardings, batch = [piece.sharding for piece in pieces], self.batching.batch
         operands = tuple(
-            self._scaled(p.value, batch / self.rows) if p.layout is PARTIAL else p.value
+            self._scaled(p.value, batch / self.rows) if p.sharding is PARTIAL else p.value
             for p in pieces
         )
         try:
             types = operation.op.result_types([value.type for value in operands])
         except ShapeError:
-            raise self._coupled(operation, layouts) from None
-        rows = [layout for layout in layouts if isinstance(layout, Rows)]
+            raise self._coupled(operation, shardings) from None
+        rows = [sharding for sharding in shardings if isinstance(sharding, Shard)]
         results = []
         for value, kind in zip(operation.results, types, strict=True):
             options = [replace(r, axis=axis) for r in rows for axis in range(kind.ndim)]
@@ -195,29 +195,29 @@ class _Splitter:
                 and option.resize(value.type, batch) == value.type
             ]
             if not fits and kind != value.type:
-                raise self._coupled(operation, layouts)
-            results.append(self._define(value, fits[0] if fits else SHARED, local=not fits))
+                raise self._coupled(operation, shardings)
+            results.append(self._define(value, fits[0] if fits else REPLICATE, local=not fits))
         self.builder.operations.append(replace(operation, operands=operands, results=(*results,)))
 
-    def _define(self, value: Value, layout: Layout, local: bool = False) -> Value:
-        kind = layout.resize(value.type, self.rows) if isinstance(layout, Rows) else value.type
-        self.pieces[value] = _Piece(Value(value.name, kind), layout, local)
+    def _define(self, value: Value, sharding: Sharding, local: bool = False) -> Value:
+        kind = sharding.resize(value.type, self.rows) if isinstance(sharding, Shard) else value.type
+        self.pieces[value] = _Piece(Value(value.name, kind), sharding, local)
         return self.pieces[value].value
 
     def _whole(self, value: Value) -> _Piece:
         whole = self.hoisted.setdefault(value, Value(whole_name(value), value.type))
-        return _Piece(whole, SHARED)
+        return _Piece(whole, REPLICATE)
 
-    def _convert(self, value: Value, layout: Layout) -> Value:
+    def _convert(self, value: Value, sharding: Sharding) -> Value:
         piece = self.pieces[value]
-        if piece.layout not in (layout, SHARED):
+        if piece.sharding not in (sharding, REPLICATE):
             piece = self._whole(value)
-        if piece.layout == layout:
+        if piece.sharding == sharding:
             return piece.value
         batch = self.batching.batch
-        if isinstance(layout, Rows):
-            indices = self._emit(RowIndices(layout, batch, self.rows), CONTEXT)
-            return self._emit(Take(layout.axis), piece.value, indices)
+        if isinstance(sharding, Shard):
+            indices = self._emit(RowIndices(sharding, batch, self.rows), CONTEXT)
+            return self._emit(Take(sharding.axis), piece.value, indices)
         if piece.local and value.type.is_float:
             return self._scaled(piece.value, self.rows / batch)
         # A shared term of a sum, such as a weight penalty, must count once.
@@ -226,15 +226,15 @@ class _Splitter:
     def _output(self, value: Value) -> _Piece:
         piece = self.pieces[value]
         if piece.local or value in self.hoisted:  # the latter may be no operation's result now
-            layout = PARTIAL if piece.layout is SHARED else piece.layout
-            return _Piece(self._convert(value, layout), layout)
+            sharding = PARTIAL if piece.sharding is REPLICATE else piece.sharding
+            return _Piece(self._convert(value, sharding), sharding)
         return piece
 
     def _update(self, state: Value, new: Value) -> Value:
         piece = self.pieces[new]
-        if piece.layout is not SHARED:
+        if piece.sharding is not REPLICATE:
             operation = next(o for o in self.program.operations if new in o.results)
-            raise self._coupled(operation, [piece.layout])
+            raise self._coupled(operation, [piece.sharding])
         if piece.local:
             return piece.value
         return self._emit(OnlyAt(self.batching.spans[-1].start), piece.value, state, CONTEXT)
@@ -250,8 +250,8 @@ class _Splitter:
     def _emit(self, op: Op, *operands: Value) -> Value:
         return self.builder.emit(op, operands, self.origin)[0]
 
-    def _coupled(self, operation: Operation, layouts: Sequence[Layout]) -> BatchCoupledError:
-        if PARTIAL in layouts:
+    def _coupled(self, operation: Operation, shardings: Sequence[Sharding]) -> BatchCoupledError:
+        if PARTIAL in shardings:
             reason = "needs a sum over the whole batch"
         else:
             reason = "mixes rows" if operation.op.split else "has no rule for splitting rows"

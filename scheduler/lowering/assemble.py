@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distrt.executable import Feed, Instruction, Span, StageCode, WorkerPlan
-from distrt.ir.layout import Layout, gradient_layout
+from distrt.ir.layout import Sharding, gradient_sharding
 from distrt.ir.program import CONTEXT, Operation, Program
 from distrt.ir.types import TensorType
 from distrt.schedule import Action, Phase, Schedule
@@ -28,7 +28,7 @@ from distrt.transforms.recompute import recompute
 
 
 @dataclass(frozen=True, eq=False)
-class Compiled:
+class Executable:
     """What the driver needs to make a call. Workers are numbered across replicas."""
 
     workers: Mapping[int, WorkerPlan]
@@ -47,13 +47,13 @@ class Assembly:
 
     def __init__(self, pieces: Pieces, choice: Choice, target: Target) -> None:
         self.pieces, self.choice, self.target = pieces, choice, target
-        self._count = choice.microbatches * choice.layout.replicas
+        self._count = choice.microbatches * choice.placement.replicas
         self._spans = pieces.spans(self._count)
         operations = computing(pieces.piece(self._count).program)
-        starts = follow_cuts(operations, choice.layout.cuts, target.readers)
+        starts = follow_cuts(operations, choice.placement.cuts, target.readers)
         bounds = enumerate(itertools.pairwise([*starts, len(operations)]))
         self.used = [index for index, (start, end) in bounds if start < end]
-        self.owners = [choice.layout.owners[index] for index in self.used]
+        self.owners = [choice.placement.owners[index] for index in self.used]
         variants = {
             rows: self._stages(rows, [starts[index] for index in self.used])
             for rows in dict.fromkeys(map(len, self._spans))
@@ -67,7 +67,7 @@ class Assembly:
         self._outputs = pieces.outputs(self._count)
         self._input_gradients: dict[str, list[str]] = {}
         for gradient, name in (pair for stage in self.stages for pair in stage.returned):
-            if name in pieces.request.wanted:
+            if name in pieces.spec.wanted:
                 self._input_gradients.setdefault(name, []).append(gradient.name)
         collected = {*self._outputs.values(), *itertools.chain(*self._input_gradients.values())}
         largest = [self._code[index, len(self._spans[0])] for index in range(len(self.stages))]
@@ -80,14 +80,16 @@ class Assembly:
         self._before, self.after = self._around_passes()
         self.timeline: list[Span] = []
         self.plans: dict[int, WorkerPlan] = {}
-        for replica, share in enumerate(divide(len(self._spans), choice.layout.replicas)):
+        for replica, share in enumerate(divide(len(self._spans), choice.placement.replicas)):
             if share:
-                self._lower(replica * choice.layout.workers, self._spans[share.start : share.stop])
+                self._lower(
+                    replica * choice.placement.workers, self._spans[share.start : share.stop]
+                )
 
-    def compiled(self) -> Compiled:
-        width = self.choice.layout.workers
+    def compiled(self) -> Executable:
+        width = self.choice.placement.workers
         last = max(self.plans) // width * width  # the replica with the batch's last rows
-        return Compiled(
+        return Executable(
             workers=self.plans,
             prologue=self.pieces.piece(self._count).prologue,
             outputs=self._outputs,
@@ -107,22 +109,20 @@ class Assembly:
         """Of all the gradients of a replica's worker, and of those that it shares."""
         trained, holders = set(self.trained), Counter(itertools.chain(*self.held.values()))
         sizes = {name: kind.nbytes for name, kind in self.held[worker].items() if name in trained}
-        is_replicated = self.choice.layout.replicas > 1
+        is_replicated = self.choice.placement.replicas > 1
         return sum(sizes.values()), sum(
             n for k, n in sizes.items() if is_replicated or holders[k] > 1
         )
 
     def _stages(self, rows: int, starts: Sequence[int]) -> list[Differentiated]:
         pieces, program = self.pieces, self.pieces.piece(self._count, rows).program
-        stages = differentiate(
-            cut(program, starts), pieces.request.wanted, pieces.seeded(self._count)
-        )
+        stages = differentiate(cut(program, starts), pieces.spec.wanted, pieces.seeded(self._count))
         flags = (self.choice.recompute[index] for index in self.used)
         return [recompute(one) if flag else one for one, flag in zip(stages, flags, strict=True)]
 
     def _cost(self, codes: Sequence[StageCode]) -> dict[Pass, list[tuple[Operation, Cost]]]:
         costs: dict[Pass, list[tuple[Operation, Cost]]] = {one: [] for one in self.flows}
-        devices = [self.choice.layout.devices[worker] for worker in self.owners]
+        devices = [self.choice.placement.devices[worker] for worker in self.owners]
         for device in dict.fromkeys(devices):  # all at once, since measuring is done in batches
             found = [
                 ((phase, stage), operation)
@@ -138,10 +138,10 @@ class Assembly:
         return costs
 
     def _around_passes(self) -> tuple[list[float], list[float]]:
-        layout, request, costs = self.choice.layout, self.pieces.request, self.target.costs
+        placement, spec, costs = self.choice.placement, self.pieces.spec, self.target.costs
         pairs = [
-            around_passes(request, costs, layout.devices[worker], *self.gradient_bytes(worker))
-            for worker in range(layout.workers)
+            around_passes(spec, costs, placement.devices[worker], *self.gradient_bytes(worker))
+            for worker in range(placement.workers)
         ]
         return [before for before, _ in pairs], [after for _, after in pairs]
 
@@ -151,7 +151,7 @@ class Assembly:
             for reader, values in flow.sent.items():
                 for end in (sender, reader):
                     speeds = self.target.costs.speeds(
-                        self.choice.layout.devices[self.owners[end[1]]]
+                        self.choice.placement.devices[self.owners[end[1]]]
                     )
                     durations[end] += MESSAGE_SECONDS + message_bytes(values) / speeds.link
         return durations
@@ -180,7 +180,7 @@ class Assembly:
             }
             backlog = self._backlog(worker - first, schedule, len(spans))
             parts = [tuple(instructions)]
-            if self.pieces.request.pauses:
+            if self.pieces.spec.pauses:
                 phases = (Phase.FORWARD, Phase.BACKWARD)
                 parts = [
                     tuple(one for one in instructions if one.action.phase is p) for p in phases
@@ -217,16 +217,16 @@ class Assembly:
                 backlog[self.owners[reader]] += count * message_bytes(values)
         return backlog
 
-    def _whole_arrays(self) -> dict[str, tuple[TensorType, Layout]]:
+    def _whole_arrays(self) -> dict[str, tuple[TensorType, Sharding]]:
         """The full type and the layout of all that the driver may send or get back."""
         program, piece = self.pieces.program, self.pieces.piece(self._count)
         types = {value.name: value.type for value in program.inputs}
         types |= {whole_name(value): value.type for value in piece.prologue.outputs}
         types |= {self._outputs[value.name]: value.type for value in program.outputs}
-        whole = {name: (kind, piece.layouts[name]) for name, kind in types.items()}
+        whole = {name: (kind, piece.shardings[name]) for name, kind in types.items()}
         seeds = {name: [gradient_name(name)] for name in self._outputs.values()}
         for name, terms in (seeds | self._input_gradients).items():
-            whole |= dict.fromkeys(terms, (types[name], gradient_layout(piece.layouts[name])))
+            whole |= dict.fromkeys(terms, (types[name], gradient_sharding(piece.shardings[name])))
         return whole
 
 

@@ -14,19 +14,21 @@ _COSTLIEST = 10
 
 
 def summarize(assembly: Assembly, config: Config) -> Plan:
-    choice, layout, target = assembly.choice, assembly.choice.layout, assembly.target
+    choice, placement, target = assembly.choice, assembly.choice.placement, assembly.target
     microbatches = len(assembly.plans[min(assembly.plans)].spans)
     seconds: Counter[str] = Counter()
     for operation, cost in (pair for pairs in assembly.costs.values() for pair in pairs):
         seconds[operation.describe()] += cost.seconds * microbatches  # type: ignore[assignment]
-    ends = (span.end + assembly.after[span.worker % layout.workers] for span in assembly.timeline)
-    used, seats = len(layout.devices), len(target.devices)
+    ends = (
+        span.end + assembly.after[span.worker % placement.workers] for span in assembly.timeline
+    )
+    used, seats = len(placement.devices), len(target.devices)
     fewer = f"{used} of the {seats} workers {'is' if used == 1 else 'are'} faster than all would be"
     return Plan(
         stage_summaries=tuple(_stage(assembly, i, microbatches) for i in range(len(assembly.used))),
         microbatches=microbatches,
         schedule=choice.name,
-        replicas=layout.replicas,
+        replicas=placement.replicas,
         predicted_seconds=max(ends) + CALL_SECONDS,
         is_measured=target.costs.is_measured,
         peak_bytes=tuple(_peak_bytes(assembly, worker) for worker in range(seats)),
@@ -58,14 +60,14 @@ def _stage(assembly: Assembly, index: int, microbatches: int) -> StageSummary:
 def _peak_bytes(assembly: Assembly, worker: int) -> int:
     if worker not in assembly.plans:
         return 0
-    plan, own = assembly.plans[worker], worker % assembly.choice.layout.workers
+    plan, own = assembly.plans[worker], worker % assembly.choice.placement.workers
     gradients, shared = assembly.gradient_bytes(own)
     passes = [one for one in assembly.flows if assembly.owners[one[1]] == own]
     collected = {value.name for one in passes for value in assembly.flows[one].collected}
     largest = max((kind.nbytes for kind in assembly.held[own].values()), default=0)
     return (
         sum(kind.nbytes for kind in assembly.held[own].values())
-        + gradients * (1 + assembly.pieces.request.moments)
+        + gradients * (1 + assembly.pieces.spec.moments)
         + min(shared, max(largest, TIE_GROUP_BYTES))
         + min(shared, largest)
         + plan.slot_bytes
@@ -78,14 +80,14 @@ def _peak_bytes(assembly: Assembly, worker: int) -> int:
 
 
 def _repeating(assembly: Assembly, config: Config) -> Config:
-    choice, layout = assembly.choice, assembly.choice.layout
-    is_named = assembly.pieces.request.is_scheduled and choice.name != "custom"
-    threads = [device.threads for device in layout.devices[: layout.workers]]
+    choice, placement = assembly.choice, assembly.choice.placement
+    is_named = assembly.pieces.spec.is_scheduled and choice.name != "custom"
+    threads = [device.threads for device in placement.devices[: placement.workers]]
     return config.replace(
-        stages=len(layout.owners),
-        workers=layout.workers,
-        cuts=layout.cuts,
-        replicas=layout.replicas,
+        stages=len(placement.owners),
+        workers=placement.workers,
+        cuts=placement.cuts,
+        replicas=placement.replicas,
         microbatches="auto" if choice.name == "custom" else choice.microbatches,
         schedule=choice.name if is_named else config.schedule,
         recompute=choice.recompute,

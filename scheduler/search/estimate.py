@@ -11,7 +11,7 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.schedule import Phase, Schedule
 from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
-from distrt.scheduler.passes import Request
+from distrt.scheduler.passes import CallSpec
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.op_costs import Chain
 from distrt.scheduler.search.partition import balance, promising_places
@@ -26,7 +26,7 @@ class Sketch:
 
 
 def around_passes(
-    request: Request, costs: Costs, device: Device, gradients: float, shared: float
+    spec: CallSpec, costs: Costs, device: Device, gradients: float, shared: float
 ) -> tuple[float, float]:
     """A worker's seconds before its first pass and after its last, given bytes of gradients.
 
@@ -35,7 +35,7 @@ def around_passes(
     """
     speeds = costs.speeds(device)
     return (
-        gradients * (4 + 2 * request.moments) / speeds.memory,
+        gradients * (4 + 2 * spec.moments) / speeds.memory,
         (gradients + 8 * shared) / speeds.memory + 2.5 * shared / speeds.link,
     )
 
@@ -46,14 +46,14 @@ class Sketcher:
     def __init__(
         self,
         chain: Chain,
-        request: Request,
+        spec: CallSpec,
         costs: Costs,
         schedule: Schedule,
         devices: Sequence[Device],
         replicas: int,
         cuts: Sequence[int] | None,
     ) -> None:
-        self._chain, self._request, self._costs = chain, request, costs
+        self._chain, self._request, self._costs = chain, spec, costs
         self._schedule, self._devices, self._replicas = schedule, devices, replicas
         self._is_cut = cuts is not None
         self._crossing = chain.forward_bytes + chain.backward_bytes

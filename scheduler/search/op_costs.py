@@ -28,11 +28,11 @@ class Chain:
     """Arrays are indexed by place. Place `i` is just before `origins[i]`; the last is the end."""
 
     def __init__(self, pieces: Pieces, count: int, costs: Costs) -> None:
-        request, program = pieces.request, pieces.piece(count).program
+        spec, program = pieces.spec, pieces.piece(count).program
         self.origins, self._costs = origins(program), costs
-        (stage,) = differentiate([program], request.wanted, pieces.seeded(count))
+        (stage,) = differentiate([program], spec.wanted, pieces.seeded(count))
         self._code = code = lay_out(stage, splits_backward=True)
-        self._trained, self._moments = {name for _, name in stage.terms}, request.moments
+        self._trained, self._moments = {name for _, name in stage.terms}, spec.moments
         self._seconds: dict[Device, dict[Phase, Array]] = {}
 
         def kept(operation: Operation) -> int:
@@ -42,7 +42,7 @@ class Chain:
         phases = {phase: code.operations.get(phase, ()) for phase in Phase}
         self.kept = {p: self._totals(ops, list(map(kept, ops))) for p, ops in phases.items()}
         self.scratch = code.scratch_bytes
-        sources = (v for v in (*program.inputs, *program.parameters) if v.name in request.wanted)
+        sources = (v for v in (*program.inputs, *program.parameters) if v.name in spec.wanted)
         self._trace_values(program, influenced_by(program.operations, sources))
 
     def seconds(self, device: Device) -> dict[Phase, Array]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from distrt.config import Config
 from distrt.errors import BatchCoupledError, PlanError
 from distrt.schedule import Schedule
-from distrt.scheduler.choice import Choice, Layout, Target
+from distrt.scheduler.choice import Choice, Placement, Target
 from distrt.scheduler.cost import Device
 from distrt.scheduler.passes import Pieces
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
@@ -31,17 +31,17 @@ class Search:
         self, pieces: Pieces, config: Config, target: Target, cuts: tuple[int, ...] | None
     ) -> None:
         self._pieces, self._config, self._target, self._cuts = pieces, config, target, cuts
-        self._request = pieces.request
+        self._request = pieces.spec
         self._chains: dict[int, Chain] = {}
         self._most_stages = len(origins(pieces.program))
         self._most_pieces = self._request.batch
 
     def obvious(self) -> Choice | None:
         """A choice that needs no costs: an earlier one for a like call, or the only one."""
-        if (habit := self._target.habit) and self._can_split(
-            habit.microbatches, habit.layout.replicas
+        if (hint := self._target.hint) and self._can_split(
+            hint.microbatches, hint.placement.replicas
         ):
-            return habit
+            return hint
         shapes = self._shapes()
         counts = list(self._counts(*shapes[0])) if self._config.microbatches != "auto" else []
         if len(shapes) > 1 or len(counts) != 1:
@@ -81,9 +81,9 @@ class Search:
 
     def _shapes(self) -> list[tuple[int, int]]:
         """Workers in a pipeline, and replicas of it."""
-        config, layout, seats = self._config, self._target.layout, len(self._target.devices)
-        if layout is not None:
-            return [(layout.workers, layout.replicas)]
+        config, placement, seats = self._config, self._target.placement, len(self._target.devices)
+        if placement is not None:
+            return [(placement.workers, placement.replicas)]
         depths = [config._worker_count] if config._worker_count else _ladder(seats)
         shapes = [
             (workers, replicas)
@@ -141,7 +141,7 @@ class Search:
         return count <= self._most_pieces
 
     def _schedules(self, workers: int, count: int) -> list[tuple[str, Schedule]]:
-        config, layout = self._config, self._target.layout
+        config, placement = self._config, self._target.placement
         if isinstance(config.schedule, Schedule):
             named = [("custom", config.schedule)]
         elif config.schedule == "auto":  # GPipe is never faster than 1F1B
@@ -150,8 +150,8 @@ class Search:
             named = [(config.schedule, SCHEDULES[config.schedule](workers, count))]
 
         def suits(owners: tuple[int, ...]) -> bool:
-            if layout is not None:
-                return owners == layout.owners
+            if placement is not None:
+                return owners == placement.owners
             if config._stage_count is None and config.schedule == "auto" and workers == 1:
                 return len(owners) == 1
             has_room = self._cuts is not None or len(owners) <= self._most_stages
@@ -170,8 +170,8 @@ class Search:
 
     def _devices(self, used: int) -> tuple[Device, ...]:
         target = self._target
-        if target.layout is not None:
-            return target.layout.devices
+        if target.placement is not None:
+            return target.placement.devices
         threads = target.cores // used
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[:used])
 
@@ -191,8 +191,8 @@ class Search:
         self, name: str, schedule: Schedule, workers: int, replicas: int, sketch: Sketch
     ) -> Choice:
         cuts = sketch.cuts if self._cuts is None else self._cuts
-        layout = Layout(cuts, schedule.owners, replicas, self._devices(workers * replicas))
-        return Choice(layout, schedule.microbatches, name, schedule, sketch.recompute)
+        placement = Placement(cuts, schedule.owners, replicas, self._devices(workers * replicas))
+        return Choice(placement, schedule.microbatches, name, schedule, sketch.recompute)
 
 
 def _ladder(top: int) -> list[int]:

@@ -71,7 +71,7 @@ def test_several_scopes_are_alive_at_once(layer):
     assert not scopes[2].holds_activations
     with distrt.no_grad():
         layer(*cases[0].inputs)
-    workers = layer._storages["fc0.w"].runner.dispatcher.cluster._workers
+    workers = layer._storages["fc0.w"].session.rpc.cluster._workers
     assert not any(worker._arena._paused for worker in workers)
 
 

@@ -3,7 +3,7 @@ import pytest
 from distrt import Config
 from distrt.driver.cluster.bootstrap import mismatches
 from distrt.driver.cluster.ray_placement import neighbourly
-from distrt.driver.cluster.resources import assign_seats
+from distrt.driver.cluster.resources import worker_specs
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ from distrt.driver.cluster.resources import assign_seats
     ],
 )
 def test_seats_on_a_cluster_of_eight_cpus(settings, gpus, expected):
-    seats = assign_seats(Config(**settings), 8, gpus, is_private=False)
+    seats = worker_specs(Config(**settings), 8, gpus, is_private=False)
     assert [(seat.device, seat.threads, seat.resources.get("GPU")) for seat in seats] == expected
 
 

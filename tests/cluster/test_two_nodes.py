@@ -69,11 +69,11 @@ def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
                 if link.name == "tcp":
                     link._connection.shutdown(socket.SHUT_RDWR)
 
-        ray.get(pipeline._runner.dispatcher.cluster._actors[2].__ray_call__.remote(cut))
+        ray.get(pipeline._session.rpc.cluster._actors[2].__ray_call__.remote(cut))
         losses += train(pipeline, 4)
         pids = [worker.pid for worker in pipeline.workers]
         nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
         eventually(lambda: not all(map(is_running, pids)))
         losses += train(pipeline, 6)
-        assert (len(pipeline.workers), pipeline._runner.failures) == (2, 2)
+        assert (len(pipeline.workers), pipeline._session.failures) == (2, 2)
     assert_same((losses, layer.state_dict()), undisturbed(6))

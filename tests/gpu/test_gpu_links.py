@@ -12,7 +12,7 @@ from distrt.errors import ClusterError, WorkerLostError
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport import nccl, probe
-from distrt.workers.transport.mesh import Doorway
+from distrt.workers.transport.mesh import Listener
 from distrt.workers.watch import AbortedError, Watch
 from distrt.workers.worker import open_backend
 from support.gpu_models import history, language_model, text, training, unsplit_history
@@ -29,7 +29,7 @@ def linked(monkeypatch):
 
     def make(*devices, nodes=None, watches=None):
         nodes = nodes or "a" * len(devices)
-        doors = [Doorway(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
+        doors = [Listener(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
 
         def connect(index):
             backend, watch = open_backend(devices[index]), watches[index] if watches else Watch()

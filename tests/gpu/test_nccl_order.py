@@ -53,7 +53,7 @@ def play(monkeypatch, rendezvous, calls, **settings):
     transfers, layer = record_transfers(monkeypatch), language_model()
     with training(layer, device="cpu", **settings) as pipeline:
         calls(layer, pipeline)
-        watches = pipeline._runner.dispatcher.cluster._watches
+        watches = pipeline._session.rpc.cluster._watches
     attempts = [[by_worker[watch] for watch in watches] for by_worker in transfers.values()]
     pairs = {(w, one[1]) for queues in attempts for w, queue in enumerate(queues) for one in queue}
     return list(map(stuck, attempts)), pairs

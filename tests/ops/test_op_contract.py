@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import distrt.ops
 import distrt.opset
 from distrt.ir.arrays import HOST
-from distrt.ir.layout import PARTIAL, SHARED, Rows
+from distrt.ir.layout import PARTIAL, REPLICATE, Shard
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
@@ -102,7 +102,7 @@ def test_vjp_matches_finite_differences(case):
 
 
 def piece_of(array, layout, start, rows):
-    if layout is SHARED:
+    if layout is REPLICATE:
         return array
     return layout.window(array, start, rows).reshape(
         layout.resize(TensorType.of(array), rows).shape
@@ -116,7 +116,7 @@ def splits(case):
         for axis, size in enumerate(x.shape):
             for outer, inner in [(1, 1), (2, 1), (1, 2)]:
                 batch, rest = divmod(size, outer * inner)
-                split = rule.follow(position, Rows(axis, outer, inner))
+                split = rule.follow(position, Shard(axis, outer, inner))
                 if split and batch > 1 and not rest:
                     yield split, batch
 
@@ -134,7 +134,7 @@ def test_split_matches_really_splitting(case):
             if isinstance(case.op, Dropout):
                 pieces[1] = np.array([arrays[1][0], start], CONTEXT.type.dtype)
             first, kind = split.results[0], TensorType.of(whole[0])
-            piece = first.resize(kind, rows) if isinstance(first, Rows) else kind
+            piece = first.resize(kind, rows) if isinstance(first, Shard) else kind
             op = case.op.for_piece(first, piece, kind)
             results = run(op, pieces)
             assert types_of(results) == op.result_types(types_of(pieces))

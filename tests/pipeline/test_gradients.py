@@ -50,7 +50,7 @@ def test_copies_of_a_tied_weight_stay_equal_bit_for_bit(schedule):
             plain.step()
             plain.zero_grad()
         holders = layer._storages["table"].holders
-        copies = [pipeline._runner.dispatcher.ask(w, "read", [("table", VALUE)]) for w in holders]
+        copies = [pipeline._session.rpc.ask(w, "read", [("table", VALUE)]) for w in holders]
     assert len(copies) == (1 if schedule.endswith("_v") else 2)
     assert len({copy[0].tobytes() for copy in copies}) == 1
     assert_same(layer.state_dict(), {name: t.numpy() for name, t in tensors.items()}, 1e-7)

@@ -30,7 +30,7 @@ def test_a_step_that_is_run_again_after_the_error_counts_once(reaper):
                     optimizer.zero_grad()
                 except RestoredError as error:
                     errors.append(str(error))
-            assert pipeline._runner.failures == bool(tick)
+            assert pipeline._session.failures == bool(tick)
         return layer.state_dict(), errors
 
     expected, told = run(0)[0], []
@@ -48,7 +48,7 @@ def test_the_update_itself_survives_a_death(reaper):
             loss_of(layer, 0).backward()
             reaper.kill_in(*ticks)
             pipeline._optimizer.step()
-            assert (pipeline.step, pipeline._runner.failures) == (1, len(ticks))
+            assert (pipeline.step, pipeline._session.failures) == (1, len(ticks))
         return layer.state_dict()
 
     assert_same(run(1), run(), 0)
@@ -73,7 +73,7 @@ def test_an_eager_loop_keeps_a_bounded_number_of_batches(monkeypatch):
         for step in range(12):
             loss_of(layer, step).backward()
             pipeline._optimizer.step()
-        assert len(pipeline._runner.recovery.journal.entries) < 9
+        assert len(pipeline._session.recovery.journal.entries) < 9
 
 
 def test_statistics_move_once_if_a_save_falls_between_forward_and_backward(reaper, tmp_path):
@@ -85,7 +85,7 @@ def test_statistics_move_once_if_a_save_falls_between_forward_and_backward(reape
         expected = layer.state_dict()
         reaper.kill_in(1)
         assert_same(layer.state_dict(), expected, 0)
-        assert pipeline._runner.failures == 1
+        assert pipeline._session.failures == 1
         assert np.any(expected["seen_mean"])
 
 

@@ -20,13 +20,13 @@ def test_a_death_at_every_instruction_of_a_step_its_commit_and_a_save(reaper, tm
         pipeline.save(tmp_path / "start")
         for tick in itertools.count(1):
             pipeline.restore(tmp_path / "start")
-            losses, failures = train(pipeline, 1), pipeline._runner.failures
+            losses, failures = train(pipeline, 1), pipeline._session.failures
             reaper.kill_in(tick)
             losses += train(pipeline, 2)
             pipeline.save(tmp_path / "middle")
             reaper.kill_in()
             assert_same((losses + train(pipeline, 3), layer.state_dict()), expected, 0)
-            if pipeline._runner.failures == failures:
+            if pipeline._session.failures == failures:
                 break
     assert tick > 20
 
@@ -39,9 +39,9 @@ def test_deaths_before_any_checkpoint_during_recovery_and_while_closing(reaper, 
     reaper.kill_in(*np.random.default_rng(seed).integers(1, 350, 8))
     with pipeline:
         losses = train(pipeline, 12)
-        assert len(pipeline._runner.recovery.journal.entries) < 25
+        assert len(pipeline._session.recovery.journal.entries) < 25
         reaper.kill_in(1)
-    assert pipeline._runner.failures > 4
+    assert pipeline._session.failures > 4
     assert_same((losses, layer.state_dict()), expected, 0)
 
 
@@ -81,7 +81,7 @@ def test_map_survives_a_death(reaper):
         expected = [layer.eval()(batch(number)[0]).numpy() for number in range(8)]
         reaper.kill_in(30)
         outputs = list(pipeline.map(batch(number)[0] for number in range(8)))
-        assert pipeline._runner.failures == 1
+        assert pipeline._session.failures == 1
     assert_same(np.array(outputs), np.array(expected), 0)
 
 
@@ -116,7 +116,7 @@ def test_accumulation_assignments_and_skipped_steps_are_replayed(reaper, precisi
                 results.append(pipeline.train_step(*batch(10 + step)))
                 layer.set_state_dict({"c": np.eye(4) / (step + 1)})
             state = [one.loss for one in results], pipeline.step, layer.state_dict()
-            return state, reaper.count - start, pipeline._runner.failures
+            return state, reaper.count - start, pipeline._session.failures
 
     expected, ticks, _ = run()
     assert expected[1] == 2

@@ -7,7 +7,7 @@ import numpy as np
 
 from distrt import ops
 from distrt.ir.arrays import HOST
-from distrt.ir.layout import Rows
+from distrt.ir.layout import Shard
 from distrt.ir.op import Op
 from distrt.ir.types import TensorType
 from distrt.opset import activations as act
@@ -121,7 +121,7 @@ def _shapes():
     yield case(shape.Slice(0, range(2, 2)), normal(3, 5))
     yield case(shape.Spread(1, range(5, 0, -2), 7), normal(2, 3))
     yield case(shape.Concat(1, 3), normal(3, 2), normal(3, 0), normal(3, 4))
-    yield case(RowIndices(Rows(0, 2, 3), batch=5, rows=2), [7, 1])
+    yield case(RowIndices(Shard(0, 2, 3), batch=5, rows=2), [7, 1])
     yield case(OnlyAt(1), normal(3), np.zeros(3), [7, 1])
 
 

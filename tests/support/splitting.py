@@ -3,7 +3,7 @@
 import numpy as np
 
 from distrt.ir.evaluate import evaluate
-from distrt.ir.layout import Rows
+from distrt.ir.layout import Shard
 from distrt.ir.program import CONTEXT
 from distrt.ir.types import TensorType
 from distrt.tracing.trace import Trace
@@ -31,6 +31,8 @@ def in_microbatches(function, inputs, parameters=()):
         rows = {name: arrays[name][span.start : span.stop] for name in names}
         context = {CONTEXT.name: np.array([0, span.start])}
         pieces.append(evaluate(split.program, arrays | rows | context))
-    layouts = [split.layouts[value.name] for value in split.program.outputs]
-    assert all(isinstance(layout, Rows) and layout.outer == 1 for layout in layouts)
-    return [np.concatenate(parts, rows.axis) for *parts, rows in zip(*pieces, layouts, strict=True)]
+    shardings = [split.shardings[value.name] for value in split.program.outputs]
+    assert all(isinstance(sharding, Shard) and sharding.outer == 1 for sharding in shardings)
+    return [
+        np.concatenate(parts, rows.axis) for *parts, rows in zip(*pieces, shardings, strict=True)
+    ]

@@ -14,7 +14,7 @@ from distrt.workers.transport import shm
 from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.link import Tag
-from distrt.workers.transport.mesh import Doorway
+from distrt.workers.transport.mesh import Listener
 from distrt.workers.transport.wire import as_order, flattened
 from distrt.workers.watch import Watch
 from support.links import End, LinkContract, together
@@ -23,7 +23,7 @@ SECRET = b"s" * 32
 
 
 def doorways(*nodes):
-    return [Doorway(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
+    return [Listener(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
 
 
 def connect(doors, watches):

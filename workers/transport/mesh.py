@@ -37,7 +37,7 @@ def host_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
     return kind(peer, watch, connection)
 
 
-class Doorway:
+class Listener:
     """A worker's listening sockets, which exist only until its peers have connected."""
 
     def __init__(self, node: str, host: str, has_remote_peers: bool) -> None:

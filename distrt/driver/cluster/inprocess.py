@@ -15,8 +15,8 @@ from distrt.driver.cluster.resources import (
     asks_for_gpu,
     devices_of,
     per_worker,
-    seat_count,
     usable_cores,
+    worker_count,
 )
 from distrt.errors import ConfigError
 from distrt.executable import Order, Status
@@ -31,9 +31,9 @@ from distrt.workers.worker import Worker, open_backend
 def local_devices(config: Config, place: str) -> list[str]:
     """One device for each worker. GPUs are dealt out in turn; "auto" means the layer's `place`."""
     if config.device == "auto":
-        return [place] * seat_count(config, 1)
+        return [place] * worker_count(config, 1)
     gpus = device_count() if asks_for_gpu(config) else 0
-    kinds = per_worker(config.device, seat_count(config, gpus))
+    kinds = per_worker(config.device, worker_count(config, gpus))
     return [
         kind if kind == "cpu" else f"gpu:{kinds[:index].count('gpu') % gpus}"
         for index, kind in enumerate(kinds)

@@ -17,16 +17,16 @@ from distrt.config import Config
 from distrt.driver.cluster import bootstrap
 from distrt.driver.cluster.channels import Channels
 from distrt.driver.cluster.interface import WorkerInfo
-from distrt.driver.cluster.ray_placement import await_room, create_actors, find_seats
+from distrt.driver.cluster.ray_placement import await_room, create_actors, find_worker_specs
 from distrt.driver.cluster.ray_session import ray_session
-from distrt.driver.cluster.resources import Seat, devices_of
+from distrt.driver.cluster.resources import WorkerSpec, devices_of
 from distrt.errors import ClusterError, WorkerLostError
 from distrt.executable import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport import shm
 from distrt.workers.transport.channel import Channel
-from distrt.workers.transport.mesh import Doorway
+from distrt.workers.transport.mesh import Listener
 from distrt.workers.watch import Watch
 
 _STATUS_SECONDS = 1.0
@@ -54,7 +54,7 @@ class RayCluster:
     def restart(self, config: Config, count: int | None) -> None:
         self._seats.close()
         with self._seats:
-            seats = find_seats(config, self._is_private, count)
+            seats = find_worker_specs(config, self._is_private, count)
             self._place(seats, config)
             self._start(seats, config)
             self._seats = self._seats.pop_all()
@@ -118,7 +118,7 @@ class RayCluster:
             with contextlib.suppress(RayError):
                 ray.get(handle)
 
-    def _place(self, seats: Sequence[Seat], config: Config) -> None:
+    def _place(self, seats: Sequence[WorkerSpec], config: Config) -> None:
         bundles = [dict(seat.resources) for seat in seats]
         group = ray.util.placement_group(bundles, strategy=config.placement.upper())
         self._seats.callback(self._vacate, group)
@@ -154,7 +154,7 @@ class RayCluster:
         )
         return nodes, hosts, gpus
 
-    def _start(self, seats: Sequence[Seat], config: Config) -> None:
+    def _start(self, seats: Sequence[WorkerSpec], config: Config) -> None:
         (nodes, hosts, gpus), count = self._load_code(), len(seats)
         # Ray shows each actor its own GPU alone, which is therefore always number 0.
         devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
@@ -194,10 +194,10 @@ class RayCluster:
         theirs = self._each("listen", [node] * count, [host] * count, [False] * count)
         channels: list[Channel] = []
         for actor, address in zip(self._actors, theirs, strict=True):
-            doorway = Doorway(node, host, has_remote_peers=False)
-            addresses = [address, doorway.address]
+            listener = Listener(node, host, has_remote_peers=False)
+            addresses = [address, listener.address]
             serving = actor.work.remote("serve", addresses, secret, self._timeout)
-            channels += doorway.connect(
+            channels += listener.connect(
                 1, addresses, secret, Watch(), self._timeout, Channel
             ).values()
             self._gather([serving])

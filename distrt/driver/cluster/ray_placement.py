@@ -11,13 +11,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrt.config import Config
 from distrt.driver.cluster import bootstrap
-from distrt.driver.cluster.resources import Seat, asks_for_gpu, assign_seats
+from distrt.driver.cluster.resources import WorkerSpec, asks_for_gpu, worker_specs
 from distrt.errors import ClusterError, DeviceError
 
 logger = logging.getLogger(__name__)
 
 
-def find_seats(config: Config, is_private: bool, count: int | None) -> list[Seat]:
+def find_worker_specs(config: Config, is_private: bool, count: int | None) -> list[WorkerSpec]:
     totals = ray.cluster_resources()
     cpus, gpus = int(totals.get("CPU", 0)), int(totals.get("GPU", 0))
     if is_private and not gpus and asks_for_gpu(config):
@@ -25,7 +25,7 @@ def find_seats(config: Config, is_private: bool, count: int | None) -> list[Seat
 
         device_count()  # which says what is missing
         raise DeviceError("CuPy sees a GPU, but Ray found none on this machine")
-    seats = assign_seats(config, cpus, gpus, is_private, count)
+    seats = worker_specs(config, cpus, gpus, is_private, count)
     threads = sum(seat.threads for seat in seats)
     if is_private and threads > cpus:
         logger.warning("The workers have %d threads, but there are only %d cores.", threads, cpus)

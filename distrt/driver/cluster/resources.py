@@ -16,7 +16,7 @@ _SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes l
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerSpec:
     device: str  # "cpu" or "gpu"
     threads: int
     resources: Mapping[str, float]
@@ -39,7 +39,7 @@ def asks_for_gpu(config: Config) -> bool:
     return "gpu" in (config.device if isinstance(config.device, tuple) else [config.device])
 
 
-def seat_count(config: Config, available: int) -> int:
+def worker_count(config: Config, available: int) -> int:
     """What the settings leave open is filled from `available`, and the planner may use fewer."""
     workers, replicas = config._worker_count, config.replicas
     if replicas == "auto":
@@ -75,17 +75,17 @@ def fewer_workers(config: Config, count: int) -> Config:
     )
 
 
-def assign_seats(
+def worker_specs(
     config: Config, cpus: int, gpus: int, is_private: bool, count: int | None = None
-) -> list[Seat]:
+) -> list[WorkerSpec]:
     """A private cluster is ours alone: its cores are shared out, and may be oversubscribed."""
     prefers_gpu = gpus > 0 and (not is_private or has_cupy())
     if config.device == "gpu" or (config.device == "auto" and prefers_gpu):
-        count = count or seat_count(config, gpus)
+        count = count or worker_count(config, gpus)
     else:
         (asked,) = per_worker(config.resources or {}, 1)
         cores = config.threads if isinstance(config.threads, int) else asked.get("CPU", 1)
-        count = count or seat_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
+        count = count or worker_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
     resources = per_worker(config.resources or {}, count)
     names_gpus = any("GPU" in one for one in resources)
     devices = [
@@ -107,5 +107,5 @@ def assign_seats(
         defaults = {"CPU": 0.001 if is_private else threads}
         if device == "gpu":
             defaults["GPU"] = math.floor(1e4 / stages_per_gpu) / 1e4  # Ray's finest grain
-        seats.append(Seat(device, threads, {**defaults, **one}))
+        seats.append(WorkerSpec(device, threads, {**defaults, **one}))
     return seats

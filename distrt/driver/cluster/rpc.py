@@ -35,7 +35,7 @@ class Ticket:
         return isinstance(self.outcome, BaseException)
 
 
-class Dispatcher:
+class RpcClient:
     """A command that gives nothing back is queued, and rides on the worker's next call."""
 
     def __init__(self, cluster: Cluster, timeout: float) -> None:

@@ -7,10 +7,10 @@ import numpy as np
 from distrt.driver.cache import Cache
 from distrt.driver.chunks import chunks
 from distrt.driver.state.store import Parameter
-from distrt.executable import TIE_GROUP_BYTES, Job, Outcome, Tie
-from distrt.ir.layout import PARTIAL, Rows
+from distrt.executable import TIE_GROUP_BYTES, Collective, Job, Outcome
+from distrt.ir.layout import PARTIAL, Shard
 from distrt.ir.types import Array
-from distrt.scheduler.lowering.assemble import Compiled
+from distrt.scheduler.lowering.assemble import Executable
 
 _FIRST_TIE_MESSAGE = 1 << 40  # past every message of a plan
 _CACHED_JOBS = 8
@@ -19,7 +19,7 @@ _CACHED_JOBS = 8
 class Jobs:
     """One plan's. What follows from where the parameters lie is worked out once, not every step."""
 
-    def __init__(self, number: int, compiled: Compiled, rendezvous: bool) -> None:
+    def __init__(self, number: int, compiled: Executable, rendezvous: bool) -> None:
         self._number, self._compiled, self._rendezvous = number, compiled, rendezvous
         self._known = Cache[dict[int, Job]](_CACHED_JOBS)
 
@@ -67,33 +67,33 @@ def _summing_order(parameter: Parameter, turn: int) -> tuple[int, ...]:
 
 def _tie_groups(
     trained: Sequence[Parameter], written: Mapping[Parameter, int], rendezvous: bool
-) -> list[list[Tie]]:
+) -> list[list[Collective]]:
     """`written` gives each state's writer. Where both ends must meet, a group has one tie."""
     orders = [(p, _summing_order(p, turn), True) for turn, p in enumerate(trained)]
     orders += [(p, (w, *sorted(set(p.holders) - {w})), False) for p, w in written.items()]
     sizes = {
-        Tie(parameter.name, holders, is_gradient, number): parameter.type.nbytes
+        Collective(parameter.name, holders, is_gradient, number): parameter.type.nbytes
         for number, (parameter, holders, is_gradient) in enumerate(orders, _FIRST_TIE_MESSAGE)
         if len(holders) > 1
     }
     return list(chunks(sizes, sizes.__getitem__, -1 if rendezvous else TIE_GROUP_BYTES))
 
 
-def joined(compiled: Compiled, outcomes: Mapping[int, Outcome]) -> dict[str, Array]:
+def joined(compiled: Executable, outcomes: Mapping[int, Outcome]) -> dict[str, Array]:
     """Each replica has collected its own rows, or its own share of a sum."""
     arrays: dict[str, Array] = {}
     for worker, outcome in outcomes.items():
         for name, piece in outcome.collected.items():
             plan = compiled.workers[worker]
-            kind, layout = plan.whole[name]
-            if isinstance(layout, Rows) and piece.shape != kind.shape:
+            kind, sharding = plan.whole[name]
+            if isinstance(sharding, Shard) and piece.shape != kind.shape:
                 whole = arrays.setdefault(name, np.empty(kind.shape, kind.dtype))
                 start, stop = plan.spans[0].start, plan.spans[-1].stop
-                rows = layout.window(whole, start, stop - start)
+                rows = sharding.window(whole, start, stop - start)
                 rows[...] = piece.reshape(rows.shape)
             elif name not in arrays:
                 # What Ray hands over may lie in memory that ends with the cluster.
                 arrays[name] = piece if piece.flags.writeable else piece.copy()
-            elif layout is PARTIAL:
+            elif sharding is PARTIAL:
                 arrays[name] = np.asarray(arrays[name] + piece)
     return arrays

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from distrt.driver.chunks import chunks
-from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.cluster.rpc import RpcClient
 from distrt.executable import Probe
 from distrt.folders import cache_home
 from distrt.ir.strides import View
@@ -41,10 +41,10 @@ _YARDSTICK = Probe(
 class MeasuredCosts(Costs):
     """What has not been measured is estimated, and scaled as the measured ops suggest."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, rpc: RpcClient) -> None:
         self.is_measured = True
         self.may_measure = True
-        self._dispatcher, self._cluster = dispatcher, dispatcher.cluster
+        self._rpc, self._cluster = rpc, rpc.cluster
         self._tables: dict[Path, dict[str, Any]] = {}
         self._speeds: dict[Device, Speeds] = {}
         self._scales: dict[Path, float] = {}
@@ -58,7 +58,7 @@ class MeasuredCosts(Costs):
                 table["memory"] = statistics.mean(self._on_peers(device, "time_memory"))
                 for kind, (a, b) in kinds.items():
                     commands = {a: ("time_link", b), b: ("time_link", a)}
-                    table[kind] = self._dispatcher.call(commands)[a]
+                    table[kind] = self._rpc.call(commands)[a]
                 self._store(device)
             link = min((table[kind] for kind in kinds), default=table["memory"])
             self._speeds[device] = (
@@ -139,7 +139,7 @@ class MeasuredCosts(Costs):
         ]
         threads = device.threads if cluster.cores else None
         peers = peers[: max(1, cluster.cores // device.threads)] if cluster.cores else peers
-        return list(self._dispatcher.call(dict.fromkeys(peers, (*command, threads))).values())
+        return list(self._rpc.call(dict.fromkeys(peers, (*command, threads))).values())
 
     def _table(self, device: Device) -> dict[str, Any]:
         if (path := self._path(device)) not in self._tables:

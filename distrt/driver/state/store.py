@@ -11,23 +11,23 @@ from typing import TYPE_CHECKING, Any
 
 from distrt.driver.chunks import chunks
 from distrt.driver.cluster import interrupts
-from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state.journal import Kind
 from distrt.driver.state.transfer import PIECE_BYTES, Key, download, upload
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from distrt.ir.types import Array, TensorType
 from distrt.tracing.storage import Moments, Record
-from distrt.workers.scope import GRADIENT, VALUE, Layer
+from distrt.workers.scope import GRADIENT, VALUE, BufferKind
 
 if TYPE_CHECKING:
-    from distrt.driver.session import Runner
+    from distrt.driver.session import Session
 
 
 class Parameter:
     """The storage of a layer's tensor. Every holder has the same value, gradient and moments."""
 
-    def __init__(self, name: str, value: Array, runner: Runner) -> None:
-        self.name, self.runner = name, runner
+    def __init__(self, name: str, value: Array, session: Session) -> None:
+        self.name, self.session = name, session
         self.home: Record | None = Record(value)
         self._type = self.home.type
         self.version = 0
@@ -48,15 +48,15 @@ class Parameter:
         return self.home is None and not self.holders
 
     def read(self) -> Array:
-        return self.runner.surviving(lambda: self._read(VALUE))
+        return self.session.surviving(lambda: self._read(VALUE))
 
     def read_grad(self) -> Array | None:
-        return self.runner.surviving(lambda: self._read(GRADIENT) if self.has_grad else None)
+        return self.session.surviving(lambda: self._read(GRADIENT) if self.has_grad else None)
 
     def write(self, value: Array) -> None:
-        with self.runner.lock:
+        with self.session.lock:
             self._change(partial(self._write, value), value.nbytes)
-            recovery = self.runner.recovery
+            recovery = self.session.recovery
             if recovery.is_journaling and self.name in recovery.statistics:
                 recovery.statistics[self.name] = value  # an assignment outlasts a rewind
 
@@ -64,8 +64,8 @@ class Parameter:
         self._change(partial(self._add_grad, gradient), gradient.nbytes)
 
     def clear_grad(self) -> None:
-        with self.runner.lock:
-            recovery = self.runner.recovery
+        with self.session.lock:
+            recovery = self.session.recovery
             # A lost one may come back with a gradient.
             if recovery.is_on and (self.has_grad or self.is_lost):
                 recovery.record(self.clear_grad, Kind.EDIT)
@@ -85,7 +85,7 @@ class Parameter:
         self.held_moments = {key: (m.steps, len(m.arrays)) for key, m in record.moments.items()}
         self.holders, self.home = (*self.holders, worker), None
 
-    def layers(self) -> list[Layer]:
+    def layers(self) -> list[BufferKind]:
         """The arrays that each holder has."""
         moments = [(key, i) for key, (_, n) in [*self.held_moments.items()] for i in range(n)]
         return [VALUE, *[GRADIENT] * self.held_grad, *moments]
@@ -98,19 +98,19 @@ class Parameter:
             )
         return self.holders
 
-    def _read(self, layer: Layer) -> Array:
+    def _read(self, layer: BufferKind) -> Array:
         if self.home is not None:
             return self.home.value if layer == VALUE else self.home.grad
         holder, key = self.require_holders()[0], (self.name, layer)
-        return download(self.runner.dispatcher, holder, {key: self.type})[key]
+        return download(self.session.rpc, holder, {key: self.type})[key]
 
     def _change(self, change: Callable[[], None], nbytes: int) -> None:
         @interrupts.held_back(through_waits=True)  # or its copies could come to differ
         def recorded() -> None:
             change()
-            self.runner.recovery.record(change, Kind.EDIT, nbytes)
+            self.session.recovery.record(change, Kind.EDIT, nbytes)
 
-        self.runner.surviving(recorded)
+        self.session.surviving(recorded)
 
     def _write(self, value: Array) -> None:
         if self.holders:
@@ -125,14 +125,14 @@ class Parameter:
             self.home.add_grad(gradient)
         elif self.held_grad:
             command = "add_gradient", self.name, gradient
-            self.runner.dispatcher.call(dict.fromkeys(self.holders, command))
+            self.session.rpc.call(dict.fromkeys(self.holders, command))
         else:
             self._upload(GRADIENT, gradient)
             self.held_grad = True
 
-    def _upload(self, layer: Layer, array: Array) -> None:
+    def _upload(self, layer: BufferKind, array: Array) -> None:
         holders = self.require_holders()
-        upload(self.runner.dispatcher, holders, {(self.name, layer): array})
+        upload(self.session.rpc, holders, {(self.name, layer): array})
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled tensor belongs to no layer."""
@@ -140,15 +140,15 @@ class Parameter:
 
 
 def hand_over(
-    dispatcher: Dispatcher, worker: int, parameters: Sequence[Parameter], frozen: Set[str]
+    rpc: RpcClient, worker: int, parameters: Sequence[Parameter], frozen: Set[str]
 ) -> None:
     """Make `worker` a holder. The frozen ones lie apart, so that they cost no gradient memory."""
     for is_frozen in (False, True):
         types = {p.name: p.type for p in parameters if (p.name in frozen) == is_frozen}
-        dispatcher.queue([worker], "declare", types)
+        rpc.queue([worker], "declare", types)
     for chunk in chunks(parameters, lambda one: one.type.nbytes, PIECE_BYTES):
-        records = fetch_records(dispatcher, chunk)
-        upload(dispatcher, [worker], _arrays(records))
+        records = fetch_records(rpc, chunk)
+        upload(rpc, [worker], _arrays(records))
         for parameter in chunk:
             parameter.move_to(worker, records[parameter.name])
 
@@ -164,7 +164,7 @@ def _arrays(records: Mapping[str, Record]) -> dict[Key, Array]:
     return arrays
 
 
-def fetch_records(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> dict[str, Record]:
+def fetch_records(rpc: RpcClient, parameters: Iterable[Parameter]) -> dict[str, Record]:
     """Copies of everything, which leave the parameters where they are."""
     records: dict[str, Record] = {}
     held: dict[int, list[Parameter]] = defaultdict(list)
@@ -174,25 +174,25 @@ def fetch_records(dispatcher: Dispatcher, parameters: Iterable[Parameter]) -> di
         else:
             held[parameter.require_holders()[0]].append(parameter)
     for worker, some in held.items():
-        records |= {one.name: record for one, record in _fetched(dispatcher, worker, some).items()}
+        records |= {one.name: record for one, record in _fetched(rpc, worker, some).items()}
     return records
 
 
-def bring_home(dispatcher: Dispatcher, parameters: Collection[Parameter]) -> None:
+def bring_home(rpc: RpcClient, parameters: Collection[Parameter]) -> None:
     """Take back from the workers whatever one of them can still give."""
     for worker in sorted({worker for parameter in parameters for worker in parameter.holders}):
         held = [parameter for parameter in parameters if worker in parameter.holders]
         with contextlib.suppress(ClusterError, StalledError):  # another holder may have a copy
-            for parameter, record in _fetched(dispatcher, worker, held).items():
+            for parameter, record in _fetched(rpc, worker, held).items():
                 parameter.reset(record)
 
 
 def _fetched(
-    dispatcher: Dispatcher, worker: int, parameters: Sequence[Parameter]
+    rpc: RpcClient, worker: int, parameters: Sequence[Parameter]
 ) -> dict[Parameter, Record]:
     held = {one: dict(one.held_moments) for one in parameters}  # a finalizer may change them
     types = {(one.name, layer): one.type for one in parameters for layer in one.layers()}
-    arrays = download(dispatcher, worker, types)
+    arrays = download(rpc, worker, types)
     records = {}
     for one, counts in held.items():
         moments = {

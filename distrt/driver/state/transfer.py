@@ -6,34 +6,32 @@ from typing import TypeAlias
 import numpy as np
 
 from distrt.driver.chunks import chunks
-from distrt.driver.cluster.rpc import Dispatcher
+from distrt.driver.cluster.rpc import RpcClient
 from distrt.ir.strides import View
 from distrt.ir.types import Array, TensorType
-from distrt.workers.scope import Layer
+from distrt.workers.scope import BufferKind
 
 PIECE_BYTES = 1 << 22
 
-Key: TypeAlias = tuple[str, Layer]
-_Piece: TypeAlias = tuple[tuple[str, Layer, View], Array]
+Key: TypeAlias = tuple[str, BufferKind]
+_Piece: TypeAlias = tuple[tuple[str, BufferKind, View], Array]
 
 
-def upload(dispatcher: Dispatcher, workers: Sequence[int], arrays: Mapping[Key, Array]) -> None:
+def upload(rpc: RpcClient, workers: Sequence[int], arrays: Mapping[Key, Array]) -> None:
     for message in _messages(arrays):
-        dispatcher.call(dict.fromkeys(workers, ("write", message)))
+        rpc.call(dict.fromkeys(workers, ("write", message)))
 
 
-def download(
-    dispatcher: Dispatcher, worker: int, types: Mapping[Key, TensorType]
-) -> dict[Key, Array]:
+def download(rpc: RpcClient, worker: int, types: Mapping[Key, TensorType]) -> dict[Key, Array]:
     arrays = {key: np.empty(kind.shape, kind.dtype) for key, kind in types.items()}
     for message in _messages(arrays):
-        found = dispatcher.ask(worker, "read", list(message))
+        found = rpc.ask(worker, "read", list(message))
         for target, piece in zip(message.values(), found, strict=True):
             target[...] = piece
     return arrays
 
 
-def _messages(arrays: Mapping[Key, Array]) -> Iterator[dict[tuple[str, Layer, View], Array]]:
+def _messages(arrays: Mapping[Key, Array]) -> Iterator[dict[tuple[str, BufferKind, View], Array]]:
     return map(dict, chunks(_pieces(arrays), lambda piece: piece[1].nbytes, PIECE_BYTES))
 
 

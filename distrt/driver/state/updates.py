@@ -16,7 +16,7 @@ from distrt.opset.updates import UpdateRule
 from distrt.tracing.storage import Moments, Record, Storage
 
 if TYPE_CHECKING:
-    from distrt.driver.session import Runner
+    from distrt.driver.session import Session
 
 
 def with_gradients(storages: Iterable[Storage]) -> list[Storage]:
@@ -30,15 +30,15 @@ def with_gradients(storages: Iterable[Storage]) -> list[Storage]:
 def squared_norm(storages: Sequence[Storage]) -> float:
     """Of their gradients together. A tied weight counts once."""
     total = 0.0
-    groups: dict[Runner, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Session, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for storage in storages:
         if isinstance(storage, Parameter) and storage.home is None:
-            groups[storage.runner][storage.require_holders()[0]].append(storage.name)
+            groups[storage.session][storage.require_holders()[0]].append(storage.name)
         else:
             total += float(np.square(np.asarray(storage.read_grad(), np.float64)).sum())
-    for runner, by_worker in groups.items():
+    for session, by_worker in groups.items():
         commands = {worker: ("measure", tuple(names)) for worker, names in by_worker.items()}
-        total += sum(runner.dispatcher.call(commands).values())
+        total += sum(session.rpc.call(commands).values())
     return total
 
 
@@ -55,13 +55,13 @@ def update(
     held = [one for one in parameters if one.home is None]
     if new := [one for one in held if optimizer not in one.held_moments]:
         _make_room(new, optimizer, rule)
-    groups: dict[tuple[Runner, int, int], list[str]] = defaultdict(list)
+    groups: dict[tuple[Session, int, int], list[str]] = defaultdict(list)
     for parameter in held:
         for worker in parameter.require_holders():
             step = parameter.held_moments[optimizer][0] + 1
-            groups[parameter.runner, worker, step].append(parameter.name)
-    for (runner, worker, step), names in groups.items():
-        runner.dispatcher.queue([worker], "update", tuple(names), optimizer, rule, lr, step, scale)
+            groups[parameter.session, worker, step].append(parameter.name)
+    for (session, worker, step), names in groups.items():
+        session.rpc.queue([worker], "update", tuple(names), optimizer, rule, lr, step, scale)
     for storage in storages if len(held) < len(storages) else ():
         record = storage.home if isinstance(storage, Parameter) else storage
         if isinstance(record, Record):
@@ -71,35 +71,35 @@ def update(
         parameter.held_moments[optimizer] = steps + 1, count
     for parameter in parameters:
         parameter.version += 1
-    for runner in {one.runner for one in parameters}:
-        if not runner.recovery.is_journaling:
+    for session in {one.session for one in parameters}:
+        if not session.recovery.is_journaling:
             continue
-        own = [one for one in parameters if one.runner is runner]
-        runner.recovery.record(partial(update, own, optimizer, rule, lr, scale), Kind.UPDATE)
-        runner.recovery.begin_step(runner)
+        own = [one for one in parameters if one.session is session]
+        session.recovery.record(partial(update, own, optimizer, rule, lr, scale), Kind.UPDATE)
+        session.recovery.begin_step(session)
 
 
 def forget(storages: Iterable[Storage], optimizer: int) -> None:
     """Free the state of an optimizer that is gone."""
-    runners = set()
+    sessions = set()
     for storage in storages:
         record = storage.home if isinstance(storage, Parameter) else storage
         if isinstance(record, Record):
             record.moments.pop(optimizer, None)
         if isinstance(storage, Parameter) and optimizer in storage.held_moments:
             del storage.held_moments[optimizer]
-            runners.add(storage.runner)
-    for runner in runners:
-        runner.queue("forget", optimizer)
+            sessions.add(storage.session)
+    for session in sessions:
+        session.queue("forget", optimizer)
 
 
 def _make_room(parameters: Sequence[Parameter], optimizer: int, rule: UpdateRule) -> None:
-    groups: dict[Runner, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Session, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     for parameter in parameters:
         for worker in parameter.require_holders():
-            groups[parameter.runner][worker].append(parameter.name)
-    for runner, by_worker in groups.items():
-        runner.dispatcher.call(
+            groups[parameter.session][worker].append(parameter.name)
+    for session, by_worker in groups.items():
+        session.rpc.call(
             {w: ("prepare", tuple(names), optimizer, rule) for w, names in by_worker.items()}
         )
     for parameter in parameters:
