@@ -16,8 +16,7 @@ from distrt.kernels.cpu import (
     softmax,
     sums,
 )
-from distrt.kernels.cpu.conv import convolution as conv
-from distrt.kernels.cpu.conv import depthwise, peaks
+from distrt.kernels.cpu.conv import convolution, depthwise, peaks
 from distrt.kernels.cpu.gemm import matmul
 from distrt.kernels.cpu.jit.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue
@@ -50,7 +49,7 @@ from distrt.opset.softmax import (
 )
 
 _ACCUMULATING: dict[type[Op], Kernel] = {
-    ConvWeightGrad: conv.conv_weight_grad,
+    ConvWeightGrad: convolution.conv_weight_grad,
     LayerNormWeightGrad: norms.layer_norm_weight_grad,
     MatMul: matmul.matmul,
     Spread: copies.spread,
@@ -66,8 +65,8 @@ _KERNELS: dict[type[Op], Kernel] = {
     BatchNorm: norms.standardize,
     Cast: copies.cast,
     Concat: copies.concat,
-    Conv: conv.conv,
-    ConvInputGrad: conv.conv_input_grad,
+    Conv: convolution.conv,
+    ConvInputGrad: convolution.conv_input_grad,
     CrossEntropy: softmax.cross_entropy,
     CrossEntropyGrad: softmax.cross_entropy_grad,
     Dropout: dropout.dropout,

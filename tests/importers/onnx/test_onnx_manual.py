@@ -12,7 +12,7 @@ import distrt
 from distrt.importers.onnx.table import SECTIONS
 from support.onnx_models import classifier, encoder, padded_tokens, write
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PAGE = ROOT / "docs" / "onnx.md"
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 import distrt
 from distrt.cli import _config, main
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 MODEL = ROOT / "tests/fixtures/paddle/lenet.json"
 
 

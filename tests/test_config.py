@@ -6,7 +6,7 @@ from ruamel.yaml import YAML
 from distrt import Config
 from distrt.errors import ConfigError
 
-CONFIGS = Path(__file__).parents[2] / "configs"
+CONFIGS = Path(__file__).parents[1] / "configs"
 CLEAN = "stages: 2\nschedule: zero_bubble\nclip_norm: 0.001\nrecompute: false\nmemory_limit: 1536\n"
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from distrt.importers.paddle.forms import FORMS
 from distrt.importers.paddle.table import SECTIONS, paddle_table
 
-PAGE = Path(__file__).parents[2] / "docs" / "model-formats.md"
+PAGE = Path(__file__).parents[3] / "docs" / "model-formats.md"
 MARK = "<!-- operators -->\n"
 
 

@@ -10,7 +10,7 @@ import pytest
 from support.paddle_programs import copied
 from support.paddle_records import assert_close, recorded
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "paddle_inference.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "paddle_inference.py"
 
 
 def run(*arguments):

@@ -11,7 +11,7 @@ import distrt
 from distrt.errors import ModelFileError
 from distrt.importers.torch.table import SECTIONS
 
-PAGE = Path(__file__).parents[1] / "docs" / "torch.md"
+PAGE = Path(__file__).parents[3] / "docs" / "torch.md"
 
 
 def operator_lines():
