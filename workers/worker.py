@@ -14,6 +14,7 @@ import numpy as np
 
 from distrt.errors import OutOfMemoryError
 from distrt.executable import Command, Job, Order, Outcome, Probe, Span, Status, WorkerPlan
+from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import Array, TensorType
 from distrt.kernels.backend import Backend, copy_of, empty_like
 from distrt.opset.updates import UpdateRule
@@ -63,6 +64,7 @@ class Worker:
     def _execute(self, order: Order) -> Any:
         watch = self._watch
         watch.attempt = order.attempt
+        STOP_CHECK.set(watch.check)
         self._backend.xp.activate()
         try:
             with np.errstate(all="ignore"):

@@ -16,6 +16,7 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.evaluate import evaluate
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program, Value
+from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import BOOL, Array, TensorType
 from distrt.tracing.expr import Expr
 from distrt.tracing.reverse import influenced_by, pull_back_program, total
@@ -77,8 +78,10 @@ class While(Op):
         self, xp: ArrayModule, predicate: Array, inputs: Sequence[Array]
     ) -> Iterator[Sequence[Array]]:
         """The body's inputs at first, and after each turn."""
+        stop_if_asked = STOP_CHECK.get()
         yield inputs
         while predicate:
+            stop_if_asked()
             predicate, *carried = _run(xp, self.body, inputs)
             inputs = [*carried, *inputs[self.carried :]]
             yield inputs
@@ -126,6 +129,7 @@ class WhileGrad(Op):
             for value in self.backward.outputs[len(carried) :]
         ]
         for state in reversed(list(self.loop.states(xp, predicate, inputs))[:-1]):
+            STOP_CHECK.get()()
             gradients = _run(xp, self.backward, [*state, *carried])
             for gradient, term in zip(fixed, gradients[len(carried) :], strict=True):
                 gradient += term

@@ -1,10 +1,14 @@
+import contextvars
+
 import cloudpickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+import distrt
 from distrt import errors, ops
 from distrt.ir.evaluate import evaluate
+from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import TensorType
 from distrt.ops import control
 from distrt.tracing.expr import Expr
@@ -168,3 +172,38 @@ def test_a_value_cannot_leak_out_of_a_branch():
         ops.cond(x.sum(), lambda: [leaked.append(-x) or x], lambda: [x])
         with pytest.raises(errors.ProgramError, match="outside the call that made it"):
             ops.exp(leaked[0])
+
+
+def endless(x, bound):
+    return ops.while_loop(lambda h: h.max() < bound, lambda h: [ops.tanh(h)], [x])[0]
+
+
+def endless_inside(x, bound):
+    def body(h):
+        return [ops.cond(bound > 0, lambda: endless(h, bound), lambda: h) + 1]
+
+    return ops.while_loop(lambda h: h.max() < 2, body, [x])[0]
+
+
+@pytest.mark.parametrize("function", [endless, endless_inside])
+def test_the_timeout_stops_an_endless_loop_and_the_worker_goes_on(function):
+    layer = distrt.trace(lambda p, x, bound: function(x @ p["w"], bound), {"w": np.eye(3)})
+    with distrt.Pipeline(layer, cluster="inprocess", stages=1, microbatches=1, timeout=2):
+        expected = layer(X, -9.0).numpy()
+        with pytest.raises(errors.StalledError, match="stuck at while"):
+            layer(X, 9.0)
+        assert_array_equal(layer(X, -9.0), expected)
+
+
+def test_each_turn_of_both_passes_asks_whether_to_stop():
+    program, _ = traced(doubling, [X, W])
+    asked = []
+
+    def run():
+        STOP_CHECK.set(lambda: asked.append(None))
+        total = replayed(program)(Tensor(X), Tensor(W, stop_gradient=False))[1]
+        assert len(asked) == 3
+        total.backward()
+        assert len(asked) >= 9  # the three turns again, and then in reverse
+
+    contextvars.copy_context().run(run)
