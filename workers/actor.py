@@ -72,13 +72,14 @@ class Actor:
 
     def connect(
         self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
-    ) -> tuple[dict[int, str], bool]:
-        """Returns the kind of link to each peer, and whether any needs one global order."""
+    ) -> tuple[dict[int, str], bool, bool]:
+        """Returns each link's name, and whether any has `rendezvous` or `sends_in_background`."""
         probe = Probe(index, addresses[index].node, self._backend, timeout)
         links = self._listener.connect(index, addresses, secret, self._watch, timeout, probe.link)
         self._worker = Worker(index, self._backend, links, self._watch)
         names = {peer: link.name for peer, link in links.items()}
-        return names, any(link.rendezvous for link in links.values())
+        rendezvous = any(link.rendezvous for link in links.values())
+        return names, rendezvous, any(link.sends_in_background for link in links.values())
 
     def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
         """Take orders from a driver on this node, on a thread that sleeps between them."""

@@ -66,6 +66,7 @@ def _blas_threads(count: int) -> Iterator[None]:
 class InProcessCluster:
     rendezvous = False
     cores = 0
+    driver_node = "inprocess"
 
     def __init__(self, config: Config, place: str) -> None:
         if config.resources is not None or config.placement != "pack":
@@ -81,6 +82,7 @@ class InProcessCluster:
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
         self.links: dict[tuple[int, int], str] = {}
+        self.sends_in_background = False
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
             described.append(backend.describe())
@@ -90,6 +92,7 @@ class InProcessCluster:
             for peer, link in links.items():  # a GPU's end has the fuller name
                 pair = min(index, peer), max(index, peer)
                 self.links[pair] = max(self.links.get(pair, ""), link.name, key=len)
+                self.sends_in_background |= link.sends_in_background
         self._pools = [futures.ThreadPoolExecutor(1, "distrt worker") for _ in devices]
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config.threads, 1)[0]
@@ -98,7 +101,7 @@ class InProcessCluster:
         if config.threads != "auto" or len(devices) > 1:  # a lone worker leaves BLAS as it is
             self._cleanup.enter_context(_blas_threads(threads))
         self.workers: Sequence[WorkerInfo] = [
-            WorkerInfo(os.getpid(), "inprocess", device, threads) for device in devices
+            WorkerInfo(os.getpid(), self.driver_node, device, threads) for device in devices
         ]
         kinds = [
             (device[:3], threads, hardware, memory / devices.count(device))

@@ -47,6 +47,7 @@ class RayCluster:
         self._seats, self._session = contextlib.ExitStack(), contextlib.ExitStack()
         with self._session:
             self._is_private = self._session.enter_context(ray_session(config.cluster, timeout))
+            self.driver_node: str = ray.get_runtime_context().get_node_id()
             self._session.callback(lambda: self._seats.close())
             self.restart(config, None)
             self._session = self._session.pop_all()
@@ -174,7 +175,7 @@ class RayCluster:
         self.devices: Sequence[Device] = devices_of(config, kinds)
         is_flexible = self._is_private and config.threads == "auto" and not config.resources
         self.cores = int(ray.cluster_resources()["CPU"]) * (is_flexible and not any(gpus))
-        if set(nodes) == {ray.get_runtime_context().get_node_id()} and shm.is_available():
+        if set(nodes) == {self.driver_node} and shm.is_available():
             self._open_channels(nodes[0], hosts[0])
 
     def _link(self, nodes: Sequence[str], hosts: Sequence[str]) -> None:
@@ -182,8 +183,8 @@ class RayCluster:
         addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
         shared = (addresses, secrets.token_bytes(32), self._timeout)
         linked = self._each("connect", range(count), *([one] * count for one in shared))
-        links, rendezvous = zip(*linked, strict=True)
-        self.rendezvous = any(rendezvous)
+        links, rendezvous, background = zip(*linked, strict=True)
+        self.rendezvous, self.sends_in_background = any(rendezvous), any(background)
         self.links = {  # a GPU's end has the fuller name
             (a, b): max(links[a][b], links[b][a], key=len)
             for a, b in itertools.combinations(range(count), 2)
