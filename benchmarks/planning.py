@@ -12,10 +12,9 @@ import peers
 import distrt
 from distrt import ops
 from distrt.errors import PlanError
-from distrt.scheduler.choice import Target
+from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Device
-from distrt.scheduler.passes import CallSpec
 
 MIB = 2**20
 GPT = peers.WORKLOADS["gpt"]

@@ -24,9 +24,8 @@ from distrt.errors import ArgumentError, DistrtError
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
 from distrt.ir.types import FLOAT32, Array
-from distrt.scheduler.choice import Target
+from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
-from distrt.scheduler.passes import CallSpec
 from distrt.scheduler.report.plan import format_bytes
 from distrt.tracing.tape import no_grad
 

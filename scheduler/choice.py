@@ -3,8 +3,39 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from distrt.ir.program import Program
 from distrt.schedule import Schedule
 from distrt.scheduler.cost import Costs, Device
+
+
+@dataclass(frozen=True)
+class CallSpec:
+    """A program and what a call wants of it. Calls with equal specs share a plan."""
+
+    program: Program
+    wanted: frozenset[str] = frozenset()  # parameters and inputs that get gradients
+    seeded: frozenset[str] = frozenset()  # outputs whose gradients the driver supplies
+    pauses: bool = False  # between the forward and the backward passes, as eager calls do
+    unbatched: frozenset[str] = frozenset()  # inputs that are known to have no batch axis
+    moments: int = 0  # arrays of optimizer state for each weight
+    accumulates: bool = False  # adds to the gradients that earlier calls have left
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether forward and backward passes may mix. Other calls fill and drain."""
+        return bool(self.seeded) and not self.pauses
+
+    @property
+    def rows(self) -> dict[str, int]:
+        """The inputs whose first axis is as long as the first one's, which is the batch."""
+        inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]
+        return {
+            v.name: v.type.shape[0] for v in inputs if v.type.shape[0] == inputs[0].type.shape[0]
+        }
+
+    @property
+    def batch(self) -> int:
+        return max([1, *self.rows.values()])
 
 
 @dataclass(frozen=True)
@@ -26,6 +57,8 @@ class Placement:
 
 @dataclass(frozen=True)
 class Choice:
+    """All that the search decides for one kind of call."""
+
     placement: Placement
     microbatches: int  # for each replica
     name: str

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.errors import PlanError
-from distrt.scheduler.choice import Choice, Target
+from distrt.scheduler.choice import CallSpec, Choice, Target
 from distrt.scheduler.cuts import resolve_cuts
 from distrt.scheduler.lowering.assemble import Assembly, Executable
-from distrt.scheduler.passes import CallSpec, Pieces
+from distrt.scheduler.passes import PassManager
 from distrt.scheduler.report.plan import Plan, format_bytes
 from distrt.scheduler.report.summary import summarize
 from distrt.scheduler.search.search import Search
@@ -28,12 +28,12 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
     cuts = target.placement.cuts if target.placement else None
     if cuts is None and config.cuts is not None:
         cuts = resolve_cuts(spec.program, config.cuts)
-    pieces = Pieces(spec, config, cuts if cuts and config.cuts else ())
+    passes = PassManager(spec, config, cuts if cuts and config.cuts else ())
     tried: dict[Choice, list[str]] = {}
-    for choice in _choices(Search(pieces, config, target, cuts)):
+    for choice in _choices(Search(passes, config, target, cuts)):
         if choice is None or choice in tried:
             continue
-        assembly = Assembly(pieces, choice, target)
+        assembly = Assembly(passes, choice, target)
         summary = summarize(assembly, config)
         needs = zip(summary.peak_bytes, choice.placement.devices, strict=False)
         tried[choice] = shortfalls = [

@@ -1,79 +1,98 @@
-"""One kind of call, and its program at any micro-batch size."""
+"""Every pass between a traced program and its stages, in the order in which they run.
 
-from dataclasses import dataclass
+`optimize` rewrites the whole program, `microbatch` narrows it to a micro-batch's rows, and
+`make_stages` cuts and differentiates that. The search and the assembly both come this way.
+"""
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
 
 from distrt.config import Config
 from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
-from distrt.transforms.fusion.epilogues import fuse
+from distrt.scheduler.choice import CallSpec
+from distrt.transforms.autodiff import Differentiated, differentiate
+from distrt.transforms.cut import cut
+from distrt.transforms.fusion.elementwise import fuse_elementwise
+from distrt.transforms.fusion.epilogues import fuse_epilogues
+from distrt.transforms.fusion.mixed_precision import fuse_mixed_precision
+from distrt.transforms.fusion.slice_gradients import concat_slice_gradients
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
+from distrt.transforms.recompute import recompute
 from distrt.transforms.simplify import simplify
 
 
-@dataclass(frozen=True)
-class CallSpec:
-    """One kind of call."""
-
-    program: Program
-    wanted: frozenset[str] = frozenset()  # parameters and inputs that get gradients
-    seeded: frozenset[str] = frozenset()  # outputs whose gradients the driver supplies
-    pauses: bool = False  # between the forward and the backward passes, as eager calls do
-    unbatched: frozenset[str] = frozenset()  # inputs that are known to have no batch axis
-    moments: int = 0  # arrays of optimizer state for each weight
-
-    @property
-    def is_scheduled(self) -> bool:
-        """Whether forward and backward passes may mix. Other calls fill and drain."""
-        return bool(self.seeded) and not self.pauses
-
-    @property
-    def rows(self) -> dict[str, int]:
-        """The inputs whose first axis is as long as the first one's, which is the batch."""
-        inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]
-        return {
-            v.name: v.type.shape[0] for v in inputs if v.type.shape[0] == inputs[0].type.shape[0]
-        }
-
-    @property
-    def batch(self) -> int:
-        return max([1, *self.rows.values()])
+def optimize(program: Program, barriers: Sequence[int], precision: str | None) -> Program:
+    """Rewrite a whole program. The operation indices in `barriers` stay places to cut."""
+    simple = simplify(program)
+    program = fuse_epilogues(match_patterns(simple, ()), ())
+    # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
+    indices = {operation.origin.index for operation in program.operations}
+    if swallowed := tuple(index for index in barriers if index not in indices):
+        program = fuse_epilogues(match_patterns(simple, swallowed), swallowed)
+    if precision:
+        program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
+    return program
 
 
-class Pieces:
-    """`barriers` are the cuts that the user gave, each of which must stay a place to cut."""
+def make_stages(
+    program: Program,
+    starts: Sequence[int],
+    wanted: Set[str],
+    seeded: Set[str],
+    recomputed: Sequence[bool],
+) -> list[Differentiated]:
+    """Cut a micro-batch's program at `starts`, and give each stage its backward pass."""
+    stages = differentiate(cut(program, starts), wanted, seeded)
+    finished = []
+    for stage, is_recomputed in zip(stages, recomputed, strict=True):
+        # These fusions come late, since they need to know what the backward pass reads.
+        forward, backward = fuse_elementwise(stage.forward), stage.backward
+        if backward is not None:
+            backward = concat_slice_gradients(backward)
+            backward = fuse_mixed_precision(backward)
+            backward = fuse_elementwise(backward)
+        fused = replace(stage, forward=forward, backward=backward)
+        finished.append(recompute(fused) if is_recomputed else fused)
+    return finished
 
-    def __init__(self, spec: CallSpec, config: Config, barriers: tuple[int, ...]) -> None:
+
+class PassManager:
+    """Runs the passes for one kind of call, and keeps what the search asks for again.
+
+    `count` is always the number of micro-batches over all replicas.
+    """
+
+    def __init__(self, spec: CallSpec, config: Config, barriers: Sequence[int]) -> None:
         self.spec = spec
-        simple = simplify(spec.program)
-        self.program = fuse(match_patterns(simple, ()), ())
-        # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
-        indices = {operation.origin.index for operation in self.program.operations}
-        if barriers := tuple(cut for cut in barriers if cut not in indices):
-            self.program = fuse(match_patterns(simple, barriers), barriers)
-        if config.precision:
-            half = FLOAT16 if config.precision == "float16" else BFLOAT16
-            self.program = lower_precision(self.program, half)
+        self.program = optimize(spec.program, barriers, config.precision)
         self._accept_coupling = config.batch_coupling == "per_microbatch"
-        self._made: dict[tuple[int, int], Microbatched] = {}
+        self._microbatched: dict[tuple[int, int], Microbatched] = {}
 
     def spans(self, count: int) -> tuple[range, ...]:
+        """The rows of each micro-batch. None is empty, so there may be fewer than `count`."""
         return divide(self.spec.batch, min(count, self.spec.batch))
 
-    def piece(self, count: int, rows: int | None = None) -> Microbatched:
-        """The program for `rows`, by default the most that one of `count` micro-batches has."""
+    def microbatched(self, count: int, rows: int | None = None) -> Microbatched:
+        """The program for a micro-batch of `rows`, by default the largest."""
         spec, spans = self.spec, self.spans(count)
         key = len(spans), rows or len(spans[0])
-        if key not in self._made:
+        if key not in self._microbatched:
             batching = Batching(spans, frozenset(spec.rows), self._accept_coupling)
-            self._made[key] = microbatch(self.program, batching, key[1], spec.wanted)
-        return self._made[key]
+            self._microbatched[key] = microbatch(self.program, batching, key[1], spec.wanted)
+        return self._microbatched[key]
 
     def outputs(self, count: int) -> dict[str, str]:
-        """From the names of the program's outputs to those of their pieces."""
-        pairs = zip(self.program.outputs, self.piece(count).program.outputs, strict=True)
-        return {whole.name: piece.name for whole, piece in pairs}
+        """From the names of the program's outputs to their names in a micro-batch."""
+        pairs = zip(self.program.outputs, self.microbatched(count).program.outputs, strict=True)
+        return {whole.name: part.name for whole, part in pairs}
 
-    def seeded(self, count: int) -> set[str]:
-        return set(map(self.outputs(count).__getitem__, self.spec.seeded))
+    def stages(
+        self, count: int, starts: Sequence[int], recomputed: Sequence[bool], rows: int | None = None
+    ) -> list[Differentiated]:
+        """The stages for a micro-batch of `rows`, one from each of `starts`."""
+        program, outputs = self.microbatched(count, rows).program, self.outputs(count)
+        seeded = {outputs[name] for name in self.spec.seeded}
+        return make_stages(program, starts, self.spec.wanted, seeded, recomputed)

@@ -10,7 +10,7 @@ from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
 from distrt.optim import Optimizer
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 from distrt.tracing.expr import numeric_array
 
 _CACHED_LOSSES = 32

@@ -15,7 +15,7 @@ from distrt.driver.state.store import Parameter
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 from distrt.tracing.tape import Node
 from distrt.tracing.tensor import Tensor
 

@@ -17,7 +17,7 @@ from distrt.importers.model import InputSpec
 from distrt.ir.builder import needed_for
 from distrt.ir.program import Block, Operation, Program, Value
 from distrt.opset.elementwise import Identity
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 from distrt.tracing.tape import Node, no_grad
 from distrt.tracing.tensor import Tensor
 from distrt.transforms.cut import constants_of, enclose

@@ -15,7 +15,7 @@ from distrt.errors import ClosedError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import Array
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 from distrt.tracing.reverse import influenced_by
 
 

@@ -19,7 +19,7 @@ from distrt.executable import Outcome
 from distrt.ir.evaluate import evaluate
 from distrt.ir.types import Array
 from distrt.opset.dropout import random_stream
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 from distrt.tracing.reverse import total
 from distrt.transforms.autodiff import gradient_name
 from distrt.transforms.microbatch import whole_name

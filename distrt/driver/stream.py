@@ -8,7 +8,7 @@ from distrt.driver.cluster.rpc import Ticket
 from distrt.driver.execution import Execution
 from distrt.driver.session import Session
 from distrt.ir.types import Array
-from distrt.scheduler.passes import CallSpec
+from distrt.scheduler.choice import CallSpec
 
 
 @dataclass

@@ -14,9 +14,6 @@ from distrt.tracing.expr import Expr
 from distrt.tracing.reverse import influenced_by, pull_back_program, total
 from distrt.tracing.trace import Symbol, Trace
 from distrt.transforms.cut import constants_of, enclose
-from distrt.transforms.fusion.elementwise import fuse_elementwise
-from distrt.transforms.fusion.halves import fuse_halves
-from distrt.transforms.fusion.spreads import join_spreads
 
 
 @dataclass(frozen=True)
@@ -50,9 +47,7 @@ def differentiate(
         result = _backward(stage, index, incoming, active)
         for gradient, name in result.returned:
             incoming[name].append(gradient.name)
-        forward = result.forward
-        backward = result.backward and fuse_elementwise(fuse_halves(result.backward))
-        differentiated.append(replace(result, forward=fuse_elementwise(forward), backward=backward))
+        differentiated.append(result)
     return differentiated[::-1]
 
 
@@ -83,7 +78,7 @@ def _backward(
         ]
     if not sums and not terms:
         return Differentiated(stage)
-    operations = join_spreads(trace.builder.operations)
+    operations = list(trace.builder.operations)
     terms = _without_reshapes(terms, operations)
     returned = []
     for value, gradient in sums.items():

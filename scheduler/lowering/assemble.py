@@ -17,14 +17,13 @@ from distrt.scheduler.cost import MESSAGE_SECONDS, Cost, probe_of
 from distrt.scheduler.cuts import follow_cuts
 from distrt.scheduler.lowering.lower import assign_slots, lower, message_bytes, trace_flows
 from distrt.scheduler.memory import lay_out
-from distrt.scheduler.passes import Pieces
+from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.estimate import around_passes
 from distrt.scheduler.simulate import simulate
-from distrt.transforms.autodiff import Differentiated, differentiate, gradient_name
-from distrt.transforms.cut import computing, cut
+from distrt.transforms.autodiff import Differentiated, gradient_name
+from distrt.transforms.cut import computing
 from distrt.transforms.microbatch import divide, whole_name
-from distrt.transforms.recompute import recompute
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,11 +44,11 @@ class Executable:
 class Assembly:
     """A later program may leave some of the layout's stages empty; the rest are numbered anew."""
 
-    def __init__(self, pieces: Pieces, choice: Choice, target: Target) -> None:
+    def __init__(self, pieces: PassManager, choice: Choice, target: Target) -> None:
         self.pieces, self.choice, self.target = pieces, choice, target
         self._count = choice.microbatches * choice.placement.replicas
         self._spans = pieces.spans(self._count)
-        operations = computing(pieces.piece(self._count).program)
+        operations = computing(pieces.microbatched(self._count).program)
         starts = follow_cuts(operations, choice.placement.cuts, target.readers)
         bounds = enumerate(itertools.pairwise([*starts, len(operations)]))
         self.used = [index for index, (start, end) in bounds if start < end]
@@ -91,7 +90,7 @@ class Assembly:
         last = max(self.plans) // width * width  # the replica with the batch's last rows
         return Executable(
             workers=self.plans,
-            prologue=self.pieces.piece(self._count).prologue,
+            prologue=self.pieces.microbatched(self._count).prologue,
             outputs=self._outputs,
             input_gradients=self._input_gradients,
             feeds={w: list(map(_fed, plan.parts)) for w, plan in self.plans.items()},
@@ -115,10 +114,8 @@ class Assembly:
         )
 
     def _stages(self, rows: int, starts: Sequence[int]) -> list[Differentiated]:
-        pieces, program = self.pieces, self.pieces.piece(self._count, rows).program
-        stages = differentiate(cut(program, starts), pieces.spec.wanted, pieces.seeded(self._count))
-        flags = (self.choice.recompute[index] for index in self.used)
-        return [recompute(one) if flag else one for one, flag in zip(stages, flags, strict=True)]
+        recomputed = [self.choice.recompute[index] for index in self.used]
+        return self.pieces.stages(self._count, starts, recomputed, rows)
 
     def _cost(self, codes: Sequence[StageCode]) -> dict[Pass, list[tuple[Operation, Cost]]]:
         costs: dict[Pass, list[tuple[Operation, Cost]]] = {one: [] for one in self.flows}
@@ -219,7 +216,7 @@ class Assembly:
 
     def _whole_arrays(self) -> dict[str, tuple[TensorType, Sharding]]:
         """The full type and the layout of all that the driver may send or get back."""
-        program, piece = self.pieces.program, self.pieces.piece(self._count)
+        program, piece = self.pieces.program, self.pieces.microbatched(self._count)
         types = {value.name: value.type for value in program.inputs}
         types |= {whole_name(value): value.type for value in piece.prologue.outputs}
         types |= {self._outputs[value.name]: value.type for value in program.outputs}

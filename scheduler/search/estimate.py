@@ -1,4 +1,4 @@
-"""Cut a chain for one schedule, and estimate the result without compiling it."""
+"""Cut a program for one schedule, and estimate the result without compiling it."""
 
 from __future__ import annotations
 
@@ -10,16 +10,18 @@ import numpy as np
 
 from distrt.ir.types import Array
 from distrt.schedule import Phase, Schedule
+from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
-from distrt.scheduler.passes import CallSpec
 from distrt.scheduler.schedules import Pass
-from distrt.scheduler.search.op_costs import Chain
+from distrt.scheduler.search.op_costs import OpCosts
 from distrt.scheduler.search.partition import balance, promising_places
 from distrt.scheduler.simulate import chain_of, simulate
 
 
 @dataclass(frozen=True)
-class Sketch:
+class Estimate:
+    """A way to cut and recompute for one schedule, and how long a call would then take."""
+
     cuts: tuple[int, ...]
     recompute: tuple[bool, ...]
     seconds: float
@@ -40,12 +42,15 @@ def around_passes(
     )
 
 
-class Sketcher:
-    """Tables are indexed by the places at which a stage begins and ends."""
+class Estimator:
+    """Estimates every stage that one schedule could have, and picks the best cut.
+
+    Tables are indexed by the places at which a stage begins and ends.
+    """
 
     def __init__(
         self,
-        chain: Chain,
+        op_costs: OpCosts,
         spec: CallSpec,
         costs: Costs,
         schedule: Schedule,
@@ -53,20 +58,20 @@ class Sketcher:
         replicas: int,
         cuts: Sequence[int] | None,
     ) -> None:
-        self._chain, self._request, self._costs = chain, spec, costs
+        self._op_costs, self._spec, self._costs = op_costs, spec, costs
         self._schedule, self._devices, self._replicas = schedule, devices, replicas
         self._is_cut = cuts is not None
-        self._crossing = chain.forward_bytes + chain.backward_bytes
+        self._crossing = op_costs.forward_bytes + op_costs.backward_bytes
         if cuts is None:
-            totals = sum(chain.seconds(devices[0]).values())
+            totals = sum(op_costs.seconds(devices[0]).values())
             self._places = promising_places(totals, self._crossing, len(schedule.owners))
         else:
-            inner = (bisect.bisect_left(chain.origins, cut) for cut in cuts)
-            self._places = np.array([0, *inner, len(chain.origins)])
-        self._state, self._gradients = chain.held(self._places)
+            inner = (bisect.bisect_left(op_costs.origins, cut) for cut in cuts)
+            self._places = np.array([0, *inner, len(op_costs.origins)])
+        self._state, self._gradients = op_costs.held(self._places)
         self._tables: dict[Device, tuple[Array, Array]] = {}
 
-    def fastest(self, recompute: Sequence[bool | None], margin: float = 1.0) -> Sketch | None:
+    def fastest(self, recompute: Sequence[bool | None], margin: float = 1.0) -> Estimate | None:
         """None in `recompute` leaves it to need. Returns None if no cut fits in memory."""
         tables, repeats = [], []
         for stage, choice in enumerate(recompute):
@@ -79,9 +84,9 @@ class Sketcher:
             repeats.append(~keeping if choice is None else np.full(plain.shape, choice))
             fits = np.where(repeats[-1], repeating, keeping)
             tables.append(np.where(fits, np.where(repeats[-1], repeated, plain), np.inf))
-        return self._sketch(tables, repeats)
+        return self._estimate(tables, repeats)
 
-    def leanest(self, recompute: Sequence[bool | None]) -> Sketch:
+    def leanest(self, recompute: Sequence[bool | None]) -> Estimate:
         tables, repeats = [], []
         for stage, choice in enumerate(recompute):
             keeping, repeating = self._fullness(stage)
@@ -89,9 +94,9 @@ class Sketcher:
                 repeating < keeping if choice is None else np.full(keeping.shape, choice)
             )
             tables.append(np.where(repeats[-1], repeating, keeping))
-        sketch = self._sketch(tables, repeats)
-        assert sketch is not None
-        return sketch
+        estimate = self._estimate(tables, repeats)
+        assert estimate is not None
+        return estimate
 
     def _between(self, totals: Array) -> Array:
         return totals[self._places] - totals[self._places, None]
@@ -102,9 +107,9 @@ class Sketcher:
     def _times(self, device: Device) -> tuple[Array, Array]:
         """For one micro-batch, without recomputation and with it."""
         if device not in self._tables:
-            seconds, count = self._chain.seconds(device), self._schedule.microbatches
-            sent = self._at_ends(self._crossing + 2 * self._chain.tied_bytes / count)
-            around = sum(around_passes(self._request, self._costs, device, 1, 0)) / count
+            seconds, count = self._op_costs.seconds(device), self._schedule.microbatches
+            sent = self._at_ends(self._crossing + 2 * self._op_costs.tied_bytes / count)
+            around = sum(around_passes(self._spec, self._costs, device, 1, 0)) / count
             plain = self._between(sum(seconds.values())) + self._gradients * around
             plain += sent / self._costs.speeds(device).link
             self._tables[device] = plain, plain + self._between(seconds[Phase.FORWARD])
@@ -115,21 +120,21 @@ class Sketcher:
         return self._devices[owners[stage]].memory / owners.count(owners[stage])
 
     def _in_flight(self, stage: int) -> int:
-        return self._schedule.in_flight[stage] if self._request.seeded else 1
+        return self._schedule.in_flight[stage] if self._spec.seeded else 1
 
     def _most_fullness(self, stage: int) -> float:
         """A bound that saves making the tables where memory is plentiful."""
-        kept = sum(totals[-1] for totals in self._chain.kept.values()) + 4 * self._crossing.max()
-        most = self._state[0, -1] + self._chain.scratch + (self._in_flight(stage) + 1) * kept
+        kept = sum(totals[-1] for totals in self._op_costs.kept.values()) + 4 * self._crossing.max()
+        most = self._state[0, -1] + self._op_costs.scratch + (self._in_flight(stage) + 1) * kept
         return float(most / self._room(stage))
 
     def _fullness(self, stage: int) -> tuple[Array, Array]:
         """The share of its memory that a stage needs, without recomputation and with it."""
-        chain, in_flight = self._chain, self._in_flight(stage)
-        saved = self._between(chain.kept[Phase.FORWARD])
-        put_off = self._between(chain.kept[Phase.BACKWARD]) * self._schedule.splits_backward
+        op_costs, in_flight = self._op_costs, self._in_flight(stage)
+        saved = self._between(op_costs.kept[Phase.FORWARD])
+        put_off = self._between(op_costs.kept[Phase.BACKWARD]) * self._schedule.splits_backward
         # What crosses lies both in a slot and in a link.
-        base = self._state + chain.scratch + 1.5 * in_flight * self._at_ends(self._crossing)
+        base = self._state + op_costs.scratch + 1.5 * in_flight * self._at_ends(self._crossing)
         keeping, repeating = (
             base + in_flight * (saved + put_off),
             base + saved + 2 * in_flight * put_off,
@@ -137,49 +142,49 @@ class Sketcher:
         room = min(self._room(stage), 1e30)
         return keeping / room, repeating / room
 
-    def _sketch(self, tables: Sequence[Array], repeats: Sequence[Array]) -> Sketch | None:
+    def _estimate(self, tables: Sequence[Array], repeats: Sequence[Array]) -> Estimate | None:
         chosen = list(range(len(tables))) if self._is_cut else balance(tables)
         if chosen is None:
             return None
         bounds = list(zip(chosen, [*chosen[1:], len(self._places) - 1], strict=True))
         if any(table[one] == np.inf for table, one in zip(tables, bounds, strict=True)):
             return None
-        has_backward = bool(self._request.seeded)
+        has_backward = bool(self._spec.seeded)
         flags = [has_backward and bool(r[one]) for r, one in zip(repeats, bounds, strict=True)]
         starts = self._places[chosen].tolist()
-        cuts = () if self._is_cut else tuple(self._chain.origins[place] for place in starts[1:])
-        return Sketch(cuts, tuple(flags), self._play(bounds, starts, flags))
+        cuts = () if self._is_cut else tuple(self._op_costs.origins[place] for place in starts[1:])
+        return Estimate(cuts, tuple(flags), self._play(bounds, starts, flags))
 
     def _play(
         self, bounds: Sequence[tuple[int, int]], starts: Sequence[int], repeats: Sequence[bool]
     ) -> float:
-        chain, schedule = self._chain, self._schedule
+        op_costs, schedule = self._op_costs, self._schedule
         durations: dict[Pass, float] = {}
         gradients = [0.0] * len(schedule.orders)
         for stage, bound in enumerate(bounds):
             worker, ends = schedule.owners[stage], self._places[list(bound)]
             seconds, link = (
-                chain.seconds(self._devices[worker]),
+                op_costs.seconds(self._devices[worker]),
                 self._costs.speeds(self._devices[worker]).link,
             )
             forward, backward, weight = (float(np.diff(seconds[p][ends])[0]) for p in Phase)
             backward += forward * repeats[stage] + weight * (not schedule.splits_backward)
             for phase, work, crossing in (
-                (Phase.FORWARD, forward, chain.forward_bytes[ends]),
-                (Phase.BACKWARD, backward, chain.backward_bytes[ends]),
+                (Phase.FORWARD, forward, op_costs.forward_bytes[ends]),
+                (Phase.BACKWARD, backward, op_costs.backward_bytes[ends]),
             ):
                 messages = np.count_nonzero(crossing) * MESSAGE_SECONDS
                 durations[phase, stage] = float(work + crossing.sum() / link + messages)
             durations[Phase.WEIGHT, stage] = weight
             gradients[worker] += self._gradients[bound]
-        shared = gradients if self._replicas > 1 else chain.tied(starts, schedule.owners)
+        shared = gradients if self._replicas > 1 else op_costs.tied(starts, schedule.owners)
         before, after = zip(
             *(
-                around_passes(self._request, self._costs, *one)
+                around_passes(self._spec, self._costs, *one)
                 for one in zip(self._devices, gradients, shared, strict=False)
             ),
             strict=True,
         )
-        needs = chain_of(schedule, bool(self._request.seeded))
+        needs = chain_of(schedule, bool(self._spec.seeded))
         spans = simulate(schedule, needs, durations, before)
         return float(max(span.end + after[span.worker] for span in spans))

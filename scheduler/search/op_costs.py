@@ -13,9 +13,8 @@ from distrt.ir.types import Array
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out
-from distrt.scheduler.passes import Pieces
+from distrt.scheduler.passes import PassManager
 from distrt.tracing.reverse import influenced_by
-from distrt.transforms.autodiff import differentiate
 from distrt.transforms.cut import computing
 
 
@@ -24,13 +23,16 @@ def origins(program: Program) -> list[int]:
     return sorted({operation.origin.index for operation in computing(program)})
 
 
-class Chain:
-    """Arrays are indexed by place. Place `i` is just before `origins[i]`; the last is the end."""
+class OpCosts:
+    """The time and memory of one micro-batch's operations, summed from the program's start.
 
-    def __init__(self, pieces: Pieces, count: int, costs: Costs) -> None:
-        spec, program = pieces.spec, pieces.piece(count).program
+    Arrays are indexed by place. Place `i` is just before `origins[i]`; the last is the end.
+    """
+
+    def __init__(self, passes: PassManager, count: int, costs: Costs) -> None:
+        spec, program = passes.spec, passes.microbatched(count).program
         self.origins, self._costs = origins(program), costs
-        (stage,) = differentiate([program], spec.wanted, pieces.seeded(count))
+        (stage,) = passes.stages(count, starts=[0], recomputed=[False])
         self._code = code = lay_out(stage, splits_backward=True)
         self._trained, self._moments = {name for _, name in stage.terms}, spec.moments
         self._seconds: dict[Device, dict[Phase, Array]] = {}

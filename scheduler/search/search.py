@@ -12,10 +12,10 @@ from distrt.errors import BatchCoupledError, PlanError
 from distrt.schedule import Schedule
 from distrt.scheduler.choice import Choice, Placement, Target
 from distrt.scheduler.cost import Device
-from distrt.scheduler.passes import Pieces
+from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
-from distrt.scheduler.search.estimate import Sketch, Sketcher
-from distrt.scheduler.search.op_costs import Chain, origins
+from distrt.scheduler.search.estimate import Estimate, Estimator
+from distrt.scheduler.search.op_costs import OpCosts, origins
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +28,13 @@ _WAITING = 1.1
 
 class Search:
     def __init__(
-        self, pieces: Pieces, config: Config, target: Target, cuts: tuple[int, ...] | None
+        self, passes: PassManager, config: Config, target: Target, cuts: tuple[int, ...] | None
     ) -> None:
-        self._pieces, self._config, self._target, self._cuts = pieces, config, target, cuts
-        self._request = pieces.spec
-        self._chains: dict[int, Chain] = {}
-        self._most_stages = len(origins(pieces.program))
-        self._most_pieces = self._request.batch
+        self._passes, self._config, self._target, self._cuts = passes, config, target, cuts
+        self._spec = passes.spec
+        self._op_costs: dict[int, OpCosts] = {}
+        self._most_stages = len(origins(passes.program))
+        self._most_pieces = self._spec.batch
 
     def obvious(self) -> Choice | None:
         """A choice that needs no costs: an earlier one for a like call, or the only one."""
@@ -50,7 +50,7 @@ class Search:
         if len(options) > 1 or (self._cuts is None and len(options[0][1].owners) > 1):
             return None
         repeats = tuple(map(bool, self._recompute(options[0][1])))
-        return self._choice(*options[0], *shapes[0], Sketch((), repeats, 0))
+        return self._choice(*options[0], *shapes[0], Estimate((), repeats, 0))
 
     def fastest(self, margin: float) -> Choice | None:
         """The best of those estimated to fit with `margin` times the memory that they need."""
@@ -61,12 +61,12 @@ class Search:
             for count in self._counts(workers, replicas):
                 now = math.inf
                 for name, schedule in self._schedules(workers, count):
-                    sketcher = self._sketcher(schedule, workers, replicas)
-                    if sketch := sketcher.fastest(self._recompute(schedule), margin):
-                        now = min(now, sketch.seconds)
-                        if sketch.seconds * handicap < best_seconds * _WORTH_IT:
-                            best = self._choice(name, schedule, workers, replicas, sketch)
-                            best_seconds = sketch.seconds * handicap
+                    estimator = self._estimator(schedule, workers, replicas)
+                    if estimate := estimator.fastest(self._recompute(schedule), margin):
+                        now = min(now, estimate.seconds)
+                        if estimate.seconds * handicap < best_seconds * _WORTH_IT:
+                            best = self._choice(name, schedule, workers, replicas, estimate)
+                            best_seconds = estimate.seconds * handicap
                 if now > before * _WORTH_IT:  # thinner micro-batches have stopped paying
                     break
                 before = now
@@ -76,8 +76,8 @@ class Search:
         workers, replicas = max(self._shapes())
         *_, count = self._counts(workers, replicas)
         name, schedule = self._schedules(workers, count)[0]
-        sketch = self._sketcher(schedule, workers, replicas).leanest(self._recompute(schedule))
-        return self._choice(name, schedule, workers, replicas, sketch)
+        estimate = self._estimator(schedule, workers, replicas).leanest(self._recompute(schedule))
+        return self._choice(name, schedule, workers, replicas, estimate)
 
     def _shapes(self) -> list[tuple[int, int]]:
         """Workers in a pipeline, and replicas of it."""
@@ -110,7 +110,7 @@ class Search:
 
     def _counts(self, workers: int, replicas: int) -> Iterator[int]:
         """Micro-batches for each replica, rising."""
-        most = -(-self._request.batch // replicas)
+        most = -(-self._spec.batch // replicas)
         if isinstance(self._config.schedule, Schedule):
             yield self._config.schedule.microbatches
             return
@@ -130,10 +130,10 @@ class Search:
             yield count
 
     def _can_split(self, count: int, replicas: int) -> bool:
-        count = min(count * replicas, self._request.batch)
+        count = min(count * replicas, self._spec.batch)
         if count <= self._most_pieces:
             try:
-                self._pieces.piece(count)
+                self._passes.microbatched(count)
             except BatchCoupledError as error:
                 if self._config.microbatches == "auto":
                     logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
@@ -158,7 +158,7 @@ class Search:
             return has_room and config._stage_count in (None, len(owners))
 
         named = [(name, schedule) for name, schedule in named if suits(schedule.owners)]
-        if named and not self._request.is_scheduled:
+        if named and not self._spec.is_scheduled:
             return [("gpipe", fill_drain(named[0][1].owners, count))]
         return named[:1] if workers == 1 else named
 
@@ -175,24 +175,24 @@ class Search:
         threads = target.cores // used
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[:used])
 
-    def _sketcher(self, schedule: Schedule, workers: int, replicas: int) -> Sketcher:
+    def _estimator(self, schedule: Schedule, workers: int, replicas: int) -> Estimator:
         count, costs = (
-            min(schedule.microbatches * replicas, self._request.batch),
+            min(schedule.microbatches * replicas, self._spec.batch),
             self._target.costs,
         )
-        if count not in self._chains:
-            self._chains[count] = Chain(self._pieces, count, costs)
+        if count not in self._op_costs:
+            self._op_costs[count] = OpCosts(self._passes, count, costs)
         devices = self._devices(workers * replicas)
-        return Sketcher(
-            self._chains[count], self._request, costs, schedule, devices, replicas, self._cuts
+        return Estimator(
+            self._op_costs[count], self._spec, costs, schedule, devices, replicas, self._cuts
         )
 
     def _choice(
-        self, name: str, schedule: Schedule, workers: int, replicas: int, sketch: Sketch
+        self, name: str, schedule: Schedule, workers: int, replicas: int, estimate: Estimate
     ) -> Choice:
-        cuts = sketch.cuts if self._cuts is None else self._cuts
+        cuts = estimate.cuts if self._cuts is None else self._cuts
         placement = Placement(cuts, schedule.owners, replicas, self._devices(workers * replicas))
-        return Choice(placement, schedule.microbatches, name, schedule, sketch.recompute)
+        return Choice(placement, schedule.microbatches, name, schedule, estimate.recompute)
 
 
 def _ladder(top: int) -> list[int]:

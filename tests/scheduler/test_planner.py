@@ -199,7 +199,7 @@ def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatc
     case, early, all_reduce = tied_gpt(rows=7), [], Exchange.all_reduce
     monkeypatch.setattr(QueueLink, "sends_in_background", True)
     monkeypatch.setattr(
-        Exchange, "equalise", lambda s, t: early.append(len(s._sent)) or all_reduce(s, t)
+        Exchange, "all_reduce", lambda s, t: early.append(len(s._sent)) or all_reduce(s, t)
     )
     case.check(workers=2, replicas=2, microbatches=2, schedule=schedule)
     copies = len(case.weights) + 2 * (schedule != "zero_bubble_v")  # the table has four holders

@@ -10,11 +10,10 @@ from distrt.driver.cache import Cache
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.plans.jobs import Jobs
 from distrt.driver.plans.profiler import MeasuredCosts
-from distrt.scheduler.choice import Choice, Placement, Target
+from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs
 from distrt.scheduler.lowering.assemble import Executable
-from distrt.scheduler.passes import CallSpec
 from distrt.scheduler.report.plan import Plan
 
 _CACHED_PLANS = 32

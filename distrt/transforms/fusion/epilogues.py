@@ -11,7 +11,7 @@ from distrt.opset.activations import Activation, Epilogue
 from distrt.opset.elementwise import Add
 
 
-def fuse(program: Program, barriers: Sequence[int] = ()) -> Program:
+def fuse_epilogues(program: Program, barriers: Sequence[int] = ()) -> Program:
     """Nothing is fused across `barriers`, the sorted indices at which the user begins stages."""
     uses = Counter(value for operation in program.operations for value in operation.operands)
     uses.update(program.live_out)

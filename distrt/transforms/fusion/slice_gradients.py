@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from distrt.ir.program import Operation, Value
+from distrt.ir.builder import needed_for
+from distrt.ir.program import Program, Value
 from distrt.opset.elementwise import Add
 from distrt.opset.shape import Concat, Spread
 
@@ -19,11 +20,11 @@ class _Part(NamedTuple):
     value: Value
 
 
-def join_spreads(operations: Sequence[Operation]) -> list[Operation]:
-    """The spreads and partial sums that this leaves unread are for the caller to drop."""
+def concat_slice_gradients(program: Program) -> Program:
+    """Replace each sum of spreads that covers its axis by a concatenation."""
     sums: dict[Value, list[_Part]] = {}
     joined = []
-    for operation in operations:
+    for operation in program.operations:
         op, operands, result = operation.op, operation.operands, operation.results[0]
         if isinstance(op, Spread) and op.positions and op.positions.step == 1:
             sums[result] = [_Part(op, operands[0])]
@@ -38,7 +39,7 @@ def join_spreads(operations: Sequence[Operation]) -> list[Operation]:
                     )
                     continue
         joined.append(operation)
-    return joined
+    return replace(program, operations=needed_for(joined, program.live_out))
 
 
 def _start(part: _Part) -> int:

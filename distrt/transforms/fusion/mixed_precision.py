@@ -15,7 +15,7 @@ from distrt.opset.softmax import CrossEntropyGrad, PaddedCrossEntropyGrad
 from distrt.opset.widened import Widened
 
 
-def fuse_halves(program: Program) -> Program:
+def fuse_mixed_precision(program: Program) -> Program:
     """An operation takes over the work of its only reader, where one kernel can do both."""
     uses = Counter(value for operation in program.operations for value in operation.operands)
     uses.update(program.live_out)
