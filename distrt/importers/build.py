@@ -21,7 +21,8 @@ from distrt.importers.source import (
     keys_read,
     operator_counts,
 )
-from distrt.tracing.expr import Expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import evaluator
 from distrt.tracing.trace import Trace
 
 

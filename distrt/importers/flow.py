@@ -16,7 +16,8 @@ from distrt.errors import ShapeError
 from distrt.importers.constants import ValueNeededError
 from distrt.importers.source import Block, Branch, Key, Loop, blocks_of, keys_assigned
 from distrt.ops.control import cond, while_loop
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 if TYPE_CHECKING:
     from distrt.importers.build import Walk

@@ -10,7 +10,8 @@ from numpy.typing import ArrayLike
 from distrt.errors import ArgumentError, ProgramError, suggestion
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.ir.types import Array
-from distrt.tracing.expr import Expr, as_expr, numeric_array
+from distrt.tracing.expr import Expr, numeric_array
+from distrt.tracing.operands import as_expr
 from distrt.tracing.trace import Trace
 
 

@@ -12,10 +12,8 @@ from distrt.errors import DTypeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Sharding, SplitRule
 from distrt.ir.strides import View
+from distrt.ir.tensor_like import Applier, Result_co
 from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,12 @@ class Op:
         compute: ClassVar[Callable[..., Array]]
         """`compute(xp, *arrays)`: the plain definition. It never writes to an operand."""
 
-    vjp: ClassVar[Callable[..., Sequence[Expr | None]] | None] = None
+    vjp: ClassVar[Callable[..., Sequence[Any]] | None] = None
     """`vjp(dy, y, *operands)`: a gradient, or None, per operand. Unwanted ones are dropped later.
 
-    The values that it touches are what the forward pass keeps. No single op that it applies may
-    return an input's gradient and a weight's together, so that the two can run apart.
+    It takes and gives `TensorLike` values, and those that it touches are what the forward pass
+    keeps. No single op that it applies may return an input's gradient and a weight's together, so
+    that the two can run apart.
     """
 
     split: ClassVar[Callable[..., SplitRule] | None] = None
@@ -66,7 +65,7 @@ class Op:
         """The op that gives a micro-batch's `piece` of the first result, instead of the `whole`."""
         return self
 
-    def __call__(self, first: Expr, *others: Expr) -> Expr:
+    def __call__(self, first: Applier[Result_co], *others: object) -> Result_co:
         """Apply an op that has one result."""
         (result,) = first.apply(self, first, *others)
         return result

@@ -5,7 +5,8 @@ from __future__ import annotations
 from distrt.ir.types import BOOL, INT64, normalize_axis
 from distrt.opset import elementwise as ew
 from distrt.opset.reduce import Cumsum
-from distrt.tracing.expr import AxisLike, Expr, Operand, as_expr, elementwise, promote
+from distrt.tracing.expr import AxisLike, Expr, Operand
+from distrt.tracing.operands import as_expr, elementwise, promote
 
 
 def exp(x: Operand) -> Expr:

@@ -12,8 +12,10 @@ from distrt.errors import DTypeError, ShapeError
 from distrt.ir.types import BOOL, INT64
 from distrt.opset.dropout import random_stream
 from distrt.tracing.blocks import Cond, While
-from distrt.tracing.expr import Expr, Operand, as_expr, evaluator
+from distrt.tracing.expr import Expr, Operand
 from distrt.tracing.nested import NestedTrace
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 from distrt.tracing.trace import Trace
 
 Block: TypeAlias = Callable[..., Sequence[Operand] | Expr]

@@ -21,8 +21,9 @@ from distrt.ops.arithmetic import where
 from distrt.opset.conv import Conv, ConvInputGrad
 from distrt.opset.pool import MaxPool, SumPool
 from distrt.opset.window import Window
-from distrt.tracing.expr import Expr, Operand, as_expr, integers, promote
+from distrt.tracing.expr import Expr, Operand, integers
 from distrt.tracing.indexing import take, take_along_axis
+from distrt.tracing.operands import as_expr, promote
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]

@@ -10,7 +10,9 @@ from distrt.errors import ArgumentError, CustomOpError, UnsupportedOpError, sugg
 from distrt.ops.custom_attributes import checked, parse_declarations
 from distrt.opset.custom import GRAD, Custom, Function, OpMetaInfo
 from distrt.opset.native import NativeKernel
-from distrt.tracing.expr import Expr, Operand, as_expr, evaluator
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 from distrt.tracing.trace import Trace
 
 __all__ = [
@@ -142,7 +144,7 @@ def custom(name: str, /, *inputs: Operand, **attributes: Any) -> Any:
     op = Custom(_MAP._registered[name], checked(info, attributes))
     if info.rowwise:
         op = replace(op, rows=_rows(op, operands))
-    results = Expr.apply(op, *operands)
+    results = evaluator().apply(op, operands)
     return results[0] if len(results) == 1 else results
 
 

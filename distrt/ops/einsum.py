@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from distrt.errors import ArgumentError, ShapeError
 from distrt.opset.linalg import MatMul
-from distrt.tracing.expr import Expr, Operand, promote
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.operands import promote
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.[a-zA-Z]*)?"
 

@@ -16,7 +16,9 @@ from distrt.opset.elementwise import Identity
 from distrt.opset.index import Take
 from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments, Standardize
 from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax, Softmax
-from distrt.tracing.expr import Expr, Operand, as_expr, elementwise, evaluator, promote
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.operands import as_expr, elementwise, promote
+from distrt.tracing.tensor import evaluator
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 

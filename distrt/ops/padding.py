@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 
 from distrt.errors import ArgumentError, ShapeError, suggestion
 from distrt.ops.shapes import concat
-from distrt.tracing.expr import Expr, Operand, as_expr, numeric_array
+from distrt.tracing.expr import Expr, Operand, numeric_array
 from distrt.tracing.indexing import slice_axis, take
+from distrt.tracing.operands import as_expr
 
 _MODES = ("constant", "reflect", "symmetric", "edge", "wrap")
 

@@ -8,7 +8,8 @@ from distrt.errors import ArgumentError, ShapeError, suggestion
 from distrt.ir.types import INT64
 from distrt.opset.linalg import MatMul
 from distrt.opset.recurrent import GATES, Kind, Recurrence
-from distrt.tracing.expr import Expr, Operand, as_expr, promote
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.operands import as_expr, promote
 
 
 def recurrence(

@@ -11,8 +11,9 @@ import numpy as np
 from distrt.errors import ArgumentError, ShapeError, suggestion
 from distrt.ir.types import INT64, Array, normalize_axis
 from distrt.ops.shapes import repeat
-from distrt.tracing.expr import Expr, Operand, as_expr, integers, promote
+from distrt.tracing.expr import Expr, Operand, integers
 from distrt.tracing.indexing import take
+from distrt.tracing.operands import as_expr, promote
 
 _MODES = ("nearest", "linear", "cubic")
 COORDINATES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")

@@ -13,8 +13,10 @@ from distrt.ops.arithmetic import where
 from distrt.opset.index import AddAlong, TakeGrad
 from distrt.opset.ordering import CombineAlong, LastWriter
 from distrt.opset.shape import Spread
-from distrt.tracing.expr import Expr, Operand, as_expr
-from distrt.tracing.indexing import Selection, is_mask, key_items, take_along_axis
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.indexing import take_along_axis
+from distrt.tracing.keys import Selection, is_mask, key_items
+from distrt.tracing.operands import as_expr
 
 _UFUNCS: Mapping[str, Literal["multiply", "maximum", "minimum"]] = {
     "multiply": "multiply",
@@ -64,7 +66,7 @@ def set_item(x: Operand, key: Any, value: Operand) -> Expr:
     A traced mask may be the key, after whole slices, if all that it picks get the same value.
     """
     x = as_expr(x)
-    value, items = _converted(value, x), tuple(key_items(key))
+    value, items = _converted(value, x), tuple(key_items(x, key))
     mask = _plain_mask(x, items, value)
     if mask is not None:
         return where(mask, value.reshape(_trimmed(value.shape)), x)

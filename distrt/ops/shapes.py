@@ -13,8 +13,9 @@ from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops.arithmetic import where
 from distrt.opset.index import Take
 from distrt.opset.shape import Concat
-from distrt.tracing.expr import AxisLike, Expr, Operand, as_expr, integers, normalize_axes, promote
+from distrt.tracing.expr import AxisLike, Expr, Operand, integers, normalize_axes
 from distrt.tracing.indexing import slice_axis, take
+from distrt.tracing.operands import as_expr, promote
 
 
 def reshape(x: Operand, shape: int | Sequence[int]) -> Expr:

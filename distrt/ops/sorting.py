@@ -5,8 +5,9 @@ from __future__ import annotations
 from distrt.errors import ShapeError
 from distrt.ir.types import normalize_axis
 from distrt.opset.ordering import Argsort
-from distrt.tracing.expr import Expr, Operand, as_expr, integers
+from distrt.tracing.expr import Expr, Operand, integers
 from distrt.tracing.indexing import slice_axis, take_along_axis
+from distrt.tracing.operands import as_expr
 
 
 def argsort(x: Operand, axis: int = -1, descending: bool = False) -> Expr:

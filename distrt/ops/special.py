@@ -9,16 +9,9 @@ from distrt.ops.arithmetic import exp, log, sqrt, stop_gradient, where
 from distrt.opset import special
 from distrt.opset.elementwise import Stepwise
 from distrt.opset.reduce import kept_as_ones, reduced
-from distrt.tracing.expr import (
-    AxisLike,
-    Expr,
-    Operand,
-    as_expr,
-    elementwise,
-    normalize_axes,
-    promote,
-)
+from distrt.tracing.expr import AxisLike, Expr, Operand, normalize_axes
 from distrt.tracing.indexing import slice_axis
+from distrt.tracing.operands import as_expr, elementwise, promote
 
 
 def tan(x: Operand) -> Expr:

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.ir.arrays import ArrayModule
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
 from distrt.opset.elementwise import Elementwise
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -30,7 +27,7 @@ class Activation(Elementwise):
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         return self.function(xp, *operands)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (ActivationGrad(self)(dy, x),)
 
 
@@ -41,7 +38,7 @@ class Relu(Activation):
     def slope(self, xp: ArrayModule, x: Array) -> Array:
         return (x > 0).astype(x.dtype)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         # The result is positive where `x` is, and the next layer keeps it anyway.
         return (ActivationGrad(self)(dy, y),)
 
@@ -126,7 +123,9 @@ class Epilogue(Elementwise):
         y = self.activation.function(xp, x + bias) if self.activation else x + bias
         return y + residual[0] if residual else y
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, bias: Expr, *residual: Expr) -> list[Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, bias: TensorLike, *residual: TensorLike
+    ) -> list[TensorLike]:
         dx = ActivationGrad(self.activation)(dy, x, bias) if self.activation else dy
         return [dx, dx, *(dy for _ in residual)]
 

@@ -8,17 +8,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, Labels
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, Shape, TensorType, common_dtype
 from distrt.opset.window import Window
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -45,7 +42,9 @@ class Conv(Op):
         y = xp.matmul(self.filters(weight), self.columns(xp, x))
         return y.reshape(x.shape[0], weight.shape[0], *self.window.places(x.shape[2:]))
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, weight: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return ConvInputGrad(self, x.shape[2:])(dy, weight), ConvWeightGrad(self)(dy, x)
 
     def split(self, x: TensorType, weight: TensorType) -> Axes:
@@ -99,7 +98,9 @@ class ConvInputGrad(Op):
         shape = (dy.shape[0], weight.shape[1] * conv.groups, window.volume, *dy.shape[2:])
         return window.fold(xp, columns.reshape(shape), self.sizes)
 
-    def vjp(self, ddx: Expr, dx: Expr, dy: Expr, weight: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, ddx: TensorLike, dx: TensorLike, dy: TensorLike, weight: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return self.conv(ddx, weight), ConvWeightGrad(self.conv)(dy, ddx)
 
     def split(self, dy: TensorType, weight: TensorType) -> Axes:
@@ -134,7 +135,9 @@ class ConvWeightGrad(Op):
         shape = self.infer(TensorType.of(dy), TensorType.of(x)).shape
         return xp.matmul(dy_wide, x_wide.swapaxes(1, 2)).reshape(shape)
 
-    def vjp(self, ddw: Expr, dw: Expr, dy: Expr, x: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, ddw: TensorLike, dw: TensorLike, dy: TensorLike, x: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return self.conv(x, ddw), ConvInputGrad(self.conv, x.shape[2:])(dy, ddw)
 
     def split(self, dy: TensorType, x: TensorType) -> Axes:

@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,11 +16,9 @@ from distrt.errors import CustomOpError, DTypeError, GradientError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
 from distrt.opset.native import NativeKernel
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 GRAD = "@GRAD"
 Function: TypeAlias = Callable[..., Any]
@@ -154,8 +152,11 @@ class Custom(Op):
         return outputs
 
     def vjp(
-        self, dy: Expr | tuple[Expr, ...], y: Expr | tuple[Expr, ...], *inputs: Expr
-    ) -> list[Expr | None]:
+        self,
+        dy: TensorLike | tuple[TensorLike, ...],
+        y: TensorLike | tuple[TensorLike, ...],
+        *inputs: TensorLike,
+    ) -> list[TensorLike | None]:
         if len(self.chain) == 1:
             raise GradientError(
                 f"cannot differentiate through {self.name}: it has no gradient op. Declare one "
@@ -163,7 +164,7 @@ class Custom(Op):
             )
         info, backward = self.chain[:2]
         names = [*info.inputs, *info.outputs, *(name + GRAD for name in info.outputs)]
-        both = (*y, *dy) if isinstance(y, tuple) else (y, dy)
+        both = [x for one in (y, dy) for x in (one if isinstance(one, tuple) else (one,))]
         values: dict[str, Any] = dict(zip(names, [*inputs, *both], strict=True))
         like = tuple(values[name.removesuffix(GRAD)].type for name in backward.outputs)
         op = Custom(self.chain[1:], self.attributes, like=like)

@@ -1,20 +1,17 @@
-"""Dropout whose mask depends only on the call, the site and the place in the full batch."""
+"""Dropout and noise, which depend only on the call, the site and the place in the full batch."""
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, Shard, Sharding
 from distrt.ir.op import Op
-from distrt.ir.types import Array, TensorType
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
+from distrt.ir.tensor_like import TensorLike
+from distrt.ir.types import FLOAT64, Array, Shape, TensorType
 
 # SplitMix64 (Steele, Lea and Flood 2014). Its n-th output needs only n, so any piece of a mask
 # can be made alone, on any device.
@@ -74,7 +71,9 @@ class Dropout(Op):
         bits = mix(key + index.astype(np.uint64) * np.uint64(GAMMA)) >> np.uint64(32)
         return xp.where((bits >= np.uint64(self.threshold)).reshape(x.shape), x * self.gain, 0)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, context: Expr) -> tuple[Expr, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, context: TensorLike
+    ) -> tuple[TensorLike, None]:
         return self(dy, context), None
 
     def split(self, x: TensorType, context: TensorType) -> Axes:
@@ -95,3 +94,20 @@ class Dropout(Op):
             stride=math.prod(whole.shape[sharding.axis :]) // sharding.outer,
             row=sharding.inner * math.prod(whole.shape[sharding.axis + 1 :]),
         )
+
+
+@dataclass(frozen=True)
+class Uniform(Op):
+    """`(context)` gives numbers strictly between 0 and 1, which float32 holds exactly."""
+
+    shape: Shape
+    site: int
+
+    def infer(self, context: TensorType) -> TensorType:
+        return TensorType(self.shape, FLOAT64)
+
+    def compute(self, xp: ArrayModule, context: Array) -> Array:
+        key = mix(context[:1].astype(np.uint64) + np.uint64((self.site + 1) * GAMMA % 2**64))
+        index = xp.arange(math.prod(self.shape), dtype=np.uint64)
+        bits = mix(key + index * np.uint64(GAMMA)) >> np.uint64(41)
+        return ((bits + 0.5) / 2**23).reshape(self.shape)

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from distrt.errors import DTypeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.strides import View
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import BOOL, Array, DType, TensorType, broadcast_shapes, common_dtype
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 class Elementwise(Op):
@@ -52,7 +50,7 @@ class Predicate(Elementwise):
 class Stepwise(Elementwise):
     """An elementwise op whose slope is zero wherever it has one."""
 
-    def vjp(self, dy: Expr, y: Expr, *operands: Expr) -> list[None]:
+    def vjp(self, dy: TensorLike, y: TensorLike, *operands: TensorLike) -> list[None]:
         return [None] * len(operands)
 
 
@@ -62,7 +60,7 @@ class Identity(Elementwise):
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         return operands[0]
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr | None]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike | None]:
         return (dy,)
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -73,7 +71,7 @@ class Identity(Elementwise):
 
 
 class StopGradient(Identity):
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[None]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[None]:
         return (None,)
 
 
@@ -87,7 +85,7 @@ class Cast(Elementwise):
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         return operands[0].astype(self.dtype)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.astype(x.dtype),)
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -97,7 +95,9 @@ class Cast(Elementwise):
 class Add(Elementwise):
     ufunc = "add"
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return dy, dy
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -107,7 +107,9 @@ class Add(Elementwise):
 class Subtract(Elementwise):
     ufunc, numbers_only = "subtract", True
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return dy, -dy
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -117,7 +119,9 @@ class Subtract(Elementwise):
 class Multiply(Elementwise):
     ufunc = "multiply"
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return dy * b, dy * a
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -127,7 +131,9 @@ class Multiply(Elementwise):
 class Divide(Elementwise):
     ufunc, floats_only = "true_divide", True
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         scaled = dy / b
         return scaled, -(scaled * y)
 
@@ -142,7 +148,9 @@ class FloorDivide(Stepwise):
 class Remainder(Elementwise):
     ufunc, numbers_only = "remainder", True
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return dy, -(dy * (a // b))
 
 
@@ -156,7 +164,9 @@ class Power(Elementwise):
             xp.require(exponent >= 0, error)
         return xp.power(base, exponent)
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         # The guards give 0, not NaN, for a zero exponent and for a zero base.
         lowered = Where()(b == 0, b, b - 1)
         return dy * b * a**lowered, dy * y * Log()(Where()(a == 0, a + 1, a))
@@ -165,18 +175,22 @@ class Power(Elementwise):
 class Maximum(Elementwise):
     ufunc = "maximum"
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return _share(dy, a > b, a == b), _share(dy, b > a, a == b)
 
 
 class Minimum(Elementwise):
     ufunc = "minimum"
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         return _share(dy, a < b, a == b), _share(dy, b < a, a == b)
 
 
-def _share(dy: Expr, wins: Expr, ties: Expr) -> Expr:
+def _share(dy: TensorLike, wins: TensorLike, ties: TensorLike) -> TensorLike:
     return Where()(wins, dy, Where()(ties, dy * 0.5, dy.scalar(0)))
 
 
@@ -189,7 +203,9 @@ class Where(Elementwise):
             raise DTypeError(f"expected a boolean condition, got {condition}")
         return super().infer(condition.with_dtype(choices[0].dtype), *choices)
 
-    def vjp(self, dy: Expr, y: Expr, condition: Expr, a: Expr, b: Expr) -> tuple[None, Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, condition: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[None, TensorLike, TensorLike]:
         zero = dy.scalar(0)
         return None, self(condition, dy, zero), self(condition, zero, dy)
 
@@ -200,7 +216,7 @@ class Where(Elementwise):
 class Negative(Elementwise):
     ufunc, numbers_only = "negative", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (-dy,)
 
     def is_linear(self, positions: frozenset[int]) -> bool:
@@ -210,7 +226,7 @@ class Negative(Elementwise):
 class Abs(Elementwise):
     ufunc = "absolute"
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * Sign()(x),)
 
 
@@ -225,35 +241,35 @@ class Floor(Stepwise):
 class Exp(Elementwise):
     ufunc, floats_only = "exp", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * y,)
 
 
 class Log(Elementwise):
     ufunc, floats_only = "log", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / x,)
 
 
 class Sqrt(Elementwise):
     ufunc, floats_only = "sqrt", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * 0.5 / y,)
 
 
 class Sin(Elementwise):
     ufunc, floats_only = "sin", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * Cos()(x),)
 
 
 class Cos(Elementwise):
     ufunc, floats_only = "cos", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (-(dy * Sin()(x)),)
 
 
@@ -263,7 +279,7 @@ class Erf(Elementwise):
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         return xp.erf(*operands)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * (2 / math.sqrt(math.pi)) * Exp()(-(x * x)),)
 
 

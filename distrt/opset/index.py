@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, TensorType, common_dtype
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 def out_of_range(size: int, from_end: bool) -> IndexRangeError:
@@ -42,7 +39,9 @@ class Take(Op):
     def compute(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
         return xp.take(x, checked(xp, indices, x.shape[self.axis], self.from_end), self.axis)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, indices: Expr) -> tuple[Expr, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike
+    ) -> tuple[TensorLike, None]:
         return TakeGrad(self.axis, x.shape[self.axis])(dy, indices), None
 
     def split(self, x: TensorType, indices: TensorType) -> Axes:
@@ -72,7 +71,9 @@ class TakeGrad(Op):
         xp.scatter_add(total, (*[slice(None)] * self.axis, checked(xp, indices, self.size)), values)
         return total
 
-    def vjp(self, dy: Expr, y: Expr, values: Expr, indices: Expr) -> tuple[Expr, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, values: TensorLike, indices: TensorLike
+    ) -> tuple[TensorLike, None]:
         return Take(self.axis)(dy, indices), None
 
     def split(self, values: TensorType, indices: TensorType) -> Axes:
@@ -112,7 +113,9 @@ class TakeAlong(Op):
     def compute(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
         return x[positions_along(xp, x, indices, self.axis)]
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, indices: Expr) -> tuple[Expr, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike
+    ) -> tuple[TensorLike, None]:
         return AddAlong(self.axis)(dy.scalar(0).broadcast_to(x.shape), indices, dy), None
 
     def split(self, x: TensorType, indices: TensorType) -> Axes:
@@ -137,8 +140,8 @@ class AddAlong(Op):
         return y
 
     def vjp(
-        self, dy: Expr, y: Expr, x: Expr, indices: Expr, values: Expr
-    ) -> tuple[Expr, None, Expr]:
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike, values: TensorLike
+    ) -> tuple[TensorLike, None, TensorLike]:
         return dy, None, TakeAlong(self.axis)(dy, indices)
 
     def split(self, x: TensorType, indices: TensorType, values: TensorType) -> Axes:

@@ -1,18 +1,16 @@
-"""Matrix products."""
+"""Matrix products, inverses and determinants."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, broadcast_labels
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, broadcast_shapes, common_dtype
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
+from distrt.opset.reduce import needs_whole
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,9 @@ class MatMul(Op):
             b.swapaxes(-1, -2) if self.transpose_b else b,
         )
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         if self.transpose_a:
             da = MatMul(self.transpose_b, True)(b, dy)
         else:
@@ -73,3 +73,43 @@ class MatMul(Op):
     def __str__(self) -> str:
         flags = [name for name in ("transpose_a", "transpose_b") if getattr(self, name)]
         return f"matmul{{{', '.join(flags)}}}" if flags else "matmul"
+
+
+@dataclass(frozen=True)
+class Inverse(Op):
+    """Of the matrices on the last two axes."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+            raise ShapeError(f"expected square matrices, got {x}")
+        return x.require_float()
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.linalg.inv(x)
+
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
+        turned = y.swapaxes(-1, -2)
+        return (-(turned @ dy @ turned),)
+
+    def split(self, x: TensorType) -> Axes:
+        return Axes.broadcast([x.shape], x.shape, whole=[x.ndim - 2, x.ndim - 1])
+
+    def flops(self, x: TensorType) -> int:
+        return 2 * x.size * x.shape[-1]
+
+
+@dataclass(frozen=True)
+class Determinant(Op):
+    """Its gradient exists here only where the matrix has an inverse."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return Inverse().infer(x).with_shape(x.shape[:-2])
+
+    def compute(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.linalg.det(x)
+
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
+        return ((dy * y)[..., None, None] * Inverse()(x).swapaxes(-1, -2),)
+
+    def split(self, x: TensorType) -> Axes:
+        return needs_whole(x, (x.ndim - 2, x.ndim - 1))

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, common_dtype
 from distrt.opset.reduce import needs_whole, reduced
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -51,7 +48,9 @@ class LayerNorm(Op):
     def compute(self, xp: ArrayModule, x: Array, weight: Array, bias: Array) -> Array:
         return _standardize(xp, x, (-1,), self.eps, self.center)[0] * weight + bias
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr, weight: Expr, bias: Expr) -> tuple[Expr, Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, weight: TensorLike, bias: TensorLike
+    ) -> tuple[TensorLike, TensorLike, TensorLike]:
         return (
             LayerNormGrad(self.eps, self.center)(dy, x, weight),
             LayerNormWeightGrad(self.eps, self.center)(dy, x),
@@ -100,7 +99,7 @@ class Standardize(Op):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return _standardize(xp, x, self.axes, self.eps)[0]
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (StandardizeGrad(self.axes, self.eps)(dy, x),)
 
     def split(self, x: TensorType) -> Axes:
@@ -155,7 +154,9 @@ class RunningMoments(Op):
             self.momentum * variance + (1 - self.momentum) * spread.reshape(mean.shape),
         )
 
-    def vjp(self, dy: tuple[Expr, ...], y: tuple[Expr, ...], *operands: Expr) -> list[None]:
+    def vjp(
+        self, dy: tuple[TensorLike, ...], y: tuple[TensorLike, ...], *operands: TensorLike
+    ) -> list[None]:
         return [None] * 3
 
     def split(self, x: TensorType, mean: TensorType, variance: TensorType) -> Axes:

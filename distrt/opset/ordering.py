@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, TensorType
 from distrt.opset.elementwise import Where
 from distrt.opset.index import AddAlong, TakeAlong, positions_along
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -90,8 +88,8 @@ class CombineAlong(Op):
         return y
 
     def vjp(
-        self, dy: Expr, y: Expr, x: Expr, indices: Expr, values: Expr
-    ) -> tuple[Expr, None, Expr]:
+        self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike, values: TensorLike
+    ) -> tuple[TensorLike, None, TensorLike]:
         read, add = TakeAlong(self.axis), AddAlong(self.axis)
         if self.ufunc != "multiply":
             kept, chosen = (x == y).astype(x.dtype), (values == read(y, indices)).astype(x.dtype)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Shard
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -43,5 +40,7 @@ class OnlyAt(Op):
     def compute(self, xp: ArrayModule, a: Array, b: Array, context: Array) -> Array:
         return xp.where(context[1] == self.start, a, b)
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr, context: Expr) -> tuple[Expr, None, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike, context: TensorLike
+    ) -> tuple[TensorLike, None, None]:
         return self(dy, dy.scalar(0), context), None, None  # b is zero, or state

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,11 +11,9 @@ from distrt.errors import DTypeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import BOOL, Array, Shape, TensorType
 from distrt.opset.window import Window
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 def _per_channel(window: Window, operands: int) -> Axes:
@@ -42,7 +39,7 @@ class MaxPool(Op):
             xp.maximum(y[at], x[read], out=y[at])
         return y
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (MaxPoolGrad(self.window)(dy, y, x),)
 
     def split(self, x: TensorType) -> Axes:
@@ -88,7 +85,7 @@ class SumPool(Op):
             y[at] += x[read]
         return y
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (SumPoolGrad(self.window, x.shape[2:])(dy),)
 
     def split(self, x: TensorType) -> Axes:

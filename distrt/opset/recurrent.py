@@ -4,18 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from distrt.errors import IndexRangeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, common_dtype
 from distrt.opset.activations import Relu, Sigmoid, Tanh
 from distrt.opset.linalg import MatMul
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 Kind: TypeAlias = Literal["lstm", "gru", "tanh", "relu"]
 GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}
@@ -125,7 +123,9 @@ class Recurrence(Op):
             outputs[time] = xp.where(active, state[0], 0)
         return outputs, *state
 
-    def vjp(self, dy: tuple[Expr, ...], y: object, x: Expr, *operands: Expr) -> list[Expr | None]:
+    def vjp(
+        self, dy: tuple[TensorLike, ...], y: object, x: TensorLike, *operands: TensorLike
+    ) -> list[TensorLike | None]:
         dx, dmixed, hidden, *dstate = x.apply(RecurrenceGrad(self), *dy, x, *operands)
         dweight = MatMul(transpose_a=True)(dmixed.as_matrix(), hidden.as_matrix())
         return [dx, dweight, dmixed.sum((0, 1)), None, *dstate]

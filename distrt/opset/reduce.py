@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, Shape, TensorType
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 def other_axes(ndim: int, axes: tuple[int, ...]) -> list[int]:
@@ -48,7 +46,7 @@ class Sum(Op):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return x.sum(self.axes, dtype=x.dtype)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.reshape(kept_as_ones(x.shape, self.axes)).broadcast_to(x.shape),)
 
     def split(self, x: TensorType) -> Axes:
@@ -72,7 +70,7 @@ class Extreme(Op):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return getattr(x, self.kind)(self.axes)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         ones = kept_as_ones(x.shape, self.axes)
         chosen = (x == y.reshape(ones)).astype(x.dtype)
         return (chosen * (dy / chosen.sum(self.axes)).reshape(ones),)
@@ -109,7 +107,7 @@ class Cumsum(Op):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return xp.cumsum(x, self.axis, dtype=x.dtype)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         backwards = (*[slice(None)] * self.axis, slice(None, None, -1))
         return (self(dy[backwards])[backwards],)
 

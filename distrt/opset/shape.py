@@ -5,17 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, Regroup, Sharding
 from distrt.ir.op import Op
 from distrt.ir.strides import View
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, Shape, TensorType, broadcast_shapes, common_dtype
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class Reshape(Rearrangement):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return x.reshape(self.shape)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.reshape(x.shape),)
 
     def split(self, x: TensorType) -> Regroup:
@@ -86,7 +83,7 @@ class Transpose(Rearrangement):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return x.transpose(self.axes)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.transpose([self.axes.index(axis) for axis in range(x.ndim)]),)
 
     def split(self, x: TensorType) -> Axes:
@@ -111,7 +108,7 @@ class Broadcast(Rearrangement):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return xp.broadcast_to(x, self.shape)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.sum_to(x.shape),)
 
     def split(self, x: TensorType) -> Axes:
@@ -151,7 +148,7 @@ class Slice(Rearrangement):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return x[_along(self.axis, self.positions)]
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (Spread(self.axis, self.positions, x.shape[self.axis])(dy),)
 
     def split(self, x: TensorType) -> Axes:
@@ -187,7 +184,7 @@ class Spread(Rearrangement):
         y[self.index] = x
         return y
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (Slice(self.axis, self.positions)(dy),)
 
     def split(self, x: TensorType) -> Axes:
@@ -212,7 +209,7 @@ class Concat(Op):
     def compute(self, xp: ArrayModule, *parts: Array) -> Array:
         return xp.concatenate(parts, self.axis)
 
-    def vjp(self, dy: Expr, y: Expr, *parts: Expr) -> list[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, *parts: TensorLike) -> list[TensorLike]:
         ends = itertools.accumulate((part.shape[self.axis] for part in parts), initial=0)
         return [Slice(self.axis, range(*span))(dy) for span in itertools.pairwise(ends)]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes, broadcast_labels
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import (
     FLOAT32,
     HALVES,
@@ -21,9 +21,6 @@ from distrt.ir.types import (
 )
 from distrt.opset.elementwise import Exp
 from distrt.opset.shape import Spread
-
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
 
 
 def _shifted(xp: ArrayModule, x: Array, axis: int) -> Array:
@@ -44,7 +41,7 @@ class Softmax(Op):
         y = xp.exp(_shifted(xp, x, self.axis))
         return y / y.sum(self.axis, keepdims=True)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (SoftmaxGrad(self.axis)(dy, y),)
 
     def split(self, x: TensorType) -> Axes:
@@ -71,7 +68,7 @@ class LogSoftmax(Softmax):
         ties = (x == 0).sum(self.axis, keepdims=True).astype(x.dtype)
         return x - xp.log1p(rest + (ties - 1))
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy - Exp()(y) * dy.sum(self.axis, keepdims=True),)
 
 
@@ -106,7 +103,9 @@ class CrossEntropy(Op):
         losses = -xp.take_along_axis(LogSoftmax(-1).compute(xp, logits), chosen, -1)[..., 0]
         return xp.where(counted, losses, 0)
 
-    def vjp(self, dy: Expr, y: Expr, logits: Expr, labels: Expr) -> tuple[Expr, None]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, logits: TensorLike, labels: TensorLike
+    ) -> tuple[TensorLike, None]:
         return CrossEntropyGrad(self.ignore_index)(dy, logits, labels), None
 
     def split(self, logits: TensorType, labels: TensorType) -> Axes:
@@ -179,7 +178,15 @@ class Attention(Op):
     def compute(self, xp: ArrayModule, q: Array, k: Array, v: Array, *mask: Array) -> Array:
         return xp.matmul(self.weights(xp, q, k, *mask), v)
 
-    def vjp(self, dy: Expr, y: Expr, q: Expr, k: Expr, v: Expr, *mask: Expr) -> list[Expr]:
+    def vjp(
+        self,
+        dy: TensorLike,
+        y: TensorLike,
+        q: TensorLike,
+        k: TensorLike,
+        v: TensorLike,
+        *mask: TensorLike,
+    ) -> list[TensorLike]:
         if q.dtype in HALVES:
             gradients = dy.apply(AttentionGradGivenOutput(self), y, dy, q, k, v, *mask)
         else:

@@ -3,45 +3,44 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.layout import Axes
 from distrt.ir.op import Op
+from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, TensorType
 from distrt.opset.activations import Sigmoid
 from distrt.opset.elementwise import Elementwise, Exp, Sqrt, Stepwise, Where
 from distrt.opset.reduce import Cumsum
 
-if TYPE_CHECKING:
-    from distrt.tracing.expr import Expr
-
 
 class Tan(Elementwise):
     ufunc, floats_only = "tan", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * (1 + y * y),)
 
 
 class Arcsin(Elementwise):
     ufunc, floats_only = "arcsin", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / Sqrt()((1 - x) * (1 + x)),)
 
 
 class Arccos(Elementwise):
     ufunc, floats_only = "arccos", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (-dy / Sqrt()((1 - x) * (1 + x)),)
 
 
 class Arctan2(Elementwise):
     ufunc, floats_only = "arctan2", True
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         square = a * a + b * b
         scaled = dy / Where()(square == 0, square.scalar(1), square)  # 0, not NaN, at the origin
         return scaled * b, -(scaled * a)
@@ -50,56 +49,58 @@ class Arctan2(Elementwise):
 class Sinh(Elementwise):
     ufunc, floats_only = "sinh", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * Cosh()(x),)
 
 
 class Cosh(Elementwise):
     ufunc, floats_only = "cosh", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * Sinh()(x),)
 
 
 class Arcsinh(Elementwise):
     ufunc, floats_only = "arcsinh", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / Cosh()(y),)
 
 
 class Arccosh(Elementwise):
     ufunc, floats_only = "arccosh", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / Sinh()(y),)
 
 
 class Arctanh(Elementwise):
     ufunc, floats_only = "arctanh", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / ((1 - x) * (1 + x)),)
 
 
 class Expm1(Elementwise):
     ufunc, floats_only = "expm1", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * Exp()(x),)
 
 
 class Log1p(Elementwise):
     ufunc, floats_only = "log1p", True
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy / (1 + x),)
 
 
 class Logaddexp(Elementwise):
     ufunc, floats_only = "logaddexp", True
 
-    def vjp(self, dy: Expr, y: Expr, a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    def vjp(
+        self, dy: TensorLike, y: TensorLike, a: TensorLike, b: TensorLike
+    ) -> tuple[TensorLike, TensorLike]:
         lead = Where()(a == b, a.scalar(0), a - b)  # equal infinities have no difference
         return dy * Sigmoid()(lead), dy * Sigmoid()(-lead)
 
@@ -126,8 +127,8 @@ class Cumprod(Op):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         return xp.cumprod(x, self.axis, dtype=x.dtype)
 
-    def vjp(self, dy: Expr, y: Expr, x: Expr) -> tuple[Expr]:
-        def sums_to_end(terms: Expr) -> Expr:
+    def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
+        def sums_to_end(terms: TensorLike) -> TensorLike:
             return Cumsum(self.axis).vjp(terms, terms, terms)[0]
 
         # Dividing a factor out fails for zeros. The first gets the products without it, and

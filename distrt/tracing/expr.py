@@ -29,6 +29,7 @@ from distrt.opset import elementwise as ew
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import ArgExtreme, Extreme, Sum, kept_as_ones
 from distrt.opset.shape import Broadcast, Reshape, Transpose
+from distrt.tracing.keys import get_item
 
 Operand: TypeAlias = "Expr | ArrayLike"
 AxisLike: TypeAlias = int | Sequence[int] | None
@@ -54,12 +55,6 @@ class Evaluator(Protocol):
 ACTIVE_TRACE: ContextVar[Evaluator | None] = ContextVar("trace", default=None)
 
 
-def evaluator() -> Evaluator:
-    from distrt.tracing.tensor import EAGER  # Tensor is built on this module
-
-    return ACTIVE_TRACE.get() or EAGER
-
-
 def numeric_array(data: object, dtype: DTypeLike | None = None) -> Array:
     """`data` as an array of real numbers or booleans, copied only if it must be."""
     try:
@@ -71,35 +66,39 @@ def numeric_array(data: object, dtype: DTypeLike | None = None) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
-def as_expr(x: Operand) -> Expr:
-    return x if isinstance(x, Expr) else evaluator().constant(numeric_array(x).copy())
-
-
-def promote(*operands: Operand, floats: bool = False) -> list[Expr]:
+def promote_in(
+    evaluator: Evaluator, operands: Sequence[Operand], floats: bool = False
+) -> list[Expr]:
     """Bring operands to one dtype by NumPy's rules, except that integers never widen a float."""
     scalars = [x for x in operands if isinstance(x, bool | int | float)]
-    arrays = [x if isinstance(x, bool | int | float) else as_expr(x) for x in operands]
+    arrays = [x if isinstance(x, bool | int | float) else expr_in(evaluator, x) for x in operands]
     dtypes = [x.dtype for x in arrays if isinstance(x, Expr)]
     weak = [float(x) if isinstance(x, float) else x for x in scalars]  # np.float64 is a float
     dtype = np.result_type(*([d for d in dtypes if is_float(d)] or dtypes), *weak)
     if floats and not is_float(dtype):
         dtype = FLOAT64
-    return [x.astype(dtype) if isinstance(x, Expr) else _scalar(x, dtype) for x in arrays]
+    return [
+        x.astype(dtype) if isinstance(x, Expr) else evaluator.constant(_scalar(x, dtype))
+        for x in arrays
+    ]
 
 
-def _scalar(value: float, dtype: DType) -> Expr:
+def expr_in(evaluator: Evaluator, x: Operand) -> Expr:
+    return x if isinstance(x, Expr) else evaluator.constant(numeric_array(x).copy())
+
+
+def _scalar(value: float, dtype: DType) -> Array:
     try:
         with np.errstate(over="ignore"):
-            array = np.asarray(value, dtype)
+            return np.asarray(value, dtype)
     except (OverflowError, ValueError):
         raise DTypeError(f"expected a number that {dtype} can hold, got {value}") from None
-    return evaluator().constant(array)
 
 
-def elementwise(op: ew.Elementwise, *operands: Operand) -> Expr:
+def elementwise_in(evaluator: Evaluator, op: ew.Elementwise, *operands: Operand) -> Expr:
     # A comparison has an answer even where a number lies outside an array's range.
     floats = op.floats_only or (isinstance(op, ew.Predicate) and _exceeds_range(operands))
-    return op(*promote(*operands, floats=floats))
+    return op(*promote_in(evaluator, operands, floats))
 
 
 def _exceeds_range(operands: Sequence[Operand]) -> bool:
@@ -109,11 +108,11 @@ def _exceeds_range(operands: Sequence[Operand]) -> bool:
 
 
 def _binary(op: ew.Elementwise) -> Callable[[Expr, Operand], Expr]:
-    return lambda self, other: elementwise(op, self, other)
+    return lambda self, other: elementwise_in(self._evaluator(), op, self, other)
 
 
 def _swapped(op: ew.Elementwise) -> Callable[[Expr, Operand], Expr]:
-    return lambda self, other: elementwise(op, other, self)
+    return lambda self, other: elementwise_in(self._evaluator(), op, other, self)
 
 
 def integers(values: Sequence[Any]) -> tuple[int, ...]:
@@ -162,13 +161,19 @@ class Expr:
     def size(self) -> int:
         return self.type.size
 
-    @staticmethod
-    def apply(op: Op, *operands: Expr) -> tuple[Expr, ...]:
-        return evaluator().apply(op, operands)
+    def _evaluator(self) -> Evaluator:
+        raise NotImplementedError
+
+    def apply(self, op: Op, *operands: Expr) -> tuple[Expr, ...]:
+        return self._evaluator().apply(op, operands)
+
+    def constant(self, data: Operand) -> Expr:
+        """`data` as a value that ops can take together with this one."""
+        return expr_in(self._evaluator(), data)
 
     def scalar(self, value: float) -> Expr:
         """A constant of this dtype."""
-        return _scalar(value, self.dtype)
+        return self._evaluator().constant(_scalar(value, self.dtype))
 
     __add__, __radd__ = _binary(ew.Add()), _swapped(ew.Add())
     __sub__, __rsub__ = _binary(ew.Subtract()), _swapped(ew.Subtract())
@@ -185,13 +190,13 @@ class Expr:
     __hash__ = object.__hash__
 
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return NotImplemented if other is None else elementwise(ew.Equal(), self, other)
+        return NotImplemented if other is None else _binary(ew.Equal())(self, other)
 
     def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return NotImplemented if other is None else elementwise(ew.NotEqual(), self, other)
+        return NotImplemented if other is None else _binary(ew.NotEqual())(self, other)
 
     def __pow__(self, other: Operand) -> Expr:
-        base, exponent = promote(self, other)
+        base, exponent = promote_in(self._evaluator(), (self, other))
         if isinstance(other, int | float) and other in (2, 3):  # far faster than a general power
             return base * base if other == 2 else base * base * base
         return ew.Power()(base, exponent)
@@ -209,7 +214,7 @@ class Expr:
         return ew.Not()(self)
 
     def __matmul__(self, other: Operand) -> Expr:
-        a, b = promote(self, other)
+        a, b = promote_in(self._evaluator(), (self, other))
         if b.ndim == 1:
             return (a @ b.reshape(b.size, 1))[..., 0]
         if a.ndim == 1:
@@ -217,11 +222,9 @@ class Expr:
         return MatMul()(a, b)
 
     def __rmatmul__(self, other: Operand) -> Expr:
-        return as_expr(other) @ self
+        return self.constant(other) @ self
 
     def __getitem__(self, key: Any) -> Expr:
-        from distrt.tracing.indexing import get_item  # which is built on this module
-
         return get_item(self, key)
 
     def __len__(self) -> int:

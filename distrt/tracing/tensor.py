@@ -15,7 +15,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import INT64, Array, TensorType
 from distrt.opset.dropout import random_stream
 from distrt.opset.elementwise import StopGradient
-from distrt.tracing.expr import ACTIVE_TRACE, Expr, numeric_array
+from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr, numeric_array
 from distrt.tracing.reverse import pull_back
 from distrt.tracing.storage import Record, Storage
 from distrt.tracing.tape import Node, Source, backpropagate, is_recording
@@ -67,6 +67,9 @@ class Tensor(Expr):
     @property
     def known(self) -> Array:
         return self._stored.read()
+
+    def _evaluator(self) -> Evaluator:
+        return evaluator()
 
     def numpy(self) -> Array:
         return np.array(self.known, order="C")
@@ -247,3 +250,7 @@ def _pull(
 
 
 EAGER = _Eager()
+
+
+def evaluator() -> Evaluator:
+    return ACTIVE_TRACE.get() or EAGER

@@ -24,7 +24,7 @@ from distrt.ir.verify import verify
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr
-from distrt.tracing.tensor import Tensor
+from distrt.tracing.tensor import Tensor, evaluator
 
 _FOLD_LIMIT = 1 << 22  # elements; a larger result is cheaper to compute than to ship
 
@@ -42,6 +42,9 @@ class Symbol(Expr):
     @property
     def known(self) -> Array | None:
         return self._known
+
+    def _evaluator(self) -> Evaluator:
+        return evaluator()
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         if self._known is None:

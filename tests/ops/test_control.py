@@ -11,8 +11,7 @@ from distrt.ir.evaluate import evaluate
 from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import TensorType
 from distrt.ops import control
-from distrt.tracing.expr import Expr
-from distrt.tracing.tensor import Tensor
+from distrt.tracing.tensor import EAGER, Tensor
 from distrt.tracing.trace import Trace
 from support.differences import assert_gradients
 from support.splitting import in_microbatches, traced
@@ -31,7 +30,7 @@ def replayed(program):
     def run(*tensors):
         values = dict(zip(program.inputs, tensors, strict=True))
         for operation in program.operations:
-            results = Expr.apply(operation.op, *(values[v] for v in operation.operands))
+            results = EAGER.apply(operation.op, [values[v] for v in operation.operands])
             values.update(zip(operation.results, results, strict=True))
         return [values[value] for value in program.outputs]
 
@@ -131,7 +130,7 @@ def test_the_gradient_of_a_loop_replays_the_same_masks():
     x = Tensor(np.ones(50), stop_gradient=False)
     start = map(Tensor, [True, 0, np.zeros(50), [5, 0]])  # the last is the context
     fixed = [{"x0": x, "x1": Tensor(3)}[value.name] for value in loop.operands[4:]]
-    y = Expr.apply(loop.op, *start, *fixed)[1]
+    y = EAGER.apply(loop.op, [*start, *fixed])[1]
     y.backward()
     assert_array_equal(x.grad, y)
 

@@ -1,6 +1,7 @@
 """Every op keeps each promise of `Op`, checked by really doing what the rule predicts."""
 
 import importlib
+import inspect
 import itertools
 import pkgutil
 
@@ -10,19 +11,18 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_allclose, assert_array_equal
 
-import distrt.ops
-import distrt.opset
+import distrt
 from distrt.ir.arrays import HOST
 from distrt.ir.layout import PARTIAL, REPLICATE, Shard
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
-from distrt.opset.dropout import Dropout
+from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.widened import Widened
-from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import EAGER
 from support.differences import assert_gradients
 from support.op_cases import CASES
 
@@ -52,10 +52,10 @@ def assert_same(actual, expected, tolerance=1e-12):
 
 def test_every_op_has_a_case():
     found = set()
-    for package in (distrt.opset, distrt.ops):
-        for info in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+    for info in pkgutil.walk_packages(distrt.__path__, "distrt."):
+        if not info.name.startswith(("distrt.__main__", "distrt.importers.torch.")):
             members = vars(importlib.import_module(info.name)).values()
-            found.update(m for m in members if isinstance(m, type) and issubclass(m, Op))
+            found.update(m for m in members if inspect.isclass(m) and issubclass(m, Op))
     covered = {type(case.op) for case in CASES}
     bases = {base for kind in found for base in kind.__mro__[1:]}
     assert sorted(kind.__name__ for kind in found - covered - bases) == []
@@ -72,7 +72,7 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
     assert str(case.op).startswith(case.op.name)
 
 
-@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened))
+@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened | Uniform))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-4), (FLOAT16, 0), (BFLOAT16, 0)])
 def test_narrow_floats_stay_narrow(case, dtype, tolerance):
     arrays = case.arrays(dtype)
@@ -98,7 +98,7 @@ def differentiable(case):
 @cases(differentiable)
 def test_vjp_matches_finite_differences(case):
     skip = [1] if isinstance(case.op, OnlyAt) else []  # which is never differentiated
-    assert_gradients(lambda *x: Expr.apply(case.op, *x), *case.arrays(), skip=skip)
+    assert_gradients(lambda *x: EAGER.apply(case.op, x), *case.arrays(), skip=skip)
 
 
 def piece_of(array, layout, start, rows):

@@ -14,9 +14,9 @@ from distrt.opset import activations as act
 from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
 from distrt.opset import elementwise as ew
 from distrt.opset.custom import Custom, OpMetaInfo
-from distrt.opset.dropout import Dropout
+from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.fused import Fused, Step
-from distrt.opset.linalg import MatMul
+from distrt.opset.linalg import Determinant, Inverse, MatMul
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
 from distrt.opset.widened import Widened
@@ -258,6 +258,12 @@ def _control():
     yield case(backward, true, x, zero, weight, normal(2, 3))
 
 
+def _matrices_and_noise():
+    for op in (Inverse(), Determinant()):
+        yield case(op, normal(4, 3, 3) / 3 + 2 * np.eye(3))
+    yield case(Uniform((2, 3), site=1), np.array([5, 0]))
+
+
 def _custom():
     forward = OpMetaInfo("cube", ("X",), ("Y",), kernel_fn=lambda x: [x * x * x], rowwise=True)
     backward = OpMetaInfo(
@@ -267,5 +273,5 @@ def _custom():
 
 
 _GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
-_GROUPS += [_attention, _recurrences, _control, _custom]
+_GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise]
 CASES = [one for group in _GROUPS for one in group()]

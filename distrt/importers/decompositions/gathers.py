@@ -11,8 +11,9 @@ from distrt.ops.arithmetic import where
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
 from distrt.opset.shape import Concat, Constant
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take
+from distrt.tracing.operands import as_expr
 from distrt.tracing.trace import Symbol
 
 

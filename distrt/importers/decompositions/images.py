@@ -14,8 +14,9 @@ from distrt.ops.arithmetic import clip, floor, where
 from distrt.ops.padding import pad
 from distrt.ops.scatter import index_add
 from distrt.ops.shapes import repeat
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
+from distrt.tracing.operands import as_expr
 
 Pairs = Sequence[tuple[int, int]]
 

@@ -8,8 +8,10 @@ from distrt.importers.constants import choice, positions
 from distrt.ir.types import INT64, normalize_axis
 from distrt.ops import scatter
 from distrt.ops.arithmetic import where
-from distrt.tracing.expr import Expr, as_expr
-from distrt.tracing.indexing import is_mask, take_along_axis
+from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take_along_axis
+from distrt.tracing.keys import is_mask
+from distrt.tracing.operands import as_expr
 
 
 def gather_along(x: Expr, indices: Expr, axis: int) -> Expr:

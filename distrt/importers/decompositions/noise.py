@@ -4,33 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
-
-from distrt.ir.arrays import ArrayModule
-from distrt.ir.op import Op
-from distrt.ir.types import FLOAT64, Array, DType, Shape, TensorType
+from distrt.ir.types import DType
 from distrt.ops.arithmetic import cos, log, sqrt
-from distrt.opset.dropout import GAMMA, mix
-from distrt.tracing.expr import Expr, evaluator
-
-
-@dataclass(frozen=True)
-class Uniform(Op):
-    """`(context)` gives numbers strictly between 0 and 1, which float32 holds exactly."""
-
-    shape: Shape
-    site: int
-
-    def infer(self, context: TensorType) -> TensorType:
-        return TensorType(self.shape, FLOAT64)
-
-    def compute(self, xp: ArrayModule, context: Array) -> Array:
-        key = mix(context[:1].astype(np.uint64) + np.uint64((self.site + 1) * GAMMA % 2**64))
-        index = xp.arange(math.prod(self.shape), dtype=np.uint64)
-        bits = mix(key + index * np.uint64(GAMMA)) >> np.uint64(41)
-        return ((bits + 0.5) / 2**23).reshape(self.shape)
+from distrt.opset.dropout import Uniform
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import evaluator
 
 
 def uniform(shape: Sequence[int], dtype: DType) -> Expr:

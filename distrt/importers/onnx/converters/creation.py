@@ -14,7 +14,9 @@ from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, HALVES, INT64, Array
 from distrt.ops.arithmetic import where
 from distrt.ops.shapes import expand_dims
-from distrt.tracing.expr import Expr, as_expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 
 
 def _constant_of_shape(shape: Static, *, value: Array = None) -> Expr:

@@ -11,7 +11,8 @@ from distrt.importers.onnx.converters.shapes import runs_of, split_by
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, INT64, normalize_axis
 from distrt.ops import shapes
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 
 def _place(items: Sequence[Expr], position: Static, spare: int = 0) -> int:

@@ -14,8 +14,9 @@ from distrt.ir.types import FLOAT64, normalize_axis
 from distrt.ops.arithmetic import floor, where
 from distrt.ops.scatter import put_along_axis
 from distrt.ops.sorting import topk
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import slice_axis, take, take_along_axis
+from distrt.tracing.operands import as_expr
 
 _REDUCTIONS = {"none": "assign", "max": "amax", "min": "amin"}
 _REDUCTIONS |= {name: name for name in ("add", "mul", "mean")}

@@ -19,7 +19,9 @@ from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import sqrt, where
 from distrt.ops.convolution import avg_pool
 from distrt.opset.norms import BatchNorm, RunningMoments
-from distrt.tracing.expr import Expr, as_expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 
 Body = Callable[..., tuple[Any, ...]]
 

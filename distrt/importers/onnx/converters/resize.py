@@ -12,7 +12,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import Array, normalize_axis
 from distrt.ops.arithmetic import where
 from distrt.ops.resize import COORDINATES, cubic_kernel, resample, source_positions
-from distrt.tracing.expr import Expr, as_expr, promote
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr, promote
 
 _CROP, _SYMMETRIC, _CENTERS = "tf_crop_and_resize", "half_pixel_symmetric", "tf_half_pixel_for_nn"
 

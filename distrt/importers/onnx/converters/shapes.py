@@ -13,7 +13,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import INT64, broadcast_shapes, normalize_axis
 from distrt.ops import shapes
 from distrt.ops.padding import pad
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 
 def _reshape(x: Expr, shape: Static, *, allowzero: int = 0) -> Expr:

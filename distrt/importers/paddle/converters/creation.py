@@ -15,7 +15,8 @@ from distrt.ir.types import FLOAT32, FLOAT64, INT64, Array, DType
 from distrt.ops.arithmetic import floor, log
 from distrt.ops.shapes import one_hot
 from distrt.ops.sorting import argsort, topk
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 Code = str | int  # of a dtype
 

@@ -13,7 +13,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops import arithmetic, layers, shapes, special
 from distrt.ops.arithmetic import where
-from distrt.tracing.expr import Expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import evaluator
 
 
 def _binary(function: Callable[[Expr, Expr], Expr]) -> Row:

@@ -13,8 +13,9 @@ from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops import scatter, shapes
 from distrt.ops.arithmetic import where
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
+from distrt.tracing.operands import as_expr
 
 
 def _entries(bounds: Static) -> list[Expr | int]:

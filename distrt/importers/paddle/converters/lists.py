@@ -11,8 +11,9 @@ from distrt.importers.source import Row
 from distrt.ir.types import INT64
 from distrt.ops import shapes
 from distrt.ops.arithmetic import where
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take
+from distrt.tracing.operands import as_expr
 
 
 def _read(array: list[Expr], index: Expr) -> Expr:

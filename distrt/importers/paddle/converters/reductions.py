@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 
 from distrt.importers.constants import Static, choice, integer, ints
 from distrt.importers.decompositions import gathers, ranks
-from distrt.importers.decompositions.matrices import Determinant, Inverse
 from distrt.importers.paddle.converters.shapes import as_matrix
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
@@ -15,9 +14,10 @@ from distrt.ir.types import FLOAT64, INT64, normalize_axis
 from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
-from distrt.opset.linalg import MatMul
-from distrt.tracing.expr import AxisLike, Expr, promote
+from distrt.opset.linalg import Determinant, Inverse, MatMul
+from distrt.tracing.expr import AxisLike, Expr
 from distrt.tracing.indexing import slice_axis
+from distrt.tracing.operands import promote
 
 Code = str | int | None  # of a dtype
 

@@ -13,7 +13,8 @@ from distrt.importers.torch.converters.elementwise import Term, filler
 from distrt.ir.types import FLOAT32, FLOAT64, DType
 from distrt.ops import shapes
 from distrt.ops.arithmetic import floor, stop_gradient
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 
 def _full(size: Static, fill_value: Term, dtype: DType) -> Expr:

@@ -14,7 +14,8 @@ from distrt.importers.source import Row
 from distrt.ir.types import BOOL
 from distrt.ops import arithmetic, layers, shapes, special
 from distrt.ops.arithmetic import clip, where
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 
 Term = Any  # a tensor or a Python number
 

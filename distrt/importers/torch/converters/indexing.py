@@ -12,8 +12,9 @@ from distrt.importers.torch.converters.elementwise import Term, filler, scaled
 from distrt.ir.types import BOOL, FLOAT64, broadcast_shapes, normalize_axis
 from distrt.ops import scatter
 from distrt.ops.arithmetic import cumsum, floor, where
-from distrt.tracing.expr import Expr, as_expr
+from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
+from distrt.tracing.operands import as_expr
 
 _REDUCTIONS = {"sum": "add", "prod": "multiply"}
 

@@ -18,7 +18,9 @@ from distrt.ops import layers, shapes, special
 from distrt.ops.arithmetic import maximum, stop_gradient, where
 from distrt.ops.scatter import put_along_axis
 from distrt.opset.recurrent import Kind
-from distrt.tracing.expr import Expr, as_expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 
 _REDUCTIONS = ("none", "mean", "sum")
 

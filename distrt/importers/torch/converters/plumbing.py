@@ -12,7 +12,9 @@ from distrt.ir.types import DType
 from distrt.ops.arithmetic import stop_gradient, where
 from distrt.ops.scatter import set_item
 from distrt.ops.special import isfinite
-from distrt.tracing.expr import Expr, as_expr, evaluator
+from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 
 
 def _item(x: Expr) -> Any:

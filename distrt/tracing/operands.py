@@ -1,0 +1,17 @@
+"""Make values of what a function was given, for the active trace or else as eager tensors."""
+
+from distrt.opset.elementwise import Elementwise
+from distrt.tracing.expr import Expr, Operand, elementwise_in, expr_in, promote_in
+from distrt.tracing.tensor import evaluator
+
+
+def as_expr(x: Operand) -> Expr:
+    return expr_in(evaluator(), x)
+
+
+def promote(*operands: Operand, floats: bool = False) -> list[Expr]:
+    return promote_in(evaluator(), operands, floats)
+
+
+def elementwise(op: Elementwise, *operands: Operand) -> Expr:
+    return elementwise_in(evaluator(), op, *operands)
