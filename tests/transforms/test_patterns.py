@@ -1,5 +1,6 @@
 """The pass that finds fused layers. The program before it is what the one after must equal."""
 
+import itertools
 import math
 
 import numpy as np
@@ -127,6 +128,20 @@ def test_what_only_looks_like_a_layer_is_left_alone(function):
 def test_a_weight_after_the_bias_or_of_another_shape_stays_outside_the_norm():
     assert recovered(lambda p, x: (norm(x) + p["b"]) * p["w"])[1] == ["layer_norm", "multiply"]
     assert recovered(lambda p, x: norm(x) * p["w"][:, None])[1] == ["layer_norm", "multiply"]
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3, 4])
+def test_a_shift_of_any_rank_leaves_a_softmax_only_where_it_cancels(rank):
+    for axis, peak_axis, keepdims in itertools.product(range(4), range(rank), (True, False)):
+
+        def shifted(p, x, axis=axis, peak_axis=peak_axis, keepdims=keepdims):
+            x = ops.concat([x, ops.sin(x)])[:3, :, :3, :3]  # equal sizes let any axes broadcast
+            peak = ops.cos(x)[(0,) * (4 - rank)].max(peak_axis, keepdims=keepdims)
+            powers = ops.exp(x - peak)
+            return powers / powers.sum(axis, keepdims=True)
+
+        cancels = keepdims and peak_axis - rank == axis - 4
+        assert ("subtract" not in recovered(shifted)[1]) == cancels
 
 
 def test_nothing_is_joined_across_a_cut():

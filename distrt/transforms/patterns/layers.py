@@ -77,7 +77,9 @@ def _softmax(f: Formulas, y: Value) -> Fused:
     if shift := f.operands(scores, ew.Subtract):  # by an extreme of each row, which cancels
         peak = next(iter(f.operands(shift[1], ew.StopGradient)), shift[1])
         largest = _reduced(f, peak, peak, Extreme)
-        if largest and largest[1] == axis and shift[0].type == y.type:
+        # Broadcasting lines axes up from the end, and the extreme may be of another rank.
+        is_per_row = largest and largest[1] - peak.type.ndim == axis - y.type.ndim
+        if is_per_row and shift[0].type == y.type:
             scores = shift[0]
     return kind(axis), [scores]
 
