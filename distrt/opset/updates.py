@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.types import Array
@@ -18,6 +18,10 @@ class SgdRule:
         """How many arrays of state each parameter needs. They start as zeros."""
         return 1 if self.momentum else 0
 
+    def coefficients(self, lr: float, step: int) -> tuple[float, float, float]:
+        """The decay, the momentum and the rate, in the order in which kernels take them."""
+        return self.weight_decay, self.momentum, lr
+
     def apply(
         self, xp: ArrayModule, lr: float, step: int, weight: Array, grad: Array, *moments: Array
     ) -> None:
@@ -29,6 +33,18 @@ class SgdRule:
             velocity += grad
             grad = velocity
         weight -= lr * grad
+
+
+class AdamCoefficients(NamedTuple):
+    """The numbers of one step, in the order in which kernels take them."""
+
+    decay: float  # the share of the weight that joins the gradient
+    shrink: float  # the share of the weight that stays
+    mean_rate: float
+    square_rate: float
+    pace: float  # the learning rate, with the mean's bias corrected
+    correction: float  # of the bias of the square's root
+    eps: float
 
 
 @dataclass(frozen=True)
@@ -43,18 +59,29 @@ class AdamRule:
     def moments(self) -> int:
         return 2
 
+    def coefficients(self, lr: float, step: int) -> AdamCoefficients:
+        return AdamCoefficients(
+            decay=0.0 if self.decoupled else self.weight_decay,
+            shrink=1 - lr * self.weight_decay if self.decoupled else 1.0,
+            mean_rate=1 - self.beta1,
+            square_rate=1 - self.beta2,
+            pace=lr / (1 - self.beta1**step),
+            correction=1 / math.sqrt(1 - self.beta2**step),
+            eps=self.eps,
+        )
+
     def apply(
         self, xp: ArrayModule, lr: float, step: int, weight: Array, grad: Array, *moments: Array
     ) -> None:
         mean, square = moments
+        now = self.coefficients(lr, step)
+        if now.decay:
+            grad = grad + now.decay * weight
         if self.decoupled:
-            weight *= 1 - lr * self.weight_decay
-        elif self.weight_decay:
-            grad = grad + self.weight_decay * weight
-        mean += (1 - self.beta1) * (grad - mean)
-        square += (1 - self.beta2) * (grad * grad - square)
-        spread = xp.sqrt(square) / math.sqrt(1 - self.beta2**step) + self.eps
-        weight -= lr / (1 - self.beta1**step) * mean / spread
+            weight *= now.shrink
+        mean += now.mean_rate * (grad - mean)
+        square += now.square_rate * (grad * grad - square)
+        weight -= now.pace * mean / (xp.sqrt(square) * now.correction + now.eps)
 
 
 UpdateRule: TypeAlias = SgdRule | AdamRule

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_info
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.strides import View
-from distrt.ir.types import FLOAT32, Array, DType
+from distrt.ir.types import Array, DType
 from distrt.kernels.backend import ALIGNMENT, Call, Kernel
 from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.jit.threads import run_in_parts
@@ -64,15 +64,10 @@ class CpuBackend:
         grad: Array,
         moments: Sequence[Array],
     ) -> None:
-        if weight.dtype == grad.dtype == FLOAT32:
-            updates.update(rule, lr, step, scale, weight, grad, moments)
-        else:
-            rule.apply(self.xp, lr, step, weight, grad * scale, *moments)
+        updates.update(rule, lr, step, scale, weight, grad, moments)
 
     def squared_norm(self, flat: Array) -> float:
-        if flat.dtype == FLOAT32:
-            return updates.squared_norm(flat)
-        return float(np.square(flat, dtype=np.float64).sum())
+        return updates.squared_norm(flat)
 
     def describe(self) -> tuple[str, int]:
         blas = sorted({str(pool.get("architecture")) for pool in threadpool_info()})

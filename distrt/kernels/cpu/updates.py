@@ -1,17 +1,19 @@
-"""Optimizer updates and the gradient norm, each in one pass over flat float32 arrays."""
+"""Optimizer updates and the gradient norm, in one pass over flat arrays and with no large copy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from distrt.ir.types import Array
+from distrt.ir.arrays import HOST
+from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.cpu.jit.compiler import Dense1, Real, f32, inline, loop
 from distrt.kernels.cpu.jit.scalars import plus
 from distrt.kernels.cpu.jit.threads import run_in_parts
 from distrt.opset.updates import SgdRule, UpdateRule
 
 _SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)
+_PIECE = 2**13  # elements that NumPy takes at a time, so that its temporaries stay in the cache
 
 
 @inline
@@ -48,9 +50,9 @@ def _adam(
     shrink: float,
     mean_rate: float,
     square_rate: float,
+    pace: float,
     correction: float,
     eps: float,
-    lr: float,
 ) -> None:
     for i in range(weight.size):
         old, first, second = weight[i], mean[i], square[i]
@@ -58,7 +60,7 @@ def _adam(
         first = _flushed(first + mean_rate * (slope - first))
         second = _flushed(second + square_rate * (slope * slope - second))
         mean[i], square[i] = first, second
-        weight[i] = old * shrink - lr * first / (f32(math.sqrt(second)) * correction + eps)
+        weight[i] = old * shrink - pace * first / (f32(math.sqrt(second)) * correction + eps)
 
 
 @loop
@@ -78,16 +80,23 @@ def update(
     grad: Array,
     moments: Sequence[Array],
 ) -> None:
-    if isinstance(rule, SgdRule):
+    numbers = scale, *rule.coefficients(lr, step)
+    if not weight.dtype == grad.dtype == FLOAT32:
+        for piece in _pieces(weight):
+            held = (moment[piece] for moment in moments)
+            rule.apply(HOST, lr, step, weight[piece], grad[piece] * scale, *held)
+    elif isinstance(rule, SgdRule):
         velocity = moments[0] if moments else weight[:0]
-        run_in_parts(_sgd(), (weight, grad, velocity), scale, rule.weight_decay, rule.momentum, lr)
-        return
-    decay = (0.0, 1 - lr * rule.weight_decay) if rule.decoupled else (rule.weight_decay, 1.0)
-    rates = 1 - rule.beta1, 1 - rule.beta2
-    correction, lr = 1 / math.sqrt(1 - rule.beta2**step), lr / (1 - rule.beta1**step)
-    settings = scale, *decay, *rates, correction, rule.eps, lr
-    run_in_parts(_adam(), (weight, grad, *moments), *settings)
+        run_in_parts(_sgd(), (weight, grad, velocity), *numbers)
+    else:
+        run_in_parts(_adam(), (weight, grad, *moments), *numbers)
 
 
 def squared_norm(flat: Array) -> float:
-    return float(sum(run_in_parts(_sum_of_squares(), (flat,))))
+    if flat.dtype == FLOAT32:
+        return float(sum(run_in_parts(_sum_of_squares(), (flat,))))
+    return float(sum(np.square(flat[piece], dtype=FLOAT64).sum() for piece in _pieces(flat)))
+
+
+def _pieces(flat: Array) -> Iterator[slice]:
+    return (slice(start, start + _PIECE) for start in range(0, flat.size, _PIECE))

@@ -1,7 +1,6 @@
 """A GPU as a worker's device."""
 
 import contextlib
-import math
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -96,12 +95,9 @@ class CudaBackend:
             return
         if isinstance(rule, SgdRule):
             name, state = "sgd", [*moments, None][:1]
-            numbers = [rule.weight_decay, rule.momentum, lr]
         else:
             name, state = "adam", list(moments)
-            numbers = [0, 1 - lr * rule.weight_decay] if rule.decoupled else [rule.weight_decay, 1]
-            numbers += [1 - rule.beta1, 1 - rule.beta2, lr / (1 - rule.beta1**step)]
-            numbers += [1 / math.sqrt(1 - rule.beta2**step), rule.eps]
+        numbers = rule.coefficients(lr, step)
         module, grid = (
             Module("updates", weight.dtype),
             Grid.of_threads(ceil_div(weight.size, CHUNK)),

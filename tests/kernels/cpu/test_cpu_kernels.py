@@ -1,5 +1,7 @@
 """Every CPU kernel gives what the plain form of its op gives."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from threadpoolctl import threadpool_limits
@@ -166,3 +168,16 @@ def test_the_squared_norm_outgrows_float32(dtype):
     assert BACKEND.squared_norm(np.empty(0, dtype)) == 0
     assert BACKEND.squared_norm(np.array([1, -np.inf], dtype)) == np.inf
     assert np.isnan(BACKEND.squared_norm(np.array([1, np.nan], dtype)))
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_float64_updates_and_norms_allocate_far_less_than_the_weights(rule):
+    check_update(BACKEND, rule, 20_001, "float64")
+    weight, grad, *moments = np.ones((2 + rule.moments, 1_000_003))
+    tracemalloc.start()
+    try:
+        BACKEND.update(rule, 0.1, 1, 0.5, weight, grad, moments)
+        assert BACKEND.squared_norm(grad) == grad.size
+        assert tracemalloc.get_traced_memory()[1] < weight.nbytes / 10
+    finally:
+        tracemalloc.stop()
