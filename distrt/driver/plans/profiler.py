@@ -23,7 +23,7 @@ from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.linalg import MatMul
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
-_FORMAT = 8  # of the cache, and of the kernels whose speed it records
+_FORMAT = 9  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5

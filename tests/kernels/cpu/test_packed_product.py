@@ -5,11 +5,10 @@ import sys
 
 import numpy as np
 import pytest
-from threadpoolctl import threadpool_limits
 
 from distrt.kernels.backend import Site, Workspace
 from distrt.kernels.cpu.backend import CpuBackend
-from distrt.kernels.cpu.gemm import contest, matmul
+from distrt.kernels.cpu.gemm import matmul
 from distrt.kernels.cpu.gemm.packed import bind_packed
 from distrt.kernels.cpu.gemm.threaded import bind_shared
 from distrt.kernels.cpu.jit import threads
@@ -60,7 +59,7 @@ def test_threads_share_it_and_add_every_piece_once(monkeypatch, shape):
 
 @pytest.mark.parametrize(("timeout", "rests"), [("18", True), ("28", False)])
 def test_it_is_known_whether_the_threads_of_blas_would_spin_through_ours(timeout, rests):
-    code = f"from distrt.kernels.cpu import blas; assert blas.threads_rest() == {rests}"
+    code = f"from distrt.kernels.cpu.jit import blas; assert blas.threads_rest() == {rests}"
     environment = os.environ | {"OPENBLAS_THREAD_TIMEOUT": timeout}
     assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
 
@@ -75,14 +74,32 @@ def test_the_form_for_avx2_passes_too():
     assert subprocess.run([sys.executable, "-c", code], env=os.environ).returncode == 0
 
 
-@pytest.mark.parametrize(("first", "is_packed"), [(1.5, True), (1.0, False)])
-def test_the_first_verdict_on_a_machine_stands(monkeypatch, tmp_path, first, is_packed):
-    monkeypatch.setattr(contest, "_folder", lambda: tmp_path)
-    a, b, c = (np.ones(size, np.float32) for size in ((32, 512), (512, 512), (32, 512)))
-    for gain in (first, 2.5 - first):
-        monkeypatch.setattr(contest, "_VERDICTS", {})
-        monkeypatch.setattr(contest, "_gain", lambda *_, gain=gain: gain)
-        with threadpool_limits(1):
-            call, *_ = product(matmul.bind_product, a, b, c, False)
-        assert ("packed" in str(getattr(call.func, "py_func", call.func).__module__)) == is_packed
-        assert (c == 512).all()
+@pytest.mark.parametrize(
+    ("shape", "lanes", "thread_count", "is_packed"),
+    [
+        ((32, 512, 512), 8, 1, True),
+        ((32, 512, 512), 16, 1, True),
+        ((512, 32, 512), 16, 1, True),
+        ((256, 256, 256), 8, 1, True),
+        ((256, 256, 256), 16, 1, False),
+        ((256, 512, 512), 16, 2, True),
+        ((32, 512, 512), 8, 2, False),
+        ((8, 1024, 1024), 8, 1, False),
+        ((512, 512, 64), 8, 1, False),
+        ((32, 512, 512), 4, 1, False),
+    ],
+)
+def test_shape_threads_and_vectors_choose_the_product(
+    monkeypatch, shape, lanes, thread_count, is_packed
+):
+    chosen = []
+    monkeypatch.setattr(matmul, "LANES", max(lanes, 8))
+    monkeypatch.setattr(matmul, "HAS_WIDE_VECTORS", lanes >= 8)
+    monkeypatch.setattr(matmul, "thread_count", lambda: thread_count)
+    monkeypatch.setattr(matmul, "threads_rest", lambda: True)
+    monkeypatch.setattr(matmul, "bind_shared", lambda *_: chosen.append(True))
+    monkeypatch.setattr(matmul, "_bind_unpacked", lambda *_: chosen.append(False))
+    rows, depth, width = shape
+    a, b, c = (np.ones(size, np.float32) for size in ((rows, depth), (depth, width), (rows, width)))
+    product(matmul.bind_product, a, b, c, False)
+    assert chosen == [is_packed]

@@ -9,7 +9,7 @@ from numba import types
 from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear, expanded, rows
-from distrt.kernels.cpu.gemm.contest import packing_wins
+from distrt.kernels.cpu.gemm.packed import THIN_ROWS
 from distrt.kernels.cpu.gemm.thin import thin_product
 from distrt.kernels.cpu.gemm.threaded import bind_shared
 from distrt.kernels.cpu.jit.blas import (
@@ -18,9 +18,16 @@ from distrt.kernels.cpu.jit.blas import (
     gemm_address,
     is_single_threaded,
     multiply,
+    thread_count,
+    threads_rest,
 )
 from distrt.kernels.cpu.jit.compiler import Strided4, loop
+from distrt.kernels.cpu.jit.tiles import HAS_WIDE_VECTORS, LANES
 from distrt.opset.linalg import MatMul
+
+_LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
+_LEAST_SHARE = 1 << 24  # for each thread; BLAS wakes its own sooner
+_FEW_ROWS, _FEW_COLUMNS = 8, 127
 
 _Doubles: TypeAlias = Annotated[Array, types.float64[:, :, :, :]]
 
@@ -67,9 +74,23 @@ def bind_product(site: Site, a: Array, b: Array, c: Array, accumulate: bool = Fa
     a, b = blas_operand(site, a), blas_operand(site, b)
     if math.prod(c.shape[:-2]) == 1:
         a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
-        if packing_wins(site, a, b, _bind_unpacked):
+        if _packing_wins(a, b):
             return bind_shared(site, a, b, c, accumulate)
     _bind_unpacked(site, a, b, c, accumulate)
+
+
+def _packing_wins(a: Array, b: Array) -> bool:
+    """The choice fixes the order of sums, so it must never depend on a timing."""
+    (height, depth), width = a.shape, b.shape[1]
+    work, threads = height * depth * width, thread_count()
+    if a.dtype != FLOAT32 or not HAS_WIDE_VECTORS:
+        return False
+    if work < _LEAST_WORK or height <= _FEW_ROWS or width <= _FEW_COLUMNS:
+        return False
+    if threads > 1:
+        return work >= threads * _LEAST_SHARE and threads_rest()
+    # With AVX-512, BLAS can be a quarter faster once enough rows share its own packing.
+    return LANES == 8 or min(height, depth) <= THIN_ROWS
 
 
 def _bind_unpacked(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:

@@ -14,6 +14,9 @@ from numba.core import cgutils
 from distrt.kernels.cpu.jit.compiler import intrinsic
 
 LANES = 16 if binding.get_host_cpu_features().get("avx512f") else 8
+HAS_WIDE_VECTORS = bool(
+    binding.get_host_cpu_features().get("avx2")
+)  # or `LANES` take two registers
 OUTER_WIDTH, INNER_WIDTH = 2 * LANES, 4  # columns of a tile
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
