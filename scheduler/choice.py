@@ -52,7 +52,8 @@ class Placement:
         return max(self.owners) + 1
 
     def stages_of(self, worker: int) -> tuple[int, ...]:
-        return tuple(s for s, owner in enumerate(self.owners) if owner == worker % self.workers)
+        own = worker % self.workers
+        return tuple(stage for stage, owner in enumerate(self.owners) if owner == own)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
         cuts = resolve_cuts(spec.program, config.cuts)
     passes = PassManager(spec, config, cuts if cuts and config.cuts else ())
     tried: dict[Choice, list[str]] = {}
-    for choice in _choices(Search(passes, config, target, cuts)):
+    for choice in _choices(Search(passes, config, target, cuts), target.hint):
         if choice is None or choice in tried:
             continue
         assembly = Assembly(passes, choice, target)
@@ -56,7 +56,10 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
     )
 
 
-def _choices(search: Search) -> Iterator[Choice | None]:
-    yield search.obvious()
+def _choices(search: Search, hint: Choice | None) -> Iterator[Choice | None]:
+    """The cheapest to find first."""
+    if hint is not None:
+        yield from search.like(hint)
+    yield search.only()
     yield from map(search.fastest, _MARGINS)
     yield search.leanest()

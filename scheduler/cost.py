@@ -64,7 +64,9 @@ def probe_of(operation: Operation, code: StageCode) -> Probe:
 
 def _estimate(probe: Probe, speeds: Speeds) -> float:
     types = [TensorType(view.shape, dtype) for dtype, view in probe.operands]
-    written = sum(kind.nbytes for kind in probe.results) * (1 + probe.accumulate)
+    written = sum(kind.nbytes for kind in probe.results)
+    if probe.accumulate:  # which reads the results too
+        written *= 2
     flops = probe.op.flops(*types)
     # Reading a few rows of a large table costs as much as the rows, not the table.
     read = sum(kind.nbytes if flops else min(kind.nbytes, 4 * written + 4096) for kind in types)

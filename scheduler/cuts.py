@@ -10,7 +10,11 @@ from distrt.transforms.cut import computing
 
 def resolve_cuts(program: Program, cuts: Sequence[int | str]) -> tuple[int, ...]:
     """The operation index of each cut, which the user gave as one or as a layer path."""
-    indices = tuple(_index_of(program, cut) if isinstance(cut, str) else cut for cut in cuts)
+    layers = _layer_starts(program) if any(isinstance(cut, str) for cut in cuts) else {}
+    for cut in cuts:
+        if isinstance(cut, str) and cut not in layers:
+            raise PlanError(f"there is no layer {cut!r} to cut at; {suggestion(cut, layers)}")
+    indices = tuple(layers[cut] if isinstance(cut, str) else cut for cut in cuts)
     last = max((operation.origin.index for operation in program.operations), default=0)
     if list(indices) != sorted(set(indices)) or not all(0 < index <= last for index in indices):
         raise PlanError(
@@ -20,7 +24,8 @@ def resolve_cuts(program: Program, cuts: Sequence[int | str]) -> tuple[int, ...]
     return indices
 
 
-def _index_of(program: Program, path: str) -> int:
+def _layer_starts(program: Program) -> dict[str, int]:
+    """The index of the first operation under each dotted path."""
     parameters = set(program.parameters)
     known: dict[str, int] = {}
     for operation in computing(program):
@@ -29,9 +34,7 @@ def _index_of(program: Program, path: str) -> int:
             parts = name.split(".")
             for length in range(len(parts)):
                 known.setdefault(".".join(parts[: length + 1]), operation.origin.index)
-    if path not in known:
-        raise PlanError(f"there is no layer {path!r} to cut at; {suggestion(path, known)}")
-    return known[path]
+    return known
 
 
 def follow_cuts(
@@ -44,7 +47,7 @@ def follow_cuts(
     """
     origins = [operation.origin.index for operation in operations]
     hints = [bisect.bisect_left(origins, index) for index in indices]
-    anchors: list[tuple[int, int]] = []  # a position, and the stage that must run it
+    anchors: list[tuple[int, int]] = []  # a position, and the stage that must run it; both rise
     for position, operation in enumerate(operations):
         held = [set(readers[v.name]) for v in operation.operands if readers.get(v.name)]
         earliest = anchors[-1][1] if anchors else 0
@@ -54,7 +57,8 @@ def follow_cuts(
             anchors.append((position, hinted if hinted in options else min(options)))
     starts = [0]
     for stage, hint in enumerate(hints, 1):
-        low = max((position + 1 for position, owner in anchors if owner < stage), default=0)
-        high = min((p for p, owner in anchors if owner >= stage), default=len(operations))
+        split = bisect.bisect_left(anchors, stage, key=lambda anchor: anchor[1])
+        low = anchors[split - 1][0] + 1 if split else 0
+        high = anchors[split][0] if split < len(anchors) else len(operations)
         starts.append(max(starts[-1], low, min(hint, high)))
     return starts

@@ -27,8 +27,10 @@ def fill_drain(owners: Sequence[int], microbatches: int) -> Schedule:
         return action.phase is B, action.microbatch + depth, -depth
 
     every = itertools.product((F, B), range(len(owners)), range(microbatches))
-    actions = sorted(map(Action._make, every), key=tick)
-    return Schedule([a for a in actions if owners[a.stage] == w] for w in range(max(owners) + 1))
+    orders: list[list[Action]] = [[] for _ in range(max(owners) + 1)]
+    for action in sorted(map(Action._make, every), key=tick):
+        orders[owners[action.stage]].append(action)
+    return Schedule(orders)
 
 
 def gpipe(workers: int, microbatches: int) -> Schedule:

@@ -14,9 +14,9 @@ def chain_of(schedule: Schedule, has_backward: bool = True) -> dict[Pass, list[P
     needs: dict[Pass, list[Pass]] = {}
     last = len(schedule.owners) - 1
     for stage in range(last + 1):
-        needs[Phase.FORWARD, stage] = [(Phase.FORWARD, stage - 1)] * (stage > 0)
+        needs[Phase.FORWARD, stage] = [(Phase.FORWARD, stage - 1)] if stage > 0 else []
         if has_backward:
-            later = [(Phase.BACKWARD, stage + 1)] * (stage < last)
+            later = [(Phase.BACKWARD, stage + 1)] if stage < last else []
             needs[Phase.BACKWARD, stage] = [(Phase.FORWARD, stage), *later]
         if has_backward and schedule.splits_backward:
             needs[Phase.WEIGHT, stage] = [(Phase.BACKWARD, stage)]
@@ -27,12 +27,14 @@ def validate(schedule: Schedule) -> None:
     """A schedule that passes finishes on any program, since skips add no new order."""
     needs = chain_of(schedule)
     given = Counter(action for order in schedule.orders for action in order)
-    required = Counter(Action(*one, m) for one in needs for m in range(schedule.microbatches))
-    for action in required - given:
-        raise PlanError(f"the schedule leaves out {action}")
-    for action in given - required:
-        fault = "repeats" if action in required else "has no use for"
-        raise PlanError(f"the schedule {fault} {action}")
+    # The first gap ends this, so a sparse schedule costs no more than its own length.
+    for one in needs:
+        for microbatch in range(schedule.microbatches):
+            if (action := Action(*one, microbatch)) not in given:
+                raise PlanError(f"the schedule leaves out {action}")
+    for action, times in given.items():
+        if times > 1:
+            raise PlanError(f"the schedule repeats {action}")
     simulate(schedule, needs, dict.fromkeys(needs, 1.0))
 
 
@@ -71,11 +73,13 @@ def simulate(
 
 def _deadlock(queues: Sequence[Sequence[Action]], blockers: Mapping[int, Action]) -> PlanError:
     owners = {action: worker for worker, queue in enumerate(queues) for action in queue}
-    path = [min(owners.values())]
-    while (following := owners[blockers[path[-1]]]) not in path:
-        path.append(following)
+    positions: dict[int, int] = {}  # of the workers on a path that follows each one's blocker
+    following = min(owners.values())
+    while following not in positions:
+        positions[following] = len(positions)
+        following = owners[blockers[following]]
     lines = (
         f"\n  worker {worker} is at {queues[worker][-1]}, and waits for {blockers[worker]}"
-        for worker in path[path.index(following) :]
+        for worker in list(positions)[positions[following] :]
     )
     return PlanError(f"the schedule would never finish:{''.join(lines)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,7 @@ class Estimator:
         self._op_costs, self._spec, self._costs = op_costs, spec, costs
         self._schedule, self._devices, self._replicas = schedule, devices, replicas
         self._is_cut = cuts is not None
+        self._stages_on = Counter(schedule.owners)
         self._crossing = op_costs.forward_bytes + op_costs.backward_bytes
         if cuts is None:
             totals = sum(op_costs.seconds(devices[0]).values())
@@ -87,6 +89,7 @@ class Estimator:
         return self._estimate(tables, repeats)
 
     def leanest(self, recompute: Sequence[bool | None]) -> Estimate:
+        """The cut whose fullest stage is the least full."""
         tables, repeats = [], []
         for stage, choice in enumerate(recompute):
             keeping, repeating = self._fullness(stage)
@@ -116,8 +119,8 @@ class Estimator:
         return self._tables[device]
 
     def _room(self, stage: int) -> float:
-        owners = self._schedule.owners
-        return self._devices[owners[stage]].memory / owners.count(owners[stage])
+        worker = self._schedule.owners[stage]
+        return self._devices[worker].memory / self._stages_on[worker]
 
     def _in_flight(self, stage: int) -> int:
         return self._schedule.in_flight[stage] if self._spec.seeded else 1
@@ -132,13 +135,12 @@ class Estimator:
         """The share of its memory that a stage needs, without recomputation and with it."""
         op_costs, in_flight = self._op_costs, self._in_flight(stage)
         saved = self._between(op_costs.kept[Phase.FORWARD])
-        put_off = self._between(op_costs.kept[Phase.BACKWARD]) * self._schedule.splits_backward
+        is_split = self._schedule.splits_backward
+        put_off = self._between(op_costs.kept[Phase.BACKWARD]) if is_split else 0
         # What crosses lies both in a slot and in a link.
         base = self._state + op_costs.scratch + 1.5 * in_flight * self._at_ends(self._crossing)
-        keeping, repeating = (
-            base + in_flight * (saved + put_off),
-            base + saved + 2 * in_flight * put_off,
-        )
+        keeping = base + in_flight * (saved + put_off)
+        repeating = base + saved + 2 * in_flight * put_off
         room = min(self._room(stage), 1e30)
         return keeping / room, repeating / room
 
@@ -149,8 +151,7 @@ class Estimator:
         bounds = list(zip(chosen, [*chosen[1:], len(self._places) - 1], strict=True))
         if any(table[one] == np.inf for table, one in zip(tables, bounds, strict=True)):
             return None
-        has_backward = bool(self._spec.seeded)
-        flags = [has_backward and bool(r[one]) for r, one in zip(repeats, bounds, strict=True)]
+        flags = [bool(table[one]) for table, one in zip(repeats, bounds, strict=True)]
         starts = self._places[chosen].tolist()
         cuts = () if self._is_cut else tuple(self._op_costs.origins[place] for place in starts[1:])
         return Estimate(cuts, tuple(flags), self._play(bounds, starts, flags))
@@ -158,33 +159,39 @@ class Estimator:
     def _play(
         self, bounds: Sequence[tuple[int, int]], starts: Sequence[int], repeats: Sequence[bool]
     ) -> float:
-        op_costs, schedule = self._op_costs, self._schedule
+        """The seconds of a whole call, by the simulator."""
+        schedule = self._schedule
         durations: dict[Pass, float] = {}
         gradients = [0.0] * len(schedule.orders)
         for stage, bound in enumerate(bounds):
-            worker, ends = schedule.owners[stage], self._places[list(bound)]
-            seconds, link = (
-                op_costs.seconds(self._devices[worker]),
-                self._costs.speeds(self._devices[worker]).link,
-            )
-            forward, backward, weight = (float(np.diff(seconds[p][ends])[0]) for p in Phase)
-            backward += forward * repeats[stage] + weight * (not schedule.splits_backward)
-            for phase, work, crossing in (
-                (Phase.FORWARD, forward, op_costs.forward_bytes[ends]),
-                (Phase.BACKWARD, backward, op_costs.backward_bytes[ends]),
-            ):
-                messages = np.count_nonzero(crossing) * MESSAGE_SECONDS
-                durations[phase, stage] = float(work + crossing.sum() / link + messages)
-            durations[Phase.WEIGHT, stage] = weight
-            gradients[worker] += self._gradients[bound]
-        shared = gradients if self._replicas > 1 else op_costs.tied(starts, schedule.owners)
-        before, after = zip(
-            *(
-                around_passes(self._spec, self._costs, *one)
-                for one in zip(self._devices, gradients, shared, strict=False)
-            ),
-            strict=True,
-        )
-        needs = chain_of(schedule, bool(self._spec.seeded))
-        spans = simulate(schedule, needs, durations, before)
+            durations |= self._durations(stage, self._places[list(bound)], repeats[stage])
+            gradients[schedule.owners[stage]] += self._gradients[bound]
+        shared = gradients if self._replicas > 1 else self._op_costs.tied(starts, schedule.owners)
+        around = [
+            around_passes(self._spec, self._costs, self._devices[w], gradients[w], shared[w])
+            for w in range(len(schedule.orders))
+        ]
+        before, after = zip(*around, strict=True)
+        spans = simulate(schedule, chain_of(schedule, bool(self._spec.seeded)), durations, before)
         return float(max(span.end + after[span.worker] for span in spans))
+
+    def _durations(self, stage: int, ends: Array, repeats: bool) -> dict[Pass, float]:
+        """Of the passes of a stage that lies between the two places in `ends`."""
+        op_costs, device = self._op_costs, self._devices[self._schedule.owners[stage]]
+        seconds, link = op_costs.seconds(device), self._costs.speeds(device).link
+        forward, backward, weight = (
+            float(seconds[p][ends[1]] - seconds[p][ends[0]]) for p in Phase
+        )
+        if repeats:
+            backward += forward
+        if not self._schedule.splits_backward:
+            backward += weight
+
+        def transfers(crossing: Array) -> float:
+            return float(crossing.sum() / link + np.count_nonzero(crossing) * MESSAGE_SECONDS)
+
+        return {
+            (Phase.FORWARD, stage): forward + transfers(op_costs.forward_bytes[ends]),
+            (Phase.BACKWARD, stage): backward + transfers(op_costs.backward_bytes[ends]),
+            (Phase.WEIGHT, stage): weight,
+        }

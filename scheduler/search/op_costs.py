@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from distrt.executable import Region
 from distrt.ir.program import Operation, Program, Value
-from distrt.ir.types import Array
+from distrt.ir.types import Array, TensorType
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out
@@ -23,6 +23,14 @@ def origins(program: Program) -> list[int]:
     return sorted({operation.origin.index for operation in computing(program)})
 
 
+def parameter_bytes(kind: TensorType, is_trained: bool, moments: int, accumulates: bool) -> int:
+    """What a worker holds for one parameter: its value, its gradients and its moments."""
+    if not is_trained:
+        return kind.nbytes
+    gradients = 2 if accumulates else 1
+    return kind.nbytes * (1 + gradients + moments)
+
+
 class OpCosts:
     """The time and memory of one micro-batch's operations, summed from the program's start.
 
@@ -34,7 +42,7 @@ class OpCosts:
         self.origins, self._costs = origins(program), costs
         (stage,) = passes.stages(count, starts=[0], recomputed=[False])
         self._code = code = lay_out(stage, splits_backward=True)
-        self._trained, self._moments = {name for _, name in stage.terms}, spec.moments
+        self._trained, self._spec = {name for _, name in stage.terms}, spec
         self._seconds: dict[Device, dict[Phase, Array]] = {}
 
         def kept(operation: Operation) -> int:
@@ -45,7 +53,12 @@ class OpCosts:
         self.kept = {p: self._totals(ops, list(map(kept, ops))) for p, ops in phases.items()}
         self.scratch = code.scratch_bytes
         sources = (v for v in (*program.inputs, *program.parameters) if v.name in spec.wanted)
-        self._trace_values(program, influenced_by(program.operations, sources))
+        active = influenced_by(program.operations, sources)
+        activations, self._uses = self._lifetimes(program)
+        self.forward_bytes = self._crossing(activations)
+        self.backward_bytes = self._crossing({v: p for v, p in activations.items() if v in active})
+        # The gradient of a weight that is read on both sides of a cut must be summed across it.
+        self.tied_bytes = self._crossing({v: p for v, p in self._uses.items() if v in active})
 
     def seconds(self, device: Device) -> dict[Phase, Array]:
         """The time of each phase up to each place."""
@@ -60,23 +73,21 @@ class OpCosts:
         return self._seconds[device]
 
     def held(self, places: Array) -> tuple[Array, Array]:
-        """For a stage between each two of `places`: the bytes of all that its parameters need, and
-        those of their gradients alone.
+        """For a stage from `places[begin]` to `places[end]`, at `[begin, end]`: the bytes of all
+        that its parameters need, and those of their gradients alone.
         """
-        size = len(places) + 1
-        total, gradients = np.zeros((2, size, size))
+        spec = self._spec
+        total, gradients = np.zeros((2, len(places), len(places)))
         for value, uses in self._uses.items():
             is_trained = value.name in self._trained
-            after = np.unique(np.searchsorted(places, uses, "right"))
-            # A stage holds it if it begins after one use and ends after the next.
-            for table, copies in (
-                (total, 1 + is_trained * (1 + self._moments)),
-                (gradients, is_trained),
-            ):
-                table[[0, *after[:-1]], after] += copies * value.type.nbytes
-                table[after, after] -= copies * value.type.nbytes
-        first, second = (table.cumsum(0).cumsum(1)[:-1, :-1] for table in (total, gradients))
-        return first, second
+            shortest = _shortest_stages(places, uses)
+            total[shortest] += parameter_bytes(
+                value.type, is_trained, spec.moments, spec.accumulates
+            )
+            if is_trained:
+                gradients[shortest] += value.type.nbytes
+        # A stage that ends later holds all that a shorter one does.
+        return total.cumsum(axis=1), gradients.cumsum(axis=1)
 
     def tied(self, starts: Sequence[int], owners: Sequence[int]) -> list[int]:
         """By worker, the bytes of the gradients that it shares with others."""
@@ -95,20 +106,34 @@ class OpCosts:
         places = np.array([self._place(operation) + 1 for operation in operations], np.intp)
         return np.bincount(places, amounts, len(self.origins) + 1).cumsum()
 
-    def _trace_values(self, program: Program, active: Set[Value]) -> None:
-        """Find the bytes that cross each place: forward, backward, and as a tied gradient."""
-        self._uses: dict[Value, list[int]] = {value: [] for value in program.parameters}
-        lives: dict[Value, list[int]] = {}
+    def _lifetimes(self, program: Program) -> tuple[dict[Value, list[int]], dict[Value, list[int]]]:
+        """The places at which each activation is made and read, and each parameter is read."""
+        parameters = set(program.parameters)
+        activations: dict[Value, list[int]] = {}
+        uses: dict[Value, list[int]] = {}
         for operation in computing(program):
             place = self._place(operation)
-            lives.update((value, [place]) for value in operation.results)
             for value in operation.operands:
-                (lives if value in lives else self._uses).get(value, []).append(place)
-        self._uses = {value: uses for value, uses in self._uses.items() if uses}
-        changes = np.zeros((3, len(self.origins) + 2))
-        for value, places in (*lives.items(), *self._uses.items()):
-            is_made, is_active = value in lives, value in active
-            crossing = np.array([is_made, is_made and is_active, is_active and not is_made])
-            changes[:, places[0] + 1] += crossing * value.type.nbytes
-            changes[:, places[-1] + 1] -= crossing * value.type.nbytes
-        self.forward_bytes, self.backward_bytes, self.tied_bytes = changes.cumsum(1)[:, :-1]
+                if value in parameters:
+                    uses.setdefault(value, []).append(place)
+                elif value in activations:
+                    activations[value].append(place)
+            activations.update((value, [place]) for value in operation.results)
+        return activations, uses
+
+    def _crossing(self, lifetimes: Mapping[Value, Sequence[int]]) -> Array:
+        """At each place, the bytes of the values that are needed on both sides of it."""
+        crossing = np.zeros(len(self.origins) + 1)
+        for value, places in lifetimes.items():
+            crossing[places[0] + 1 : places[-1] + 1] += value.type.nbytes
+        return crossing
+
+
+def _shortest_stages(places: Array, uses: Sequence[int]) -> tuple[Array, Array]:
+    """Each beginning that comes before one of `uses`, and the first end that takes in a use.
+
+    Both are indices into `places`.
+    """
+    begins = np.flatnonzero(places <= uses[-1])
+    next_uses = np.take(uses, np.searchsorted(uses, places[begins]))
+    return begins, np.searchsorted(places, next_uses, "right")

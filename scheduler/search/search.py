@@ -6,6 +6,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.errors import BatchCoupledError, PlanError
@@ -14,19 +15,36 @@ from distrt.scheduler.choice import Choice, Placement, Target
 from distrt.scheduler.cost import Device
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
-from distrt.scheduler.search.estimate import Estimate, Estimator
+from distrt.scheduler.search.estimate import Estimator
 from distrt.scheduler.search.op_costs import OpCosts, origins
+from distrt.settings import STAGES_PER_WORKER
 
 logger = logging.getLogger(__name__)
 
 _MOST_MICROBATCHES = 256
+_MICROBATCHES_PER_WORKER = 4  # where speed may not decide: 1F1B then idles under a fifth of a call
 _WORTH_IT = 0.98  # a later, more intricate option must beat this share of the best time
 # Cores vary from moment to moment. A worker's threads even that out, but workers wait for the
 # slower, which the simulator does not see.
 _WAITING = 1.1
 
 
+class _Mesh(NamedTuple):
+    workers: int  # of one replica
+    replicas: int
+
+    @property
+    def size(self) -> int:
+        return self.workers * self.replicas
+
+
 class Search:
+    """Proposes choices for one kind of call. Counts of micro-batches are for each replica.
+
+    With `batch_coupling="per_microbatch"`, the division of the batch changes the result. It then
+    follows from the settings and the number of devices alone, never from costs or earlier calls.
+    """
+
     def __init__(
         self, passes: PassManager, config: Config, target: Target, cuts: tuple[int, ...] | None
     ) -> None:
@@ -34,165 +52,221 @@ class Search:
         self._spec = passes.spec
         self._op_costs: dict[int, OpCosts] = {}
         self._most_stages = len(origins(passes.program))
-        self._most_pieces = self._spec.batch
+        self._is_coupled = False  # until an attempt to split the batch fails
+        self._meshes = self._possible_meshes()
 
-    def obvious(self) -> Choice | None:
-        """A choice that needs no costs: an earlier one for a like call, or the only one."""
-        if (hint := self._target.hint) and self._can_split(
-            hint.microbatches, hint.placement.replicas
-        ):
-            return hint
-        shapes = self._shapes()
-        counts = list(self._counts(*shapes[0])) if self._config.microbatches != "auto" else []
-        if len(shapes) > 1 or len(counts) != 1:
+    def like(self, hint: Choice) -> Iterator[Choice]:
+        """What an earlier call chose, wherever the settings leave the choice open."""
+        mesh = _Mesh(hint.placement.workers, hint.placement.replicas)
+        count = self._required_count(mesh)
+        if count is None:
+            count = min(hint.microbatches, self._rows(mesh))
+            if not self._can_split(count * mesh.replicas):
+                return
+        if schedule := self._schedules(mesh.workers, count).get(hint.name):
+            settings = self._recompute(schedule)
+            # The earlier call may have been larger, so first try without its recomputation.
+            for guesses in ([False] * len(settings), hint.recompute):
+                pairs = zip(settings, guesses, strict=True)
+                flags = [guess if setting is None else setting for setting, guess in pairs]
+                yield self._choice(mesh, hint.name, schedule, hint.placement.cuts, flags)
+
+    def only(self) -> Choice | None:
+        """The choice, if the settings leave no other. It needs no costs."""
+        mesh, *others = self._meshes
+        if others or (count := self._required_count(mesh)) is None:
             return None
-        options = self._schedules(shapes[0][0], counts[0])
-        if len(options) > 1 or (self._cuts is None and len(options[0][1].owners) > 1):
+        (name, schedule), *rivals = self._schedules(mesh.workers, count).items()
+        if rivals or (self._cuts is None and len(schedule.owners) > 1):
             return None
-        repeats = tuple(map(bool, self._recompute(options[0][1])))
-        return self._choice(*options[0], *shapes[0], Estimate((), repeats, 0))
+        return self._choice(mesh, name, schedule, (), list(map(bool, self._recompute(schedule))))
 
     def fastest(self, margin: float) -> Choice | None:
         """The best of those estimated to fit with `margin` times the memory that they need."""
         best, best_seconds = None, math.inf
-        for workers, replicas in self._shapes():
+        for mesh in self._meshes:
+            handicap = _WAITING if self._target.cores and mesh.size > 1 else 1.0
             before = math.inf
-            handicap = _WAITING if self._target.cores and workers * replicas > 1 else 1.0
-            for count in self._counts(workers, replicas):
+            for count in self._counts(mesh):
                 now = math.inf
-                for name, schedule in self._schedules(workers, count):
-                    estimator = self._estimator(schedule, workers, replicas)
-                    if estimate := estimator.fastest(self._recompute(schedule), margin):
-                        now = min(now, estimate.seconds)
-                        if estimate.seconds * handicap < best_seconds * _WORTH_IT:
-                            best = self._choice(name, schedule, workers, replicas, estimate)
-                            best_seconds = estimate.seconds * handicap
+                for choice, seconds in self._fitting(mesh, count, margin):
+                    now = min(now, seconds)
+                    if seconds * handicap < best_seconds * _WORTH_IT:
+                        best, best_seconds = choice, seconds * handicap
                 if now > before * _WORTH_IT:  # thinner micro-batches have stopped paying
                     break
                 before = now
         return best
 
     def leanest(self) -> Choice:
-        workers, replicas = max(self._shapes())
-        *_, count = self._counts(workers, replicas)
-        name, schedule = self._schedules(workers, count)[0]
-        estimate = self._estimator(schedule, workers, replicas).leanest(self._recompute(schedule))
-        return self._choice(name, schedule, workers, replicas, estimate)
+        """The one that needs the least memory, however slow it is."""
+        mesh = max(self._meshes)
+        schedules = self._schedules(mesh.workers, max(self._counts(mesh)))
+        name, schedule = next(iter(schedules.items()))
+        estimate = self._estimator(mesh, schedule).leanest(self._recompute(schedule))
+        return self._choice(mesh, name, schedule, estimate.cuts, estimate.recompute)
 
-    def _shapes(self) -> list[tuple[int, int]]:
-        """Workers in a pipeline, and replicas of it."""
-        config, placement, seats = self._config, self._target.placement, len(self._target.devices)
+    def _fitting(self, mesh: _Mesh, count: int, margin: float) -> Iterator[tuple[Choice, float]]:
+        """The best choice for each schedule that fits, and its seconds."""
+        for name, schedule in self._schedules(mesh.workers, count).items():
+            if found := self._estimator(mesh, schedule).fastest(self._recompute(schedule), margin):
+                yield self._choice(mesh, name, schedule, found.cuts, found.recompute), found.seconds
+
+    def _possible_meshes(self) -> list[_Mesh]:
+        """The smallest first."""
+        config, placement, devices = self._config, self._target.placement, len(self._target.devices)
         if placement is not None:
-            return [(placement.workers, placement.replicas)]
-        depths = [config._worker_count] if config._worker_count else _ladder(seats)
-        shapes = [
-            (workers, replicas)
+            return [_Mesh(placement.workers, placement.replicas)]
+        if config._worker_count:
+            depths = {config._worker_count}
+        else:
+            depths = set(_ladder(devices))
+            if config.replicas != "auto":
+                depths.add(max(1, devices // config.replicas))
+        meshes = [
+            _Mesh(workers, replicas)
             for workers in depths
-            for replicas in (
-                {1, seats // workers} if config.replicas == "auto" else [config.replicas]
-            )
+            if self._schedule_names(workers)
+            for replicas in self._replica_counts(workers)
+            if workers * replicas <= devices
         ]
-        if config.replicas != "auto" and not config._worker_count:
-            shapes.append((seats // config.replicas, config.replicas))
-        possible = [
-            (workers, replicas)
-            for workers, replicas in sorted(set(shapes), key=lambda one: (one[0] * one[1], one[1]))
-            if workers * replicas <= seats
-            and self._schedules(workers, 1)
-            and (config.replicas != "auto" or self._can_split(1, replicas))
-        ]
-        if not possible:
+        if not meshes:
             raise PlanError(
                 f"cannot cut the program into {config._stage_count or config._worker_count or 2} "
                 f"stages: after fusion it has room for at most {self._most_stages}"
             )
-        return possible
+        return sorted(meshes, key=lambda mesh: (mesh.size, mesh.replicas))
 
-    def _counts(self, workers: int, replicas: int) -> Iterator[int]:
-        """Micro-batches for each replica, rising."""
-        most = -(-self._spec.batch // replicas)
-        if isinstance(self._config.schedule, Schedule):
-            yield self._config.schedule.microbatches
-            return
-        if self._config.microbatches != "auto":
-            yield min(self._config.microbatches, most)
-            return
-        counts = [count for count in _ladder(min(most, _MOST_MICROBATCHES)) if count >= workers]
-        # With coupling accepted the count changes the result, so speed must not decide it.
-        if self._config.batch_coupling == "per_microbatch":
-            counts = [min(most, 4 * workers if workers > 1 else 1)]
-        counts = [1] * (workers == 2 and len(counts) > 1) + counts
-        for position, count in enumerate(counts or [most]):
-            if count > 1 and not self._can_split(count, replicas):
-                if not position:
-                    yield 1
-                return
-            yield count
+    def _replica_counts(self, workers: int) -> set[int]:
+        config = self._config
+        if config.replicas != "auto":
+            return {config.replicas}
+        most = max(1, len(self._target.devices) // workers)
+        if not self._can_split(most):
+            return {1}
+        if config.batch_coupling == "per_microbatch":
+            return {most if config._worker_count else 1}
+        return {1, most}
 
-    def _can_split(self, count: int, replicas: int) -> bool:
-        count = min(count * replicas, self._spec.batch)
-        if count <= self._most_pieces:
+    def _rows(self, mesh: _Mesh) -> int:
+        """Of the replica that has the most."""
+        return -(-self._spec.batch // mesh.replicas)
+
+    def _required_count(self, mesh: _Mesh) -> int | None:
+        """The count that the settings call for, or None if speed may decide."""
+        config = self._config
+        if isinstance(config.schedule, Schedule):
+            return config.schedule.microbatches
+        if config.microbatches != "auto":
+            return min(config.microbatches, self._rows(mesh))
+        if config.batch_coupling != "per_microbatch":
+            return None
+        # Not `mesh.workers`, which costs may have decided.
+        workers = config._worker_count or len(self._target.devices) // mesh.replicas
+        count = min(_MICROBATCHES_PER_WORKER * workers, self._rows(mesh))
+        return count if workers > 1 and self._can_split(count * mesh.replicas) else 1
+
+    def _counts(self, mesh: _Mesh) -> Iterator[int]:
+        """The counts to try, rising. Each costs a pass over the program, so they come lazily."""
+        if (required := self._required_count(mesh)) is not None:
+            yield required
+            return
+        counts = _promising_counts(mesh.workers, self._rows(mesh))
+        if not self._can_split(counts[0] * mesh.replicas):
+            yield 1
+            return
+        yield from (count for count in counts if self._can_split(count * mesh.replicas))
+
+    def _can_split(self, total: int) -> bool:
+        """Whether the batch can be divided into `total` micro-batches, over all replicas."""
+        if min(total, self._spec.batch) == 1:
+            return True
+        if not self._is_coupled:
             try:
-                self._passes.microbatched(count)
+                self._passes.microbatched(total)
             except BatchCoupledError as error:
                 if self._config.microbatches == "auto":
                     logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
-                self._most_pieces = 1
-        return count <= self._most_pieces
+                self._is_coupled = True
+        return not self._is_coupled
 
-    def _schedules(self, workers: int, count: int) -> list[tuple[str, Schedule]]:
+    def _schedule_names(self, workers: int) -> list[str]:
+        """Those with a number of stages that will do. None is built, so a refusal is cheap."""
         config, placement = self._config, self._target.placement
         if isinstance(config.schedule, Schedule):
-            named = [("custom", config.schedule)]
+            stages = {"custom": len(config.schedule.owners)}
         elif config.schedule == "auto":  # GPipe is never faster than 1F1B
-            named = [(n, make(workers, count)) for n, make in SCHEDULES.items() if n != "gpipe"]
+            stages = {n: STAGES_PER_WORKER[n] * workers for n in SCHEDULES if n != "gpipe"}
         else:
-            named = [(config.schedule, SCHEDULES[config.schedule](workers, count))]
+            stages = {config.schedule: STAGES_PER_WORKER[config.schedule] * workers}
 
-        def suits(owners: tuple[int, ...]) -> bool:
+        def will_do(count: int) -> bool:
             if placement is not None:
-                return owners == placement.owners
+                return count == len(placement.owners)
             if config._stage_count is None and config.schedule == "auto" and workers == 1:
-                return len(owners) == 1
-            has_room = self._cuts is not None or len(owners) <= self._most_stages
-            return has_room and config._stage_count in (None, len(owners))
+                return count == 1
+            has_room = self._cuts is not None or count <= self._most_stages
+            return has_room and config._stage_count in (None, count)
 
-        named = [(name, schedule) for name, schedule in named if suits(schedule.owners)]
-        if named and not self._spec.is_scheduled:
-            return [("gpipe", fill_drain(named[0][1].owners, count))]
-        return named[:1] if workers == 1 else named
+        return [name for name, count in stages.items() if will_do(count)]
+
+    def _schedules(self, workers: int, count: int) -> dict[str, Schedule]:
+        """By name, the simplest first."""
+        own, placement = self._config.schedule, self._target.placement
+        found = {}
+        for name in self._schedule_names(workers):
+            schedule = own if isinstance(own, Schedule) else SCHEDULES[name](workers, count)
+            if placement is not None and schedule.owners != placement.owners:
+                continue
+            if not self._spec.is_scheduled:
+                return {"gpipe": fill_drain(schedule.owners, count)}
+            found[name] = schedule
+            if workers == 1:  # which is never idle, so no other order is faster
+                break
+        return found
 
     def _recompute(self, schedule: Schedule) -> Sequence[bool | None]:
-        setting = self._config.recompute
+        """By stage. None leaves it to need."""
+        setting = self._config.recompute if self._spec.seeded else False
         if isinstance(setting, tuple):
             return setting
         return [None if setting == "auto" else bool(setting)] * len(schedule.owners)
 
-    def _devices(self, used: int) -> tuple[Device, ...]:
+    def _devices(self, mesh: _Mesh) -> tuple[Device, ...]:
         target = self._target
         if target.placement is not None:
             return target.placement.devices
-        threads = target.cores // used
-        return tuple(replace(d, threads=threads or d.threads) for d in target.devices[:used])
+        threads = target.cores // mesh.size
+        return tuple(replace(d, threads=threads or d.threads) for d in target.devices[: mesh.size])
 
-    def _estimator(self, schedule: Schedule, workers: int, replicas: int) -> Estimator:
-        count, costs = (
-            min(schedule.microbatches * replicas, self._spec.batch),
-            self._target.costs,
-        )
-        if count not in self._op_costs:
-            self._op_costs[count] = OpCosts(self._passes, count, costs)
-        devices = self._devices(workers * replicas)
-        return Estimator(
-            self._op_costs[count], self._spec, costs, schedule, devices, replicas, self._cuts
-        )
+    def _estimator(self, mesh: _Mesh, schedule: Schedule) -> Estimator:
+        total = min(schedule.microbatches * mesh.replicas, self._spec.batch)
+        costs = self._target.costs
+        if total not in self._op_costs:
+            self._op_costs[total] = OpCosts(self._passes, total, costs)
+        op_costs, devices = self._op_costs[total], self._devices(mesh)
+        return Estimator(op_costs, self._spec, costs, schedule, devices, mesh.replicas, self._cuts)
 
     def _choice(
-        self, name: str, schedule: Schedule, workers: int, replicas: int, estimate: Estimate
+        self,
+        mesh: _Mesh,
+        name: str,
+        schedule: Schedule,
+        cuts: tuple[int, ...],
+        recompute: Sequence[bool],
     ) -> Choice:
-        cuts = estimate.cuts if self._cuts is None else self._cuts
-        placement = Placement(cuts, schedule.owners, replicas, self._devices(workers * replicas))
-        return Choice(placement, schedule.microbatches, name, schedule, estimate.recompute)
+        cuts = cuts if self._cuts is None else self._cuts
+        placement = Placement(cuts, schedule.owners, mesh.replicas, self._devices(mesh))
+        return Choice(placement, schedule.microbatches, name, schedule, tuple(recompute))
+
+
+def _promising_counts(workers: int, rows: int) -> list[int]:
+    """Enough micro-batches to give every worker one, as far as the rows allow."""
+    counts = [count for count in _ladder(min(rows, _MOST_MICROBATCHES)) if count >= workers]
+    if workers == 2 and len(counts) > 1:
+        # Splitting a small batch can cost more than leaving one of two workers idle.
+        return [1, *counts]
+    return counts or [rows]
 
 
 def _ladder(top: int) -> list[int]:
