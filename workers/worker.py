@@ -6,7 +6,7 @@ import contextlib
 import resource
 import sys
 import threading
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -44,14 +44,15 @@ def open_backend(device: str) -> Backend:
 class Worker:
     """Holds arrays and follows orders. The driver keeps all the books."""
 
-    def __init__(self, index: int, backend: Backend, links: Mapping[int, Link], watch: Watch):
+    def __init__(self, index: int, backend: Backend, links: dict[int, Link], watch: Watch):
         self._index, self._backend, self._watch = index, backend, watch
-        self._links = links = {**links, index: LocalLink(backend)}
+        # Not a copy, since links between threads open on first use.
+        self._links = ChainMap[int, Link]({index: LocalLink(backend)}, links)
         self._lock = threading.Lock()
         self._recent: deque[tuple[int, list[tuple[Action, float, float]]]] = deque(maxlen=32)
         self._earlier_peak = 0
         self._scope = Scope(backend)
-        self._arena = Arena(backend, self._scope, links, watch)
+        self._arena = Arena(backend, self._scope, self._links, watch)
         self._undo: list[tuple[Array, Array]] = []  # arrays that the last job changed, as they were
         self._undo_attempt = -1
         self._queued_done = 0

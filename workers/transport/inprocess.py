@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from queue import Empty, SimpleQueue
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from distrt.ir.types import Array
 from distrt.workers.transport.link import NOWHERE, HostLink, Link, Tag, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
+Key = TypeVar("Key")
+Item = TypeVar("Item")
 Mailbox: TypeAlias = "SimpleQueue[tuple[Tag, Array] | None]"
 """None says that nothing more will come."""
 
@@ -39,12 +41,22 @@ class QueueLink(HostLink):
         self._arrived[letter[0]] = letter[1], NOWHERE
 
 
+class OnDemand(dict[Key, Item]):
+    """Makes each item when it is first asked for. Iteration gives only those made so far."""
+
+    def __init__(self, make: Callable[[Key], Item]) -> None:
+        self._make = make
+
+    def __missing__(self, key: Key) -> Item:
+        # Threads that ask at once must all get the same item.
+        return self.setdefault(key, self._make(key))
+
+
 def connect_threads(watches: Sequence[Watch]) -> list[dict[int, Link]]:
-    """Each worker's links to all the others."""
-    links: list[dict[int, Link]] = [{} for _ in watches]
-    for first, second in itertools.combinations(range(len(watches)), 2):
-        there: Mailbox = SimpleQueue()
-        back: Mailbox = SimpleQueue()
-        links[first][second] = QueueLink(second, watches[first], back, there)
-        links[second][first] = QueueLink(first, watches[second], there, back)
-    return links
+    """Each worker's links, by peer. Few of all the pairs ever talk, so each opens on first use."""
+    mailboxes = OnDemand[tuple[int, int], Mailbox](lambda sender_and_receiver: SimpleQueue())
+
+    def open_link(worker: int, peer: int) -> Link:
+        return QueueLink(peer, watches[worker], mailboxes[peer, worker], mailboxes[worker, peer])
+
+    return [OnDemand(partial(open_link, worker)) for worker in range(len(watches))]

@@ -11,6 +11,10 @@ from distrt.kernels.cuda.backend import CudaBackend
 from distrt.workers.transport.link import Link, Tag
 
 
+def staged_name(host: str) -> str:
+    return f"pinned memory and {host}"
+
+
 class StagedLink:
     """A thread waits for the downloads and passes them on, while the worker queues more work.
 
@@ -21,7 +25,7 @@ class StagedLink:
 
     def __init__(self, host: Link, backend: CudaBackend) -> None:
         self._host, self._backend = host, backend
-        self.name = f"pinned memory and {host.name}"
+        self.name = staged_name(host.name)
         self.sends_in_background = host.sends_in_background
         self._sender = futures.ThreadPoolExecutor(1, "distrt sender")
         self._pending = deque[futures.Future[None]]()

@@ -1,10 +1,13 @@
 """Workers as threads of the driver."""
 
 import contextlib
+import itertools
 import os
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -22,8 +25,9 @@ from distrt.errors import ConfigError
 from distrt.executable import Order, Status
 from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.scheduler.cost import Device
-from distrt.workers.transport.inprocess import connect_threads
-from distrt.workers.transport.staged import StagedLink
+from distrt.workers.transport.inprocess import OnDemand, QueueLink, connect_threads
+from distrt.workers.transport.link import Link
+from distrt.workers.transport.staged import StagedLink, staged_name
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
 
@@ -34,10 +38,17 @@ def local_devices(config: Config, place: str) -> list[str]:
         return [place] * worker_count(config, 1)
     gpus = device_count() if asks_for_gpu(config) else 0
     kinds = per_worker(config.device, worker_count(config, gpus))
-    return [
-        kind if kind == "cpu" else f"gpu:{kinds[:index].count('gpu') % gpus}"
-        for index, kind in enumerate(kinds)
-    ]
+    cards = itertools.cycle(range(gpus))
+    return [kind if kind == "cpu" else f"gpu:{next(cards)}" for kind in kinds]
+
+
+def _staged(links: dict[int, Link], backend: CudaBackend) -> dict[int, Link]:
+    return OnDemand(lambda peer: StagedLink(links[peer], backend))
+
+
+def _link_name(devices: Sequence[str], pair: tuple[int, int]) -> str:
+    is_on_host = all(devices[worker] == "cpu" for worker in pair)
+    return QueueLink.name if is_on_host else staged_name(QueueLink.name)
 
 
 _LIMITS: list[threadpool_limits] = []  # the first, which knows the limits before it
@@ -81,18 +92,14 @@ class InProcessCluster:
         described = []
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
-        self.links: dict[tuple[int, int], str] = {}
-        self.sends_in_background = False
+        self.links: dict[tuple[int, int], str] = OnDemand(partial(_link_name, devices))
+        self.sends_in_background = QueueLink.sends_in_background
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
             described.append(backend.describe())
             if isinstance(backend, CudaBackend):
-                links = {peer: StagedLink(link, backend) for peer, link in links.items()}
+                links = _staged(links, backend)
             self._workers.append(Worker(index, backend, links, self._watches[index]))
-            for peer, link in links.items():  # a GPU's end has the fuller name
-                pair = min(index, peer), max(index, peer)
-                self.links[pair] = max(self.links.get(pair, ""), link.name, key=len)
-                self.sends_in_background |= link.sends_in_background
         self._pools = [futures.ThreadPoolExecutor(1, "distrt worker") for _ in devices]
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config.threads, 1)[0]
@@ -103,8 +110,9 @@ class InProcessCluster:
         self.workers: Sequence[WorkerInfo] = [
             WorkerInfo(os.getpid(), self.driver_node, device, threads) for device in devices
         ]
+        sharers = Counter(devices)
         kinds = [
-            (device[:3], threads, hardware, memory / devices.count(device))
+            (device[:3], threads, hardware, memory / sharers[device])
             for device, (hardware, memory) in zip(devices, described, strict=True)
         ]
         self.devices: Sequence[Device] = devices_of(config, kinds)

@@ -32,7 +32,8 @@ def has_cupy() -> bool:
 
 def per_worker(setting: Any, count: int) -> list[Any]:
     """A list is for one replica's workers, and serves every replica."""
-    return (list(setting) * count)[:count] if isinstance(setting, tuple) else [setting] * count
+    each = setting if isinstance(setting, tuple) else (setting,)
+    return [each[worker % len(each)] for worker in range(count)]
 
 
 def asks_for_gpu(config: Config) -> bool:

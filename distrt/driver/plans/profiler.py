@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -53,7 +54,8 @@ class MeasuredCosts(Costs):
     def speeds(self, device: Device) -> Speeds:
         if device not in self._speeds:
             table, links = self._table(device), self._cluster.links
-            kinds = {f"link {links[a, b]}": (a, b) for a, b in sorted(links) if b == a + 1}
+            neighbours = itertools.pairwise(range(len(self._cluster.workers)))
+            kinds = {f"link {links[pair]}": pair for pair in neighbours}
             if "memory" not in table or not table.keys() >= kinds.keys():
                 table["memory"] = statistics.mean(self._on_peers(device, "time_memory"))
                 for kind, (a, b) in kinds.items():
