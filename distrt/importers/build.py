@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distrt.errors import DistrtError, ModelFileError, UnsupportedOpError, extend_message
-from distrt.importers.flow import Variables, run_branch, run_loop
-from distrt.importers.limits import MALFORMED, MAX_UNROLLED_TURNS, check_shape
+from distrt.importers.flow import Flow, Variables, run_branch, run_loop
+from distrt.importers.limits import MALFORMED, check_shape
 from distrt.importers.model import Function
 from distrt.importers.source import (
-    Block,
     Branch,
     Graph,
     Key,
@@ -61,8 +60,7 @@ class Walk:
 
     def __init__(self, table: Table, read: frozenset[Key], file: str) -> None:
         self._table, self._file = table, file
-        self.read = read
-        self._turns = 0
+        self._flow = Flow(self.run, read)
         self._blamed: BaseException | None = None
 
     def run(self, steps: Sequence[Step], variables: Variables) -> None:
@@ -74,27 +72,14 @@ class Walk:
                 if isinstance(step, Node):
                     self._apply(step, variables)
                 elif isinstance(step, Branch):
-                    run_branch(self, step, variables)
+                    run_branch(self._flow, step, variables)
                 else:
-                    run_loop(self, step, variables)
+                    run_loop(self._flow, step, variables)
             except (DistrtError, *MALFORMED) as error:
                 if error is self._blamed:  # a step inside this one has been named already
                     raise
                 self._blamed = self._blame(error, step)
                 raise self._blamed from (None if isinstance(error, DistrtError) else error)
-
-    def run_block(
-        self, block: Block, variables: Variables, arguments: Sequence[Any], kept: Sequence[Key]
-    ) -> list[Any]:
-        """The block's results, then the variables `kept`. Nothing else that it does is seen."""
-        inner = variables | dict(zip(block.arguments, arguments, strict=True))
-        self.run(block.steps, inner)
-        return [inner.get(key) for key in (*block.results, *kept)]
-
-    def count_turn(self) -> None:
-        self._turns += 1
-        if self._turns > MAX_UNROLLED_TURNS:
-            raise ModelFileError(f"loops unroll past the limit of {MAX_UNROLLED_TURNS} turns")
 
     def _apply(self, node: Node, variables: Variables) -> None:
         def value(ref: Ref) -> Any:

@@ -4,23 +4,19 @@ Whatever is known while tracing is decided here, so that a loop over a sequence 
 change shapes. A variable holds a tensor, a list of tensors, or None if it has no value yet.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from distrt.errors import ShapeError
+from distrt.errors import ModelFileError, ShapeError
 from distrt.importers.constants import ValueNeededError
-from distrt.importers.source import Block, Branch, Key, Loop, blocks_of, keys_assigned
+from distrt.importers.limits import MAX_UNROLLED_TURNS
+from distrt.importers.source import Block, Branch, Key, Loop, Step, blocks_of, keys_assigned
 from distrt.ops.control import cond, while_loop
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
-
-if TYPE_CHECKING:
-    from distrt.importers.build import Walk
 
 Variables: TypeAlias = dict[Key, Any]
 
@@ -31,19 +27,42 @@ class _MismatchError(ShapeError):
     """The two sides disagree, perhaps only because one held a placeholder."""
 
 
-def run_branch(walk: Walk, step: Branch, variables: Variables) -> None:
-    flag, changed = variables[step.condition], _changed(walk, step, variables)
+class Flow:
+    """What the branches and loops of one walk share. `run` applies steps to variables."""
+
+    def __init__(
+        self, run: Callable[[Sequence[Step], Variables], None], read: frozenset[Key]
+    ) -> None:
+        self._run, self.read = run, read
+        self._turns = 0
+
+    def run_block(
+        self, block: Block, variables: Variables, arguments: Sequence[Any], kept: Sequence[Key]
+    ) -> list[Any]:
+        """The block's results, then the variables `kept`. Nothing else that it does is seen."""
+        inner = variables | dict(zip(block.arguments, arguments, strict=True))
+        self._run(block.steps, inner)
+        return [inner.get(key) for key in (*block.results, *kept)]
+
+    def count_turn(self) -> None:
+        self._turns += 1
+        if self._turns > MAX_UNROLLED_TURNS:
+            raise ModelFileError(f"loops unroll past the limit of {MAX_UNROLLED_TURNS} turns")
+
+
+def run_branch(flow: Flow, step: Branch, variables: Variables) -> None:
+    flag, changed = variables[step.condition], _changed(step, variables)
     targets = [*step.results, *changed]
     if flag.known is not None:
         block = step.blocks[0 if flag.known.item() else 1]
-        variables.update(zip(targets, walk.run_block(block, variables, (), changed), strict=True))
+        variables.update(zip(targets, flow.run_block(block, variables, (), changed), strict=True))
         return
     models: list[Any] = [None] * len(targets)
     sides: list[list[Any]] = []
 
     def side(block: Block) -> list[Expr]:
-        values = walk.run_block(block, variables, (), changed)
-        values = [v if key in walk.read else None for key, v in zip(targets, values, strict=True)]
+        values = flow.run_block(block, variables, (), changed)
+        values = [v if key in flow.read else None for key, v in zip(targets, values, strict=True)]
         models[:] = map(_more_definite, models, values)
         sides.append(values if step.exact else list(map(_fitted, values, models)))
         _require_alike("both branches to give", sides[0], sides[-1])
@@ -57,20 +76,20 @@ def run_branch(walk: Walk, step: Branch, variables: Variables) -> None:
         with _or_decided(step, flag):
             leaves = attempt()
     except _MismatchError:  # by now `models` has what the second branch gives
-        walk.count_turn()
+        flow.count_turn()
         leaves = attempt()
     variables.update(zip(targets, _regrouped(leaves, sides[0]), strict=True))
 
 
-def run_loop(walk: Walk, step: Loop, variables: Variables) -> None:
-    changed = _changed(walk, step, variables)
+def run_loop(flow: Flow, step: Loop, variables: Variables) -> None:
+    changed = _changed(step, variables)
     state = [variables.get(key) for key in (step.condition, *step.operands, *changed)]
 
     def turn(values: Sequence[Any]) -> list[Any]:
-        walk.count_turn()
+        flow.count_turn()
         arguments, others = values[1 : 1 + len(step.operands)], values[1 + len(step.operands) :]
         current = variables | dict(zip(changed, others, strict=True))
-        return walk.run_block(step.body, current, arguments, changed)
+        return flow.run_block(step.body, current, arguments, changed)
 
     while (flag := _leaves(state)[0].known) is not None and flag.item():
         state = turn(state)
@@ -104,7 +123,7 @@ def _or_decided(step: Branch | Loop, flag: Expr) -> Iterator[None]:
         raise ValueNeededError(flag, str(error)) from None
 
 
-def _changed(walk: Walk, step: Branch | Loop, variables: Variables) -> list[Key]:
+def _changed(step: Branch | Loop, variables: Variables) -> list[Key]:
     """The variables around `step` that it assigns to, other than through its results."""
     assigned = keys_assigned(inner for block in blocks_of(step) for inner in block.steps)
     return [key for key in assigned if key in variables and key not in step.results]

@@ -1,18 +1,38 @@
 """`If`, `Loop` and `Scan` as the branches and loops of a source graph."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from distrt.errors import ModelFileError
+from distrt.importers.onnx.scope import Attributes
 from distrt.importers.source import Block, Branch, Key, Loop, Node, Step
-
-if TYPE_CHECKING:
-    from distrt.importers.onnx.reader import Call, Reader
+from distrt.ir.program import Origin
 
 
-def _if(reader: Reader, call: Call) -> list[Step]:
+@dataclass(frozen=True)
+class Call:
+    """One node, with its names looked up."""
+
+    origin: Origin
+    operands: tuple[Key | None, ...]
+    results: tuple[Key | None, ...]
+    attributes: Attributes
+
+
+class GraphReader(Protocol):
+    """What these need of the reader, which calls them."""
+
+    switches: set[Key]
+
+    def subgraph(self, call: Call, name: str) -> Block: ...
+
+    def fresh(self) -> Key: ...
+
+    def plain(self, attributes: Attributes) -> dict[str, Any]: ...
+
+
+def _if(reader: GraphReader, call: Call) -> list[Step]:
     blocks = reader.subgraph(call, "then_branch"), reader.subgraph(call, "else_branch")
     if any(len(block.results) != len(call.results) for block in blocks):
         raise ModelFileError(f"{call.origin}: expected {len(call.results)} results of each branch")
@@ -25,13 +45,13 @@ def _if(reader: Reader, call: Call) -> list[Step]:
     ]
 
 
-def _loop(reader: Reader, call: Call) -> list[Step]:
+def _loop(reader: GraphReader, call: Call) -> list[Step]:
     limit, condition, *carried = call.operands
     body = reader.subgraph(call, "body")
     return _repeat(reader, call, body, (limit, condition), carried, {})
 
 
-def _scan(reader: Reader, call: Call) -> list[Step]:
+def _scan(reader: GraphReader, call: Call) -> list[Step]:
     body, settings = reader.subgraph(call, "body"), reader.plain(call.attributes)
     states = len(call.operands) - settings["num_scan_inputs"]
     if not 0 <= states < len(call.operands) == len(body.arguments):
@@ -52,7 +72,7 @@ def _scan(reader: Reader, call: Call) -> list[Step]:
 
 
 def _repeat(
-    reader: Reader,
+    reader: GraphReader,
     call: Call,
     body: Block,
     bounds: tuple[Key | None, Key | None],
@@ -103,7 +123,7 @@ def _layouts(settings: Mapping[str, Any], prefix: str, count: int) -> list[dict[
     return [{"axis": axis, "reverse": way} for axis, way in zip(axes, ways, strict=True)]
 
 
-CONTROL: Mapping[str, Callable[[Reader, Call], list[Step]]] = {
+CONTROL: Mapping[str, Callable[[GraphReader, Call], list[Step]]] = {
     "If": _if,
     "Loop": _loop,
     "Scan": _scan,

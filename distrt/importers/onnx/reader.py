@@ -14,7 +14,7 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorPro
 from distrt.errors import ModelFileError, UnsupportedOpError
 from distrt.importers.build import Walk
 from distrt.importers.model import InputSpec
-from distrt.importers.onnx.control import CONTROL
+from distrt.importers.onnx.control import CONTROL, Call
 from distrt.importers.onnx.dtypes import DTYPES, type_name
 from distrt.importers.onnx.schemas import (
     body_for,
@@ -49,16 +49,6 @@ class Stored:
     array: Array
     tensor: TensorProto | None  # where a new value could be saved
     is_initializer: bool
-
-
-@dataclass(frozen=True)
-class Call:
-    """One node, with its names looked up."""
-
-    origin: Origin
-    operands: tuple[Key | None, ...]
-    results: tuple[Key | None, ...]
-    attributes: Attributes
 
 
 class Reader:
