@@ -12,8 +12,7 @@ import numpy as np
 
 from distrt.errors import ModelFileError
 from distrt.importers.limits import check_shape, reading
-from distrt.importers.paddle.tensors import widen_bfloat16
-from distrt.ir.types import Array
+from distrt.ir.types import BFLOAT16, Array
 
 _NAMES = "StructuredToParameterName@@"
 _SLICED = "UnpackBigParamInfor@@"
@@ -47,7 +46,7 @@ class _StoredArray:
         if len(data) != math.prod(shape) * dtype.itemsize:
             raise ModelFileError(f"expected the elements of {list(shape)}, got {len(data)} bytes")
         array = np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
-        return widen_bfloat16(array) if dtype == np.uint16 else array
+        return array.view(BFLOAT16).astype(np.float32) if dtype == np.uint16 else array
 
 
 def _latin1(characters: str, encoding: str) -> bytes:

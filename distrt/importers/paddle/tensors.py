@@ -76,22 +76,11 @@ def _read_record(
     # Paddle 2.4 and earlier cannot tell a scalar from a vector of one element.
     if found.dtype != declared.dtype or (found.shape or (1,)) != (declared.shape or (1,)):
         raise ModelFileError(f"expected {declared} for the parameter {name!r}, got {found}")
-    stored = np.dtype("uint16" if found.dtype == "bfloat16" else found.dtype)
+    stored = np.dtype(found.dtype)  # ml_dtypes has taught NumPy the name bfloat16
     count = math.prod(found.shape)
     array = np.frombuffer(data, stored, count, advance(count * stored.itemsize))
-    array = widen_bfloat16(array) if found.dtype == "bfloat16" else array
+    array = array.astype(to_dtype(found.dtype), copy=False)
     return array.reshape(declared.shape), offset
-
-
-def widen_bfloat16(bits: Array) -> Array:
-    return (bits.astype(np.uint32) << 16).view(np.float32)
-
-
-def _round_to_bfloat16(array: Array) -> Array:
-    """To the nearest, with ties to even."""
-    bits = array.view(np.uint32)
-    rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-    return np.where(np.isnan(array), 0x7FC0, rounded).astype(np.uint16)
 
 
 def write_tensors(
@@ -100,7 +89,7 @@ def write_tensors(
     codes = {name: code for code, name in DTYPE_NAMES.items()}
     for name in sorted(declared):
         shape, dtype = declared[name].shape, declared[name].dtype
-        array = np.ascontiguousarray(arrays[name], to_dtype(dtype)).reshape(math.prod(shape))
+        array = np.ascontiguousarray(arrays[name], dtype).reshape(math.prod(shape))
         description = SCHEMA.new("TensorDesc", dtype=codes[dtype], dims=shape).SerializeToString()
         file.write(struct.pack("<IQIi", 0, 0, 0, len(description)) + description)
-        file.write((_round_to_bfloat16(array) if dtype == "bfloat16" else array).data)
+        file.write(array.view(np.uint8).data)
