@@ -6,8 +6,6 @@ import dataclasses
 import logging
 import math
 import re
-import zipfile
-import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,10 +17,13 @@ import numpy as np
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
-from distrt.driver.cluster.resources import asks_for_gpu, devices_of, usable_cores, worker_specs
+from distrt.driver.cluster.resources import asks_for_gpu, devices_of, worker_specs
 from distrt.errors import ArgumentError, DistrtError
+from distrt.host import usable_cores
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
+from distrt.importers.model import InputSpec
+from distrt.importers.npz import read_inputs, write_arrays
 from distrt.ir.types import FLOAT32, Array
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
@@ -136,22 +137,25 @@ def plan(
 @_with_settings
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
-    config, layer, arrays = _config(**flags), load(model), _read_arrays(inputs)
+    config, layer = _config(**flags), load(model)
+    arrays = read_inputs(inputs, _input_specs(layer, function))
     layer.function(function)._program((), arrays)  # so that bad input starts no cluster
     if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():
         raise ArgumentError(f"{outputs}: expected a new file in a folder that exists")
     with no_grad(), Pipeline(layer, config):
         tensors = layer.function(function)._run((), arrays)
-    with zipfile.ZipFile(outputs, "w") as archive:  # np.savez would reserve some names
-        for name, tensor in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, np.asarray(tensor))
-            click.echo(f"{name}: {tensor.type}")
+    write_arrays(outputs, tensors)
+    for name, tensor in tensors.items():
+        click.echo(f"{name}: {tensor.type}")
+
+
+def _input_specs(layer: Layer, function: str) -> dict[str, InputSpec]:
+    return {spec.name: spec for spec in layer.function(function)._programs.source.inputs}
 
 
 def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[str, Array]:
     """Arrays that take no memory. An input whose shape is fixed need not be given."""
-    specs = {spec.name: spec for spec in layer.function(function)._programs.source.inputs}
+    specs = _input_specs(layer, function)
     kinds: dict[str, tuple[Any, Any]] = {
         name: (spec.shape, spec.dtype)
         for name, spec in specs.items()
@@ -166,11 +170,3 @@ def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[st
     for shape, _ in kinds.values():
         check_shape(shape)
     return {n: np.broadcast_to(np.ones((), dtype or FLOAT32), s) for n, (s, dtype) in kinds.items()}
-
-
-def _read_arrays(path: Path) -> dict[str, Array]:
-    try:
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True) as archive:
-            return dict(archive)
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ArgumentError(f"{path}: expected arrays as np.savez writes them: {error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,8 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 from distrt.errors import ConfigError
+from distrt.files import replacing
 from distrt.schedule import Schedule
-from distrt.settings import STAGES_PER_WORKER, parse_setting
+from distrt.settings import MAX_STAGES, STAGES_PER_WORKER, parse_setting
 
 _MAX_FILE_BYTES = 1 << 20
 
@@ -72,7 +74,8 @@ class Config:
                 return list(map(plain, value.orders if isinstance(value, Schedule) else value))
             return str(value) if isinstance(value, str) else value
 
-        YAML(typ="safe", pure=True).dump({k: plain(v) for k, v in vars(self).items()}, Path(path))
+        with replacing(path) as file:
+            YAML(typ="safe", pure=True).dump({k: plain(v) for k, v in vars(self).items()}, file)
 
     @property
     def _stage_count(self) -> int | None:
@@ -110,6 +113,11 @@ class Config:
                 listed = ", ".join(f"{name} gives {count}" for name, count in counts.items())
                 raise ConfigError(f"expected one number of {noun}, from 1, but {listed}")
         stages, workers = self._stage_count, self._worker_count
+        replicas = 1 if self.replicas == "auto" else self.replicas
+        if (total := max(stages or 1, workers or 1) * replicas) > MAX_STAGES:
+            raise ConfigError(
+                f"expected at most {MAX_STAGES} stages in all replicas together, got {total}"
+            )
         if isinstance(self.schedule, Schedule):
             if self.microbatches not in ("auto", count := self.schedule.microbatches):
                 raise ConfigError(f"microbatches: expected the schedule's {count}")
@@ -141,7 +149,24 @@ def parse_yaml(text: bytes | str) -> Any:
     from ruamel.yaml import YAML  # YAML 1.2, in which 1e-3 is a number
     from ruamel.yaml.error import YAMLError
 
+    yaml = YAML(typ="safe", pure=True)
     try:
-        return YAML(typ="safe", pure=True).load(text)
+        root = yaml.compose(text)
+        if root is None:
+            return None
+        if _size_without_aliases(root) <= _MAX_FILE_BYTES:
+            return yaml.constructor.construct_document(root)
     except (YAMLError, RecursionError, TypeError, ValueError) as error:
         raise ConfigError(f"expected YAML: {error}") from None
+    raise ConfigError("with its aliases written out, the file is over the limit of 1 MiB")
+
+
+def _size_without_aliases(root: Any) -> int:
+    """About the fewest bytes that say the same. An alias of aliases multiplies them."""
+
+    @functools.cache
+    def size(node: Any) -> int:
+        content = node if isinstance(node, tuple) else node.value  # a tuple is a key and its value
+        return 1 + len(content) if isinstance(content, str) else sum(map(size, content)) or 1
+
+    return size(root)

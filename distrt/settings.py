@@ -5,32 +5,50 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from distrt.errors import ConfigError, PlanError, suggestion
 from distrt.schedule import Schedule
 
-_MAX_WORKERS = 1024
+# Far above any real use. Past them a slip of the finger would plan for minutes, or fill the memory.
+MAX_STAGES = 1024  # in all replicas together
+_MAX_MICROBATCHES = 4096
+_MAX_THREADS = 1024
+_MAX_ACTIONS = 100_000  # in a custom schedule
+_MAX_BYTES = 1 << 63
+
 STAGES_PER_WORKER = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "interleaved": 2, "zero_bubble_v": 2}
 
 Parser: TypeAlias = Callable[[Any], Any]
 """Gives a value in its one proper form, or raises ValueError with what was expected."""
 
 
+def _unquoted(value: Any) -> Any:
+    """Templates and environment variables give numbers as text."""
+    for kind in (int, float) if isinstance(value, str) else ():
+        with contextlib.suppress(ValueError):
+            return kind(value)
+    return value
+
+
 def _whole(value: Any, least: int = 1, most: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or value % 1 != 0:
-        raise ValueError("a whole number")
-    whole: int = int(value)  # type: ignore[call-overload]
-    if not least <= whole <= most:
+    value = _unquoted(value)
+    is_whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and value % 1 == 0
+    if not is_whole or not least <= value <= most:
         raise ValueError(
             f"a whole number from {least}" + (f" to {most}" if most < math.inf else "")
         )
-    return whole
+    return int(value)
+
+
+def _up_to(most: int) -> Parser:
+    return lambda value: _whole(value, 1, most)
 
 
 def _positive(value: Any) -> float:
+    value = _unquoted(value)
     with contextlib.suppress(OverflowError):
         if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) > 0:
             return float(value)
@@ -97,6 +115,8 @@ def _resources(value: Any) -> Mapping[str, float]:
     amounts = {standard.get(_text(k).lower(), str(k)): _positive(v) for k, v in value.items()}
     if amounts.get("GPU", 0) > 1:
         raise ValueError("at most 1 GPU for a worker")
+    if amounts.get("CPU", 0) > _MAX_THREADS or math.inf in amounts.values():
+        raise ValueError(f"finite amounts, with at most {_MAX_THREADS} CPUs for a worker")
     return amounts
 
 
@@ -106,7 +126,7 @@ def _size(value: Any) -> int:
         power = " kmgt".index(found[2] or " ")
         value = round(float(found[1]) * (1024 if found[3] else 1000) ** power)
     try:
-        return _whole(value)
+        return _whole(value, 1, _MAX_BYTES)
     except ValueError:
         raise ValueError("a number of bytes, or a size such as '2GiB' or '500MB'") from None
 
@@ -118,14 +138,30 @@ def _flag(value: Any) -> bool:
     return words[str(value).strip().lower()]
 
 
-def _schedule(value: Any) -> str | Schedule:
-    if isinstance(value, Schedule):
-        return value
-    if isinstance(value, list):  # which is how YAML holds one
+def _cut(value: Any) -> int | str:
+    """Quotes matter here: "3" is the path of a `Sequential`'s fourth layer."""
+    return _text(value) if isinstance(value, str) else _whole(value)
+
+
+def _custom_schedule(value: Any) -> Schedule:
+    too_long = f"at most {_MAX_ACTIONS} actions, on at most {_MAX_MICROBATCHES} micro-batches"
+    orders = value.orders if isinstance(value, Schedule) else value
+    if sum(len(order) for order in orders if isinstance(order, Sized)) > _MAX_ACTIONS:
+        raise ValueError(too_long)
+    if not isinstance(value, Schedule):
         try:
-            return Schedule(value)
+            value = Schedule(((p, _unquoted(s), _unquoted(m)) for p, s, m in o) for o in orders)
         except PlanError:
             raise ValueError("a name, or (phase, stage, microbatch)s for each worker") from None
+    schedule: Schedule = value
+    if schedule.microbatches > _MAX_MICROBATCHES:
+        raise ValueError(too_long)
+    return schedule
+
+
+def _schedule(value: Any) -> str | Schedule:
+    if isinstance(value, Schedule | list):  # a list is how YAML holds one
+        return _custom_schedule(value)
     name = value.replace("-", "_") if isinstance(value, str) else value
     return str(_choice("auto", *STAGES_PER_WORKER)(name))
 
@@ -135,15 +171,13 @@ def _location(value: Any) -> str:
 
 
 _AUTO = _choice("auto")
-_COUNT = _either(lambda value: _whole(value, 1, _MAX_WORKERS), _AUTO)
+_COUNT = _either(_up_to(MAX_STAGES), _AUTO)
 _PARSERS: Mapping[str, Parser] = MappingProxyType(
     {
         "stages": _COUNT,
         "workers": _COUNT,
-        "cuts": _optional(
-            _list_of(_either(_whole, _text), "a list of layer paths or operation indices from 1")
-        ),
-        "microbatches": _either(_whole, _AUTO),
+        "cuts": _optional(_list_of(_cut, "a list of layer paths or operation indices from 1")),
+        "microbatches": _either(_up_to(_MAX_MICROBATCHES), _AUTO),
         "schedule": _schedule,
         "replicas": _COUNT,
         "memory_limit": _optional(_per_worker(_size)),
@@ -151,7 +185,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
             _flag, _list_of(_flag, "a list with one of those for each stage"), _AUTO
         ),
         "device": _either(_per_worker(_choice("cpu", "gpu")), _AUTO),
-        "threads": _either(_per_worker(_whole), _AUTO),
+        "threads": _either(_per_worker(_up_to(_MAX_THREADS)), _AUTO),
         "cluster": _optional(_cluster),
         "resources": _optional(_per_worker(_resources)),
         "placement": _choice("pack", "spread"),

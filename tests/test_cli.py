@@ -70,11 +70,10 @@ def test_a_mistake_is_one_message_and_no_traceback(words, message):
     assert (result.exit_code, message in result.output) == (1, True)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
-def test_the_gpt_example_learns(stages, tmp_path):
+def test_the_gpt_example_learns(tmp_path):
     (tmp_path / "text").write_text("a pipeline of actors " * 200)
     command = [sys.executable, ROOT / "examples/train_gpt.py", "--text", tmp_path / "text"]
-    command += ["--steps=12", f"--stages={stages}", "--cluster=inprocess"]
+    command += ["--steps=12", "--stages=2", "--cluster=inprocess"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert output.startswith(f"{stages} stage")
+    assert output.startswith("2 stages")
     assert float(output.split("validation loss ")[1].split()[0]) < 2

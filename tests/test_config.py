@@ -1,13 +1,15 @@
+import re
 from pathlib import Path
 
 import pytest
 from ruamel.yaml import YAML
 
-from distrt import Config
+from distrt import Config, Schedule
 from distrt.errors import ConfigError
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 CLEAN = "stages: 2\nschedule: zero_bubble\nclip_norm: 0.001\nrecompute: false\nmemory_limit: 1536\n"
+MERGES = ", ".join(f"&a{i + 1} {{<<: [*a{i}, *a{i}]}}" for i in range(60))
 
 
 def parsed(tmp_path, data):
@@ -27,6 +29,8 @@ def parsed(tmp_path, data):
         CLEAN.replace("false", "no"),
         CLEAN.replace("1536", "1.5 kib"),
         CLEAN.replace("1536", "1.5\N{NO-BREAK SPACE}KiB"),
+        re.sub(r": (.*)", r': "\1"', CLEAN),
+        CLEAN.replace("0.001", "'1e-3'"),
         f"---\n# a comment\n{CLEAN.strip()}",
     ],
 )
@@ -53,12 +57,44 @@ def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, data):
         ("cuts: " + "[" * 600, "YAML"),
         ("cluster: !!python/object:os.system {}", "YAML"),
         ("#" * (1 << 21), "1 MiB"),
+        ("stages: '2.5'", "whole number"),
+        ("timeout: 'nan'", "above 0"),
+        ("microbatches: 100000", "from 1 to 4096"),
+        ("threads: [1, 5000]", "from 1 to 1024"),
+        ("resources: {CPU: 1e9}", "at most 1024 CPUs"),
+        ("resources: {memory: .inf}", "finite"),
+        ("memory_limit: 1e300", "number of bytes"),
+        ("stages: 64\nreplicas: 32", "at most 1024 stages in all replicas together, got 2048"),
+        (f"cuts: {list(range(1, 1025))}", "at most 1024 stages"),
+        ("cuts: &itself [*itself]", "YAML"),
+        (f"schedule: [&w [&a [forward, 0, 0]{', *a' * 400}]{', *w' * 400}]", "aliases written"),
+        (f"cuts: [&a {'x' * 4000}{', *a' * 400}]", "aliases written out"),
+        (f"resources: [&a0 {{x: 1}}, {MERGES}]", "aliases written out"),
     ],
     ids=lambda value: value[:24],
 )
 def test_a_bad_file_is_refused_by_name_and_cause(tmp_path, text, message):
     with pytest.raises(ConfigError, match=f"(?s)settings.yaml: .*{message}"):
         parsed(tmp_path, text)
+
+
+def test_aliases_and_merges_within_the_limit_are_read(tmp_path):
+    config = parsed(tmp_path, "resources: [&first {CPU: 2}, *first, {<<: *first, GPU: '0.5'}]")
+    assert config.resources == ({"CPU": 2}, {"CPU": 2}, {"CPU": 2, "GPU": 0.5})
+
+
+def test_a_quoted_number_is_a_number_except_where_it_can_be_a_layers_path(tmp_path):
+    assert parsed(tmp_path, "cuts: ['3', 7]").cuts == ("3", 7)
+    schedule = parsed(tmp_path, "schedule: [[[forward, '0', '0']]]").schedule
+    assert schedule == Schedule([[("forward", 0, 0)]])
+
+
+@pytest.mark.parametrize(
+    "orders", [[[("forward", 0, 0)] * 10**5] * 10**5, [[("forward", 0, m) for m in range(4097)]]]
+)
+def test_an_absurd_custom_schedule_is_refused(orders):
+    with pytest.raises(ConfigError, match="at most 100000 actions, on at most 4096 micro-batches"):
+        Config(schedule=orders)
 
 
 @pytest.mark.parametrize(("name", "stages"), [("laptop", 2), ("four_gpus", 4), ("two_nodes", 2)])

@@ -19,6 +19,7 @@ from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
 from distrt.driver.state.store import Parameter
 from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
+from distrt.files import drafted
 from distrt.importers.load import load_model, read_state
 from distrt.importers.model import Model
 from distrt.importers.trace import traced_model
@@ -130,7 +131,8 @@ class Layer:
             if self._model.save:
                 self._model.save(Path(path), {n: s.read() for n, s in self._storages.items()})
             else:
-                save_file(self.state_dict(), path)
+                with drafted(path) as (draft,):
+                    save_file(self.state_dict(), draft)
         except (OSError, SafetensorError) as error:
             raise ModelFileError(f"cannot write {path}: {error}") from error
 

@@ -8,6 +8,7 @@ from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.session import Session
 from distrt.errors import ArgumentError
 from distrt.executable import Span
+from distrt.files import replacing
 from distrt.scheduler.report import pictures
 from distrt.scheduler.report.plan import Plan, format_bytes
 
@@ -39,7 +40,8 @@ def write_timeline(path: Path, session: Session, workers: Sequence[WorkerInfo]) 
     else:
         text = _PAGE.format(plan._html(timelines, _workers_table(plan, spans, workers)))
     try:
-        path.write_text(text, encoding="utf-8")
+        with replacing(path) as file:
+            file.write(text.encode())
     except OSError as error:
         raise ArgumentError(f"cannot write {path}: {error}") from error
 

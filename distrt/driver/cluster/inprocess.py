@@ -18,11 +18,11 @@ from distrt.driver.cluster.resources import (
     asks_for_gpu,
     devices_of,
     per_worker,
-    usable_cores,
     worker_count,
 )
 from distrt.errors import ConfigError
 from distrt.executable import Order, Status
+from distrt.host import usable_cores
 from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.scheduler.cost import Device
 from distrt.workers.transport.inprocess import OnDemand, QueueLink, connect_threads

@@ -19,10 +19,10 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
+from platformdirs import user_cache_path as cache_home
 from ray._private import ray_constants
 
 from distrt.errors import ClusterError
-from distrt.folders import cache_home
 
 _LOCK = threading.RLock()
 

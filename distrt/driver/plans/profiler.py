@@ -7,18 +7,18 @@ import hashlib
 import itertools
 import json
 import math
-import os
 import statistics
-import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from platformdirs import user_cache_path
+
 from distrt.driver.chunks import chunks
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.executable import Probe
-from distrt.folders import cache_home
+from distrt.files import replacing
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.linalg import MatMul
@@ -176,9 +176,8 @@ class MeasuredCosts(Costs):
         newest = header | dict(list(table.items())[-_MOST_ENTRIES:])
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:
-                draft.write(json.dumps(newest))
-            os.replace(draft.name, path)
+            with replacing(path) as file:
+                file.write(json.dumps(newest).encode())
 
 
 def _median_seconds(costs: Sequence[Cost | None]) -> float:
@@ -186,7 +185,7 @@ def _median_seconds(costs: Sequence[Cost | None]) -> float:
 
 
 def cache_folder() -> Path:
-    return cache_home() / "distrt" / "costs"
+    return user_cache_path("distrt") / "costs"
 
 
 def _key(probe: Probe) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -11,8 +12,8 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from distrt.errors import ModelFileError
+from distrt.files import drafted
 from distrt.importers.build import build_function
-from distrt.importers.drafts import replacing
 from distrt.importers.limits import reading
 from distrt.importers.model import Model
 from distrt.importers.onnx.dtypes import to_dtype
@@ -85,7 +86,9 @@ def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) 
         raise ModelFileError(f"{path}: expected a name that ends in the source's format, .onnx")
     model, data_path = ModelProto.FromString(hollow), path.with_name(f"{path.name}.data")
     tensors = list(tensors_in(model))
-    with replacing(path, [*[data_path] * any(map(is_external, tensors)), path]) as files:
+    targets = [data_path, path] if any(map(is_external, tensors)) else [path]
+    with drafted(*targets) as drafts, ExitStack() as stack:
+        files = [stack.enter_context(draft.open("wb")) for draft in drafts]
         for tensor in tensors:
             marks = [entry.value for entry in tensor.external_data if entry.key == _PARAMETER]
             if marks:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import ModelFileError
+from distrt.files import drafted
 from distrt.importers.build import build_function
-from distrt.importers.drafts import drafted
 from distrt.importers.limits import read_program, reading
 from distrt.importers.model import Model
 from distrt.importers.paddle.files import LOOSE, ModelFiles, at_prefix, locate, strip_suffix
@@ -153,9 +153,11 @@ def _attributes(export: _Export) -> dict[str, Any]:
 
 def _save(export: _Export, path: Path, arrays: Mapping[str, Array]) -> None:
     targets = _targets(export, path)
-    with drafted(path, list(targets.values())) as drafts:
+    for target in targets.values():
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with drafted(*targets.values()) as drafts:
         for source, draft in zip(targets, drafts, strict=True):
-            with draft.open("xb") as file:
+            with draft.open("wb") as file:
                 if source in export.stores:
                     write_tensors(file, export.stores[source], arrays)
                 else:

@@ -1,6 +1,5 @@
 """The host's memory and cores as a device."""
 
-import os
 import weakref
 from collections.abc import Mapping, Sequence
 
@@ -8,6 +7,7 @@ import numpy as np
 from llvmlite.binding import get_host_cpu_name
 from threadpoolctl import threadpool_info
 
+from distrt.host import usable_cores, usable_memory
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.strides import View
@@ -71,8 +71,8 @@ class CpuBackend:
 
     def describe(self) -> tuple[str, int]:
         blas = sorted({str(pool.get("architecture")) for pool in threadpool_info()})
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-        return f"{get_host_cpu_name()} with {os.cpu_count()} cores, BLAS for {blas}", memory
+        hardware = f"{get_host_cpu_name()} with {usable_cores()} cores, BLAS for {blas}"
+        return hardware, usable_memory()
 
     def forget_peak(self) -> None:
         self._peak = 0
