@@ -6,6 +6,7 @@ import dataclasses
 import io
 import logging
 import pickle
+import types
 
 import cloudpickle
 import numpy as np
@@ -275,3 +276,51 @@ def test_a_shape_that_depends_on_data_is_refused():
     x = torch.randn(4)
     with pytest.raises(distrt.DistrtError, match=r"(?s)depends on data.*aten.index"):
         distrt.from_torch(Lambda(lambda x: x[x > 0].sum()), x)(x)
+
+
+def _keep_in_attribute(x, cache):
+    cache.last = x
+    return x + 1
+
+
+def _count(x, cache):
+    cache.calls += 1
+    return x * cache.calls
+
+
+@pytest.mark.parametrize(
+    ("forward", "cache"),
+    [
+        (_keep_in_attribute, types.SimpleNamespace(last=None)),
+        (_keep_in_attribute, types.SimpleNamespace(last=torch.ones(1))),
+        (_count, types.SimpleNamespace(calls=0)),
+        (lambda x, cache: cache.append(x) or torch.cat(cache), [torch.ones(2)]),
+        (lambda x, cache: x + cache.setdefault("first", x), {}),
+    ],
+)
+def test_an_argument_that_keeps_state_is_refused_and_left_as_it_was(forward, cache):
+    before = repr(cache)
+    with pytest.raises(ArgumentError, match=r"input1.*cache"):
+        distrt.from_torch(Lambda(forward), (torch.ones(2), cache))
+    assert repr(cache) == before
+
+
+def test_state_that_is_passed_in_and_returned_as_tensors_goes_on():
+    module = Lambda(lambda x, cache: {"seen": torch.cat([cache.pop("seen"), x])})
+    layer = distrt.from_torch(module, (torch.ones(2), cache := {"seen": torch.zeros(2)}))
+    for value in (1, 2):
+        cache = layer(torch.full((2,), float(value)), cache)
+    assert cache["seen"].numpy().tolist() == [0, 0, 1, 1, 2, 2]
+
+
+def test_an_object_among_the_arguments_is_fixed_as_it_was_in_the_example():
+    class Options:
+        pass
+
+    x, options = torch.ones(2), Options()
+    options.scale, options.activation = 3, lambda x: -x
+    layer = distrt.from_torch(Lambda(lambda x, o: o.activation(x) * o.scale), (x, options))
+    assert layer(x, options).numpy().tolist() == [-3, -3]
+    options.scale = 4
+    with pytest.raises(ArgumentError, match="as in the example inputs"):
+        layer(x, options)

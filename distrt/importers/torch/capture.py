@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from distrt.errors import ArgumentError
 from distrt.importers.torch import trees
+from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
 from distrt.importers.torch.tensors import TORCH_DTYPES
@@ -25,15 +27,27 @@ class Call:
     positional: int  # how many go by position
     defaults: Mapping[str, Any]  # of those that may be left out
 
-    def apply(self, module: Any, tensors: Mapping[str, Any]) -> Any:
-        given = {
+    def arguments(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        return {
             name: trees.fill(template, tensors)
             for name, template in self.templates.items()
             if not (slots := set(trees.slots(template))) or not slots.isdisjoint(tensors)
         }
-        leading = list(self.templates)[: self.positional]
+
+    def apply(self, module: Any, arguments: Mapping[str, Any]) -> Any:
+        given, leading = dict(arguments), list(self.templates)[: self.positional]
         args = [given.pop(name) if name in given else self.defaults[name] for name in leading]
-        return module(*args, **given)
+        before = {path: (leaf, state_of(leaf)) for path, leaf in trees.leaves(arguments)}
+        returned = module(*args, **given)
+        for path, leaf in trees.leaves(arguments):
+            old, state = before.get(path, (None, None))
+            if old is not leaf or state != state_of(leaf):
+                raise ArgumentError(
+                    f"{type(module).__name__}.forward stores something in its argument {path}, "
+                    "as in a cache, and a layer cannot change its arguments. Leave it out of the "
+                    "example, or have forward take the state as tensors and return the new state"
+                )
+        return returned
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
@@ -55,7 +69,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                 return leaf if isinstance(leaf, bool | int | float | str) else None
 
             with exportable(module):
-                returned = call.apply(module, tensors)
+                returned = call.apply(module, call.arguments(tensors))
             results[:] = [trees.map_leaves(slot, returned, records=True)]
             _warn_of_custom_gradients(outputs.values())
             return list(outputs.values())

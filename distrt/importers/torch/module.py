@@ -16,6 +16,7 @@ from distrt.errors import ArgumentError, DistrtError, ProgramError, ShapeError
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call, capture
+from distrt.importers.torch.fixed import frozen
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.ir.types import TensorType
@@ -90,7 +91,7 @@ def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType
             types[path] = TensorType(tuple(leaf.shape), dtype_of(leaf, path))
         elif isinstance(leaf, np.ndarray | Expr):
             types[path] = TensorType.of(leaf)
-        return trees.Slot(path) if path in types else leaf
+        return trees.Slot(path) if path in types else frozen(leaf, path)
 
     templates = trees.map_leaves(slot, dict(zip(names, args, strict=False)) | ordered)
     defaults = {name: p.default for name, p in formal.items() if p.default is not p.empty}
@@ -177,6 +178,8 @@ class _Exports:
         try:
             self._module.train(training)
             exported, results = capture(self._module, self._call, types, free)
+        except ArgumentError:
+            raise
         except Exception as error:  # whatever the module's own code raises
             only_sizes_differ = any(one.takes(types, training) for one in self._variants)
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"

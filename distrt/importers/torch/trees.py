@@ -1,10 +1,16 @@
-"""Nested arguments and results. A template is such a nest, with a `Slot` for each tensor."""
+"""Nested arguments and results. A template is such a nest, with a `Slot` for each tensor.
+
+torch's pytree knows only registered classes, and most dataclasses and mappings are not.
+"""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
+from torch.utils import _pytree as pytree
+
 from distrt.errors import ArgumentError, suggestion
+from distrt.importers.torch.fixed import Fixed
 
 
 class Slot:
@@ -67,21 +73,28 @@ def map_leaves(
         return Record(present, [field.name for field in dataclasses.fields(tree)])
     if isinstance(tree, Mapping):
         return mapped
-    if hasattr(tree, "_fields"):
-        return type(tree)(**mapped)
-    keeps_type = isinstance(tree, list) or hasattr(tree, "n_fields")  # as `torch.max` returns
-    return (type(tree) if keeps_type else tuple)(list(mapped.values()))
+    spec = pytree.tree_structure(tree, is_leaf=lambda child: child is not tree)
+    return tuple(mapped.values()) if spec.is_leaf() else spec.unflatten(list(mapped.values()))
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    if (children := _children(tree)) is None:
+        yield path, tree
+    for key, child in (children or {}).items():
+        yield from leaves(child, _joined(path, key))
 
 
 def slots(template: Any) -> Iterator[str]:
-    if isinstance(template, Slot):
-        yield template.name
-    for child in (_children(template) or {}).values():
-        yield from slots(child)
+    return (leaf.name for _, leaf in leaves(template) if isinstance(leaf, Slot))
 
 
 def fill(template: Any, values: Mapping[str, Any]) -> Any:
-    return map_leaves(lambda _, x: values[x.name] if isinstance(x, Slot) else x, template)
+    def filled(_: str, leaf: Any) -> Any:
+        if isinstance(leaf, Fixed):
+            return leaf.copy()
+        return values[leaf.name] if isinstance(leaf, Slot) else leaf
+
+    return map_leaves(filled, template)
 
 
 def output_name(path: str, taken: Collection[str]) -> str:
@@ -114,12 +127,18 @@ def arrange(
     return dict(pair for name, value in present for pair in _matched(known[name], value, name))
 
 
+def _is_unchanged(template: Any, value: Any) -> bool:
+    if isinstance(template, Fixed):
+        return template.matches(value)
+    return not hasattr(value, "shape") and value == template
+
+
 def _matched(template: Any, value: Any, path: str) -> Iterator[tuple[str, Any]]:
     expected = _children(template)
     if isinstance(template, Slot):
         yield template.name, value
     elif expected is None:
-        if hasattr(value, "shape") or value != template:
+        if not _is_unchanged(template, value):
             raise ArgumentError(
                 f"expected {path} to be {template!r}, as in the example inputs, got {value!r:.60}; "
                 "only tensors may differ between calls"
