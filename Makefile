@@ -1,16 +1,25 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
+# Python compiles what is imported, which is a small part of what is installed.
+INSTALL := pip install -q --no-compile
+# tests/conftest.py makes the groups and puts them in order.
+SUITE := $(BIN)/pytest -q -m "not gpu" -n 2 --dist loadgroup --no-loadscope-reorder --durations 25
 # Where a machine caps OpenBLAS, that would slow distrt's side of a comparison alone.
 UNCAPPED := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE -u OPENBLAS_NUM_THREADS
 
-.PHONY: run test lint test-peers bench soak test-gpu bench-gpu
+.PHONY: run test test-cuda lint test-peers bench soak test-gpu bench-gpu
 
 run: .venv/has-package
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
-test: .venv/has-test .venv/has-test-cuda
-	$(BIN)/pytest -q -m "not gpu" $(ARGS)
+test: .venv/has-test
+	$(SUITE) $(ARGS)
+
+# The import fails where the tests that need CuPy, NVRTC and nvmath would only be skipped.
+test-cuda: .venv/has-test .venv/has-test-cuda
+	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath'
+	$(SUITE) $(ARGS)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
@@ -35,16 +44,18 @@ test-gpu:
 bench-gpu:
 	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) benchmarks/gpu.py $(ARGS)
 
-.venv/has-package: pyproject.toml
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e .
+
+.venv/has-package: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/$(INSTALL) -e .
 	touch $@
 
-.venv/has-%: .venv/has-package
-	$(BIN)/pip install -q -e '.[$*]'
-	touch $@
+.venv/has-%: pyproject.toml | .venv/pyvenv.cfg
+	$(BIN)/$(INSTALL) -e '.[$*]'
+	touch $@ .venv/has-package
 
 .venv-peers/ready: pyproject.toml peer_tests/requirements.txt
 	$(PYTHON) -m venv .venv-peers
-	$(PEERS)/pip install -q -e '.[test]' -r peer_tests/requirements.txt
+	$(PEERS)/$(INSTALL) -e '.[test]' -r peer_tests/requirements.txt
 	touch $@

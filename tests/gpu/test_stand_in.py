@@ -1,5 +1,6 @@
 """The stand-in offers no more than CuPy does, and catches the mistakes that it is there for."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -36,7 +37,8 @@ print(json.dumps(extra))
 
 
 def test_the_installed_cupy_has_all_that_the_stand_in_offers():
-    pytest.importorskip("cupy_backends")
+    if not all(map(importlib.util.find_spec, ("cupy_backends", "nvmath"))):
+        pytest.skip("needs CuPy and nvmath, which `make test-cuda` installs")
     names = [(module, name) for module, members in SURFACE.items() for name in members]
     classes = {"cupy.ndarray": arrays.ndarray, "cupy.RawModule": kernels.RawModule}
     classes |= {"cupy.cuda.Stream": machine.Stream, "cupy.cuda.Event": machine.Event}

@@ -48,6 +48,7 @@ def test_a_saved_model_trains_through_a_custom_operator(name):
 
 
 @pytest.mark.ray
+@pytest.mark.usefixtures("private_ray")
 def test_registering_on_the_driver_is_enough_for_actors():
     register()
     layer = distrt.load(ZOO / "custom/pir")
