@@ -17,6 +17,7 @@ from torch import nn
 
 import distrt
 from distrt.errors import ArgumentError, DTypeError, ProgramError, ShapeError, UnsupportedOpError
+from distrt.ir.evaluate import evaluate
 from peer_tests.torch_cases.compare import (
     arrays,
     assert_close,
@@ -105,6 +106,37 @@ def test_attention_drops_weights_in_train_mode_and_keeps_their_mean():
     assert not y[:, :, 7].any()
     # Each output is twice the share of eight weights that were kept.
     assert_allclose([y[:, :, :7].mean(), y[:, :, :7].std()], [1, 8**-0.5], atol=0.03)
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda x: (x[:, 0], x[:, 1], None),
+        lambda x: (x[:, 0, 0], x[:, 1, 0], x[:, 1, 1]),
+        lambda x: (x[:, 0], x[:, 1, :1], x[:, 0, :1]),
+        lambda x: (x, x[:, :1], x[:, :1]),
+        lambda x: (x, x, x[:, :1, :1, :1] > -1),
+    ],
+)
+def test_attention_of_any_rank_is_one_op_that_drops_its_weights_in_order(pick):
+    def attend(x):
+        q, k, mask = pick(x)
+        return nn.functional.scaled_dot_product_attention(q, k, k, mask, dropout_p=0.5)
+
+    def in_steps(x):
+        q, k, mask = pick(x)
+        scores = q @ k.mT / 2
+        if mask is not None:
+            scores = scores.where(mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        return (nn.functional.dropout(scores.softmax(-1), 0.5)[..., None] * k.unsqueeze(-3)).sum(-2)
+
+    x = torch.randn(5, 2, 3, 4, 4, generator=torch.Generator().manual_seed(0)).clamp(min=-0.9)
+    layers = [distrt.from_torch(Lambda(function), x) for function in (attend, in_steps)]
+    fused, expected = (
+        evaluate(one.program(x), {one.program(x).inputs[0].name: x.numpy()}) for one in layers
+    )
+    assert "attention" in {operation.name() for operation in layers[0].program(x).operations}
+    assert_allclose(fused[0], expected[0], atol=1e-5)
 
 
 def test_batch_and_length_stay_free_without_another_export(exports):

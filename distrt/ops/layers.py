@@ -192,12 +192,19 @@ def embedding(ids: Operand, table: Operand) -> Expr:
 
 def dropout(x: Operand, p: float = 0.5, training: bool | None = None) -> Expr:
     """Zero a share `p` of the elements and scale up the rest. By default only in train mode."""
+    op, context = _new_dropout(p, training)
+    # An identity keeps the indices of operations the same in both modes.
+    return (op or Identity())(as_expr(x), *context)
+
+
+def _new_dropout(p: float, training: bool | None) -> tuple[Dropout | None, list[Expr]]:
+    """An op with a site of its own, and the context, if anything is to be dropped."""
     if not isinstance(p, int | float | np.number) or not 0 <= p <= 1:
         raise ArgumentError(f"dropout: expected a probability from 0 to 1, got {p}")
     if p == 0 or not (evaluator().training if training is None else training):
-        return Identity()(as_expr(x))  # so that operation indices are the same in both modes
+        return None, []
     site, context = evaluator().dropout_site()
-    return Dropout(float(p), site)(as_expr(x), context)
+    return Dropout(float(p), site), [context]
 
 
 def attention(
@@ -208,10 +215,13 @@ def attention(
     causal: bool = False,
     *,
     scale: float | None = None,
+    dropout: float = 0.0,
+    training: bool | None = None,
 ) -> Expr:
     """Scaled dot-product attention on `[batch, heads, length, dim]`.
 
     A float `mask` is added to the scores. Any other is true, or not zero, where a key may be seen.
+    A share `dropout` of the weights is dropped, by default only in train mode.
     """
     operands = promote(q, k, v, floats=True)
     query = operands[0]
@@ -223,7 +233,8 @@ def attention(
             mask = where(mask.astype(BOOL), query.scalar(0), -math.inf)
         operands.append(mask.astype(query.dtype))
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
-    return Attention(scale, bool(causal))(*operands)
+    op, context = _new_dropout(dropout, training)
+    return Attention(scale, bool(causal), op)(*operands, *context)
 
 
 def mse_loss(x: Operand, y: Operand, *, reduction: Reduction = "mean") -> Expr:

@@ -85,7 +85,7 @@ class Dropout(Op):
     def is_linear(self, positions: frozenset[int]) -> bool:
         return positions == {0}
 
-    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Op:
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Dropout:
         if not isinstance(sharding, Shard):
             return self
         return replace(

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Axes, broadcast_labels
+from distrt.ir.layout import Axes, Sharding, broadcast_labels
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import (
@@ -19,8 +21,11 @@ from distrt.ir.types import (
     broadcast_shapes,
     common_dtype,
 )
+from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Exp
 from distrt.opset.shape import Spread
+
+_T = TypeVar("_T")
 
 
 def _shifted(xp: ArrayModule, x: Array, axis: int) -> Array:
@@ -146,15 +151,23 @@ class PaddedCrossEntropyGrad(CrossEntropyGrad):
 
 @dataclass(frozen=True)
 class Attention(Op):
-    """`(q, k, v[, mask])` on `[batch, heads, length, dim]`. The mask is added to the scores.
+    """`(q, k, v[, mask][, context])` on `[batch, heads, length, dim]`.
 
-    With `causal`, query i sees keys 0 to i. A query that sees no key at all gives zeros.
+    The mask is added to the scores. With `causal`, query i sees keys 0 to i. A query that sees no
+    key at all gives zeros. A `dropout` needs the context, and acts on the weights as on any array
+    of `[batch, heads, queries, keys]`. Its stretches count rows of weights, not elements.
     """
 
     scale: float
     causal: bool
+    dropout: Dropout | None = None
 
-    def infer(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> TensorType:
+    def extras(self, rest: Sequence[_T]) -> tuple[Sequence[_T], Sequence[_T]]:
+        """The operands after `v`, as the mask and the context. Each is one item or none."""
+        return (rest[:-1], rest[-1:]) if self.dropout else (rest, ())
+
+    def infer(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> TensorType:
+        mask, _ = self.extras(rest)
         common_dtype(q.require_float(), k, v, *mask)
         batch, heads, queries, dim = q.require_rank(4).shape
         keys = k.require_rank(4).shape[2]
@@ -165,7 +178,9 @@ class Attention(Op):
             raise ShapeError(f"expected a mask that broadcasts to {list(scores)}, got {mask[0]}")
         return q.with_axis(3, v.shape[3])
 
-    def weights(self, xp: ArrayModule, q: Array, k: Array, *mask: Array) -> Array:
+    def weights(self, xp: ArrayModule, q: Array, k: Array, *rest: Array) -> Array:
+        """Before any are dropped."""
+        mask, _ = self.extras(rest)
         scores = xp.matmul(q, k.swapaxes(-1, -2)) * self.scale
         if mask:
             scores = scores + mask[0]
@@ -175,8 +190,24 @@ class Attention(Op):
         blind = (scores == -math.inf).all(-1, keepdims=True)
         return xp.where(blind, 0, Softmax(-1).compute(xp, scores))
 
-    def compute(self, xp: ArrayModule, q: Array, k: Array, v: Array, *mask: Array) -> Array:
-        return xp.matmul(self.weights(xp, q, k, *mask), v)
+    def dropped(self, xp: ArrayModule, x: Array, *rest: Array) -> Array:
+        """The weights, or their gradient, after dropout."""
+        if not (rows := self.dropout):
+            return x
+        keys = x.shape[3]
+        elements = replace(
+            rows, run=rows.run * keys, stride=rows.stride * keys, row=rows.row * keys
+        )
+        return elements.compute(xp, x, rest[-1])
+
+    def scores_grad(
+        self, xp: ArrayModule, dy: Array, weights: Array, v: Array, *rest: Array
+    ) -> Array:
+        slopes = self.dropped(xp, xp.matmul(dy, v.swapaxes(-1, -2)), *rest)
+        return SoftmaxGrad(-1).compute(xp, slopes, weights)
+
+    def compute(self, xp: ArrayModule, q: Array, k: Array, v: Array, *rest: Array) -> Array:
+        return xp.matmul(self.dropped(xp, self.weights(xp, q, k, *rest), *rest), v)
 
     def vjp(
         self,
@@ -185,27 +216,37 @@ class Attention(Op):
         q: TensorLike,
         k: TensorLike,
         v: TensorLike,
-        *mask: TensorLike,
-    ) -> list[TensorLike]:
-        if q.dtype in HALVES:
-            gradients = dy.apply(AttentionGradGivenOutput(self), y, dy, q, k, v, *mask)
+        *rest: TensorLike,
+    ) -> list[TensorLike | None]:
+        if q.dtype in HALVES and not self.dropout:
+            gradients = dy.apply(AttentionGradGivenOutput(self), y, dy, q, k, v, *rest)
         else:
-            gradients = dy.apply(AttentionGrad(self), dy, q, k, v, *mask)
-        return [*gradients, *(AttentionScoresGrad(self)(dy, q, k, v, term) for term in mask)]
+            gradients = dy.apply(AttentionGrad(self), dy, q, k, v, *rest)
+        mask, context = self.extras(rest)
+        of_mask = [AttentionScoresGrad(self)(dy, q, k, v, *rest) for _ in mask]
+        return [*gradients, *of_mask, *[None] * len(context)]
 
-    def split(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> Axes:
+    def split(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> Axes:
+        mask, context = self.extras(rest)
         queries, keys = [0, 1, None if self.causal else 2, None], [0, 1, None, None]
         scores, whole = (*q.shape[:3], k.shape[2]), [2, 3] if self.causal else [3]
         masks = [broadcast_labels(term.shape, scores, whole) for term in mask]
-        return Axes([queries, keys, keys, *masks], [queries])
+        return Axes([queries, keys, keys, *masks, *[[None]] * len(context)], [queries])
 
-    def flops(self, q: TensorType, k: TensorType, v: TensorType, *mask: TensorType) -> int:
-        return 2 * math.prod(q.shape[:3]) * k.shape[2] * (q.shape[3] + v.shape[3] + 10)
+    def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Attention:
+        if not self.dropout:
+            return self
+        rows = piece.with_axis(3), whole.with_axis(3)
+        return replace(self, dropout=self.dropout.for_piece(sharding, *rows))
+
+    def flops(self, q: TensorType, k: TensorType, v: TensorType, *rest: TensorType) -> int:
+        steps = q.shape[3] + v.shape[3] + (20 if self.dropout else 10)
+        return 2 * math.prod(q.shape[:3]) * k.shape[2] * steps
 
 
 @dataclass(frozen=True)
 class AttentionGrad(Op):
-    """`(dy, q, k, v[, mask])` gives the gradients of q, k and v, working the weights out again."""
+    """`(dy, q, k, v, ...)` gives the gradients of q, k and v, working the weights out again."""
 
     attention: Attention
 
@@ -213,14 +254,15 @@ class AttentionGrad(Op):
         return operands[:3]
 
     def compute(
-        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, *mask: Array
+        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, *rest: Array
     ) -> tuple[Array, Array, Array]:
-        weights = self.attention.weights(xp, q, k, *mask)
-        scores = _scores_grad(xp, dy, weights, v) * self.attention.scale
+        op = self.attention
+        weights = op.weights(xp, q, k, *rest)
+        scores = op.scores_grad(xp, dy, weights, v, *rest) * op.scale
         return (
             xp.matmul(scores, k),
             xp.matmul(scores.swapaxes(-1, -2), q),
-            xp.matmul(weights.swapaxes(-1, -2), dy),
+            xp.matmul(op.dropped(xp, weights, *rest).swapaxes(-1, -2), dy),
         )
 
     def flops(self, dy: TensorType, *operands: TensorType) -> int:
@@ -248,7 +290,7 @@ class AttentionGradGivenOutput(Op):
 
 @dataclass(frozen=True)
 class AttentionScoresGrad(Op):
-    """`(dy, q, k, v, mask)` gives the gradient of the scores, for a mask that is learned."""
+    """`(dy, q, k, v, mask, ...)` gives the gradient of the scores, for a mask that is learned."""
 
     attention: Attention
 
@@ -256,13 +298,10 @@ class AttentionScoresGrad(Op):
         return q.with_axis(3, k.shape[2])
 
     def compute(
-        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, mask: Array
+        self, xp: ArrayModule, dy: Array, q: Array, k: Array, v: Array, *rest: Array
     ) -> Array:
-        return _scores_grad(xp, dy, self.attention.weights(xp, q, k, mask), v)
+        weights = self.attention.weights(xp, q, k, *rest)
+        return self.attention.scores_grad(xp, dy, weights, v, *rest)
 
     def flops(self, dy: TensorType, *operands: TensorType) -> int:
         return self.attention.flops(*operands)
-
-
-def _scores_grad(xp: ArrayModule, dy: Array, weights: Array, v: Array) -> Array:
-    return SoftmaxGrad(-1).compute(xp, xp.matmul(dy, v.swapaxes(-1, -2)), weights)

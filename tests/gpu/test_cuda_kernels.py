@@ -46,6 +46,7 @@ LARGE = [
     case(softmax.CrossEntropyGrad(-100), (3,), (3, 5001), LABELS, spread=4),
     case(ATTENTION, (1, 2, 3, 16), (1, 2, 600, 16), (1, 2, 600, 8), (600,)),
     case(softmax.AttentionGrad(ATTENTION), *[(1, 1, 272, 16)] * 4),
+    case(replace(ATTENTION, dropout=Dropout(0.3, 5)), *[(1, 2, 40, 32)] * 3, np.array([77, 0])),
     case(norms.LayerNorm(1e-5), (3, 4600), (4600,), (4600,)),
     case(norms.LayerNormGrad(1e-5, True), (3, 768), (3, 768), (768,)),
     case(norms.LayerNormWeightGrad(1e-5, True), (300, 72), (300, 72)),
@@ -180,6 +181,10 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
     sizes, mask = (2, 3, 9, 4), (2, 3, 1, 9)
     assert checked(backend, case(ATTENTION, sizes, sizes, sizes, mask))
     assert checked(backend, case(softmax.AttentionGrad(ATTENTION), *[sizes] * 4, mask))
+    dropping = replace(ATTENTION, dropout=Dropout(0.3, 1, run=27, stride=81, row=9))
+    context = np.array([-77, 2])
+    assert checked(backend, case(dropping, sizes, sizes, sizes, mask, context))
+    assert checked(backend, case(softmax.AttentionGrad(dropping), *[sizes] * 4, mask, context))
 
 
 @pytest.mark.parametrize(("half", "dim"), [(BFLOAT16, 64), (FLOAT16, 96)], ids=str)

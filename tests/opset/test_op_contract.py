@@ -131,8 +131,8 @@ def test_split_matches_really_splitting(case):
             pieces = [
                 piece_of(*both, start, rows) for both in zip(arrays, split.operands, strict=True)
             ]
-            if isinstance(case.op, Dropout):
-                pieces[1] = np.array([arrays[1][0], start], CONTEXT.type.dtype)
+            if isinstance(getattr(case.op, "dropout", case.op), Dropout):
+                pieces[-1] = np.array([arrays[-1][0], start], CONTEXT.type.dtype)
             first, kind = split.results[0], TensorType.of(whole[0])
             piece = first.resize(kind, rows) if isinstance(first, Shard) else kind
             op = case.op.for_piece(first, piece, kind)

@@ -277,6 +277,17 @@ def _attentions():
         for mask in [(), (hiding,), ((2, 1, 1, keys),), ((3, queries, 1),)]:
             yield case(op, q, k, v, *mask, special=special)
             yield case(softmax.AttentionGrad(op), dy, q, k, v, *mask, special=special)
+    context, whole = np.array([-(2**62) - 12345, 3]), Dropout(0.3, 2)
+    dropouts = [whole, replace(whole, run=35, stride=175, row=5), Dropout(1, 0), None]
+    for dropout, (queries, keys, causal) in itertools.product(
+        dropouts, [(7, 9, False), (35, 41, True), (35, 3, True)]
+    ):
+        op, drawn = softmax.Attention(0.4, causal, dropout), [context] if dropout else []
+        q, k, v, dy = (2, 3, queries, 5), (2, 3, keys, 5), (2, 3, keys, 4), (2, 3, queries, 4)
+        mask, promised = (3, queries, keys), {"special": dropout is None and not causal}
+        yield case(op, q, k, v, *drawn, **promised)
+        yield case(softmax.AttentionGrad(op), dy, q, k, v, mask, *drawn, **promised)
+        yield case(softmax.AttentionScoresGrad(op), dy, q, k, v, mask, *drawn, **promised)
     sizes = [(64, 64), (40, 150), (150, 24)]
     for (depth, width), causal in itertools.product(sizes, (False, True)):
         op = softmax.Attention(depth**-0.5, causal)

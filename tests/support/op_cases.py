@@ -218,6 +218,9 @@ def _attention():
     y = causal.compute(HOST, q, k, v)
     yield case(softmax.AttentionGradGivenOutput(causal), y, dy, q, k, v)
     yield case(softmax.AttentionScoresGrad(masked), dy, q, k, v, mask)
+    dropping = softmax.Attention(0.5, False, Dropout(0.4, site=3))
+    yield case(dropping, q, k, v, [-12345, 0])
+    yield case(dropping, q, k, v, mask, [-12345, 0])
 
 
 def _recurrences():

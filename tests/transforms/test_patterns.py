@@ -77,6 +77,9 @@ ATTENTION = [
     lambda x: attend(x[0], lambda s: s + x[1]),
     lambda x: ops.softmax((x * 0.5) @ (ops.sin(x).swapaxes(2, 3) * 0.7)) @ x,
     attend_with_merged_heads,
+    lambda x: attend(x, lambda s: ops.where(CAUSAL, s, -1e30), ops.dropout),
+    lambda x: attend(x[0], lambda s: s + x[1], lambda w: ops.dropout(ops.where(w != w, 0, w))),
+    lambda x: attend(x, lambda s: s, lambda w: ops.dropout(w.reshape(6, 4, 4)).reshape(w.shape)),
 ]
 LOOKALIKES = [
     lambda x: norm(x, 2),
@@ -92,6 +95,8 @@ LOOKALIKES = [
     lambda x: attend(x, lambda s: s, lambda w: ops.where(x > 0, 0, w)),
     lambda x: ops.softmax(x @ x, 2) @ x,
     lambda x: (weights := ops.softmax(x @ x)) @ x + weights,
+    lambda x: (weights := ops.dropout(ops.softmax(x @ x))) @ x + weights,
+    lambda x: ops.dropout(weights := ops.softmax(x @ x)) @ x + weights,
 ]
 
 
@@ -116,7 +121,7 @@ def test_a_formula_becomes_its_op(name, function):
 def test_attention_leaves_no_product_behind(function):
     after = recovered(lambda p, x: function(x))[1]
     assert "attention" in after
-    assert not {"matmul", "softmax"} & set(after)
+    assert not {"matmul", "softmax", "dropout"} & set(after)
 
 
 @pytest.mark.parametrize("function", LOOKALIKES)

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 
-from distrt.ir.types import INT64
+from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import suits_loops
-from distrt.kernels.cpu.jit.compiler import Dense2, Integers, f32, inline, loop
+from distrt.kernels.cpu.jit.compiler import Dense2, Integers, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.scalars import choose, interleaved
+from distrt.kernels.cpu.jit.tiles import LANES
+from distrt.kernels.cpu.jit.vectors import load, splat, store, where_peak
 from distrt.opset.dropout import GAMMA, MIX_1, MIX_2, Dropout
 
 _u64: Any = np.uint64
@@ -20,25 +23,68 @@ def _mix(z: Any) -> Any:
     return z ^ (z >> _u64(31))
 
 
+@inline
+def _is_kept(state: Any, threshold: int) -> Any:
+    return np.int64(_mix(state) >> _u64(32)) >= threshold
+
+
+@inline
+def _state(context: Array, numbers: Array, position: int, width: int) -> Any:
+    """The generator's state at the start of an item of `width` elements, by its `position` here."""
+    site_offset, run, stride, row = numbers[0], numbers[1], numbers[2], numbers[3]
+    if run:
+        position = position // run * stride + position % run + context[1] * row
+    return _mix(_u64(context[0]) + _u64(site_offset)) + _u64(position * width) * _u64(GAMMA)
+
+
 @loop
-def _drop(
-    x: Dense2,
-    context: Integers,
-    site_offset: int,
-    stride: int,
-    row: int,
-    threshold: int,
-    gain: float,
-    y: Dense2,
-) -> None:
-    key = _mix(_u64(context[0]) + _u64(site_offset))
+def _drop(x: Dense2, context: Integers, numbers: Integers, gain: float, y: Dense2) -> None:
+    threshold = numbers[4]
     for i in range(x.shape[0]):
-        state = key + _u64(i * stride + context[1] * row) * _u64(GAMMA)
+        state = _state(context, numbers, i * x.shape[1], 1)
         for j in range(x.shape[1]):
-            kept = np.int64(_mix(state) >> _u64(32)) >= threshold
             scaled = x[i, j] * gain
-            y[i, j] = scaled if kept else f32(0)
+            y[i, j] = scaled if _is_kept(state, threshold) else f32(0)
             state += _u64(GAMMA)
+
+
+@inline
+def _draw(j: int, states: Array, skipped: Any, threshold: int, gain: Real, row: Array) -> None:
+    row[j] = choose(_is_kept(_u64(states[j]) + skipped, threshold), gain, f32(0))
+
+
+@inline
+def draw_columns(
+    context: Array,
+    numbers: Array,
+    gain: Real,
+    first: int,
+    width: int,
+    states: Array,
+    factors: Array,
+) -> None:
+    """Give each column of `factors` the gain or zero, for a row of `width` from row `first` on."""
+    threshold = numbers[4]
+    for column in range(states.size):
+        states[column] = np.int64(_state(context, numbers, first + column, width))
+    for i in range(len(factors)):
+        interleaved(
+            _draw, states.size, (states, _u64(i) * _u64(GAMMA), threshold, gain, factors[i])
+        )
+
+
+@inline
+def apply_factors(factors: Array, x: Array, y: Array) -> None:
+    """On dense arrays, where `y` may be `x`. What is dropped becomes zero even if it is NaN."""
+    for at in range(0, factors.size, LANES):
+        factor, zero = load(factors, at), splat(f32(0))
+        store(y, at, where_peak(factor, zero, zero, load(x, at) * factor))
+
+
+def dropout_numbers(op: Dropout) -> Array:
+    """The integers of `op`, as loops take them."""
+    site_offset = np.uint64(op.site_offset).view(INT64)
+    return np.array([site_offset, op.run, op.stride, op.row, op.threshold], INT64)
 
 
 def dropout(op: Dropout, site: Site) -> bool:
@@ -46,6 +92,5 @@ def dropout(op: Dropout, site: Site) -> bool:
     if not suits_loops(site):
         return False
     x, context = site.dense(x).reshape(-1, op.run or x.size), site.dense(context, INT64)
-    place = int(np.uint64(op.site_offset).view(INT64)), op.stride, op.row if op.run else 0
-    site.call(_drop(), x, context, *place, op.threshold, op.gain, y.reshape(x.shape))
+    site.call(_drop(), x, context, dropout_numbers(op), op.gain, y.reshape(x.shape))
     return True

@@ -41,6 +41,7 @@ from distrt.opset.shape import Concat, Reshape, Spread
 from distrt.opset.softmax import (
     Attention,
     AttentionGrad,
+    AttentionScoresGrad,
     CrossEntropy,
     CrossEntropyGrad,
     LogSoftmax,
@@ -62,6 +63,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     ActivationGrad: activations.activation_grad,
     Attention: attention.attention,
     AttentionGrad: attention.attention_grad,
+    AttentionScoresGrad: attention.attention_scores_grad,
     BatchNorm: norms.standardize,
     Cast: copies.cast,
     Concat: copies.concat,

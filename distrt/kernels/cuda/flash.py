@@ -40,6 +40,7 @@ def attention_grad(op: AttentionGradGivenOutput, site: Site) -> bool:
 def _suits(op: Attention, site: Site, q: Array, v: Array) -> bool:
     return (
         q.dtype in HALVES
+        and not op.dropout
         and q.shape[3] == v.shape[3]
         and q.shape[3] in DIMS
         and op.scale > 0  # the largest score is found before it is scaled

@@ -3,18 +3,27 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from distrt.ir.op import Op
 from distrt.ir.types import Array, Shape
 from distrt.kernels.backend import Kernel, Site, bind
 from distrt.kernels.cuda import flash
 from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
 from distrt.kernels.cuda.blas import LARGEST_SIZE, Matrices
-from distrt.kernels.cuda.device import Grid, Module, real
+from distrt.kernels.cuda.device import Grid, Module, ceil_div, real
 from distrt.kernels.cuda.walks import pack, steps
+from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
-from distrt.opset.softmax import Attention, AttentionGrad, AttentionGradGivenOutput
+from distrt.opset.softmax import (
+    Attention,
+    AttentionGrad,
+    AttentionGradGivenOutput,
+    AttentionScoresGrad,
+)
 
 SCORES_AT_ONCE = 2**26  # elements; more heads than fit in this are taken in turns
+_DROPOUT = np.dtype([("numbers", "u8", 5), ("gain", "f8")])
 
 
 def multiply(site: Site, c: Array, a: Array, b: Array, scale: float = 1, add: bool = False) -> None:
@@ -61,18 +70,29 @@ def _heads(site: Site, x: Array) -> Array:
     return arrays_of(site).gpu.view(found.array, 0, x.dtype, (found.count, *x.shape[2:]), strides)
 
 
-def _turns(site: Site, q: Array, k: Array) -> Iterator[slice]:
+def _turns(site: Site, q: Array, k: Array, least: int = 1) -> Iterator[slice]:
     """Groups of heads, which use the same scratch arrays one after another."""
     group, used = max(1, SCORES_AT_ONCE // (q.shape[1] * k.shape[1])), site.used
+    group = min(group, ceil_div(q.shape[0], least))
     for first in range(0, q.shape[0], group):
         site.used = used
         yield slice(first, first + group)
 
 
+def _packed(dropout: Dropout | None) -> Array:
+    """The `Dropout` of source/softmax.cu."""
+    record = np.zeros(1, _DROPOUT)
+    if dropout:
+        place = dropout.run, dropout.stride, dropout.row
+        record["numbers"] = np.array([dropout.site_offset, dropout.threshold, *place], np.uint64)
+        record["gain"] = dropout.gain
+    return record
+
+
 def _weights(
     op: Attention, site: Site, turn: slice, q: Array, k: Array, dweights: Array | None = None
 ) -> tuple[Array, Array]:
-    """The weights of some heads, and their scores' gradient if `dweights` is given.
+    """Some heads' weights after dropout, and their scores' gradient if `dweights` is given.
 
     Scores stay float32 between the product and the softmax, where rounding hurts most.
     """
@@ -83,13 +103,21 @@ def _weights(
     multiply(site, scores, q[turn], _flipped(k[turn]), op.scale)
 
     operands = site.operands if dweights is None else site.operands[1:]
-    mask, whole = (*operands, None)[3], (*operands[0].shape[:3], keys)
+    mask, context = (next(iter(part), None) for part in op.extras(operands[3:]))
+    whole = (*operands[0].shape[:3], keys)
+    dropout = None if context is None else dense(site, context), _packed(op.dropout)
     walk = pack(whole, [] if mask is None else [steps(mask, whole)])
     arrays = weights, dscores, scores, dweights, walk, mask
     sizes = turn.start * queries, queries, keys, op.causal
     grid = Grid.of_rows(shape[0] * queries, keys)
-    launch(site, Module("softmax", q.dtype), "attention_weights", grid, *arrays, *sizes)
+    launch(site, Module("softmax", q.dtype), "attention_weights", grid, *arrays, *sizes, *dropout)
     return weights, dscores
+
+
+def _dweights(site: Site, turn: slice, dy: Array, v: Array) -> Array:
+    dweights = site.scratch((*dy[turn].shape[:2], v.shape[1]), real(v.dtype))
+    multiply(site, dweights, dy[turn], _flipped(v[turn]))
+    return dweights
 
 
 @for_floats
@@ -106,13 +134,21 @@ def _attention(op: Attention, site: Site) -> bool:
 @for_floats
 def _attention_grad(op: AttentionGrad, site: Site) -> bool:
     dy, q, k, v, dq, dk, dv = (_heads(site, x) for x in (*site.operands[:4], *site.results))
-    for turn in _turns(site, q, k):
-        dweights = site.scratch((*dy[turn].shape[:2], k.shape[1]), real(q.dtype))
-        multiply(site, dweights, dy[turn], _flipped(v[turn]))
-        weights, dscores = _weights(op.attention, site, turn, q, k, dweights)
+    # All at once, four arrays of scores would outweigh what a separate dropout op keeps.
+    for turn in _turns(site, q, k, least=2 if op.attention.dropout else 1):
+        weights, dscores = _weights(op.attention, site, turn, q, k, _dweights(site, turn, dy, v))
         multiply(site, dq[turn], dscores, k[turn], op.attention.scale)
         multiply(site, dk[turn], _flipped(dscores), q[turn], op.attention.scale)
         multiply(site, dv[turn], _flipped(weights), dy[turn])
+    return True
+
+
+@for_floats
+def _attention_scores_grad(op: AttentionScoresGrad, site: Site) -> bool:
+    dy, q, k, v, result = (_heads(site, x) for x in (*site.operands[:4], *site.results))
+    for turn in _turns(site, q, k, least=2):
+        _, dscores = _weights(op.attention, site, turn, q, k, _dweights(site, turn, dy, v))
+        copy(site, result[turn], dscores)
     return True
 
 
@@ -131,4 +167,5 @@ KERNELS: dict[type[Op], Kernel] = {
     Attention: _attention,
     AttentionGrad: _attention_grad,
     AttentionGradGivenOutput: _attention_grad_given_output,
+    AttentionScoresGrad: _attention_scores_grad,
 }

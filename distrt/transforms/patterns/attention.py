@@ -1,4 +1,4 @@
-"""The rule of `recover` for attention: two products, with scaling, masks and a softmax between."""
+"""The pattern of attention: two products, with scaling, masks, a softmax and dropout between."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import Value
 from distrt.ir.types import Array, Shape
 from distrt.opset import elementwise as ew
+from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.shape import Reshape, Transpose
 from distrt.opset.softmax import Attention, Softmax
@@ -35,7 +36,8 @@ def attention(f: Formulas, y: Value) -> tuple[Op, Sequence[Value]] | None:
     if f.op(y) != MatMul():
         return None
     weights, v = f.operands(y, MatMul)
-    raw = _before_softmax(f, weights)
+    undropped, dropout, context = _before_dropout(f, weights)
+    raw = _before_softmax(f, undropped)
     scores = _scores(f, raw, _MOST_STEPS) if raw else None
     if raw is None or scores is None or len(scores.shapes) > 1:
         return None
@@ -57,9 +59,10 @@ def attention(f: Formulas, y: Value) -> tuple[Op, Sequence[Value]] | None:
     masks, causal = masking
     if masks and masks[0].type.ndim == len(shape) == 3:
         masks = [f.reshaped(masks[0], (masks[0].type.shape[0], 1, *masks[0].type.shape[1:]))]
+    op, operands = Attention(scale, causal, dropout), [*operands, *masks, *context]
     if y.type.shape[:-2] == lead:
-        return Attention(scale, causal), [*operands, *masks]
-    return Reshape(y.type.shape), [f.emit(Attention(scale, causal), *operands, *masks)]
+        return op, operands
+    return Reshape(y.type.shape), [f.emit(op, *operands)]
 
 
 def _regrouped(f: Formulas, value: Value) -> Value | None:
@@ -68,6 +71,16 @@ def _regrouped(f: Formulas, value: Value) -> Value | None:
     return (
         operands[0] if operands and operands[0].type.shape[-2:] == value.type.shape[-2:] else None
     )
+
+
+def _before_dropout(f: Formulas, weights: Value) -> tuple[Value, Dropout | None, Sequence[Value]]:
+    """The weights, with their dropout and its context. No reshape changes what is dropped."""
+    dropped = _regrouped(f, weights) or weights
+    op = f.op(dropped)
+    if not isinstance(op, Dropout) or not all(map(f.is_read_once, (weights, dropped))):
+        return weights, None, ()
+    undropped, *context = f.operands(dropped, Dropout)
+    return undropped, op, context
 
 
 def _before_softmax(f: Formulas, weights: Value) -> Value | None:

@@ -133,12 +133,13 @@ def _flash_attention(
     """The operands are `[batch, length, heads, dim]`, and several queries may share a head."""
     k, v = (shapes.repeat(x, q.shape[2] // x.shape[2], 2) for x in (k, v))
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores = q @ k.swapaxes(2, 3) / math.sqrt(q.shape[-1])
-    if causal:
-        hidden = scores.scalar(-math.inf).broadcast_to(scores.shape[-2:])
-        scores = scores + shapes.triu(hidden, 1 + k.shape[2] - q.shape[2])
-    weights = layers.softmax(scores if mask is None else scores + mask)
-    return (layers.dropout(weights, dropout) @ v).swapaxes(1, 2)
+    queries, keys = q.shape[2], k.shape[2]
+    mask = None if mask is None else mask.astype(q.dtype)
+    if causal and queries != keys:  # Paddle lines the last query up with the last key
+        hidden = q.scalar(-math.inf).broadcast_to((queries, keys))
+        future = shapes.triu(hidden, 1 + keys - queries)
+        mask, causal = future if mask is None else mask + future, False
+    return layers.attention(q, k, v, mask, causal, dropout=dropout).swapaxes(1, 2)
 
 
 def _rnn(

@@ -13,7 +13,7 @@ from distrt.importers.decompositions.gathers import move_axis, per_axis
 from distrt.importers.decompositions.lookups import searchsorted
 from distrt.importers.decompositions.sequences import recurrent_layers
 from distrt.importers.source import Row
-from distrt.ir.types import BOOL
+from distrt.ir.types import BOOL, broadcast_shapes
 from distrt.ops import layers, shapes, special
 from distrt.ops.arithmetic import maximum, stop_gradient, where
 from distrt.ops.scatter import put_along_axis
@@ -152,23 +152,32 @@ def _attention(
     if enable_gqa:
         key, value = (shapes.repeat(x, query.shape[-3] // x.shape[-3], -3) for x in (key, value))
     factor = 1 / math.sqrt(query.shape[-1]) if scale is None else number(scale)
-    if (
-        dropout_p
-        or not 2 < query.ndim < 5
-        or not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]
+    lead = broadcast_shapes(query.shape[:-2], key.shape[:-2])
+    if not lead or any(
+        broadcast_shapes(lead, x.shape[:-2]) != lead for x in (value, attn_mask) if x is not None
     ):
         return _attention_in_steps(query * factor, key, value, attn_mask, dropout_p, is_causal)
-    if query.ndim == 4:
-        return layers.attention(query, key, value, attn_mask, is_causal, scale=factor)
-    mask = None if attn_mask is None else attn_mask[..., None, :, :]
-    q, k, v = (x[:, None] for x in (query, key, value))
-    return layers.attention(q, k, v, mask, is_causal, scale=factor)[:, 0]
+    q, k, v = (_with_heads(x, lead) for x in (query, key, value))
+    mask = attn_mask
+    if mask is not None and len(lead) != 2:
+        first, *heads = (*[1] * (len(lead) + 2), *mask.shape)[-len(lead) - 2 : -2]
+        mask = _with_heads(mask, (first, *(heads if math.prod(heads) == 1 else lead[1:])))
+    y = layers.attention(q, k, v, mask, is_causal, scale=factor, dropout=dropout_p, training=True)
+    return y if len(lead) == 2 else y.reshape(*lead, *y.shape[2:])
+
+
+def _with_heads(x: Expr, lead: Sequence[int]) -> Expr:
+    """The matrices of `x`, broadcast to `lead`, as `[batch, heads, rows, columns]`."""
+    matrix = (1, 1, *x.shape)[-2:]
+    if x.shape != (*lead, *matrix):
+        x = x.broadcast_to((*lead, *matrix))
+    return x if len(lead) == 2 else x.reshape(lead[0], math.prod(lead[1:]), *matrix)
 
 
 def _attention_in_steps(
     q: Expr, k: Expr, v: Expr, mask: Expr | None, dropout: float, causal: bool
 ) -> Expr:
-    """For what the fused op lacks: dropout on the weights, and operands that broadcast."""
+    """For what the fused op lacks: no batch axis, or values or masks that share their scores."""
     scores, zero = q @ k.swapaxes(-1, -2), q.scalar(0)
     if mask is not None and mask.dtype == BOOL:
         mask = where(mask, zero, -math.inf)

@@ -83,7 +83,7 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
 def _source_digest() -> str:
     """A fingerprint of the modules whose functions other modules' loops inline."""
     folder = Path(__file__).parents[1]
-    inlined = "jit/blas jit/compiler jit/scalars jit/tiles jit/vectors scores"
+    inlined = "jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
     inlined += " conv/frames conv/windows gemm/panels gemm/prefetch"
     sources = (folder / f"{name}.py" for name in inlined.split())
     return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]

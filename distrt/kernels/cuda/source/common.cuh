@@ -169,6 +169,19 @@ template <class S> DEVICE void store(S* base, const Walk& walk, const Place& pla
     store(base + place.offsets[0], place.count, chunk, walk.strides[0][0]);
 }
 
+// SplitMix64, as the dropout op defines it.
+constexpr u64 GAMMA = 0x9E3779B97F4A7C15ull;
+
+DEVICE u64 mix(u64 z) {
+    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
+    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
+    return z ^ z >> 31;
+}
+
+DEVICE bool is_kept(u64 key, u64 index, u64 threshold) {
+    return mix(key + index * GAMMA) >> 32 >= threshold;
+}
+
 // Keep the number of the first failed check. Threads of one launch all write the same number.
 DEVICE void fail(int* failure, i64 number) {
     if (*failure == 0) *failure = number;

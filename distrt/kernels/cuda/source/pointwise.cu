@@ -91,15 +91,6 @@ KERNEL activation_grad(Walk walk, T* dx, const T* dy, const T* x, const T* bias,
     store(dx, walk, place, chunk);
 }
 
-// SplitMix64, as the dropout op defines it.
-constexpr u64 GAMMA = 0x9E3779B97F4A7C15ull;
-
-DEVICE u64 mix(u64 z) {
-    z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
-    z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-    return z ^ z >> 31;
-}
-
 // The second array of the walk is the full batch, so its offsets number the random bits.
 KERNEL dropout(Walk walk, T* y, const T* x, const i64* context, i64 row, u64 site_offset,
                u64 threshold, double gain) {
@@ -109,7 +100,7 @@ KERNEL dropout(Walk walk, T* y, const T* x, const i64* context, i64 row, u64 sit
     u64 key = mix(context[0] + site_offset);
     Chunk chunk = load(x, walk, place, 0);
     EACH(i) {
-        bool kept = mix(key + (first + i * step) * GAMMA) >> 32 >= threshold;
+        bool kept = is_kept(key, first + i * step, threshold);
         chunk[i] = kept ? chunk[i] * Real(gain) : 0;
     }
     store(y, walk, place, chunk);

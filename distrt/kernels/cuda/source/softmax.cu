@@ -91,11 +91,18 @@ KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, i64 pitch, con
     }
 }
 
+// The numbers of the dropout op. Its stretches count rows of weights.
+struct Dropout {
+    u64 site_offset, threshold, run, stride, row;
+    double gain;
+};
+
 // Turns a row of scores into weights, and, given `dweights`, also gives the scores' gradient.
-// The rows are those from `first_row` on, of all `[batch, heads, queries]`.
+// The rows are those from `first_row` on, of all `[batch, heads, queries]`. Given a `context`,
+// some weights are dropped.
 KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real* dweights,
                          Walk walk, const T* mask, i64 first_row, i64 queries, i64 keys,
-                         i64 causal) {
+                         i64 causal, const i64* context, Dropout drop) {
     i64 start = blockIdx.x * keys, row = first_row + blockIdx.x, query = row % queries;
     i64 seen = causal && query < keys ? query + 1 : keys;
     i64 step = walk.strides[0][0];
@@ -116,9 +123,19 @@ KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real*
         EACH(i) chunk[i] = exponential(chunk[i] - by.shift) * factor;
         return chunk;
     };
+    u64 key = context ? mix(context[0] + drop.site_offset) : 0, place = row;
+    if (drop.run) place = row / drop.run * drop.stride + row % drop.run + context[1] * drop.row;
+    auto dropped = [=](Chunk chunk, i64 at) {
+        if (!context || at >= seen) return chunk;
+        EACH(i) {
+            bool kept = is_kept(key, place * keys + at + i, drop.threshold);
+            chunk[i] = kept ? chunk[i] * Real(drop.gain) : 0;
+        }
+        return chunk;
+    };
     Real mean = 0;
     EACH_CHUNK(at, keys) {
-        Chunk weight = weighted(at);
+        Chunk weight = dropped(weighted(at), at);
         store(weights + start + at, keys - at, weight);
         if (dweights) {
             Chunk slope = load(dweights + start + at, seen - at);
@@ -128,7 +145,7 @@ KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real*
     if (!dweights) return;
     mean = block_sum(mean);
     EACH_CHUNK(at, keys) {
-        Chunk weight = weighted(at), slope = load(dweights + start + at, seen - at);
+        Chunk weight = weighted(at), slope = dropped(load(dweights + start + at, seen - at), at);
         EACH(i) slope[i] = weight[i] * (slope[i] - mean);
         store(dscores + start + at, keys - at, slope);
     }
