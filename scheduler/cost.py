@@ -8,6 +8,7 @@ from typing import NamedTuple
 from distrt.executable import Probe, Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.types import TensorType
+from distrt.kernels.blocks.lowering import workspace_bytes
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,10 @@ class Costs:
 
     def of(self, device: Device, probes: Sequence[Probe]) -> list[Cost]:
         speeds = Costs.speeds(self, device)
-        return [Cost(_estimate(probe, speeds)) for probe in probes]
+        return [
+            Cost(_estimate(probe, speeds), workspace_bytes(probe.op, probe.operands))
+            for probe in probes
+        ]
 
 
 def probe_of(operation: Operation, code: StageCode) -> Probe:

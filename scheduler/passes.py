@@ -16,7 +16,7 @@ from distrt.transforms.cut import cut
 from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
 from distrt.transforms.fusion.mixed_precision import fuse_mixed_precision
-from distrt.transforms.fusion.slice_gradients import concat_slice_gradients
+from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
@@ -51,7 +51,7 @@ def make_stages(
         # These fusions come late, since they need to know what the backward pass reads.
         forward, backward = fuse_elementwise(stage.forward), stage.backward
         if backward is not None:
-            backward = concat_slice_gradients(backward)
+            backward = sum_slice_gradients(backward)
             backward = fuse_mixed_precision(backward)
             backward = fuse_elementwise(backward)
         fused = replace(stage, forward=forward, backward=backward)

@@ -45,6 +45,12 @@ class Op:
     split: ClassVar[Callable[..., SplitRule] | None] = None
     """`split(*types)`: which axes are independent. Without it the op cannot be micro-batched."""
 
+    add_to: ClassVar[Callable[..., None] | None] = None
+    """`add_to(xp, total, *arrays)`: add the result to `total`, touching only what changes.
+
+    It is for an op that puts its first operand among zeros, as the gradient of a slice does.
+    """
+
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
             cls.name = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", cls.__name__).lower()

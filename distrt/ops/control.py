@@ -105,13 +105,21 @@ def _traced_loop(
             site, context = inner.dropout_site()
             hidden.append(inner.context)
             outputs.append(context + np.array([random_stream(site, 0), 0], INT64))
-        outputs = [inner.symbol(output) for output in outputs]
+        symbols = [inner.symbol(output) for output in outputs]
     arguments += map(inner.stand_in, hidden)
-    changing = {argument.value for argument in arguments}
-    fixed = [x for x in inner.read.values() if inner.stand_in(x).value not in changing]
-    program = inner.close([*arguments, *map(inner.stand_in, fixed)], [again, *outputs])
-    results = trace.apply(While(program), [flag, *values, *hidden, *fixed])
-    return _assign_last(trace, state, results[: len(values) + len(state)])
+    starts, taken = [*values, *hidden], {argument.value for argument in arguments}
+    for outer in inner.read.values():
+        if inner.stand_in(outer).value not in taken:
+            starts.append(outer)
+            arguments.append(inner.stand_in(outer))
+    # What the body hands on as it is stays fixed, so that no turn copies or saves it.
+    carried = [n for n, output in enumerate(symbols) if output.value != arguments[n].value]
+    carried = carried or list(range(len(symbols)))  # an operation must have a result
+    order = [*carried, *(n for n in range(len(starts)) if n not in carried)]
+    program = inner.close([arguments[n] for n in order], [again, *(symbols[n] for n in carried)])
+    ends = trace.apply(While(program), [flag, *(starts[n] for n in order)])
+    results = dict(enumerate(starts)) | dict(zip(carried, ends, strict=True))
+    return _assign_last(trace, state, [results[n] for n in range(len(values) + len(state))])
 
 
 def _turn(body: Block, values: Sequence[Expr]) -> list[Expr]:

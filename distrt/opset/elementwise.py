@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -323,3 +324,8 @@ class Xor(Bitwise):
 
 class Not(Bitwise):
     ufunc = "invert"
+
+
+def is_sum(op: Op, operands: Sequence[TensorType]) -> bool:
+    """Whether `op` adds two arrays of one type, so that neither is broadcast."""
+    return type(op) is Add and operands[0] == operands[1]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
@@ -37,7 +38,10 @@ class Take(Op):
         return x.with_axis(self.axis, *indices.require_integer().shape)
 
     def compute(self, xp: ArrayModule, x: Array, indices: Array) -> Array:
-        return xp.take(x, checked(xp, indices, x.shape[self.axis], self.from_end), self.axis)
+        positions = checked(xp, indices, x.shape[self.axis], self.from_end)
+        if x.flags.c_contiguous:
+            return xp.take(x, positions, self.axis)
+        return x[(*[slice(None)] * self.axis, xp.asarray(positions))]  # `take` would copy all of x
 
     def vjp(
         self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike
@@ -68,8 +72,15 @@ class TakeGrad(Op):
     def compute(self, xp: ArrayModule, values: Array, indices: Array) -> Array:
         shape = self.infer(TensorType.of(values), TensorType.of(indices)).shape
         total = xp.zeros(shape, values.dtype)
-        xp.scatter_add(total, (*[slice(None)] * self.axis, checked(xp, indices, self.size)), values)
+        self.add_to(xp, total, values, indices)
         return total
+
+    def add_to(self, xp: ArrayModule, total: Array, values: Array, indices: Array) -> None:
+        index = (*[slice(None)] * self.axis, checked(xp, indices, self.size))
+        if indices.size == 1:  # nothing repeats, and a plain addition is far quicker
+            total[index] = total[index] + values
+        else:
+            xp.scatter_add(total, index, values)
 
     def vjp(
         self, dy: TensorLike, y: TensorLike, values: TensorLike, indices: TensorLike
@@ -106,6 +117,8 @@ class TakeAlong(Op):
 
     axis: int
 
+    widens = False
+
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         _require_aligned(x, indices, self.axis)
         return x.with_shape(indices.shape)
@@ -116,11 +129,49 @@ class TakeAlong(Op):
     def vjp(
         self, dy: TensorLike, y: TensorLike, x: TensorLike, indices: TensorLike
     ) -> tuple[TensorLike, None]:
-        return AddAlong(self.axis)(dy.scalar(0).broadcast_to(x.shape), indices, dy), None
+        return TakeAlongGrad(self.axis, x.shape[self.axis])(dy, indices), None
 
     def split(self, x: TensorType, indices: TensorType) -> Axes:
         picks = range(x.ndim)
         return Axes([[None if axis == self.axis else axis for axis in picks], picks], [picks])
+
+
+@dataclass(frozen=True)
+class TakeAlongGrad(Op):
+    """`(values, indices)` adds what `TakeAlong` read back into an axis of `size` zeros."""
+
+    axis: int
+    size: int
+
+    def infer(self, values: TensorType, indices: TensorType) -> TensorType:
+        values.require_shape(indices.require_integer().shape)
+        return values.with_axis(self.axis, self.size)
+
+    def compute(self, xp: ArrayModule, values: Array, indices: Array) -> Array:
+        total = xp.zeros(TensorType.of(values).with_axis(self.axis, self.size).shape, values.dtype)
+        self.add_to(xp, total, values, indices)
+        return total
+
+    def add_to(self, xp: ArrayModule, total: Array, values: Array, indices: Array) -> None:
+        xp.scatter_add(total, positions_along(xp, total, indices, self.axis), values)
+
+
+@dataclass(frozen=True)
+class SumOfParts(Op):
+    """The sum of several ops that have `add_to`. Each takes the next `count` of the operands."""
+
+    parts: tuple[tuple[Op, int], ...] = field(repr=False)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.parts[0][0].result_types(operands[: self.parts[0][1]])[0]
+
+    def compute(self, xp: ArrayModule, *operands: Array) -> Array:
+        kind, rest = self.infer(*map(TensorType.of, operands)), iter(operands)
+        total = xp.zeros(kind.shape, kind.dtype)
+        for op, count in self.parts:
+            assert op.add_to is not None
+            op.add_to(xp, total, *itertools.islice(rest, count))
+        return total
 
 
 @dataclass(frozen=True)

@@ -184,6 +184,10 @@ class Spread(Rearrangement):
         y[self.index] = x
         return y
 
+    def add_to(self, xp: ArrayModule, total: Array, x: Array) -> None:
+        part = total[self.index]
+        xp.add(part, x, out=part)
+
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (Slice(self.axis, self.positions)(dy),)
 

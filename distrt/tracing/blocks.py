@@ -1,7 +1,8 @@
 """The ops that hold programs. They read their predicates on the host, so they wait for a device.
 
 Their gradients run the forward pass again instead of keeping its values, which are not of a fixed
-number or size.
+number or size. What is here is their plain definition. Workers run `kernels.blocks` instead, whose
+memory does not grow with the turns.
 """
 
 from __future__ import annotations

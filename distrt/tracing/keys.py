@@ -58,9 +58,11 @@ class Selection(Generic[T]):
         return Selection(spans, tuple(shape), arrays, adjacent)
 
     def sliced(self, x: T) -> T:
-        for axis, span in enumerate(self.spans):
-            if (positions := range(x.shape[axis])[span]) != range(x.shape[axis]):
-                (x,) = x.apply(Slice(axis, positions), x)
+        kept = [range(size)[span] for size, span in zip(x.shape, self.spans, strict=True)]
+        # The narrowest slice comes first, so that only its gradient is large.
+        for axis in sorted(range(x.ndim), key=lambda a: len(kept[a]) / max(1, x.shape[a])):
+            if kept[axis] != range(x.shape[axis]):
+                (x,) = x.apply(Slice(axis, kept[axis]), x)
         return x.reshape(self.shape)
 
     @property

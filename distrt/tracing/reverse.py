@@ -60,11 +60,13 @@ def pull_back_program(
     active: Set[Value],
     forward: Callable[[Value], Expr],
     enter: Callable[[Operation], None] = lambda operation: None,
+    separate: Set[Value] = frozenset(),
 ) -> dict[Value, list[Expr]]:
     """Walk `operations` backwards from `seeds`, and give the gradient terms of what they read.
 
     Only `active` values get gradients. `forward` gives a value of the forward pass, and `enter`
-    is told of each operation before its rule runs.
+    is told of each operation before its rule runs. Each term is added to the others as soon as it
+    exists, so that its memory is free again, unless its value is among the `separate`.
     """
     terms = {value: list(seed) for value, seed in seeds.items() if seed and value in active}
     for operation in reversed(operations):
@@ -82,5 +84,8 @@ def pull_back_program(
         )
         for value, gradient in zip(operation.operands, gradients, strict=True):
             if gradient is not None:
-                terms.setdefault(value, []).append(gradient)
+                found = terms.setdefault(value, [])
+                found.append(gradient)
+                if value not in separate:
+                    found[:] = [total(found)]
     return terms

@@ -69,7 +69,9 @@ def _backward(
             value: [Symbol(trace, Value(name, value.type)) for name in incoming[value.name]]
             for value in stage.outputs
         }
-        found = pull_back_program(stage.operations, seeds, active, forward, enter)
+        # The plan adds each of a parameter's terms straight to its gradient.
+        separate = set(stage.parameters)
+        found = pull_back_program(stage.operations, seeds, active, forward, enter, separate)
         sums = {v: trace.symbol(total(found[v])).value for v in stage.inputs if v in found}
         terms = [
             (trace.symbol(term).value, parameter.name)

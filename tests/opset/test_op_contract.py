@@ -172,3 +172,11 @@ def test_view_shows_what_compute_gives(case):
     view = case.op.view(View.dense(x.shape, offset=3))
     shown = as_strided(buffer[view.offset :], view.shape, [8 * step for step in view.strides])
     assert_array_equal(shown, run(case.op, [x, *others])[0], strict=True)
+
+
+@cases(lambda case: case.op.add_to)
+def test_add_to_adds_what_compute_gives(case):
+    (result,) = run(case.op, case.arrays())
+    total = np.ones(result.shape, order="F")
+    case.op.add_to(HOST, total, *case.arrays())
+    assert_same([total], [result + 1])

@@ -267,6 +267,15 @@ def _matrices_and_noise():
     yield case(Uniform((2, 3), site=1), np.array([5, 0]))
 
 
+def _parts():
+    picks = integers(-4, 4, 3, 6)
+    along, one = index.TakeAlongGrad(1, 4), index.TakeGrad(1, 4)
+    yield case(along, normal(3, 6), picks)
+    yield case(one, normal(3), -1)
+    parts = (along, 2), (shape.Spread(0, range(2, -1, -2), 3), 1), (one, 2)
+    yield case(index.SumOfParts(parts), normal(3, 6), picks, normal(2, 4), normal(3), 2)
+
+
 def _custom():
     forward = OpMetaInfo("cube", ("X",), ("Y",), kernel_fn=lambda x: [x * x * x], rowwise=True)
     backward = OpMetaInfo(
@@ -276,5 +285,5 @@ def _custom():
 
 
 _GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
-_GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise]
+_GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise, _parts]
 CASES = [one for group in _GROUPS for one in group()]

@@ -6,7 +6,7 @@ import pytest
 import distrt
 from distrt.ir.verify import verify
 from distrt.transforms.autodiff import differentiate
-from distrt.transforms.fusion.slice_gradients import concat_slice_gradients
+from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
 
 CASES = {
     "thirds": (np.s_[:, :2], np.s_[:, 2:4], np.s_[:, 4:]),
@@ -36,6 +36,6 @@ def test_the_gradient_is_right_and_only_a_cover_is_joined(case):
     np.testing.assert_array_equal(layer.parameters()["scale"].grad.numpy(), expected.sum(0))
     program = layer.program(x)
     (stage,) = differentiate([program], {"scale"}, {program.outputs[0].name})
-    backward = verify(concat_slice_gradients(stage.backward))
+    backward = verify(sum_slice_gradients(stage.backward))
     names = {operation.op.name for operation in backward.operations}
     assert names & {"concat", "spread"} == {"concat" if case in JOINED else "spread"}

@@ -93,7 +93,9 @@ class MeasuredCosts(Costs):
             self._scales[path] = sum(pair[0] for pair in known) / sum(pair[1] for pair in known)
         scale = self._scales.get(path, 1.0)
         return [
-            Cost(table[key][0], int(table[key][1])) if table.get(key) else Cost(one.seconds * scale)
+            Cost(table[key][0], int(table[key][1]))
+            if table.get(key)
+            else Cost(one.seconds * scale, one.workspace)
             for key, one in zip(keys, estimates, strict=True)
         ]
 

@@ -5,6 +5,7 @@ from functools import partial
 
 from distrt.ir.op import Op
 from distrt.kernels.backend import Kernel, Site
+from distrt.kernels.blocks import binding as blocks
 from distrt.kernels.cpu import (
     activations,
     attention,
@@ -100,9 +101,11 @@ def _bind(kernel: Kernel, op: Op, site: Site) -> bool:
 
 
 class KernelTable(Mapping[type[Op], Kernel]):
-    """The kernels listed here, and one for any op that is a ufunc, wherever it is defined."""
+    """The kernels listed here, those of branches and loops, and one for any op that is a ufunc."""
 
     def __getitem__(self, kind: type[Op]) -> Kernel:
+        if kind in blocks.KERNELS:
+            return blocks.KERNELS[kind]
         return partial(_bind, copies.ufunc if copies.is_ufunc(kind) else _KERNELS[kind])
 
     def __iter__(self) -> Iterator[type[Op]]:

@@ -12,6 +12,7 @@ from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT64, HALVES, Array, DType
 from distrt.kernels.backend import Call, Kernel, Site
+from distrt.kernels.blocks import binding as blocks
 from distrt.kernels.cuda import graphs, pointwise, products, rows, sums
 from distrt.kernels.cuda.arrays import CudaArrays
 from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
@@ -50,7 +51,12 @@ class CudaBackend:
         self._arrays = CudaArrays(self.gpu)
         self.xp: ArrayModule = self._arrays
         self.kernels: Mapping[type[Op], Kernel] = (
-            pointwise.KERNELS | products.KERNELS | rows.KERNELS | sums.KERNELS | {Widened: _widened}
+            pointwise.KERNELS
+            | products.KERNELS
+            | rows.KERNELS
+            | sums.KERNELS
+            | blocks.KERNELS
+            | {Widened: _widened}
         )
         self.accumulating: frozenset[type[Op]] = frozenset(
             {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast, Widened}

@@ -10,10 +10,11 @@ from dataclasses import replace
 from distrt.ir.builder import free_values
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import BOOL, FLOAT32
-from distrt.opset.elementwise import Elementwise, Where
+from distrt.opset.elementwise import Elementwise, Where, is_sum
 from distrt.opset.fused import FUSIBLE, LEAST_FUSED, Fused, Step
 
 _MOST_STEPS = 24  # which bounds both the registers and the operands that are alive at once
+_MOST_ADDITIONS = 4  # a long sum would keep all its terms alive until the last is made
 
 
 def fuse_elementwise(program: Program) -> Program:
@@ -24,7 +25,8 @@ def fuse_elementwise(program: Program) -> Program:
         result, last = operation.results[0], operation
         if len(readers[result]) == 1 and result not in kept and _is_fusible(operation):
             (reader,) = readers[result]
-            has_room = len(groups[reader]) < _MOST_STEPS
+            group = [*groups[reader], operation]
+            has_room = len(group) <= _MOST_STEPS and not _is_long_sum(group)
             if has_room and _is_fusible(reader) and _spans(reader.results[0], result):
                 last = reader
         groups.setdefault(last, []).append(operation)
@@ -42,6 +44,13 @@ def _is_fusible(operation: Operation) -> bool:
         and operation.results[0].type.size >= LEAST_FUSED
         and all(v.type.dtype == FLOAT32 for v in operation.operands[isinstance(op, Where) :])
     )
+
+
+def _is_long_sum(group: list[Operation]) -> bool:
+    """Whether too many additions each bring in an array of the full size from outside."""
+    made = {operation.results[0] for operation in group}
+    sums = [o for o in group if is_sum(o.op, [value.type for value in o.operands])]
+    return sum(not made.issuperset(o.operands) for o in sums) > _MOST_ADDITIONS
 
 
 def _spans(last: Value, earlier: Value) -> bool:
