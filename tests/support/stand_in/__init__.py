@@ -29,6 +29,7 @@ SURFACE = {
         **_chosen(kernels, "RawModule"),
         **_chosen(machine, "get_default_memory_pool"),
     },
+    "cupy.linalg": arrays.LINALG,
     "cupy.cuda": _chosen(machine, _CUDA),
     "cupy.cuda.runtime": _chosen(machine, _RUNTIME),
     "cupy.cuda.nccl": _chosen(nccl, _NCCL),

@@ -232,6 +232,7 @@ def _add_operators():
 
 _add_operators()
 erf = _lifted("erf", scipy.special.erf)
+LINALG = {name: _lifted(name, getattr(np.linalg, name)) for name in ("det", "inv")}
 NAMESPACE = {
     **{name: _ufunc(name) for name in UFUNCS},
     **{name: _lifted(name, getattr(np, name), keywords) for name, keywords in FUNCTIONS.items()},
