@@ -85,7 +85,7 @@ def sweep():
 
 
 def unallocated(work):
-    """A training request for a GPT whose weights are all views of one number."""
+    """The training call of a GPT whose weights are all views of one number."""
     sizes = {3: work.vocab, 5: work.seq, 7: work.width, 21: 3 * work.width, 28: 4 * work.width}
     small = peers.initial_weights(peers.Workload(work.layers, 7, 1, 1, 5, 3))
     zero = np.zeros((), np.float32)
@@ -98,17 +98,17 @@ def unallocated(work):
     return CallSpec(program, frozenset(layer.parameters()), frozenset(["out"]), moments=2)
 
 
-def simulated(request, workers, **settings):
+def simulated(spec, workers, **settings):
     target = Target([Device("gpu")] * workers)
-    return compile_call(request, distrt.Config(workers=workers, **settings), target).summary
+    return compile_call(spec, distrt.Config(workers=workers, **settings), target).summary
 
 
 def simulation():
     for workers in (4, 16, 64):
-        request = unallocated(peers.Workload(64, 3072, 4 * workers, 24, 2048, 32000))
-        weights = sum(value.type.size for value in request.program.parameters)
+        spec = unallocated(peers.Workload(64, 3072, 4 * workers, 24, 2048, 32000))
+        weights = sum(value.type.size for value in spec.program.parameters)
         plans = [
-            simulated(request, workers, microbatches=4 * workers, schedule=schedule)
+            simulated(spec, workers, microbatches=4 * workers, schedule=schedule)
             for schedule in ("1f1b", "zero_bubble", "zero_bubble_v")
         ]
         shares = ", ".join(f"{plan.schedule} {plan.idle_share:.1%}" for plan in plans)
@@ -117,10 +117,10 @@ def simulation():
 
 def planning_time():
     for layers in (77, 770):
-        request = unallocated(peers.Workload(layers, 1024, 64, 16, 512, 32000))
+        spec = unallocated(peers.Workload(layers, 1024, 64, 16, 512, 32000))
         start = time.perf_counter()
-        plan = simulated(request, 16)
-        count = len(request.program.operations)
+        plan = simulated(spec, 16)
+        count = len(spec.program.operations)
         print(f"{count:,} ops on 16 workers: {time.perf_counter() - start:.1f} s ({title(plan)})")
 
 

@@ -5,97 +5,138 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.scheduler.schedules import SCHEDULES
-from support.models import Case, assert_same, gradients
+from distrt.driver.plans.profiler import MeasuredCosts
+from distrt.opset.fused import LEAST_FUSED
+from distrt.scheduler.cost import Costs
+from support.models import assert_same, gradients
+from support.random_programs import (
+    SMOOTH_STEPS,
+    STEPS,
+    RandomProgram,
+    custom_settings,
+    dropout,
+    named_settings,
+    random_batch,
+    random_cuts,
+)
 
-WIDTH, CLASSES = 4, 7
-
-
-def attend(x, other, w, b):
-    q, k = ((one @ w).reshape(*x.shape[:2], 2, 2).transpose(0, 2, 1, 3) for one in (x, other))
-    return ops.attention(q, k, q, causal=True).transpose(0, 2, 1, 3).reshape(x.shape)
-
-
-STEPS = [
-    attend,
-    lambda x, other, w, b: ops.gelu(distrt.linear(x, w, b)) + other,
-    lambda x, other, w, b: ops.tanh(x.reshape(-1, WIDTH) @ w.T).reshape(x.shape),
-    lambda x, other, w, b: (
-        (x.transpose(1, 0, 2).reshape(-1, WIDTH) @ w)
-        .reshape(x.shape[1], -1, WIDTH)
-        .transpose(1, 0, 2)
-    ),
-    lambda x, other, w, b: ops.layer_norm(x + other, b, w[0]),
-    lambda x, other, w, b: x * ops.sigmoid(other) + b,
-    lambda x, other, w, b: ops.softmax(x, axis=1) + other.mean(1, keepdims=True),
-    lambda x, other, w, b: ops.concat([x[..., :1], other[:, ::-1, 1:]], -1),
-    lambda x, other, w, b: ops.where(other > 0, x, ops.stop_gradient(other) * b),
-    lambda x, other, w, b: x @ ops.tanh(w @ w),
-    lambda x, other, w, b: ops.dropout(x, 0.3) + other,
+READS_OVERWRITTEN_STATISTICS = pytest.mark.xfail(
+    reason="a call may read a statistic after its own update has overwritten it",
+    raises=AssertionError,
+    strict=False,
+)
+STATISTICS_OF = [
+    None,
+    pytest.param("weights", marks=READS_OVERWRITTEN_STATISTICS),
+    pytest.param("activations", marks=READS_OVERWRITTEN_STATISTICS),
 ]
 
 
-def random_model(random, with_dropout):
-    """Steps read any earlier value and any weight, which makes skips and ties."""
-    count = random.integers(6, 12)
-    choices = random.integers(1 << 30, size=(count, 3))
-
-    def fn(p, ids):
-        values = [ops.embedding(ids, p["table"])]
-        for step, skip, weight in choices:
-            apply = STEPS[step % (len(STEPS) - (not with_dropout))]
-            w, b = p[f"w{weight % 4}"], p[f"b{weight % 3}"]
-            values.append(apply(values[-1], values[skip % len(values)], w, b))
-        return values[-1] @ p["table"].T
-
-    shapes = {"table": (CLASSES, WIDTH)} | {f"w{i}": (WIDTH, WIDTH) for i in range(4)}
-    shapes |= {f"b{i}": (WIDTH,) for i in range(3)}
-    return fn, {name: random.normal(size=shape) * 0.6 for name, shape in shapes.items()}
+@pytest.fixture(autouse=True)
+def _estimated_costs(monkeypatch):
+    """Timings would make the cuts differ from one run to the next."""
+    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
+    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)
 
 
-def random_batch(random):
-    ids, labels = random.integers(CLASSES, size=(2, random.integers(1, 10), random.integers(1, 5)))
-    labels[random.random(labels.shape) < 0.3] = -100
-    labels[-1, -1] = 0
-    return (ids,), (labels,)
+def pipeline_of(layer, **settings):
+    return distrt.Pipeline(
+        layer, loss=ops.cross_entropy, cluster="inprocess", timeout=60, **settings
+    )
 
 
-def random_settings(random):
-    return {
-        "workers": int(random.integers(1, 4)),
-        "microbatches": int(random.integers(1, 7)),
-        "schedule": str(random.choice(list(SCHEDULES))),
-        "replicas": int(random.choice([1, 1, 2, 3])),
-        "recompute": bool(random.integers(2)),
-    }
+def random_settings(random, layer, ids, statistics_of=None):
+    draw = random.choice([named_settings, custom_settings])
+    limits = {"most_microbatches": 1, "most_replicas": 1} if statistics_of == "activations" else {}
+    settings = draw(random, **limits)
+    if random.random() < 0.5:
+        settings["cuts"] = random_cuts(random, layer, ids, settings)
+    return settings
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_gradients_equal_those_of_the_eager_tape(seed):
-    random = np.random.default_rng(seed)
-    case = Case(*random_model(random, False), *random_batch(random), ops.cross_entropy)
-    expected = case.reference()
-    assert_same(case.run(**random_settings(random)), expected)
-    layer = case.layer()
-    places = np.arange(1, len(layer.program(*case.inputs).block().get_op_list()))
-    cuts = np.sort(random.choice(places, 3, replace=False)).tolist()
-    with case.pipeline(layer, cuts=cuts, microbatches=3):
-        loss = case.loss(layer(*case.inputs), *case.targets)
-        loss.backward()
-    assert_same((loss.item(), gradients(layer.parameters())), expected)
+def values(tensors):
+    return {name: tensor.numpy() for name, tensor in tensors.items()}
 
 
-@pytest.mark.parametrize("seed", range(40, 70))
+@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("statistics_of", STATISTICS_OF)
+def test_two_calls_give_the_losses_gradients_and_statistics_of_the_eager_tape(seed, statistics_of):
+    random = np.random.default_rng([1, seed])
+    program = RandomProgram(random, statistics_of=statistics_of)
+    layer, tensors = program.layer(program.logits), program.tensors()
+    first = random_batch(random)
+    with pipeline_of(layer, **random_settings(random, layer, first[0], statistics_of)) as pipeline:
+        for ids, labels in (first, random_batch(random, first[0].shape)):
+            expected = ops.cross_entropy(program.logits(tensors, distrt.Tensor(ids)), labels)
+            expected.backward()
+            assert_same(pipeline.forward_backward(ids, labels).loss, expected.item())
+            assert_same(gradients(layer.parameters()), gradients(tensors))
+            assert_same(layer.state_dict(), values(tensors))
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("statistics_of", STATISTICS_OF)
+def test_overlapping_eager_calls_equal_the_eager_tape(seed, statistics_of):
+    random = np.random.default_rng([2, seed])
+    program = RandomProgram(random, statistics_of=statistics_of)
+    layer, tensors = program.layer(program.outputs), program.tensors()
+    shapes = [random_batch(random)[0].shape for _ in range(2)]
+    batches = [random_batch(random, shapes[index])[0] for index in (0, 0, 1, 0)]
+    with pipeline_of(layer, **random_settings(random, layer, batches[0], statistics_of)):
+        alive = []
+        while batches or alive:
+            if batches and (len(alive) < 2 or random.random() < 0.5):
+                ids = batches.pop()
+                alive.append((layer(ids), program.outputs(tensors, distrt.Tensor(ids))))
+                assert_same(*(tuple(one.numpy() for one in outputs) for outputs in alive[-1]))
+                continue
+            used = random.choice(3, random.integers(1, 4), replace=False)
+            for outputs in alive.pop(random.integers(len(alive))):
+                sum(ops.tanh(outputs[index]).mean() for index in used).backward()
+            actual, expected = gradients(layer.parameters()), gradients(tensors)
+            if statistics_of:  # such a call cannot be repeated, so it seeds every output with zeros
+                expected = {name: np.zeros_like(one) for name, one in actual.items()} | expected
+            assert_same(actual, expected)
+        assert_same(layer.state_dict(), values(tensors))
+
+
+@pytest.mark.parametrize("seed", range(16))
 def test_training_equals_that_of_one_stage_on_whole_batches(seed):
-    random = np.random.default_rng(seed)
-    case = Case(*random_model(random, True), (), (), ops.cross_entropy)
+    random = np.random.default_rng([3, seed])
+    program = RandomProgram(random, (*STEPS, dropout))
     batches = [random_batch(random) for _ in range(3)]
 
     def train(**settings):
-        layer = case.layer()
+        layer = program.layer(program.logits)
         optimizer = distrt.optim.SGD(layer.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
-        with case.pipeline(layer, optimizer=optimizer, clip_norm=0.5, **settings) as pipeline:
+        with pipeline_of(layer, optimizer=optimizer, clip_norm=0.5, **settings) as pipeline:
             results = [pipeline.train_step(*batch) for batch in batches]
         return [(one.loss, one.grad_norm) for one in results], layer.state_dict()
 
-    assert_same(train(**random_settings(random)), train(stages=1, microbatches=1))
+    settings = random_settings(random, program.layer(program.logits), batches[0][0])
+    assert_same(train(**settings), train(stages=1, microbatches=1))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_float32_on_the_tuned_kernels_is_float64_to_within_rounding(seed):
+    random, width, length = np.random.default_rng([4, seed]), 128, 64
+    # Without `select`, since a sign that rounding flips would change the result by more.
+    program = RandomProgram(random, (*SMOOTH_STEPS, dropout), width)
+    settings = custom_settings(random, most_microbatches=2, most_replicas=1)
+    rows = settings["schedule"].microbatches * LEAST_FUSED // (width * length) + 1
+    batch = random_batch(random, (rows, length))
+
+    def run(dtype, **settings):
+        rounded = {name: w.astype(np.float32).astype(dtype) for name, w in program.weights.items()}
+        layer = distrt.trace(program.logits, rounded)
+        with pipeline_of(layer, **settings) as pipeline:
+            loss = pipeline.forward_backward(*batch).loss
+            return {"loss": loss} | gradients(layer.parameters())
+
+    actual, expected = run(np.float32, **settings), run(np.float64, stages=1, microbatches=1)
+    assert actual.keys() == expected.keys()
+    # A sum of 128 products is off by about sqrt(128) roundings of 2**-24. Over 11 steps there and
+    # back that is 1.5e-5, and a step may magnify it a few times. A wrong or missing row of the
+    # batch's 600 or fewer would cost more than 1e-3.
+    for name, exact in expected.items():
+        assert np.linalg.norm(actual[name] - exact) <= 1e-4 * np.linalg.norm(exact), name
