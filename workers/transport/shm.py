@@ -62,11 +62,7 @@ class ShmLink(HostLink):
 
     def reserve(self, nbytes: int) -> None:
         if nbytes > len(self._ours):
-            with io.FileIO(os.memfd_create("distrt"), "r+") as segment:
-                segment.truncate(nbytes)
-                ours = _map(segment)
-                self._give(segment)
-            self._our_base, self._ours, self._in_use = self._our_base + len(self._ours), ours, []
+            self._move(nbytes)
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
@@ -80,6 +76,14 @@ class ShmLink(HostLink):
         # Each mapping holds a descriptor, and an error's traceback may keep the link for long.
         self._ours = self._theirs = memoryview(b"")
         self._arrived.clear()
+
+    def _move(self, nbytes: int) -> None:
+        """To a new segment. The old one is freed when the peer has followed."""
+        with io.FileIO(os.memfd_create("distrt"), "r+") as segment:
+            segment.truncate(nbytes)
+            ours = _map(segment)
+            self._give(segment)
+        self._our_base, self._ours, self._in_use = self._our_base + len(self._ours), ours, []
 
     def _claim(self, size: int) -> int:
         """Where in `_ours` to write a message."""
