@@ -69,6 +69,10 @@ class ClusterError(DistrtError):
     """A cluster cannot be reached, or cannot provide the workers."""
 
 
+class ClusterLostError(ClusterError):
+    """Ray's head, or the driver's own node, is gone. No worker can be replaced."""
+
+
 class WorkerLostError(ClusterError):
     """A worker died, and the parameters that it held died with it."""
 

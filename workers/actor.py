@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import pickle
+import socket
+import sys
 import threading
 import traceback
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +21,14 @@ from distrt.executable import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport.channel import Channel, wait_for_any
+from distrt.workers.transport.link import Link
 from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.transport.probe import Probe
 from distrt.workers.transport.wire import as_order
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
+
+_SECONDS_TO_NOTICE_HALT = 0.5  # if a fork of the driver keeps the channel from closing
 
 
 class RemoteError(Exception):
@@ -47,16 +54,19 @@ class RemoteError(Exception):
 
 
 class Actor:
-    """`abort` and `status` are called on a second thread, while `execute` runs."""
+    """`abort`, `halt` and `status` are called on a second thread, while `execute` runs."""
 
     def __init__(self) -> None:
-        self._watch = Watch()
+        self._watch, self._halted = Watch(), threading.Event()
+        self._cleanup = contextlib.ExitStack()
 
     def handle(self, method: str, *arguments: Any) -> Any:
         try:
             return getattr(self, method)(*arguments)
         except Exception as error:
-            raise RemoteError.wrapping(error) from None
+            failure = RemoteError.wrapping(error)
+        del arguments  # Ray keeps the traceback, and with it this frame
+        raise failure
 
     def open(self, device: str, threads: int) -> tuple[int, int, str, int]:
         """Returns the process id, the threads that BLAS really has, the hardware and its memory."""
@@ -75,7 +85,14 @@ class Actor:
     ) -> tuple[dict[int, str], bool, bool]:
         """Returns each link's name, and whether any has `rendezvous` or `sends_in_background`."""
         probe = Probe(index, addresses[index].node, self._backend, timeout)
-        links = self._listener.connect(index, addresses, secret, self._watch, timeout, probe.link)
+
+        def make_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
+            link = probe.link(peer, watch, connection)
+            self._cleanup.callback(link.close)
+            self._cleanup.callback(_cut, connection)
+            return link
+
+        links = self._listener.connect(index, addresses, secret, self._watch, timeout, make_link)
         self._worker = Worker(index, self._backend, links, self._watch)
         names = {peer: link.name for peer, link in links.items()}
         rendezvous = any(link.rendezvous for link in links.values())
@@ -86,18 +103,40 @@ class Actor:
         (channel,) = self._listener.connect(
             0, addresses, secret, Watch(), timeout, Channel
         ).values()
-        threading.Thread(target=self._keep_serving, args=(channel,), daemon=True).start()
+        thread = threading.Thread(target=self._keep_serving, args=(channel,), daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+
+    def halt(self) -> None:
+        """Give up every order, now and until `empty`."""
+        self._watch.abort(sys.maxsize)
+        self._halted.set()
+
+    def empty(self) -> bool:
+        """Be as before `open`, once halted. Returns False if some of the worker lives on."""
+        self._halted.wait()  # or a late `halt` would stop the next worker
+        self._cleanup.close()
+        remains = weakref.WeakSet[Any]([self._worker, self._backend])
+        del self._worker, self._backend
+        self._watch, self._halted = Watch(), threading.Event()
+        gc.collect()
+        return not remains
 
     def _keep_serving(self, channel: Channel) -> None:
         with contextlib.closing(channel), contextlib.suppress(WorkerLostError):  # of the driver
-            while True:
-                wait_for_any([channel], None)
-                for attempt, flat in channel.take():
-                    try:
-                        result = self.handle("execute", as_order(flat))
-                    except RemoteError as error:
-                        result = error
-                    channel.put(attempt, result)
+            while not self._halted.is_set():
+                wait_for_any([channel], _SECONDS_TO_NOTICE_HALT)
+                orders = channel.take()
+                while orders:
+                    self._answer(channel, *orders.pop(0))
+
+    def _answer(self, channel: Channel, attempt: int, flat: Any) -> None:
+        """A method of its own, so that neither the order nor its result outlives the call."""
+        try:
+            result = self.execute(as_order(flat))
+        except Exception as error:
+            result = RemoteError.wrapping(error)
+        channel.put(attempt, result)
 
     def execute(self, order: Order) -> Any:
         return self._worker.execute(order)
@@ -107,3 +146,9 @@ class Actor:
 
     def status(self) -> Status:
         return self._worker.status()
+
+
+def _cut(connection: socket.socket) -> None:
+    """A link's threads would go on waiting for a peer that is stuck, or whose node is gone."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)

@@ -12,12 +12,19 @@ from typing import TypeVar
 from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.interface import Cluster
-from distrt.driver.cluster.resources import fewer_workers
+from distrt.driver.cluster.resources import SECONDS_FOR_SURVIVORS, fewer_workers
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.plans.cache import Planner
 from distrt.driver.recovery import Recovery
 from distrt.driver.state.store import Parameter, bring_home, fetch_records
-from distrt.errors import ClosedError, ClusterError, DistrtError, StalledError, WorkerLostError
+from distrt.errors import (
+    ClosedError,
+    ClusterError,
+    ClusterLostError,
+    DistrtError,
+    StalledError,
+    WorkerLostError,
+)
 from distrt.scheduler.report.plan import Plan
 from distrt.tracing.storage import Record
 
@@ -138,10 +145,11 @@ class Session:
         config, count = planned, len(cluster.workers)
         while True:
             try:
-                cluster.restart(config, count)
+                wait = config.timeout if config is planned else SECONDS_FOR_SURVIVORS
+                cluster.restart(config, count, min(wait, config.timeout))
                 break
             except ClusterError as error:
-                if count == 1 or isinstance(error, WorkerLostError):
+                if count == 1 or isinstance(error, WorkerLostError | ClusterLostError):
                     raise
                 count -= 1
                 logger.warning("Planning again for %d workers: %s", count, error)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from distrt.driver.cluster.ray_session import local_environment
+from distrt.driver.cluster.ray_private import local_variables
 
 ROOT = Path(__file__).parents[2]
 DRIVER = Path(__file__).with_name("driver.py")
@@ -31,9 +31,8 @@ def short_home():
 
 
 def environment_in(home):
-    with local_environment(home):
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-        return {**os.environ, "PATH": path, "RAY_TMPDIR": str(home)}
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    return {**os.environ, **local_variables(home), "PATH": path, "RAY_TMPDIR": str(home)}
 
 
 def without_distrt(home):

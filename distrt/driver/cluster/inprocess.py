@@ -134,7 +134,7 @@ class InProcessCluster:
         for watch in self._watches:
             watch.abort(attempt)
 
-    def restart(self, config: Config, count: int) -> None:
+    def restart(self, config: Config, count: int, seconds: float) -> None:
         self.close()
         self._start(config)
 

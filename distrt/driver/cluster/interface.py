@@ -41,8 +41,8 @@ class Cluster(Protocol):
     def abort(self, attempt: int, handles: Sequence[Any]) -> None:
         """Nobody will wait for `handles` again."""
 
-    def restart(self, config: Config, count: int) -> None:
-        """Replace all the workers with `count` empty ones."""
+    def restart(self, config: Config, count: int, seconds: float) -> None:
+        """Make the workers `count` empty ones, waiting up to `seconds` for room for them."""
 
     def publish(self, name: str, value: float, worker: int | None = None) -> None:
         """Set a metric, if the cluster collects any."""

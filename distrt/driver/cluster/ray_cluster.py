@@ -5,23 +5,26 @@ from __future__ import annotations
 import contextlib
 import itertools
 import secrets
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError, RayTaskError
 from ray.util.metrics import Gauge
 
 from distrt.config import Config
 from distrt.driver.cluster import bootstrap
 from distrt.driver.cluster.channels import Channels
 from distrt.driver.cluster.interface import WorkerInfo
-from distrt.driver.cluster.ray_placement import await_room, create_actors, find_worker_specs
+from distrt.driver.cluster.ray_placement import Group, find_worker_specs
+from distrt.driver.cluster.ray_private import close_folder
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import WorkerSpec, devices_of
-from distrt.errors import ClusterError, WorkerLostError
+from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
 from distrt.executable import Order, Status
+from distrt.host import usable_cores
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport import shm
@@ -30,6 +33,7 @@ from distrt.workers.transport.mesh import Listener
 from distrt.workers.watch import Watch
 
 _STATUS_SECONDS = 1.0
+_EMPTYING_SECONDS = 2.0  # about what a new process takes
 _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for starting Python
 # Ray's object store frees lazily, and each page that a worker has touched stays resident in it.
 _BY_CHANNEL = ("run", "measure", "write", "read")
@@ -40,32 +44,51 @@ class RayCluster:
     def __init__(self, config: Config) -> None:
         timeout = min(config.timeout, _LONGEST_WAIT)
         self._timeout = max(timeout, _LEAST_START_SECONDS)
+        self._group: Group | None = None
         self._actors: list[Any] = []
+        self._surveys: dict[int, Any] = {}  # of the actors that run distrt already
         self._channels: Channels | None = None
         self._forgotten: list[Any] = []
         self._gauges: dict[str, Any] = {}
-        self._seats, self._session = contextlib.ExitStack(), contextlib.ExitStack()
-        with self._session:
-            self._is_private = self._session.enter_context(ray_session(config.cluster, timeout))
-            self.driver_node: str = ray.get_runtime_context().get_node_id()
-            self._session.callback(lambda: self._seats.close())
-            self.restart(config, None)
-            self._session = self._session.pop_all()
+        try:
+            files = bootstrap.package_files()
+        except ModuleNotFoundError as error:
+            raise ClusterError(f"cannot ship distrt to the workers: {error}") from None
+        # Read once, so that a replacement runs the same code as the others, whatever is edited.
+        self._code = bootstrap.fingerprint(files), bootstrap.archive(files)
+        with contextlib.ExitStack() as stack:
+            self._connection = stack.enter_context(ray_session(config.cluster, timeout))
+            stack.callback(self._vacate)
+            is_client = ray.util.client.ray.is_connected()  # which gives the head's id as its own
+            self.driver_node: str = "" if is_client else ray.get_runtime_context().get_node_id()
+            self._config, self._seats = config, self._find_seats(config, None)
+            self._start_afresh(timeout)
+            self._cleanup = stack.pop_all()
 
-    def restart(self, config: Config, count: int | None) -> None:
-        self._seats.close()
-        with self._seats:
-            seats = find_worker_specs(config, self._is_private, count)
-            self._place(seats, config)
-            self._start(seats, config)
-            self._seats = self._seats.pop_all()
+    def restart(self, config: Config, count: int, seconds: float) -> None:
+        """Processes that answer promptly are emptied and kept, if their group is still whole."""
+        try:
+            # Seats that were found again would fit the nodes that are left, and not the plan.
+            if config is not self._config or count != len(self._seats):
+                self._vacate()
+                self._config, self._seats = config, self._find_seats(config, count)
+            if not self._start_in_place():
+                self._vacate()
+                self._start_afresh(seconds)
+        except BaseException as error:
+            self._vacate()
+            if isinstance(error, Exception) and (loss := self._connection.loss):
+                raise ClusterLostError(f"cannot replace the workers: {loss}") from None
+            raise
 
     def submit(self, worker: int, order: Order) -> Any:
+        self._require_connection()
         if self._channels and order.command[0] in _BY_CHANNEL:
             return self._channels.submit(worker, order)
         return self._actors[worker].work.remote("execute", order)
 
     def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
+        self._require_connection()
         if self._channels and handles and isinstance(handles[0], tuple):
             return self._channels.wait(handles, seconds)
         try:
@@ -80,11 +103,15 @@ class RayCluster:
             ids = [actor._actor_id.hex() for actor in self._actors]
             name = f"worker {ids.index(error.actor_id)}" if error.actor_id in ids else "a worker"
             raise WorkerLostError(f"{name} died, and its parameters with it") from error
+        except OutOfMemoryError as error:
+            raise WorkerLostError("Ray ended a worker, since its node ran out of memory") from error
         except RayError as error:
             raise ClusterError(f"Ray failed: {error}") from error
         raise failure
 
     def statuses(self) -> list[Status | None]:
+        if self._connection.loss or not self._actors:
+            return [None] * len(self.workers)
         handles = [actor.control.remote("status") for actor in self._actors]
         ready, _ = ray.wait(handles, num_returns=len(handles), timeout=_STATUS_SECONDS)
         statuses: list[Status | None] = [None] * len(handles)
@@ -96,20 +123,30 @@ class RayCluster:
     def abort(self, attempt: int, handles: Sequence[Any]) -> None:
         if self._channels:
             self._channels.abandon(attempt)
+        if self._connection.loss:
+            return
         self._forget([actor.control.remote("abort", attempt) for actor in self._actors])
         self._forget([handle for handle in handles if not isinstance(handle, tuple)])
 
     def publish(self, name: str, value: float, worker: int | None = None) -> None:
+        if self._connection.loss:
+            return
         if name not in self._gauges:
             self._gauges[name] = Gauge(f"distrt_{name}", name.replace("_", " "), ("worker",))
         self._gauges[name].set(value, {"worker": "all" if worker is None else str(worker)})
 
     def close(self) -> None:
-        self._session.close()
+        self._cleanup.close()
+
+    def _require_connection(self) -> None:
+        if loss := self._connection.loss:
+            raise WorkerLostError(f"the workers were lost: {loss}")
 
     def _forget(self, handles: Sequence[Any]) -> None:
         """Ray would print the error of a call that nobody has looked at."""
-        self._forgotten += handles
+        if self._connection.loss:
+            return
+        self._forgotten = list({*self._forgotten, *handles})
         ready, self._forgotten = (
             ray.wait(self._forgotten, num_returns=len(self._forgotten), timeout=0)
             if self._forgotten
@@ -119,44 +156,106 @@ class RayCluster:
             with contextlib.suppress(RayError):
                 ray.get(handle)
 
-    def _place(self, seats: Sequence[WorkerSpec], config: Config) -> None:
-        bundles = [dict(seat.resources) for seat in seats]
-        group = ray.util.placement_group(bundles, strategy=config.placement.upper())
-        self._seats.callback(self._vacate, group)
-        await_room(group, bundles, min(config.timeout, _LONGEST_WAIT), self._is_private)
-        self._actors.extend(create_actors(group, bundles))
+    def _find_seats(self, config: Config, count: int | None) -> list[WorkerSpec]:
+        return self._connection.call(find_worker_specs, config, self._connection.is_private, count)
 
-    def _vacate(self, group: Any) -> None:
-        actors, channels, self._actors, self._channels = self._actors, self._channels, [], None
+    def _start_afresh(self, seconds: float) -> None:
+        self._group = Group(self._connection, self._seats, self._config.placement)
+        self._group.await_room(seconds)
+        self._actors.extend(map(self._group.create_actor, range(len(self._seats))))
+        self._start()
+
+    def _start_in_place(self) -> bool:
+        """Returns False if the group has lost a node."""
+        if not (group := self._group) or not group.is_whole():
+            return False
+        try:
+            self._keep_or_replace(group)
+            self._start()
+        except WorkerLostError:
+            if group.is_whole():
+                raise
+            return False
+        return True
+
+    def _keep_or_replace(self, group: Group) -> None:
+        """The dead are replaced while the others are still being emptied."""
+
+        def replace(worker: int) -> None:
+            self._connection.call(ray.kill, self._actors[worker])
+            self._actors[worker] = group.create_actor(worker)
+            del self._surveys[worker]
+
+        self._close_channels()
+        self._require_connection()
+        emptying = {}
+        for worker, (actor, seat) in enumerate(zip(self._actors, self._seats, strict=True)):
+            if seat.device == "cpu":
+                self._forget([actor.control.remote("halt")])
+                emptying[actor.work.remote("empty")] = worker
+            else:  # an error sticks to a CUDA context, and NCCL's kernels may wait for ever
+                replace(worker)
+        deadline = time.monotonic() + _EMPTYING_SECONDS
+        while emptying:
+            ready, _ = ray.wait([*emptying], timeout=max(0.0, deadline - time.monotonic()))
+            for handle in ready or [*emptying]:
+                worker = emptying.pop(handle)
+                with contextlib.suppress(RayError):
+                    if ready and ray.get(handle):
+                        continue
+                self._forget([handle])
+                replace(worker)
+
+    def _close_channels(self) -> None:
+        channels, self._channels = self._channels, None
         if channels:
             channels.close()
-        if ray.is_initialized():  # the user may have shut it down already
-            self._forget([])
+
+    def _vacate(self) -> None:
+        self._close_channels()
+        group, actors = self._group, self._actors
+        self._group, self._actors, self._surveys = None, [], {}
+        with contextlib.suppress(ClusterLostError):  # then Ray ends them itself
             for actor in actors:
-                ray.kill(actor)
-            ray.util.remove_placement_group(group)
+                self._connection.call(ray.kill, actor)
+            if group:
+                group.remove()
+                self._forget([])
 
-    def _load_code(self) -> tuple[Sequence[str], Sequence[str], Sequence[list[str]]]:
-        """Have every actor run this distrt. Returns their nodes, hosts and GPUs."""
-        environment = {"HOME": str(Path.home())} if self._is_private else {}
-        actors, files = self._actors, bootstrap.package_files()
-        ours, versions = bootstrap.fingerprint(files), bootstrap.versions()
-        surveys = self._gather([actor.survey.remote() for actor in actors])
-        codes, libraries, nodes, hosts, gpus = zip(*surveys, strict=True)
-        for host, found in zip(hosts, libraries, strict=True):
-            if faults := bootstrap.mismatches(versions, found):
+    def _load_code(self) -> None:
+        """Have every new actor run this distrt."""
+        environment = {"HOME": str(Path.home())} if self._connection.is_private else {}
+        new = [worker for worker in range(len(self._actors)) if worker not in self._surveys]
+        surveying = [self._actors[worker].survey.remote() for worker in new]
+        self._forget(surveying)  # in case an earlier one fails
+        (ours, code), versions, starting = self._code, bootstrap.versions(), []
+        for worker, handle in zip(new, surveying, strict=True):
+            theirs, libraries, node, host, gpus = self._gather([handle])[0]
+            if faults := bootstrap.mismatches(versions, libraries):
                 raise ClusterError(f"the node {host} cannot run this driver: {'; '.join(faults)}")
-        code = bootstrap.archive(files) if set(codes) != {ours} else None
-        self._gather(
-            [
-                actor.start.remote(ours, None if theirs == ours else code, environment)
-                for actor, theirs in zip(actors, codes, strict=True)
-            ]
-        )
-        return nodes, hosts, gpus
+            shipped = None if theirs == ours else code
+            starting.append(self._actors[worker].start.remote(ours, shipped, environment))
+            self._surveys[worker] = node, host, gpus
+        self._gather(starting)
+        if self._connection.is_private:
+            close_folder()
 
-    def _start(self, seats: Sequence[WorkerSpec], config: Config) -> None:
-        (nodes, hosts, gpus), count = self._load_code(), len(seats)
+    def _start(self) -> None:
+        try:
+            self._load_code()
+            self._open(self._seats, self._config)
+        except ClusterError as error:
+            if not isinstance(error, WorkerLostError):
+                # A death may first show as another worker's failure to reach the dead one.
+                self._require_connection()
+                pings = [actor.ping.remote() for actor in self._actors]
+                self._forget(pings)
+                self.wait(pings, _EMPTYING_SECONDS)
+            raise
+
+    def _open(self, seats: Sequence[WorkerSpec], config: Config) -> None:
+        count = len(seats)
+        nodes, hosts, gpus = zip(*map(self._surveys.__getitem__, range(count)), strict=True)
         # Ray shows each actor its own GPU alone, which is therefore always number 0.
         devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
         opened = self._each("open", devices, [seat.threads for seat in seats])
@@ -173,8 +272,8 @@ class RayCluster:
             (s.device, threads[i], hardware[i], memory[i] * shares[i]) for i, s in enumerate(seats)
         ]
         self.devices: Sequence[Device] = devices_of(config, kinds)
-        is_flexible = self._is_private and config.threads == "auto" and not config.resources
-        self.cores = int(ray.cluster_resources()["CPU"]) * (is_flexible and not any(gpus))
+        is_flexible = self._connection.is_private and config.threads == "auto"
+        self.cores = usable_cores() * (is_flexible and not config.resources and not any(gpus))
         if set(nodes) == {self.driver_node} and shm.is_available():
             self._open_channels(nodes[0], hosts[0])
 
@@ -194,26 +293,34 @@ class RayCluster:
         count, secret = len(self._actors), secrets.token_bytes(32)
         theirs = self._each("listen", [node] * count, [host] * count, [False] * count)
         channels: list[Channel] = []
+        self._channels = Channels(channels)  # at once, so that a failure closes them
         for actor, address in zip(self._actors, theirs, strict=True):
             listener = Listener(node, host, has_remote_peers=False)
             addresses = [address, listener.address]
             serving = actor.work.remote("serve", addresses, secret, self._timeout)
-            channels += listener.connect(
-                1, addresses, secret, Watch(), self._timeout, Channel
-            ).values()
+            try:
+                channels += listener.connect(
+                    1, addresses, secret, Watch(), self._timeout, Channel
+                ).values()
+            except ClusterError:
+                self._forget([serving])
+                raise
             self._gather([serving])
-        self._channels = Channels(channels)
 
     def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         calls = zip(self._actors, *arguments, strict=True)
         return self._gather([actor.work.remote(method, *rest) for actor, *rest in calls])
 
     def _gather(self, handles: Sequence[Any]) -> list[Any]:
+        deadline = time.monotonic() + self._timeout
         try:
-            results = self.wait(handles, self._timeout)
+            while (results := self.wait(handles, _STATUS_SECONDS)) is None:
+                # An actor whose node is gone waits for room without a word.
+                if self._group and not self._group.is_whole():
+                    raise WorkerLostError("a node was lost while the workers started")
+                if time.monotonic() > deadline:
+                    raise ClusterError(f"the workers did not start within {self._timeout:g} s")
         except Exception:
             self._forget(handles)
             raise
-        if results is None:
-            raise ClusterError(f"the workers did not start within {self._timeout:g} s")
         return results

@@ -1,8 +1,9 @@
 """Find room for the workers in a Ray cluster, and put an actor in each place."""
 
 import logging
+import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import ray
@@ -11,10 +12,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from distrt.config import Config
 from distrt.driver.cluster import bootstrap
+from distrt.driver.cluster.ray_connection import Connection
 from distrt.driver.cluster.resources import WorkerSpec, asks_for_gpu, worker_specs
 from distrt.errors import ClusterError, DeviceError
 
 logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 1.0
 
 
 def find_worker_specs(config: Config, is_private: bool, count: int | None) -> list[WorkerSpec]:
@@ -32,29 +36,50 @@ def find_worker_specs(config: Config, is_private: bool, count: int | None) -> li
     return seats
 
 
-def await_room(
-    group: Any, bundles: Sequence[Mapping[str, float]], seconds: float, is_private: bool
-) -> None:
-    # A cluster that others manage may still grow, or come free.
-    hopeless = is_private and not _might_fit(bundles, ray.cluster_resources())
-    if hopeless or not group.wait(seconds):
-        raise _no_room(bundles, "" if hopeless else f" within {seconds:g} s")
+class Group:
+    """A placement group, with a bundle for each worker."""
 
+    def __init__(self, connection: Connection, seats: Sequence[WorkerSpec], placement: str) -> None:
+        self._connection, self._call = connection, connection.call
+        self._bundles = [dict(seat.resources) for seat in seats]
+        self._group = self._call(ray.util.placement_group, self._bundles, placement.upper())
+        self._places: list[int] = []
+        self._nodes: Mapping[int, str] = {}
+        ray_pickle.register_pickle_by_value(bootstrap)
+        self._class: Any = ray.remote(concurrency_groups={"control": 1})(bootstrap.Bootstrap)
 
-def create_actors(group: Any, bundles: Sequence[Mapping[str, float]]) -> Iterator[Any]:
-    nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
-    ray_pickle.register_pickle_by_value(bootstrap)
-    actor_class: Any = ray.remote(concurrency_groups={"control": 1})(bootstrap.Bootstrap)
-    for bundle, index in zip(bundles, neighbourly(bundles, nodes), strict=True):
-        custom = {k: v for k, v in bundle.items() if k not in ("CPU", "GPU", "memory")}
-        options = actor_class.options(
+    def await_room(self, seconds: float) -> None:
+        bundles, deadline = self._bundles, time.monotonic() + seconds
+        # A cluster that others manage may still grow, or come free.
+        if self._connection.is_private and not self._call(_might_fit, bundles):
+            raise self._call(_no_room, bundles, "")
+        while not self._call(self._group.wait, _LOOK_SECONDS):
+            if time.monotonic() > deadline:
+                raise self._call(_no_room, bundles, f" within {seconds:g} s")
+        self._nodes = self._table()["bundles_to_node_id"]
+        self._places = neighbourly(bundles, self._nodes)
+
+    def is_whole(self) -> bool:
+        """As far as Ray knows, which may take many seconds to miss a node."""
+        table = self._table()
+        return bool(table["state"] == "CREATED" and table["bundles_to_node_id"] == self._nodes)
+
+    def create_actor(self, worker: int) -> Any:
+        bundle = self._bundles[worker]
+        options = self._class.options(
             num_cpus=bundle["CPU"],
             num_gpus=bundle.get("GPU"),
             memory=bundle.get("memory"),
-            resources=custom,
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, index),
+            resources={k: v for k, v in bundle.items() if k not in ("CPU", "GPU", "memory")},
+            scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, self._places[worker]),
         )
-        yield options.remote()
+        return self._call(options.remote)
+
+    def remove(self) -> None:
+        self._call(ray.util.remove_placement_group, self._group)
+
+    def _table(self) -> Any:
+        return self._call(ray.util.placement_group_table, self._group)
 
 
 def neighbourly(bundles: Sequence[Mapping[str, float]], nodes: Mapping[int, str]) -> list[int]:
@@ -66,7 +91,8 @@ def neighbourly(bundles: Sequence[Mapping[str, float]], nodes: Mapping[int, str]
     return [equals[frozenset(bundle.items())].pop(0) for bundle in bundles]
 
 
-def _might_fit(bundles: Sequence[Mapping[str, float]], totals: Mapping[str, float]) -> bool:
+def _might_fit(bundles: Sequence[Mapping[str, float]]) -> bool:
+    totals = ray.cluster_resources()
     names = {name for bundle in bundles for name in bundle}
     return all(sum(b.get(n, 0) for b in bundles) <= totals.get(n, 0) + 1e-9 for n in names)
 

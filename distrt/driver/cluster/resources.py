@@ -11,7 +11,7 @@ from distrt.errors import ConfigError
 from distrt.scheduler.cost import Device
 
 _MOST_CPU_STAGES = 4  # unless the user asks: more stages need more micro-batches to stay busy
-_SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes little time
+SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes little time
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,6 @@ def fewer_workers(config: Config, count: int) -> Config:
         replicas=1,
         schedule=config.schedule if isinstance(config.schedule, str) else "auto",
         recompute="auto" if isinstance(config.recompute, tuple) else config.recompute,
-        timeout=min(config.timeout, _SECONDS_FOR_SURVIVORS),
         **{name: per_worker(values, count) for name, values in lists.items()},
     )
 

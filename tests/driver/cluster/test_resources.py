@@ -1,9 +1,14 @@
+import importlib.util
+import sys
+from importlib.machinery import PathFinder
+from types import SimpleNamespace
+
 import pytest
 
 from distrt import Config
-from distrt.driver.cluster.bootstrap import mismatches
+from distrt.driver.cluster.bootstrap import mismatches, package_files
 from distrt.driver.cluster.ray_placement import neighbourly
-from distrt.driver.cluster.resources import worker_specs
+from distrt.driver.cluster.resources import fewer_workers, worker_specs
 
 
 @pytest.mark.parametrize(
@@ -35,3 +40,30 @@ def test_a_missing_library_or_another_major_version_is_named():
         "numpy is 1.26.4 there and 2.4.0 on the driver",
         "numba is missing there and 0.68 on the driver",
     ]
+
+
+def test_fewer_workers_keep_the_timeout():
+    assert fewer_workers(Config(stages=3, timeout=500), 2).timeout == 500
+
+
+def test_a_checkout_without_symlinks_is_shipped_whole(tmp_path, monkeypatch):
+    packages = [f"{name}/__init__.py" for name in ("distrt", "scheduler", "workers")]
+    for name in (*packages, "distrt/scheduler", "distrt/workers", "workers/__pycache__/a.pyc"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).touch()
+
+    def find_spec(name, *_):
+        location = tmp_path / name.rpartition(".")[2] / "__init__.py"
+        return importlib.util.spec_from_file_location(name, location) if location.exists() else None
+
+    with monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "distrt")
+        patch.setattr(sys, "meta_path", [SimpleNamespace(find_spec=find_spec), PathFinder])
+        assert package_files() == {
+            "distrt/__init__.py": tmp_path / "distrt/__init__.py",
+            "distrt/scheduler/__init__.py": tmp_path / "scheduler/__init__.py",
+            "distrt/workers/__init__.py": tmp_path / "workers/__init__.py",
+        }
+        (tmp_path / "workers/__init__.py").unlink()
+        with pytest.raises(ModuleNotFoundError, match=r"distrt\.workers is missing"):
+            package_files()

@@ -1,13 +1,19 @@
+import contextlib
 import os
 import signal
+import threading
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import ray
 
 import distrt
 from distrt import ops
+from distrt.driver.cluster.ray_cluster import RayCluster
+from distrt.driver.cluster.ray_session import ray_session
+from distrt.driver.cluster.resources import fewer_workers
 from distrt.errors import ClusterError, StalledError, WorkerLostError
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, tied_gpt
@@ -15,6 +21,12 @@ from support.processes import eventually, is_running
 from support.runs import open_run, train, undisturbed
 
 pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("private_ray")]
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """On a busy machine, a sound worker may be too slow to be kept."""
+    monkeypatch.setattr("distrt.driver.cluster.ray_cluster._EMPTYING_SECONDS", 5.0)
 
 
 def test_two_open_pipelines_keep_their_messages_apart(caplog):
@@ -82,8 +94,12 @@ def test_asking_for_too_much_says_what_there_is_and_reserves_nothing(resources):
 
 
 def test_another_cluster_cannot_be_joined_at_the_same_time():
-    with pytest.raises(ClusterError, match="is connected to"):
-        mlp().pipeline(cluster="127.0.0.1:1")
+    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
+    for address in ("127.0.0.1:1", f"192.0.2.1:{port}"):  # neither is contacted
+        with pytest.raises(ClusterError, match="is connected to"):
+            mlp().pipeline(cluster=address)
+    with ray_session(f"localhost:{port}", 60) as connection:
+        assert connection.is_private
 
 
 def test_training_goes_on_after_each_stage_is_killed_and_one_is_stopped(tmp_path):
@@ -92,29 +108,86 @@ def test_training_goes_on_after_each_stage_is_killed_and_one_is_stopped(tmp_path
     layer, pipeline = open_run(cluster=None, timeout=6, **saving, **settings)
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)]
     with pipeline:
-        losses, pids = train(pipeline, 3), []
+        losses, pids = train(pipeline, 3), set()
         for worker, fault in faults:
-            pids += [one.pid for one in pipeline.workers]
-            os.kill(pipeline.workers[worker].pid, fault)
+            before = [one.pid for one in pipeline.workers]
+            os.kill(before[worker], fault)
             losses += train(pipeline, pipeline.step + 3)
+            after = [one.pid for one in pipeline.workers]
+            assert after[1 - worker] == before[1 - worker]
+            assert not is_running(before[worker])
+            pids.update(after)
     assert_same((losses, layer.state_dict()), undisturbed(12, **settings), 0)
     eventually(lambda: not any(map(is_running, pids)), 30)
 
 
-def test_the_planner_uses_one_worker_where_that_is_fastest():
-    case = mlp(rows=1)
-    with case.pipeline(cluster=None) as pipeline:
-        plan = pipeline.plan(case.inputs, case.targets)
-        assert plan.stages == 1
-        assert len(pipeline.workers) == 1 or "is faster than all" in str(plan)
-        assert_same(pipeline.forward_backward(case.inputs, case.targets).loss, case.reference()[0])
+def test_a_worker_that_is_stuck_in_a_kernel_is_replaced(tmp_path):
+    def stick(_):
+        if (tmp_path / "stick").exists():
+            (tmp_path / "stick").unlink()
+            threading.Event().wait()
+
+    stuck, (x, y) = hook(forward=stick), normal(1, x=(4, 3), y=(4, 3)).values()
+    weights = normal(0, a=(3, 3), b=(3, 3))
+    case = Case(lambda p, x: stuck(ops.tanh(x @ p["a"]) @ p["b"]), weights, (x,), (y,))
+    with case.pipeline(cluster=None, cuts=["b"], max_failures=1, timeout=4) as pipeline:
+        pipeline.forward_backward(x, y)
+        first, second = (worker.pid for worker in pipeline.workers)
+        (tmp_path / "stick").touch()
+        assert_same(pipeline.forward_backward(x, y).loss, case.reference()[0])
+        assert pipeline.workers[0].pid == first
+        assert not is_running(second)
 
 
-@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's /proc")
-def test_weights_leave_no_shared_pages_in_a_worker():
+def test_a_kept_process_frees_its_memory_threads_and_descriptors():
     layer = distrt.trace(lambda p, x: x @ p["w"], {"w": np.ones((4096, 4096), np.float32)})
-    with distrt.Pipeline(layer, stages=1, timeout=float("inf")) as pipeline:
-        assert np.all(layer(np.ones((1, 4096), np.float32)).numpy() == 4096)
-        assert np.all(layer.state_dict()["w"] == 1)
-        status = Path(f"/proc/{pipeline.workers[0].pid}/status").read_text()
-    assert int(status.split("RssShmem:")[1].split()[0]) < 32 << 10  # KiB, of 64 MiB each way
+    with distrt.Pipeline(layer, stages=1) as pipeline:
+        layer(np.ones((1, 4096), np.float32))
+        session, process = pipeline._session, psutil.Process(pipeline.workers[0].pid)
+        cluster, full, used = session.rpc.cluster, process.memory_info().rss, []
+        for _ in range(4):
+            cluster.restart(cluster._config, 1, 60)
+            assert cluster.workers[0].pid == process.pid
+            used.append((process.num_threads(), process.num_fds()))
+        assert process.memory_info().rss < full - (56 << 20)  # of 64 MiB
+        assert np.all(np.subtract(used[-1], used[0]) < 3)  # Ray's own come and go
+        os.kill(process.pid, signal.SIGKILL)
+        with contextlib.suppress(WorkerLostError):
+            pipeline.close()
+
+
+@pytest.mark.parametrize("moment", ["open", "connect", "serve"])
+def test_a_death_during_a_restart_is_a_lost_worker(monkeypatch, moment):
+    config = distrt.Config(stages=2)
+    with contextlib.closing(RayCluster(config)) as cluster:
+        each, victim, calls = cluster._each, cluster.workers[0].pid, []
+
+        def disturbed(method, *arguments):
+            results = each(method, *arguments) if method == "listen" else None
+            calls.append(method)
+            if len(calls) == {"open": 1, "connect": 2, "serve": 4}[moment]:
+                os.kill(victim, signal.SIGKILL)
+            return results or each(method, *arguments)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(cluster, "_each", disturbed)
+            with pytest.raises(WorkerLostError):
+                cluster.restart(config, 2, 60)
+        if moment == "serve":
+            cluster.restart(fewer_workers(config, 1), 1, 60)
+            assert len(cluster.workers) == 1
+
+
+def test_a_large_output_does_not_outlive_its_call():
+    layer = distrt.trace(lambda p, x: ops.tanh(x @ p["a"]), normal(0, a=(64, 64))).eval()
+    x = np.ones((50_000, 64))
+    with distrt.Pipeline(layer, stages=1, microbatches=8) as pipeline, distrt.no_grad():
+        layer(x)
+        first = pipeline.workers[0].peak_bytes
+        layer(x)
+        assert pipeline.workers[0].peak_bytes < first + x.nbytes / 2
+
+
+def test_the_clusters_folder_is_closed_to_others():
+    folder = Path(ray._private.worker._global_node.get_temp_dir_path())
+    assert folder.parent.stat().st_mode & 0o077 == 0

@@ -1,11 +1,10 @@
-import os
 import socket
 
 import pytest
 import ray
 from ray.cluster_utils import Cluster
 
-from distrt.driver.cluster.ray_session import local_environment
+from distrt.driver.cluster.ray_private import local_environment
 from distrt.errors import ClusterError
 from support.models import assert_same, gradients, mlp, tied_gpt
 from support.processes import eventually, is_running, short_home
@@ -17,8 +16,8 @@ pytestmark = pytest.mark.ray
 @pytest.fixture(scope="module")
 def nodes():
     """A Ray that the user has started: two nodes of two CPUs."""
-    with short_home() as home, local_environment(home):
-        os.environ["RAY_TMPDIR"] = str(home)
+    with short_home() as home, local_environment(home), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_TMPDIR", str(home))
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
         head = {"num_cpus": 2, "include_dashboard": False}
         cluster = Cluster(initialize_head=True, head_node_args=head)

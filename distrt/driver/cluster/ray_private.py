@@ -1,0 +1,110 @@
+"""Start a private Ray cluster, which listens on loopback and contacts nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping, MutableMapping
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+from platformdirs import user_cache_path
+from ray._private import ray_constants, services
+
+from distrt.host import usable_cores
+
+
+def start_private(stack: contextlib.ExitStack, driver_only: Mapping[str, str]) -> None:
+    """`stack` clears up after `ray.shutdown`. The variables `driver_only` are not passed on."""
+    # Ray's socket paths must be short, which those under TMPDIR often are not.
+    parent = os.environ.get("RAY_TMPDIR", "/tmp")
+    scratch = tempfile.TemporaryDirectory(prefix="distrt", dir=parent, ignore_cleanup_errors=True)
+    home = Path(stack.enter_context(scratch))
+    tokens = ray._raylet.AuthenticationTokenLoader.instance()
+    tokens.reset_cache()
+    stack.callback(tokens.reset_cache)
+    with local_environment(home, driver_only):
+        ray.init(
+            "local",
+            num_cpus=usable_cores(),
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+            _temp_dir=str(home / "ray"),  # Ray opens it to everyone, so it lies in a closed one
+        )
+    # Without a GCS the raylet is too slow to end, and is killed before it has ended its agents.
+    (raylet,) = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    for child in psutil.Process(raylet.process.pid).children():
+        stack.callback(_kill, child)
+
+
+def close_folder() -> None:
+    """Each process that starts opens it again. Until this is called, only its parent guards it."""
+    Path(ray._private.worker._global_node.get_temp_dir_path()).chmod(0o700)
+
+
+def _kill(process: psutil.Process) -> None:
+    with contextlib.suppress(psutil.Error):  # psutil notices an id that has been reused
+        process.kill()
+
+
+def local_variables(home: Path) -> dict[str, str]:
+    """Under these, Ray processes bind to loopback, and ask and tell nobody anything.
+
+    Even with usage statistics off, Ray queries the clouds' metadata addresses, unless its home
+    holds the file that its cluster launcher writes.
+    """
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (home / ".ray").mkdir(mode=0o700, exist_ok=True)
+    if not (token := home / ".ray" / "auth_token").exists():
+        token.touch(mode=0o600)
+        token.write_text(secrets.token_hex(32))
+    return {
+        "HOME": str(home),
+        "XDG_CACHE_HOME": str(user_cache_path()),
+        "RAY_AUTH_TOKEN_PATH": str(token),
+        "RAY_worker_niceness": "0",  # the user's work, at the user's priority
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "none",  # not a URL, so not even "opted out" is sent
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback, on Linux too
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    }
+
+
+@contextlib.contextmanager
+def local_environment(home: Path, driver_only: Mapping[str, str] | None = None) -> Iterator[None]:
+    """The processes that Ray starts get `local_variables`. This one gets only Ray's own of them."""
+    variables, popen = local_variables(home), services.ConsolePopen
+
+    def start(command: list[str], env: Mapping[str, str], **options: Any) -> Any:
+        passed = {name: value for name, value in env.items() if name not in (driver_only or ())}
+        # A signal to the driver's group must leave it workers to save from. Where the kernel
+        # does not end them with the driver, Ray does that through the group.
+        group = 0 if ray._private.utils.detect_fate_sharing_support() else None
+        return popen(command, env=passed | variables, process_group=group, **options)
+
+    # Ray read their variables when it was imported.
+    constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+    with (
+        overriding(os.environ, {n: v for n, v in variables.items() if n.startswith("RAY_")}),
+        overriding(vars(ray_constants), constants),
+        overriding(vars(services), {"ConsolePopen": start}),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def overriding(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Other keys are left alone, so what other threads set meanwhile stays."""
+    before = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        mapping.update(before)
+        for name in values.keys() - before.keys():
+            mapping.pop(name, None)

@@ -1,0 +1,49 @@
+"""Ray would end each of these drivers, which here is brought forward from a minute."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.processes import (
+    DRIVER,
+    environment_in,
+    eventually,
+    free_port,
+    output_of,
+    short_home,
+    started,
+)
+
+pytestmark = pytest.mark.ray
+
+
+def play(scenes, environment, limit=4):
+    path = f"{environment.get('PYTHONPATH', '')}:{Path(__file__).parents[2]}".lstrip(":")
+    environment |= {"PYTHONPATH": path, "RAY_gcs_rpc_server_reconnect_timeout_s": str(limit)}
+    command = [sys.executable, DRIVER.with_name("bereaved.py"), *scenes]
+    played = output_of(command, env=environment, start_new_session=True, timeout=280).splitlines()
+    assert [line for line in played if line in scenes] == scenes
+
+
+def test_a_driver_outlives_one_private_cluster_after_another():
+    with short_home() as home:
+        play(["gcs_in_a_restart", "raylet_between_steps"], environment_in(home))
+        assert not list(home.glob("distrt*"))
+
+
+@pytest.mark.parametrize(
+    ("scene", "victims", "limit"),
+    [("joined_head", "gcs_server raylet", 4), ("users_own_connection", "gcs_server", 18)],
+)
+def test_a_driver_outlives_the_head_that_it_joined(scene, victims, limit):
+    with short_home() as home:
+        environment, port, log = environment_in(home), free_port(), home / "head.log"
+        command = ["ray", "start", "--head", "--block", "--num-cpus=2", f"--port={port}"]
+        command += ["--include-dashboard=false", "--dashboard-agent-listen-port=0"]
+        command += [f"--ray-client-server-port={free_port()}"]
+        environment["PYTHONUNBUFFERED"] = "1"
+        with log.open("w") as file, started(command, env=environment, stdout=file) as head:
+            eventually(lambda: "Ray runtime started" in log.read_text())
+            told = {"HEAD": f"127.0.0.1:{port}", "HEAD_PID": str(head.pid), "VICTIMS": victims}
+            play([scene], environment | told, limit)
