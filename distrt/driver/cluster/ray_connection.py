@@ -190,7 +190,7 @@ def _connect(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
             if address != "auto":  # Ray itself would retry a wrong address for minutes
                 socket.create_connection(host_and_port(address), timeout).close()
             ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError) as error:
+    except Exception as error:  # a node that starts too slowly raises a bare one
         action = "start Ray" if address == "local" else f"join the Ray cluster at {address}"
         raise ClusterError(f"cannot {action}: {error}") from error
 
