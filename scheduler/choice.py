@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from distrt.ir.program import Program
+from distrt.ir.program import HIDDEN, Program
 from distrt.schedule import Schedule
 from distrt.scheduler.cost import Costs, Device
 
@@ -29,6 +29,7 @@ class CallSpec:
     def rows(self) -> dict[str, int]:
         """The inputs whose first axis is as long as the first one's, which is the batch."""
         inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]
+        inputs = [v for v in inputs if not v.name.startswith(HIDDEN)]
         return {
             v.name: v.type.shape[0] for v in inputs if v.type.shape[0] == inputs[0].type.shape[0]
         }

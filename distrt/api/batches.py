@@ -11,6 +11,7 @@ from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
 from distrt.optim import Optimizer
 from distrt.scheduler.choice import CallSpec
+from distrt.tracing.captures import hidden_inputs, is_stale, retrace
 from distrt.tracing.expr import numeric_array
 
 _CACHED_LOSSES = 32
@@ -28,6 +29,7 @@ class Batches:
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
         tensors = programs.bind(args, kwargs, copy=False)
         program = programs.get(tensors, self._layer.training)
+        tensors |= hidden_inputs(program)
         return CallSpec(program), {name: tensor.known for name, tensor in tensors.items()}
 
     def training(
@@ -40,14 +42,16 @@ class Batches:
         labels = list(map(numeric_array, _several(targets)))
         arrays |= {target_name(index): label for index, label in enumerate(labels)}
         program = self._program(spec.program, tuple(map(TensorType.of, labels)))
+        arrays |= {name: tensor.known for name, tensor in hidden_inputs(program).items()}
         tensors = optimizer._tensors if optimizer else layer._parameters.values()
         wanted = frozenset(layer._names_of(one for one in tensors if not one.stop_gradient))
         return CallSpec(program, wanted, frozenset([LOSS]), moments=self._moments), arrays
 
     def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
-        if (program := self._with_loss.find((model, targets))) is None:
+        if (program := self._with_loss.find((model, targets))) is None or is_stale(program):
             layer, pack = self._layer, self._layer._programs["forward"].pack
-            program = with_loss(model, self._loss, pack, targets, layer._parameters, layer.training)
+            arguments = model, self._loss, pack, targets, layer._parameters, layer.training
+            program = retrace(program, lambda varying: with_loss(*arguments, varying))
             self._with_loss.put((model, targets), program)
         return program
 

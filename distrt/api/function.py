@@ -12,6 +12,7 @@ from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
+from distrt.tracing.captures import hidden_inputs, is_stale
 from distrt.tracing.expr import ACTIVE_TRACE, Expr, numeric_array
 from distrt.tracing.tensor import Tensor
 
@@ -75,8 +76,10 @@ class Programs:
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
             program = self._cache.find(key())
-            if program is None:
-                program, fixed = specialise(self.source, self._parameters, inputs, training, fixed)
+            if program is None or is_stale(program):
+                program, fixed = specialise(
+                    self.source, self._parameters, inputs, training, fixed, program
+                )
                 self._fixed |= fixed
                 self._cache.put(key(), program)
             self.info._outputs = [value.name for value in program.outputs]
@@ -140,6 +143,7 @@ class Function:
         with blame_operator("run_program"):
             inputs = self._programs.bind(args, kwargs)
             program = self._programs.get(inputs, layer.training)
+            inputs |= hidden_inputs(program)
             outputs = layer._engines[name].run(program, inputs, layer.parameters())
             if not isinstance(outputs, Sequence) or len(outputs) != len(program.outputs):
                 raise ProgramError(

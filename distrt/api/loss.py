@@ -1,7 +1,7 @@
 """Append a loss to a model's program, so that it runs in the last stage."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -29,9 +29,10 @@ def with_loss(
     targets: Sequence[TensorType],
     parameters: Mapping[str, Tensor],
     training: bool,
+    varying: Set[Tensor] = frozenset(),
 ) -> Program:
     """The loss may use the layer's parameters too. Without one, the output is or has `loss`."""
-    with Trace("%loss", training=training, first_site=_FIRST_LOSS_SITE) as trace:
+    with Trace("%loss", training=training, first_site=_FIRST_LOSS_SITE, varying=varying) as trace:
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
         output = pack({v.name: trace.input(v.name, v.type) for v in program.outputs})
@@ -61,6 +62,7 @@ def with_loss(
         operations=needed_for((*program.operations, *shifted), live),
         outputs=tail.outputs,
         updates=updates,
+        captures=tail.captures,
     )
     return verify(joined)
 

@@ -18,6 +18,7 @@ from distrt.ir.builder import needed_for
 from distrt.ir.program import Block, Operation, Program, Value
 from distrt.opset.elementwise import Identity
 from distrt.scheduler.choice import CallSpec
+from distrt.tracing.captures import hidden_inputs
 from distrt.tracing.tape import Node, no_grad
 from distrt.tracing.tensor import Tensor
 from distrt.transforms.cut import constants_of, enclose
@@ -68,7 +69,7 @@ def run_program(
         whole = attributes["global_block"].program
         start, end = _range(attributes, len(whole.operations))
         program = _stretch(whole, start, end, tuple(outputs), frozenset(inputs))
-        tensors = parameters | inputs
+        tensors = parameters | inputs | hidden_inputs(whole)
         _check_bindings(program, whole, tensors, inputs)
         session = _session_of(parameters)
         with no_grad() if attributes.get("is_test") else contextlib.nullcontext():

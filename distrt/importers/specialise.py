@@ -1,11 +1,13 @@
 """Build a function's program for one input signature."""
 
-from collections.abc import Collection, Mapping
+import functools
+from collections.abc import Collection, Mapping, Set
 
 from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import ValueNeededError
 from distrt.importers.model import Function
 from distrt.ir.program import Program
+from distrt.tracing.captures import retrace
 from distrt.tracing.expr import Expr
 from distrt.tracing.tensor import Tensor
 from distrt.tracing.trace import Symbol, Trace
@@ -19,19 +21,35 @@ def specialise(
     inputs: Mapping[str, Tensor],
     training: bool,
     fixed: Collection[str] = (),
+    stale: Program | None = None,
 ) -> tuple[Program, frozenset[str]]:
     """The program, and the inputs whose values it was built for, which include `fixed`.
 
-    An input is fixed when it decides a size, an axis or a setting.
+    An input is fixed when it decides a size, an axis or a setting. `stale` is the program that
+    this one replaces.
     """
-    fixed = frozenset(fixed)
+    names = set(fixed)
+    build = functools.partial(_traced, function, parameters, inputs, training, names)
+    return retrace(stale, build), frozenset(names)
+
+
+def _traced(
+    function: Function,
+    parameters: Mapping[str, Tensor],
+    inputs: Mapping[str, Tensor],
+    training: bool,
+    fixed: set[str],
+    varying: Set[Tensor],
+) -> Program:
+    """Adds to `fixed` until the function has every value that it needs."""
     while True:
-        with Trace(training=training) as trace:
+        values = {name: inputs[name].numpy() for name in fixed}  # read here, so not captured
+        with Trace(training=training, varying=varying) as trace:
             symbols = {name: trace.parameter(name, p.type, p) for name, p in parameters.items()}
             arguments: dict[str, Expr] = {n: trace.input(n, x.type) for n, x in inputs.items()}
-            arguments.update((name, trace.constant(inputs[name].numpy())) for name in fixed)
+            arguments.update((name, trace.constant(value)) for name, value in values.items())
             try:
-                return trace.finish(function.body(trace, symbols, arguments)), fixed
+                return trace.finish(function.body(trace, symbols, arguments))
             except ValueNeededError as error:
                 is_ours = isinstance(error.value, Symbol) and error.value.trace is trace
                 roots = trace.roots(error.value) if is_ours else set()

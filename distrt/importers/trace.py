@@ -20,7 +20,7 @@ def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Mod
         raise ArgumentError(f"expected a function fn(params, *inputs), got {type(fn).__name__}")
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ArgumentError("expected params to map names to arrays")
-    arrays = {name: _own(numeric_array(array)) for name, array in params.items()}
+    arrays = {name: _own(numeric_array(array, detach=True)) for name, array in params.items()}
     traced = _Traced(fn)
     function = Function(
         "forward", traced.inputs, (), traced.body, arrange=traced.arrange, pack=traced.pack

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TextIO
+from typing import Any, NamedTuple, TextIO
 
 from distrt.errors import ProgramError
 from distrt.ir.op import Op
@@ -56,6 +57,18 @@ class Operation:
         return f"{results} = {self.op}({', '.join(value.name for value in self.operands)})"
 
 
+HIDDEN = "@captured"
+"""Begins the name of each input that is fed from a captured tensor. These have no batch axis."""
+
+
+class Capture(NamedTuple):
+    """An eager tensor that a traced function read from around it."""
+
+    tensor: Any
+    has_changed: Callable[[], bool]  # in a way that the program does not follow
+    input_name: str = ""  # if the program takes it as an input, and not as a constant
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """A function from inputs and parameters to outputs, at fixed shapes.
@@ -68,6 +81,7 @@ class Program:
     operations: tuple[Operation, ...]
     outputs: tuple[Value, ...]
     updates: tuple[tuple[Value, Value], ...] = ()
+    captures: tuple[Capture, ...] = ()
 
     @property
     def live_out(self) -> tuple[Value, ...]:

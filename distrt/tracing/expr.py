@@ -29,6 +29,7 @@ from distrt.opset import elementwise as ew
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import ArgExtreme, Extreme, Sum, kept_as_ones
 from distrt.opset.shape import Broadcast, Reshape, Transpose
+from distrt.tracing.foreign import without_frameworks
 from distrt.tracing.keys import get_item
 
 Operand: TypeAlias = "Expr | ArrayLike"
@@ -51,12 +52,19 @@ class Evaluator(Protocol):
     def assign(self, state: Expr, value: Expr) -> None:
         """Give a piece of state, such as a running mean, its next value."""
 
+    def notice(self, tensor: Any) -> None:
+        """The elements of an eager tensor are being read."""
+
 
 ACTIVE_TRACE: ContextVar[Evaluator | None] = ContextVar("trace", default=None)
 
 
-def numeric_array(data: object, dtype: DTypeLike | None = None) -> Array:
-    """`data` as an array of real numbers or booleans, copied only if it must be."""
+def numeric_array(data: object, dtype: DTypeLike | None = None, *, detach: bool = False) -> Array:
+    """`data` as an array of real numbers or booleans, copied only if it must be.
+
+    With `detach`, only the value of another framework's tensor is wanted, and never its gradient.
+    """
+    data = without_frameworks(data, detach)
     try:
         array = np.asarray(data, dtype)
     except ValueError as error:

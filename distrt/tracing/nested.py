@@ -9,6 +9,7 @@ from typing import Self
 from distrt.errors import ProgramError
 from distrt.ir.program import Origin, Program, Value
 from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import Tensor
 from distrt.tracing.trace import Symbol, Trace
 
 
@@ -52,6 +53,9 @@ class NestedTrace(Trace):
             raise ProgramError("running statistics must be among the layer's parameters")
         self.assigned[outer[0]] = self.read[outer[0]]
         self._updates[target] = self.symbol(value)
+
+    def notice(self, tensor: Tensor) -> None:
+        self.parent.notice(tensor)
 
     def close(self, inputs: Sequence[Symbol], outputs: Sequence[Expr]) -> Program:
         """The program from `inputs`, in this order, to `outputs`."""

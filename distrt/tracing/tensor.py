@@ -32,7 +32,9 @@ class Tensor(Expr):
     ) -> None:
         self.name = name
         self.stop_gradient = stop_gradient
-        self._storage: Storage | None = None if data is None else Record(numeric_array(data).copy())
+        self._storage: Storage | None = None
+        if data is not None:
+            self._storage = Record(numeric_array(data, detach=True).copy())
         self._producer: tuple[Node, int] | None = None
 
     @staticmethod
@@ -66,6 +68,7 @@ class Tensor(Expr):
 
     @property
     def known(self) -> Array:
+        evaluator().notice(self)
         return self._stored.read()
 
     def _evaluator(self) -> Evaluator:
@@ -86,7 +89,7 @@ class Tensor(Expr):
     def set_value(self, array: ArrayLike) -> None:
         """Replace the value with one of the same shape, converted to this dtype."""
         if self._storage is None:
-            self._storage = Record(numeric_array(array).copy())
+            self._storage = Record(numeric_array(array, detach=True).copy())
         else:
             self._storage.write(self._conformed(array, "value"))
 
@@ -118,7 +121,7 @@ class Tensor(Expr):
         backpropagate(self._producer or _Leaf(self), self._conformed(seed, "gradient"))
 
     def _conformed(self, data: ArrayLike, role: str) -> Array:
-        array, owner = numeric_array(data), f" for {self.name!r}" if self.name else ""
+        array, owner = numeric_array(data, detach=True), f" for {self.name!r}" if self.name else ""
         message = f"expected a {role} of type {self.type}{owner}, got {TensorType.of(array)}"
         if array.shape != self.shape:
             raise ShapeError(message)
@@ -223,6 +226,9 @@ class _Eager:
 
     def assign(self, state: Expr, value: Expr) -> None:
         self._tensor(state).set_value(self._tensor(value).known)
+
+    def notice(self, tensor: Tensor) -> None:
+        """Nothing here outlasts the read."""
 
     def _tensor(self, operand: Expr) -> Tensor:
         if not isinstance(operand, Tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextvars import Token
 from dataclasses import replace
 from types import FrameType
@@ -18,12 +18,13 @@ from distrt.errors import ProgramError
 from distrt.ir.arrays import HOST
 from distrt.ir.builder import Builder, free_values, needed_for
 from distrt.ir.op import Op
-from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
+from distrt.ir.program import CONTEXT, HIDDEN, Capture, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
 from distrt.ir.verify import verify
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr
+from distrt.tracing.storage import Record
 from distrt.tracing.tensor import Tensor, evaluator
 
 _FOLD_LIMIT = 1 << 22  # elements; a larger result is cheaper to compute than to ship
@@ -74,10 +75,18 @@ class Trace:
     """While this is entered, every op is recorded here. Ops on constants alone are folded.
 
     Operations get `origin` if it is set. Otherwise they get the calling line, and the layer path
-    of the parameter that was read last.
+    of the parameter that was read last. Eager tensors become constants, but the `varying` ones
+    become hidden inputs.
     """
 
-    def __init__(self, prefix: str = "%", *, training: bool = True, first_site: int = 0) -> None:
+    def __init__(
+        self,
+        prefix: str = "%",
+        *,
+        training: bool = True,
+        first_site: int = 0,
+        varying: Set[Tensor] = frozenset(),
+    ) -> None:
         self.training = training
         self.origin: Origin | None = None
         self.builder = Builder(prefix)
@@ -85,6 +94,9 @@ class Trace:
         self._parameters: dict[str, Symbol] = {}
         self._updates: dict[Value, Symbol] = {}
         self._captured: dict[Tensor, Symbol] = {}
+        self._varying, self._hidden_prefix = set(varying), HIDDEN + prefix
+        self._hidden: list[Capture] = []
+        self._read: dict[Tensor, Capture] = {}
         self._sites = itertools.count(first_site)
         self._path = ""
         self._tokens: list[Token[Evaluator | None]] = []
@@ -132,6 +144,10 @@ class Trace:
             raise ProgramError("running statistics must be among the layer's parameters")
         self._updates[target] = self.symbol(value)
 
+    def notice(self, tensor: Tensor) -> None:
+        if tensor not in self._read:
+            self._read[tensor] = Capture(tensor, _watch(tensor, _value_stamp))
+
     def symbol(self, x: Expr) -> Symbol:
         """`x` as a value of this trace. State that has been assigned gives its newest value."""
         symbol = self._own(x)
@@ -142,10 +158,6 @@ class Trace:
         value = self.symbol(x).value
         free = free_values(needed_for(self.builder.operations, [value]), [value])
         return {v.name for v in free if v != CONTEXT}
-
-    def sources(self, x: Expr) -> set[str]:
-        """Which of "input" and "parameter" `x` is computed from."""
-        return {"parameter" if name in self._parameters else "input" for name in self.roots(x)}
 
     def finish(self, outputs: Mapping[str, Expr]) -> Program:
         """The program that computes `outputs`, under their names, and nothing else."""
@@ -171,24 +183,34 @@ class Trace:
         used = {v for o in operations for v in o.operands} | set(self._updates)
         parameters = tuple(s.value for s in self._parameters.values() if s.value in used)
         state = tuple((target, renames.get(value, value)) for target, value in updates)
-        self._captured.clear()  # a trace lies in cycles, which must not keep a layer's weights
-        return verify(Program(tuple(self._inputs), parameters, tuple(operations), named, state))
+        captures = (*self._hidden, *self._read.values())
+        for held in (self._captured, self._varying, self._hidden, self._read):
+            held.clear()  # a trace lies in cycles, which must not keep a layer's weights
+        inputs = tuple(self._inputs)
+        return verify(Program(inputs, parameters, tuple(operations), named, state, captures))
 
     def _own(self, x: Expr) -> Symbol:
         if isinstance(x, Symbol) and x.trace is self:
             return x
         if isinstance(x, Tensor):
             if x not in self._captured:
-                if not x.stop_gradient:
-                    raise ProgramError(
-                        f"the traced function uses a tensor ({x.name or x.type}) that needs a "
-                        "gradient but is neither an input nor one of the layer's parameters"
-                    )
-                self._captured[x] = self.constant(x.known)
+                self._captured[x] = self._capture(x)
             return self._captured[x]
         if x.known is None:
             raise ProgramError("a traced value was used outside the call that made it")
         return self.constant(x.known)
+
+    def _capture(self, tensor: Tensor) -> Symbol:
+        if not tensor.stop_gradient:
+            raise ProgramError(
+                f"the traced function uses a tensor ({tensor.name or tensor.type}) that needs a "
+                "gradient but is neither an input nor one of the layer's parameters"
+            )
+        if tensor not in self._varying:
+            return self.constant(tensor.known)
+        name = f"{self._hidden_prefix}{len(self._hidden)}"
+        self._hidden.append(Capture(tensor, _watch(tensor, _type_stamp), name))
+        return self.input(name, tensor.type)
 
     def _caller(self, operands: Sequence[Value]) -> Origin:
         for value in operands:
@@ -199,3 +221,29 @@ class Trace:
             frame = frame.f_back
         line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
         return Origin(line, self._path)
+
+
+def _watch(tensor: Tensor, stamp: Callable[[Tensor], object]) -> Callable[[], bool]:
+    before = stamp(tensor)
+    return lambda: stamp(tensor) != before
+
+
+def _type_stamp(tensor: Tensor) -> object:
+    return tensor.type, tensor.stop_gradient
+
+
+def _value_stamp(tensor: Tensor) -> object:
+    """Reads no elements, which may be on a worker. A parameter counts its own changes."""
+    storage: Any = tensor._stored
+    value = _Identity(storage.value) if isinstance(storage, Record) else storage.version
+    return value, tensor.stop_gradient
+
+
+class _Identity:
+    """Equal only for one and the same array, whose elements never change."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other._array is self._array

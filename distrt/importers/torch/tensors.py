@@ -8,6 +8,7 @@ import torch
 
 from distrt.errors import DTypeError
 from distrt.ir.types import BFLOAT16, Array, DType
+from distrt.tracing.expr import numeric_array
 
 _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32 float64"
 DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
@@ -24,16 +25,15 @@ def dtype_of(tensor: Any, name: str) -> DType:
     return DTYPES[tensor.dtype]
 
 
-def to_array(tensor: Any, name: str) -> Array:
+def to_array(tensor: Any, name: str, detach: bool = True) -> Array:
     """It shares the memory of a contiguous tensor on the CPU."""
-    dtype = dtype_of(tensor, name)
-    tensor = tensor.detach().cpu().contiguous()
-    return (tensor.view(torch.int16) if dtype == BFLOAT16 else tensor).numpy().view(dtype)
+    dtype_of(tensor, name)
+    return numeric_array(tensor, detach=detach)
 
 
 def without_torch(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """NumPy alone cannot take a tensor that is bfloat16, on a GPU or in need of a gradient."""
-    return {name: to_array(x, name) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    """A call's inputs. One that awaits a gradient is refused."""
+    return {n: to_array(x, n, detach=False) if torch.is_tensor(x) else x for n, x in inputs.items()}
 
 
 def as_exported(number: Any) -> Any:
