@@ -90,7 +90,7 @@ typedef struct {
     DistrtFunction cpu;  /* fills the outputs, which begin as zeros */
     DistrtFunction cuda; /* the same, with device pointers */
     int32_t rowwise;     /* not zero if rows are independent, which allows micro-batches */
-    const char *shared;  /* with `rowwise`, the inputs that every row sees whole */
+    const char *shared;  /* with `rowwise`, the inputs that every row sees whole; "" for none */
 } DistrtOp;
 
 typedef struct {

@@ -71,6 +71,10 @@ class Op:
         """The op that gives a micro-batch's `piece` of the first result, instead of the `whole`."""
         return self
 
+    def why_whole(self) -> str:
+        """Ends a sentence that says why this op keeps a batch from being split."""
+        return "mixes rows" if self.split else "has no rule for splitting rows"
+
     def __call__(self, first: Applier[Result_co], *others: object) -> Result_co:
         """Apply an op that has one result."""
         (result,) = first.apply(self, first, *others)

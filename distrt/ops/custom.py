@@ -13,7 +13,6 @@ from distrt.opset.native import NativeKernel
 from distrt.tracing.expr import Expr, Operand
 from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import evaluator
-from distrt.tracing.trace import Trace
 
 __all__ = [
     "OpMetaInfo",
@@ -93,8 +92,8 @@ class OpMetaInfoBuilder:
     def set_rowwise(self, shared: Iterable[str] | None = None) -> Self:
         """Promise that each row of the outputs depends only on that row of the inputs.
 
-        Every row may see the whole of the `shared` inputs. By default those are the ones that are
-        computed from parameters alone, or that do not have one row for each row of the outputs.
+        Every row may see the whole of the `shared` inputs. If that is left out, the batch is split
+        only where a single input is as long as the outputs.
         """
         return self._set(rowwise=True, shared=None if shared is None else _names(shared))
 
@@ -150,21 +149,15 @@ def custom(name: str, /, *inputs: Operand, **attributes: Any) -> Any:
 
 def _rows(op: Custom, operands: Sequence[Expr]) -> tuple[bool, ...]:
     """Which operands have a row for each row of the results, or nothing where that is unclear."""
-    trace, shared = evaluator(), op.info.shared
+    shared = op.info.shared
     leading = {kind.shape[:1] for kind in op.result_types([x.type for x in operands])}
-    if len(leading) > 1 or leading == {()} or not isinstance(trace, Trace):
+    if len(leading) > 1 or leading == {()}:
         return ()
     fits = [x.shape[:1] in leading for x in operands]
-    if shared is not None:
-        rows = [name not in shared for name in op.info.inputs]
-        return tuple(rows) if all(fit for fit, row in zip(fits, rows, strict=True) if row) else ()
-    if sum(fits) == 1:
-        return tuple(fits)
-    # A weight's first axis may be as long as the batch by chance. With a constant, nothing tells.
-    sources = [
-        trace.sources(x) if fit else {"parameter"} for x, fit in zip(operands, fits, strict=True)
-    ]
-    return tuple("input" in found for found in sources) if all(sources) else ()
+    if shared is None:  # any input may be as long as the batch by chance
+        return tuple(fits) if sum(fits) == 1 else ()
+    rows = [name not in shared for name in op.info.inputs]
+    return tuple(rows) if all(fit for fit, row in zip(fits, rows, strict=True) if row) else ()
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:

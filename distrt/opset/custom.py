@@ -179,6 +179,14 @@ class Custom(Op):
         rows = self.rows or (False,) * len(inputs)
         return Axes(list(map(labels, inputs, rows)), [labels(y, True) for y in self.infer(*inputs)])
 
+    def why_whole(self) -> str:
+        if self.info.rowwise and self.info.shared is None and not self.rows:
+            return (
+                f"does not say which of {list(self.info.inputs)} have rows. Name those that every "
+                "row sees whole in set_rowwise(shared=[...]), or give shared=[] if there are none"
+            )
+        return super().why_whole()
+
     def _ask(self, what: str, function: Function, given: Sequence[Any]) -> list[Any]:
         keywords = {k: v for k, v in self.attributes if _takes(function, len(given), k)}
         answer = function(*given, **keywords)

@@ -254,7 +254,7 @@ class _Splitter:
         if PARTIAL in shardings:
             reason = "needs a sum over the whole batch"
         else:
-            reason = "mixes rows" if operation.op.split else "has no rule for splitting rows"
+            reason = operation.op.why_whole()
         advice = "Use microbatches=1, with one replica, for the exact result"
         if not self.batching.accept_coupling:
             advice += (

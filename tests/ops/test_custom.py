@@ -1,3 +1,4 @@
+import functools
 import itertools
 import subprocess
 import sys
@@ -151,16 +152,23 @@ def test_only_rowwise_ops_are_split(name):
         in_microbatches(lambda x: ops.custom(name, x), [X])
 
 
-def test_a_weight_as_long_as_the_batch_is_not_taken_for_rows(name):
-    product(name).set_rowwise()
-    product(f"{name}_declared").set_rowwise(shared=["W"])
+def test_declared_inputs_are_split_or_shared_whatever_their_length(name):
+    product(name).set_rowwise(shared=[])
+    product(f"{name}_shared").set_rowwise(shared=["W"])
     register_all_custom_operator()
     w = X[0]
-    assert_allclose(in_microbatches(lambda x, w: ops.custom(name, x, 2 * w), [X], [w]), [2 * X * w])
     assert_allclose(in_microbatches(lambda x: ops.custom(name, x, x + 1), [X]), [X * (X + 1)])
-    assert_allclose(in_microbatches(lambda x: ops.custom(f"{name}_declared", x, w), [X]), [X * w])
-    with pytest.raises(errors.BatchCoupledError):
-        in_microbatches(lambda x: ops.custom(name, x, w), [X])
+    assert_allclose(in_microbatches(lambda x: ops.custom(f"{name}_shared", x, w), [X]), [X * w])
+
+
+def test_which_inputs_have_rows_is_never_guessed(name):
+    product(name).set_rowwise()
+    register_all_custom_operator()
+    w, call = X[0], functools.partial(ops.custom, name)
+    assert_allclose(in_microbatches(call, [X[:2]], [w]), [X[:2] * w])  # only one is that long
+    for arguments in [(call, [X], [w]), (call, [X, w]), (lambda x: call(x, w), [X])]:
+        with pytest.raises(errors.BatchCoupledError, match=r"set_rowwise\(shared="):
+            in_microbatches(*arguments)
 
 
 def run_elsewhere(program, arrays, folder):
