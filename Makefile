@@ -51,8 +51,12 @@ bench-gpu:
 	$(BIN)/$(INSTALL) -e .
 	touch $@
 
-.venv/has-%: pyproject.toml | .venv/pyvenv.cfg
-	$(BIN)/$(INSTALL) -e '.[$*]'
+# pip needs over a minute to match the versions of the tests' S3 packages, and uv a few seconds.
+.venv/bin/uv: | .venv/pyvenv.cfg
+	$(BIN)/$(INSTALL) uv
+
+.venv/has-%: pyproject.toml | .venv/bin/uv
+	$(BIN)/uv pip install -q --python $(BIN)/python -e '.[$*]'
 	touch $@ .venv/has-package
 
 .venv-peers/ready: pyproject.toml peer_tests/requirements.txt
