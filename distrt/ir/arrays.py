@@ -30,6 +30,10 @@ class ArrayModule:
         """`target[index] += values`, counting every repeat of an index."""
         np.add.at(target, index, values)
 
+    def distinct(self, indices: Array, size: int) -> tuple[Array, Array]:
+        """Positions below `size` that include all `indices`, and where each index is among them."""
+        return np.unique(indices, return_inverse=True)
+
     def require(self, condition: Array, error: Exception) -> None:
         """Fail the step with `error` unless `condition` holds everywhere.
 

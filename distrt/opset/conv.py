@@ -15,6 +15,7 @@ from distrt.ir.layout import Axes, Labels
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, Shape, TensorType, common_dtype
+from distrt.opset.summing import product
 from distrt.opset.window import Window
 
 
@@ -39,7 +40,7 @@ class Conv(Op):
         return slid.with_axis(1, weight.shape[0])
 
     def compute(self, xp: ArrayModule, x: Array, weight: Array) -> Array:
-        y = xp.matmul(self.filters(weight), self.columns(xp, x))
+        y = product(xp, self.filters(weight), self.columns(xp, x))
         return y.reshape(x.shape[0], weight.shape[0], *self.window.places(x.shape[2:]))
 
     def vjp(
@@ -133,7 +134,7 @@ class ConvWeightGrad(Op):
             for part in (self.conv.grouped(dy), self.conv.columns(xp, x))
         )
         shape = self.infer(TensorType.of(dy), TensorType.of(x)).shape
-        return xp.matmul(dy_wide, x_wide.swapaxes(1, 2)).reshape(shape)
+        return product(xp, dy_wide, x_wide.swapaxes(1, 2)).reshape(shape)
 
     def vjp(
         self, ddw: TensorLike, dw: TensorLike, dy: TensorLike, x: TensorLike

@@ -11,6 +11,7 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, TensorType, common_dtype
+from distrt.opset.summing import accumulator
 
 
 def out_of_range(size: int, from_end: bool) -> IndexRangeError:
@@ -76,11 +77,17 @@ class TakeGrad(Op):
         return total
 
     def add_to(self, xp: ArrayModule, total: Array, values: Array, indices: Array) -> None:
-        index = (*[slice(None)] * self.axis, checked(xp, indices, self.size))
+        before, indices = [slice(None)] * self.axis, checked(xp, indices, self.size)
+        index, dtype = (*before, indices), accumulator(values.dtype, indices.size)
         if indices.size == 1:  # nothing repeats, and a plain addition is far quicker
             total[index] = total[index] + values
-        else:
+        elif dtype == values.dtype:
             xp.scatter_add(total, index, values)
+        else:
+            rows, places = xp.distinct(indices, self.size)  # so as not to widen a large table
+            sums = total[(*before, rows)].astype(dtype)
+            xp.scatter_add(sums, (*before, places), values.astype(dtype))
+            total[(*before, rows)] = sums.astype(total.dtype)
 
     def vjp(
         self, dy: TensorLike, y: TensorLike, values: TensorLike, indices: TensorLike
@@ -153,7 +160,11 @@ class TakeAlongGrad(Op):
         return total
 
     def add_to(self, xp: ArrayModule, total: Array, values: Array, indices: Array) -> None:
-        xp.scatter_add(total, positions_along(xp, total, indices, self.axis), values)
+        sums = total.astype(accumulator(total.dtype, indices.shape[self.axis]), copy=False)
+        positions = positions_along(xp, total, indices, self.axis)
+        xp.scatter_add(sums, positions, values.astype(sums.dtype, copy=False))
+        if sums.dtype != total.dtype:
+            xp.copyto(total, sums)
 
 
 @dataclass(frozen=True)
@@ -187,7 +198,7 @@ class AddAlong(Op):
 
     def compute(self, xp: ArrayModule, x: Array, indices: Array, values: Array) -> Array:
         y = x.copy()
-        xp.scatter_add(y, positions_along(xp, x, indices, self.axis), values)
+        TakeAlongGrad(self.axis, x.shape[self.axis]).add_to(xp, y, values, indices)
         return y
 
     def vjp(

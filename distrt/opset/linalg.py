@@ -11,6 +11,7 @@ from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, broadcast_shapes, common_dtype
 from distrt.opset.reduce import needs_whole
+from distrt.opset.summing import product
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,8 @@ class MatMul(Op):
         return TensorType((*leading, rows, columns), common_dtype(a, b))
 
     def compute(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        return xp.matmul(
+        return product(
+            xp,
             a.swapaxes(-1, -2) if self.transpose_a else a,
             b.swapaxes(-1, -2) if self.transpose_b else b,
         )

@@ -11,10 +11,11 @@ from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, common_dtype
 from distrt.opset.reduce import needs_whole, reduced
+from distrt.opset.summing import summed
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
-    return x.sum(axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)
+    return summed(x, axes, keepdims=True) / max(math.prod(x.shape[axis] for axis in axes), 1)
 
 
 def _standardize(
@@ -83,7 +84,7 @@ class LayerNormWeightGrad(Op):
 
     def compute(self, xp: ArrayModule, dy: Array, x: Array) -> Array:
         y, _ = _standardize(xp, x, (-1,), self.eps, self.center)
-        return (dy * y).sum(tuple(range(x.ndim - 1)))
+        return summed(dy * y, range(x.ndim - 1))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import BOOL, Array, Shape, TensorType
+from distrt.opset.summing import accumulator
 from distrt.opset.window import Window
 
 
@@ -80,10 +81,11 @@ class SumPool(Op):
         return self.window.slide(x.require_float())
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
-        y = xp.zeros(self.window.slide(TensorType.of(x)).shape, x.dtype)
+        dtype = accumulator(x.dtype, self.window.volume)
+        y = xp.zeros(self.window.slide(TensorType.of(x)).shape, dtype)
         for _, at, read in self.window.taps(x.shape[2:]):
             y[at] += x[read]
-        return y
+        return y.astype(x.dtype, copy=False)
 
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (SumPoolGrad(self.window, x.shape[2:])(dy),)
@@ -109,10 +111,10 @@ class SumPoolGrad(Op):
         return dy.with_shape((*dy.shape[:2], *self.sizes))
 
     def compute(self, xp: ArrayModule, dy: Array) -> Array:
-        dx = xp.zeros((*dy.shape[:2], *self.sizes), dy.dtype)
+        dx = xp.zeros((*dy.shape[:2], *self.sizes), accumulator(dy.dtype, self.window.volume))
         for _, at, read in self.window.taps(self.sizes):
             dx[read] += dy[at]
-        return dx
+        return dx.astype(dy.dtype, copy=False)
 
     def flops(self, dy: TensorType) -> int:
         return dy.size * self.window.volume

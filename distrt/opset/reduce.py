@@ -11,6 +11,7 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import INT64, Array, Shape, TensorType
+from distrt.opset.summing import accumulator, summed
 
 
 def other_axes(ndim: int, axes: tuple[int, ...]) -> list[int]:
@@ -44,7 +45,7 @@ class Sum(Op):
         return reduced(x, self.axes)
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
-        return x.sum(self.axes, dtype=x.dtype)
+        return summed(x, self.axes)
 
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy.reshape(kept_as_ones(x.shape, self.axes)).broadcast_to(x.shape),)
@@ -105,7 +106,8 @@ class Cumsum(Op):
         return x
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.cumsum(x, self.axis, dtype=x.dtype)
+        dtype = accumulator(x.dtype, x.shape[self.axis])
+        return xp.cumsum(x, self.axis, dtype=dtype).astype(x.dtype, copy=False)
 
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         backwards = (*[slice(None)] * self.axis, slice(None, None, -1))

@@ -24,6 +24,7 @@ from distrt.ir.types import (
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Exp
 from distrt.opset.shape import Spread
+from distrt.opset.summing import product, summed
 
 _T = TypeVar("_T")
 
@@ -44,7 +45,7 @@ class Softmax(Op):
 
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         y = xp.exp(_shifted(xp, x, self.axis))
-        return y / y.sum(self.axis, keepdims=True)
+        return y / summed(y, [self.axis], keepdims=True)
 
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (SoftmaxGrad(self.axis)(dy, y),)
@@ -61,7 +62,7 @@ class SoftmaxGrad(Op):
         return y
 
     def compute(self, xp: ArrayModule, dy: Array, y: Array) -> Array:
-        return y * (dy - (dy * y).sum(self.axis, keepdims=True))
+        return y * (dy - summed(dy * y, [self.axis], keepdims=True))
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class LogSoftmax(Softmax):
     def compute(self, xp: ArrayModule, x: Array) -> Array:
         x = _shifted(xp, x, self.axis)
         # The largest term is 1. Keeping it out of the sum keeps a confident row's small loss.
-        rest = xp.where(x == 0, 0, xp.exp(x)).sum(self.axis, keepdims=True)
+        rest = summed(xp.where(x == 0, 0, xp.exp(x)), [self.axis], keepdims=True)
         ties = (x == 0).sum(self.axis, keepdims=True).astype(x.dtype)
         return x - xp.log1p(rest + (ties - 1))
 
@@ -207,7 +208,7 @@ class Attention(Op):
         return SoftmaxGrad(-1).compute(xp, slopes, weights)
 
     def compute(self, xp: ArrayModule, q: Array, k: Array, v: Array, *rest: Array) -> Array:
-        return xp.matmul(self.dropped(xp, self.weights(xp, q, k, *rest), *rest), v)
+        return product(xp, self.dropped(xp, self.weights(xp, q, k, *rest), *rest), v)
 
     def vjp(
         self,
@@ -260,9 +261,9 @@ class AttentionGrad(Op):
         weights = op.weights(xp, q, k, *rest)
         scores = op.scores_grad(xp, dy, weights, v, *rest) * op.scale
         return (
-            xp.matmul(scores, k),
-            xp.matmul(scores.swapaxes(-1, -2), q),
-            xp.matmul(op.dropped(xp, weights, *rest).swapaxes(-1, -2), dy),
+            product(xp, scores, k),
+            product(xp, scores.swapaxes(-1, -2), q),
+            product(xp, op.dropped(xp, weights, *rest).swapaxes(-1, -2), dy),
         )
 
     def flops(self, dy: TensorType, *operands: TensorType) -> int:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 from distrt.errors import ShapeError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.types import Array, Shape, TensorType
+from distrt.opset.summing import accumulator
 
 Index: TypeAlias = tuple[slice, ...]
 
@@ -83,10 +84,10 @@ class Window:
         """Add each element of `columns` to where `unfold` would read it."""
         if self.is_pointwise:
             return columns[:, :, 0]
-        x = xp.zeros((*columns.shape[:2], *sizes), columns.dtype)
+        x = xp.zeros((*columns.shape[:2], *sizes), accumulator(columns.dtype, self.volume))
         for number, at, read in self.taps(sizes):
             x[read] += columns[:, :, number][at]
-        return x
+        return x.astype(columns.dtype, copy=False)
 
     def _reach(self, axis: int, tap: int, size: int, places: int) -> tuple[slice, slice]:
         stride, shift = self.stride[axis], tap * self.dilation[axis] - self.padding[axis][0]

@@ -16,7 +16,7 @@ from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
 from distrt.opset.widened import Widened
-from support import op_cases
+from support import long_sums, op_cases
 from support.kernel_cases import (
     CASES,
     LAYOUTS,
@@ -222,6 +222,17 @@ def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, caus
             results, _ = run(backend, one, operands[first:])
         with np.errstate(all="ignore"):
             assert_close(results, one.evaluate(HOST, arrays[first:]), half, str(one))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["columns", "layer norm", "batch norm's input", "softmax", "softmax's input", "embedding"],
+)
+def test_long_sums_stay_accurate(backend, name):
+    op, make = long_sums.cases(2**14 if name == "embedding" else 2**18)[name]
+    arrays = make()
+    results, _ = run(backend, op, [place(backend, array) for array in arrays])
+    long_sums.assert_accurate(op, arrays, results)
 
 
 def test_float32_products_do_not_fall_to_tf32(backend):

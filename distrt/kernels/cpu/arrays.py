@@ -6,8 +6,9 @@ from collections.abc import Collection
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from distrt.ir.types import FLOAT32, Array, Shape
+from distrt.ir.types import FLOAT32, FLOAT64, Array, Shape
 from distrt.kernels.backend import Site
+from distrt.kernels.cpu.jit.scalars import RUN
 
 
 def suits_loops(site: Site) -> bool:
@@ -52,3 +53,8 @@ def clear(site: Site, array: Array) -> None:
     """Zero a result, unless the operation adds to it."""
     if not site.accumulate:
         site.call(array.fill, 0)
+
+
+def carried(site: Site, count: int, size: int) -> Array:
+    """The totals that `carry` needs for `size` sums of `count` terms."""
+    return site.scratch((size if count > RUN else 0,), FLOAT64)

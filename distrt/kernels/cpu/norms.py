@@ -6,9 +6,19 @@ import numpy as np
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.arrays import clear, flat, grouped, rows, suits_loops
-from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Dense4, Real, f32, inline, loop
-from distrt.kernels.cpu.jit.scalars import plus
+from distrt.kernels.cpu.arrays import carried, clear, flat, grouped, rows, suits_loops
+from distrt.kernels.cpu.jit.compiler import (
+    Dense1,
+    Dense2,
+    Dense3,
+    Dense4,
+    Real,
+    Wide1,
+    f32,
+    inline,
+    loop,
+)
+from distrt.kernels.cpu.jit.scalars import STRETCH, carry, in_stretches, plus, stretch
 from distrt.kernels.cpu.jit.threads import call_in_ranges, call_shared
 from distrt.opset.norms import (
     LayerNorm,
@@ -20,19 +30,28 @@ from distrt.opset.norms import (
 )
 
 
-@inline
-def _total(x: Array) -> Real:
+@in_stretches
+def _total(positions: range, x: Array) -> Real:
     total = f32(0)
-    for j in range(x.size):
+    for j in positions:
         total = plus(total, x[j])
     return total
 
 
-@inline
-def _squares(x: Array, mean: Real) -> Real:
+@in_stretches
+def _squares(positions: range, x: Array, mean: Real) -> Real:
     total = f32(0)
-    for j in range(x.size):
+    for j in positions:
         total = plus(total, (x[j] - mean) * (x[j] - mean))
+    return total
+
+
+@in_stretches
+def _along(positions: range, dy: Array, x: Array, mean: Real, factor: Real) -> Real:
+    """The dot product of `dy` and the standardised `x`."""
+    total = f32(0)
+    for j in positions:
+        total = plus(total, dy[j] * ((x[j] - mean) * factor))
     return total
 
 
@@ -60,21 +79,27 @@ def _layer_norm_grad(
     width = x.shape[1]
     for i in range(x.shape[0]):
         mean, factor = _row_statistics(x[i], eps, center)
-        shift, tilt = f32(0), f32(0)
-        for j in range(width):
-            term = dy[i, j] * weight[j]
-            shift, tilt = plus(shift, term), plus(tilt, term * ((x[i, j] - mean) * factor))
-        shift, tilt = shift / f32(width) if center else f32(0), tilt / f32(width)
+        shifts, tilts = 0.0, 0.0
+        for start in range(0, width, STRETCH):
+            shift, tilt = f32(0), f32(0)
+            for j in stretch(start, width):
+                term = dy[i, j] * weight[j]
+                shift, tilt = plus(shift, term), plus(tilt, term * ((x[i, j] - mean) * factor))
+            shifts, tilts = shifts + shift, tilts + tilt
+        shift, tilt = f32(shifts) / f32(width) if center else f32(0), f32(tilts) / f32(width)
         for j in range(width):
             dx[i, j] = (dy[i, j] * weight[j] - (x[i, j] - mean) * factor * tilt - shift) * factor
 
 
 @loop
-def _add_weight_grad(dy: Dense2, x: Dense2, eps: float, center: bool, total: Dense1) -> None:
+def _add_weight_grad(
+    dy: Dense2, x: Dense2, eps: float, center: bool, sums: Dense1, totals: Wide1
+) -> None:
     for i in range(x.shape[0]):
         mean, factor = _row_statistics(x[i], eps, center)
         for j in range(x.shape[1]):
-            total[j] += dy[i, j] * ((x[i, j] - mean) * factor)
+            sums[j] += dy[i, j] * ((x[i, j] - mean) * factor)
+        carry(i + 1, x.shape[0], sums, totals)
 
 
 @inline
@@ -133,10 +158,8 @@ def _standardize_grad(dy: Dense4, x: Dense4, eps: float, dx: Dense4, first: int,
             mean, factor = _group_statistics(x[outer], group, eps)
             shifts, tilts = 0.0, 0.0
             for i in range(x.shape[1]):
-                incoming, source, part = dy[outer, i, group], x[outer, i, group], f32(0)
-                for j in range(source.size):
-                    part = plus(part, incoming[j] * ((source[j] - mean) * factor))
-                shifts, tilts = shifts + _total(incoming), tilts + part
+                shifts += _total(dy[outer, i, group])
+                tilts += _along(dy[outer, i, group], x[outer, i, group], mean, factor)
             shift, tilt = f32(shifts / count), f32(tilts / count)
             for i in range(x.shape[1]):
                 incoming, source = dy[outer, i, group], x[outer, i, group]
@@ -168,7 +191,8 @@ def layer_norm_weight_grad(op: LayerNormWeightGrad, site: Site) -> bool:
         return False
     (dy, x), (total,) = site.operands, site.results
     clear(site, total)
-    site.call(_add_weight_grad(), rows(site, dy), rows(site, x), op.eps, op.center, total)
+    dy, x = rows(site, dy), rows(site, x)
+    site.call(_add_weight_grad(), dy, x, op.eps, op.center, total, carried(site, *x.shape))
     return True
 
 

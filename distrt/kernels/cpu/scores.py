@@ -11,7 +11,7 @@ import numpy as np
 from distrt.ir.types import Array
 from distrt.kernels.cpu.gemm.panels import copy_across
 from distrt.kernels.cpu.jit.compiler import f32, inline
-from distrt.kernels.cpu.jit.scalars import choose, exp_negative, interleaved
+from distrt.kernels.cpu.jit.scalars import RUN, choose, exp_negative, interleaved
 from distrt.kernels.cpu.jit.tiles import LANES
 from distrt.kernels.cpu.jit.vectors import larger, load, splat, store
 
@@ -61,8 +61,11 @@ def to_weights(scores: Array, count: int) -> None:
     for lane in range(0, count, LANES):
         column = range(lane, scores.size, BAND)
         total = splat(f32(0))
-        for at in column:
-            total = total + load(scores, at)
+        for start in range(lane, scores.size, RUN * BAND):
+            part = splat(f32(0))
+            for at in range(start, min(start + RUN * BAND, scores.size), BAND):
+                part = part + load(scores, at)
+            total = total + part
         factor = splat(f32(1)) / larger(total, splat(f32(1)))  # the top score alone gives one
         for at in column:
             store(scores, at, load(scores, at) * factor)
@@ -74,7 +77,10 @@ def to_slopes(weights: Array, count: int, scale: float, slopes: Array) -> None:
     for lane in range(0, count, LANES):
         column = range(lane, weights.size, BAND)
         shared = splat(f32(0))
-        for at in column:
-            shared = shared + load(weights, at) * load(slopes, at)
+        for start in range(lane, weights.size, RUN * BAND):
+            part = splat(f32(0))
+            for at in range(start, min(start + RUN * BAND, weights.size), BAND):
+                part = part + load(weights, at) * load(slopes, at)
+            shared = shared + part
         for at in column:
             store(slopes, at, load(weights, at) * (load(slopes, at) - shared) * splat(scale))

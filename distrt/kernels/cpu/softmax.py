@@ -11,7 +11,15 @@ from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import flat, rows, suits_loops
 from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
-from distrt.kernels.cpu.jit.scalars import dot, exp_negative, largest, plus
+from distrt.kernels.cpu.jit.scalars import (
+    STRETCH,
+    dot,
+    exp_negative,
+    in_stretches,
+    largest,
+    plus,
+    stretch,
+)
 from distrt.kernels.cpu.jit.threads import call_shared
 from distrt.opset.softmax import (
     CrossEntropy,
@@ -23,11 +31,11 @@ from distrt.opset.softmax import (
 )
 
 
-@inline
-def _exponentials(x: Array, y: Array) -> Real:
+@in_stretches
+def _exponentials(positions: range, x: Array, top: Real, y: Array) -> Real:
     """Fill `y` with the softmax's numerators, and return its denominator."""
-    top, total = largest(x), f32(0)
-    for j in range(x.size):
+    total = f32(0)
+    for j in positions:
         y[j] = term = exp_negative(x[j] - top)
         total = plus(total, term)
     return total
@@ -35,18 +43,21 @@ def _exponentials(x: Array, y: Array) -> Real:
 
 @inline
 def _log_denominator(x: Array, top: Real) -> Real:
-    rest, ties = f32(0), f32(0)
-    for j in range(x.size):
-        gap = x[j] - top
-        rest = plus(rest, f32(0) if gap == 0 else exp_negative(gap))
-        ties = plus(ties, f32(gap == 0))
-    return math.log1p(rest + (ties - f32(1)))
+    all_rest, all_ties = 0.0, 0.0
+    for start in range(0, x.size, STRETCH):
+        rest, ties = f32(0), f32(0)
+        for j in stretch(start, x.size):
+            gap = x[j] - top
+            rest = plus(rest, f32(0) if gap == 0 else exp_negative(gap))
+            ties = plus(ties, f32(gap == 0))
+        all_rest, all_ties = all_rest + rest, all_ties + ties
+    return math.log1p(f32(all_rest + (all_ties - 1)))
 
 
 @loop
 def _softmax(x: Dense2, y: Dense2) -> None:
     for i in range(x.shape[0]):
-        factor = f32(1) / _exponentials(x[i], y[i])
+        factor = f32(1) / _exponentials(x[i], largest(x[i]), y[i])
         for j in range(x.shape[1]):
             y[i, j] *= factor
 
@@ -90,7 +101,7 @@ def _losses_grad(dy: Dense1, logits: Dense2, labels: Integers, dx: Dense2, ignor
             for j in range(row.size):
                 row[j] = 0
             continue
-        factor = f32(1) / _exponentials(logits[i], row)
+        factor = f32(1) / _exponentials(logits[i], largest(logits[i]), row)
         in_range = 0 <= label < row.size
         chosen = row[label] if in_range else f32(0)
         for j in range(row.size):

@@ -4,23 +4,25 @@ import numpy as np
 
 from distrt.ir.types import HALVES
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.arrays import grouped, suits_loops
-from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, f32, loop
-from distrt.kernels.cpu.jit.scalars import plus
+from distrt.kernels.cpu.arrays import carried, grouped, suits_loops
+from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, Wide1, f32, loop
+from distrt.kernels.cpu.jit.scalars import carry, plus
 from distrt.kernels.cpu.jit.threads import call_in_ranges
 from distrt.opset.reduce import Sum
+from distrt.opset.summing import accumulator
 
 
 @loop
-def _column_sums(x: Dense3, accumulate: bool, y: Dense2) -> None:
+def _column_sums(x: Dense3, accumulate: bool, y: Dense2, totals: Wide1) -> None:
     for outer in range(x.shape[0]):
-        totals = y[outer]
+        sums = y[outer]
         if not accumulate:
-            for j in range(totals.size):
-                totals[j] = 0
+            for j in range(sums.size):
+                sums[j] = 0
         for i in range(x.shape[1]):
-            for j in range(totals.size):
-                totals[j] += x[outer, i, j]
+            for j in range(sums.size):
+                sums[j] += x[outer, i, j]
+            carry(i + 1, x.shape[1], sums, totals)
 
 
 @loop
@@ -38,13 +40,15 @@ def sum_axes(op: Sum, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
     shape = grouped(x.shape, op.axes)
     if not suits_loops(site) or shape is None:
-        if site.accumulate or x.dtype in HALVES:  # halves are summed in float32
-            return False
+        is_long = accumulator(x.dtype, x.size // max(y.size, 1)) != x.dtype
+        if site.accumulate or x.dtype in HALVES or is_long:
+            return False  # the plain form sums in a wider type
         site.call(np.add.reduce, x, op.axes, y.dtype, y)
         return True
     x, y = site.dense(x), y.reshape(shape[0], shape[2])
     if shape[3] == 1:
-        site.call(_column_sums(), x.reshape(shape[:3]), site.accumulate, y)
+        totals = carried(site, shape[1], shape[2])
+        site.call(_column_sums(), x.reshape(shape[:3]), site.accumulate, y, totals)
     else:
         call_in_ranges(site, shape[2], x.size, _row_sums(), x.reshape(shape), site.accumulate, y)
     return True

@@ -44,6 +44,9 @@ class CudaArrays(ArrayModule):
             self.add.at(wide, index, values.astype(wide.dtype))
             self.copyto(target, wide, "unsafe")
 
+    def distinct(self, indices: Array, size: int) -> tuple[Array, Array]:
+        return self.arange(size), indices  # to count fewer, the host would have to wait
+
     def require(self, condition: Array, error: Exception) -> None:
         first = (self.failure == 0) & ~self.asarray(condition).all()
         self.copyto(self.failure, self.where(first, self.number(error), self.failure))

@@ -11,8 +11,12 @@ from distrt.kernels.cpu.conv import depthwise
 from distrt.kernels.cpu.conv.contraction import Scattered, contract, in_strips
 from distrt.kernels.cpu.conv.frames import Frame, framed, images, offsets, planar
 from distrt.kernels.cpu.conv.windows import suits_windows
+from distrt.kernels.cpu.parts import add_parts
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
+from distrt.opset.summing import parts_of
 from distrt.opset.window import Window
+
+_MOST_PLACES = 2**18  # in one part of a weight's gradient, which itself adds block by block
 
 
 def _by_channel(x: Array, groups: int, taps: Array, places: Array) -> Scattered:
@@ -67,7 +71,14 @@ def conv_weight_grad(op: ConvWeightGrad, site: Site) -> bool:
         # Transposed, the product packs `dy`, which is smaller than the patches.
         patches, outputs = _patches(site, conv, x), _outputs(site, conv, dy).transposed()
         filters = _filters(site, conv, total).transposed()
-        contract(site, patches, outputs, filters, conv.groups, site.accumulate)
+
+        def bind_part(part: slice, add: bool) -> None:
+            seen = patches._replace(columns=patches.columns[part])
+            incoming = outputs._replace(rows=outputs.rows[part])
+            contract(site, seen, incoming, filters, conv.groups, add)
+
+        parts = parts_of(outputs.rows.size, _MOST_PLACES, total.dtype)
+        add_parts(site, total, site.accumulate, parts, bind_part)
     return True
 
 

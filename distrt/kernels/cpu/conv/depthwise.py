@@ -9,7 +9,7 @@ import numpy as np
 
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.arrays import clear
+from distrt.kernels.cpu.arrays import carried, clear
 from distrt.kernels.cpu.conv.frames import Frame, copy_inside, images, planar
 from distrt.kernels.cpu.conv.windows import (
     Taps,
@@ -20,14 +20,25 @@ from distrt.kernels.cpu.conv.windows import (
     suits_windows,
     tap_table,
 )
-from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Integers, f32, inline, loop
-from distrt.kernels.cpu.jit.scalars import dot
+from distrt.kernels.cpu.jit.compiler import (
+    Dense1,
+    Dense2,
+    Dense3,
+    Integers,
+    Wide1,
+    f32,
+    inline,
+    loop,
+)
+from distrt.kernels.cpu.jit.scalars import carry, dot
 from distrt.kernels.cpu.jit.threads import call_together, shares
 from distrt.kernels.cpu.jit.tiles import LANES
 from distrt.kernels.cpu.jit.vectors import larger, load, multiply_add, splat, store_first
+from distrt.kernels.cpu.parts import add_parts
 from distrt.kernels.cpu.sums import sum_axes
 from distrt.opset.pool import MaxPool, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
+from distrt.opset.summing import SHORT_SUM, parts_of
 from distrt.opset.window import Window
 
 
@@ -90,26 +101,44 @@ def _filter_back(dx: Dense3, weight: Dense2, dy: Dense3, taps: Taps, band: Dense
 
 
 @loop
-def _add_weight_grad(x: Dense3, total: Dense2, dy: Dense3, taps: Taps, band: Dense1) -> None:
+def _add_weight_grad(
+    x: Dense3, sums: Dense2, dy: Dense3, taps: Taps, band: Dense1, totals: Wide1
+) -> None:
     for n in range(x.shape[0]):
         for c in range(x.shape[1]):
             for t in range(taps.shape[0]):
                 read_tap(x[n, c], taps[t], f32(0), band)
-                total[c, t] += dot(band, dy[n, c])
+                sums[c, t] += dot(band, dy[n, c])
+        carry(n + 1, x.shape[0], sums.reshape(-1), totals)
 
 
 def convolve(site: Site, window: Window, x: Array, weight: Array, y: Array) -> None:
-    _bind_slide(site, _slide(False), window, x, weight, y)
+    x, weight = site.dense(x), _by_tap(site, window, weight)
+
+    def bind_part(taps: slice, add: bool) -> None:
+        _bind_slide(site, _slide(False), window, x, site.dense(weight[:, taps]), y, taps)
+
+    add_parts(site, y, False, parts_of(window.volume, SHORT_SUM, FLOAT32), bind_part)
+
+
+def _by_tap(site: Site, window: Window, weight: Array) -> Array:
+    return site.dense(weight).reshape(-1, window.volume)
 
 
 def _bind_slide(
-    site: Site, run: Callable[..., Any], window: Window, x: Array, weight: Array, y: Array
+    site: Site,
+    run: Callable[..., Any],
+    window: Window,
+    x: Array,
+    weight: Array,
+    y: Array,
+    taps: slice,
 ) -> None:
+    """`weight` is dense, with a column for each of the `taps`."""
     x, y = (array.reshape(-1, *array.shape[2:]) for array in (images(site, x), images(site, y)))
     frame, calls = Frame.of(planar(window), x.shape[1:]), []
-    geometry = frame.taps, frame.down, frame.top, frame.left
-    weight, size = site.dense(weight).reshape(-1, window.volume), math.prod(frame.shape)
-    for part in shares(len(x), x.size + y.size * window.volume // 8):
+    geometry, size = (frame.taps[taps], frame.down, frame.top, frame.left), math.prod(frame.shape)
+    for part in shares(len(x), x.size + y.size * weight.shape[1] // 8):
         flat = site.scratch((size + LANES,), FLOAT32)  # the last vector of a row reads past it
         room = flat[:size].reshape(frame.shape), flat
         calls.append(partial(run, x[part], y[part], part.start, weight, *geometry, *room))
@@ -117,19 +146,20 @@ def _bind_slide(
 
 
 def convolve_back(site: Site, window: Window, dx: Array, weight: Array, dy: Array) -> None:
-    _bind(site, _filter_back(), window, dx, weight, dy)
+    table, band = _geometry(site, window, dx, dy)
+    dx, weight, dy = planes(site, dx), _by_tap(site, window, weight), planes(site, dy)
+
+    def bind_part(taps: slice, add: bool) -> None:
+        site.call(_filter_back(), dx, site.dense(weight[:, taps]), dy, table[taps], band)
+
+    add_parts(site, dx, False, parts_of(window.volume, SHORT_SUM, FLOAT32), bind_part)
 
 
 def weight_grad(site: Site, window: Window, x: Array, total: Array, dy: Array) -> None:
     clear(site, total)
-    _bind(site, _add_weight_grad(), window, x, total, dy)
-
-
-def _bind(
-    site: Site, run: Callable[..., Any], window: Window, x: Array, weight: Array, y: Array
-) -> None:
-    weight = site.dense(weight).reshape(-1, window.volume)
-    site.call(run, planes(site, x), weight, planes(site, y), *_geometry(site, window, x, y))
+    arrays = planes(site, x), _by_tap(site, window, total), planes(site, dy)
+    totals = carried(site, len(x), total.size)
+    site.call(_add_weight_grad(), *arrays, *_geometry(site, window, x, dy), totals)
 
 
 def _geometry(site: Site, window: Window, x: Array, y: Array) -> tuple[Array, Array]:
@@ -170,5 +200,5 @@ def max_pool(op: MaxPool, site: Site) -> bool:
     if not suits_windows(op.window, site):
         return False
     (x,), (y,) = site.operands, site.results
-    _bind_slide(site, _slide(True), op.window, x, _ones(op.window, x), y)
+    _bind_slide(site, _slide(True), op.window, x, _ones(op.window, x), y, slice(None))
     return True

@@ -23,7 +23,9 @@ from distrt.kernels.cpu.jit.blas import (
 )
 from distrt.kernels.cpu.jit.compiler import Strided4, loop
 from distrt.kernels.cpu.jit.tiles import HAS_WIDE_VECTORS, LANES
+from distrt.kernels.cpu.parts import add_parts
 from distrt.opset.linalg import MatMul
+from distrt.opset.summing import depth_parts
 
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
 _LEAST_SHARE = 1 << 24  # for each thread; BLAS wakes its own sooner
@@ -72,6 +74,14 @@ def _stacked(site: Site, a: Array) -> Array:
 def bind_product(site: Site, a: Array, b: Array, c: Array, accumulate: bool = False) -> None:
     """Set `c` to `a @ b`, or add that to it. None is empty, and the rows of `c` are dense."""
     a, b = blas_operand(site, a), blas_operand(site, b)
+
+    def bind_part(part: slice, add: bool) -> None:
+        _bind_shallow(site, a[..., part], b[..., part, :], c, add)
+
+    add_parts(site, c, accumulate, depth_parts(a, b), bind_part)
+
+
+def _bind_shallow(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
     if math.prod(c.shape[:-2]) == 1:
         a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
         if _packing_wins(a, b):

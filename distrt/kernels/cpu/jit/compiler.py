@@ -21,6 +21,8 @@ Dense2: TypeAlias = Annotated[Array, types.float32[:, ::1]]
 Dense3: TypeAlias = Annotated[Array, types.float32[:, :, ::1]]
 Dense4: TypeAlias = Annotated[Array, types.float32[:, :, :, ::1]]
 Strided4: TypeAlias = Annotated[Array, types.float32[:, :, :, :]]
+Wide1: TypeAlias = Annotated[Array, types.float64[::1]]
+Wide2: TypeAlias = Annotated[Array, types.float64[:, ::1]]
 Integers: TypeAlias = Annotated[Array, types.int64[::1]]
 
 _SCALARS = {bool: types.boolean, int: types.int64, float: types.float32}

@@ -1,5 +1,6 @@
 """Arithmetic for loops, in forms that LLVM can vectorise and that keep NaN and infinities."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from numba.core import cgutils
 
 from distrt.ir.types import Array
 from distrt.kernels.cpu.jit.compiler import Real, f32, inline, intrinsic
+
+STRETCH = 4096  # terms that the lanes of vectors sum in float32, before the sum goes on in float64
+RUN = 256  # the same, for terms that are added one at a time
 
 _INTERLEAVED = 4  # vectors
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float32's low bits
@@ -106,8 +110,42 @@ def largest(row: Array) -> Real:
 
 
 @inline
-def dot(a: Array, b: Array) -> Real:
+def stretch(start: int, size: int) -> range:
+    """Unsigned positions, which need no check for counting from the end, and so vectorise."""
+    return range(np.uint64(start), np.uint64(min(start + STRETCH, size)))
+
+
+def in_stretches(function: Callable[..., Real]) -> Callable[..., Real]:
+    """Make `function(positions, x, ...)`, a float32 sum, into `whole(x, ...)` for any length."""
+    part = inline(function)
+
+    def whole(x: Array, *rest: Any) -> Real:
+        if x.size <= STRETCH:  # short rows would feel the loop and the conversions
+            return part(range(np.uint64(0), np.uint64(x.size)), x, *rest)
+        total = 0.0
+        for start in range(0, x.size, STRETCH):
+            total += part(stretch(start, x.size), x, *rest)
+        return f32(total)
+
+    whole.__qualname__ = f"{function.__qualname__}_in_stretches"  # it names the machine code
+    return inline(whole)
+
+
+@in_stretches
+def dot(positions: range, a: Array, b: Array) -> Real:
     total = f32(0)
-    for j in range(a.size):
+    for j in positions:
         total = plus(total, a[j] * b[j])
     return total
+
+
+@inline
+def carry(done: int, count: int, sums: Array, totals: Array) -> None:
+    """Call this after each of `count` terms is added to `sums`, to keep them accurate.
+
+    Every `RUN` terms move to the float64 `totals`, and after the last one all come back.
+    """
+    if count > RUN and (done % RUN == 0 or done == count):
+        for j in range(sums.size):
+            totals[j] = total = sums[j] + (totals[j] if done > RUN else 0.0)
+            sums[j] = total if done == count else 0.0

@@ -74,6 +74,18 @@ struct Chunk {
     DEVICE Real& operator[](int i) { return values[i]; }
 };
 
+// A sum that carries what rounding lost into the next term (Kahan 1965), and so bears any length.
+struct Total {
+    Real sum = 0, lost = 0;
+    DEVICE void add(Real term) {
+        Real before = sum;
+        term += lost;
+        sum += term;
+        lost = sum - sum == 0 ? term - (sum - before) : 0;  // an infinite sum must not become NaN
+    }
+    DEVICE void scale(Real factor) { sum *= factor, lost *= factor; }
+};
+
 template <class S> struct alignas(sizeof(S) == 1 ? 8 : 16) Packed { S values[CHUNK]; };
 
 template <class S> DEVICE bool is_packed(const S* at, i64 step, i64 count) {

@@ -21,6 +21,7 @@ KERNEL take_grad(T* table, const T* values, const i64* indices, i64 count, i64 s
     if (index < 0 || index >= size) return fail(failure, bad_index);
     i64 column = (blockIdx.x / count * WARP + threadIdx.x) * CHUNK;
     Chunk total = load(table + index * width + column, width - column);
+    Total sums[CHUNK];
     for (i64 first = 0; first < count; first += WARP) {
         i64 other = first + threadIdx.x;
         bool same = other < count && from_start(indices[other], size) == index;
@@ -28,8 +29,9 @@ KERNEL take_grad(T* table, const T* values, const i64* indices, i64 count, i64 s
             i64 row = first + __ffs(lanes) - 1;
             if (row < own) return;
             Chunk chunk = load(values + row * width + column, width - column);
-            EACH(i) total[i] += chunk[i];
+            EACH(i) sums[i].add(chunk[i]);
         }
     }
+    EACH(i) total[i] += sums[i].sum;
     store(table + index * width + column, width - column, total);
 }

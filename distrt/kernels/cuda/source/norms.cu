@@ -7,19 +7,24 @@ struct Moments {
 
 // Two passes, since the mean of the squares loses a variance that is small beside the mean.
 DEVICE Moments row_moments(const T* x, i64 width, double eps, i64 center) {
-    Real mean = 0, squares = 0;
+    Real mean = 0;
+    Total terms, squares;
     if (center) {
         EACH_CHUNK(at, width) {
             Chunk chunk = load(x + at, width - at);
-            EACH(i) mean += chunk[i];
+            Real part = 0;
+            EACH(i) part += chunk[i];
+            terms.add(part);
         }
-        mean = block_sum(mean) / width;
+        mean = block_sum(terms.sum) / width;
     }
     EACH_CHUNK(at, width) {
         Chunk chunk = load(x + at, width - at, 1, mean);
-        EACH(i) squares += (chunk[i] - mean) * (chunk[i] - mean);
+        Real part = 0;
+        EACH(i) part += (chunk[i] - mean) * (chunk[i] - mean);
+        squares.add(part);
     }
-    return {mean, 1 / sqrt(block_sum(squares) / width + Real(eps))};
+    return {mean, 1 / sqrt(block_sum(squares.sum) / width + Real(eps))};
 }
 
 DEVICE Chunk standardized(const T* x, i64 at, i64 width, Moments by) {
@@ -54,14 +59,16 @@ KERNEL layer_norm_grad(T* dx, const T* dy, const T* x, const T* weight, i64 widt
                        i64 center) {
     dx += blockIdx.x * width, dy += blockIdx.x * width, x += blockIdx.x * width;
     Moments by = row_moments(x, width, eps, center);
-    Real mean = 0, along = 0;
+    Total shifts, tilts;
     EACH_CHUNK(at, width) {
         Chunk slope = scaled(load(dy + at, width - at), weight, at, width);
         Chunk y = standardized(x, at, width, by);
-        EACH(i) mean += slope[i], along += slope[i] * y[i];
+        Real shift = 0, tilt = 0;
+        EACH(i) shift += slope[i], tilt += slope[i] * y[i];
+        shifts.add(shift), tilts.add(tilt);
     }
-    mean = center ? block_sum(mean) / width : 0;
-    along = block_sum(along) / width;
+    Real mean = center ? block_sum(shifts.sum) / width : 0;
+    Real along = block_sum(tilts.sum) / width;
     EACH_CHUNK(at, width) {
         Chunk slope = scaled(load(dy + at, width - at), weight, at, width);
         Chunk y = standardized(x, at, width, by);

@@ -9,17 +9,19 @@ DEVICE Real as_shift(Real largest) { return largest == minus_infinity() ? 0 : la
 
 // One pass over the row (Milakov and Gimelshein 2018). `scores` pads with minus infinity.
 template <class Scores> DEVICE Normalizer normalizer(i64 width, Scores scores) {
-    Real largest = minus_infinity(), total = 0;
+    Real largest = minus_infinity();
+    Total total;
     EACH_CHUNK(at, width) {
         Chunk chunk = scores(at);
         Real before = largest;
         EACH(i) largest = fmax(largest, chunk[i]);
-        Real shift = as_shift(largest);
-        total *= exponential(before - shift);
-        EACH(i) total += exponential(chunk[i] - shift);
+        Real shift = as_shift(largest), part = 0;
+        EACH(i) part += exponential(chunk[i] - shift);
+        total.scale(exponential(before - shift));
+        total.add(part);
     }
     Real shift = as_shift(block_reduce(largest, [](Real a, Real b) { return fmax(a, b); }));
-    return {shift, block_sum(total * exp(largest - shift))};
+    return {shift, block_sum(total.sum * exp(largest - shift))};
 }
 
 DEVICE Normalizer row_normalizer(const T* x, i64 width) {
@@ -42,12 +44,14 @@ KERNEL softmax(T* y, const T* x, i64 width, i64 logarithm) {
 
 KERNEL softmax_grad(T* dx, const T* dy, const T* y, i64 width) {
     dx += blockIdx.x * width, dy += blockIdx.x * width, y += blockIdx.x * width;
-    Real mean = 0;
+    Total total;
     EACH_CHUNK(at, width) {
         Chunk slope = load(dy + at, width - at), weight = load(y + at, width - at);
-        EACH(i) mean += slope[i] * weight[i];
+        Real part = 0;
+        EACH(i) part += slope[i] * weight[i];
+        total.add(part);
     }
-    mean = block_sum(mean);
+    Real mean = block_sum(total.sum);
     EACH_CHUNK(at, width) {
         Chunk slope = load(dy + at, width - at), weight = load(y + at, width - at);
         EACH(i) slope[i] = weight[i] * (slope[i] - mean);

@@ -40,10 +40,10 @@ KERNEL sum_parts(T* y, const Real* partial, i64 outer, i64 inner, i64 parts, i64
     __shared__ Real shares[512];
     i64 result = i64(blockIdx.x) * WARP + threadIdx.x % WARP;
     bool wanted = result < outer * inner;
-    Real total = 0;
+    Total own;
     for (i64 part = threadIdx.x / WARP; wanted && part < parts; part += blockDim.x / WARP)
-        total += partial[(result / inner * parts + part) * inner + result % inner];
-    shares[threadIdx.x] = total;
+        own.add(partial[(result / inner * parts + part) * inner + result % inner]);
+    Real total = shares[threadIdx.x] = own.sum;
     __syncthreads();
     if (!wanted || threadIdx.x >= WARP) return;
     for (unsigned other = threadIdx.x + WARP; other < blockDim.x; other += WARP)
