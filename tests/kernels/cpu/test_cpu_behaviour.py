@@ -185,7 +185,8 @@ def test_threads_bind_and_run_side_by_side():
 def test_a_second_process_compiles_nothing(tmp_path):
     script = """
 from numba.core import event
-from distrt.kernels.cpu import activations, matmul, thin
+from distrt.kernels.cpu import activations
+from distrt.kernels.cpu.gemm import matmul, thin
 
 with event.install_recorder("numba:run_pass") as passes:
     activations._forward(1), activations._forward(2)
