@@ -2,10 +2,10 @@
 
 from distrt import core, errors, ops, optim
 from distrt.api.engine import Engine
-from distrt.api.function import Function, FunctionInfo
-from distrt.api.layer import Layer, from_torch, load, trace
+from distrt.api.layer import Function, Layer, from_torch, load, trace
 from distrt.api.pipeline import Pipeline, StepResult
 from distrt.api.places import CPUPlace, CUDAPlace
+from distrt.api.programs import FunctionInfo
 from distrt.api.run_program import Scope, run_program
 from distrt.config import Config
 from distrt.errors import DistrtError

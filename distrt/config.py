@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
-from distrt.errors import ConfigError
+from distrt.errors import ConfigError, redacted
 from distrt.files import replacing
 from distrt.schedule import Schedule
 from distrt.settings import MAX_STAGES, STAGES_PER_WORKER, parse_setting
@@ -60,6 +60,10 @@ class Config:
             return cls(**_read_settings(Path(path)) | overrides)
         except (OSError, ValueError) as error:
             raise ConfigError(f"{path}: {error}") from None
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{one.name}={getattr(self, one.name)!r}" for one in fields(self))
+        return redacted(f"Config({settings})", repr(self.checkpoint_dir).strip("'\""))
 
     def replace(self, /, **settings: Any) -> Config:
         """A copy in which `settings` override these."""

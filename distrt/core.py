@@ -1,9 +1,9 @@
 """Paddle's spellings of the public names, for code ported from `paddle.fluid.core`."""
 
-from distrt.api.function import Function, FunctionInfo
-from distrt.api.layer import Layer
+from distrt.api.layer import Function, Layer
 from distrt.api.layer import load as Load
 from distrt.api.places import CPUPlace, CUDAPlace
+from distrt.api.programs import FunctionInfo
 from distrt.api.run_program import Scope, run_program
 from distrt.ir.program import Program
 from distrt.ops.custom import register_all_custom_operator as RegisterAllCustomOperator

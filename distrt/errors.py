@@ -1,6 +1,7 @@
 """Every error that distrt raises on purpose."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -74,11 +75,15 @@ class ClusterLostError(ClusterError):
 
 
 class WorkerLostError(ClusterError):
-    """A worker died, and the parameters that it held died with it."""
+    """A worker died, and could not be replaced."""
 
 
 class RestoredError(WorkerLostError):
-    """A worker was lost and replaced. The pipeline works, but the eager step must be run again."""
+    """A call lost its workers time after time. It was not done, and the pipeline works."""
+
+
+class ParameterLostError(WorkerLostError):
+    """A parameter's only copy died with its worker."""
 
 
 class CheckpointError(DistrtError):
@@ -105,6 +110,15 @@ def suggestion(name: str, known: Iterable[str], most: int = 12) -> str:
         return f"did you mean {nearest[0]!r}?"
     more = ", ..." if len(names) > most else ""
     return f"expected one of: {', '.join(names[:most])}{more}" if names else "there are none"
+
+
+def redacted(text: str, url: str) -> str:
+    """`text` without the password or the query of `url`, either of which may be a credential."""
+    password = re.search(r"://[^/:@]*:(.+)@", url)
+    query = re.search(r"://[^?]*\?(.+)", url)
+    if password:
+        text = text.replace(f":{password[1]}@", ":***@")
+    return text.replace(query[1], "***") if query else text
 
 
 def extend_message(error: BaseException, text: str) -> BaseException:

@@ -1,20 +1,20 @@
-"""Plans and their instructions: all that the scheduler and the workers share."""
+"""What the scheduler makes and the workers run: instructions, and the buffers that they use."""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
-from distrt.ir.layout import Sharding
+from distrt.buffers import BufferKind, Role, buffer_bytes, training_buffers
+from distrt.ir.layout import Shard, Sharding
 from distrt.ir.op import Op
-from distrt.ir.program import Operation, Value
+from distrt.ir.program import Operation, Program, Value
 from distrt.ir.strides import View
-from distrt.ir.types import Array, DType, TensorType
+from distrt.ir.types import DType, TensorType
 from distrt.schedule import Action, Phase
-
-TIE_GROUP_BYTES = 1 << 23  # shared gradients are exchanged in groups of about this size
 
 
 class Span(NamedTuple):
@@ -57,7 +57,8 @@ class StageCode:
 
     operations: Mapping[Phase, tuple[Operation, ...]]
     constants: tuple[Operation, ...]
-    updates: tuple[tuple[Value, Value], ...]  # state, and its value after the forward pass
+    statistics: tuple[str, ...]  # which it reads from a copy in its slot
+    updates: tuple[tuple[Value, Value], ...]  # a statistic, and its value after the forward pass
     places: Mapping[str, Place]
     slot_bytes: int
     scratch_bytes: int
@@ -81,7 +82,11 @@ class Receive:
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """A pass, or the stretch of its operations from `start` to `stop`."""
+
     action: Action
+    start: int = 0
+    stop: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,70 +105,109 @@ class Collect:
     names: tuple[str, ...]
 
 
-Instruction: TypeAlias = Feed | Receive | Run | Send | Collect
+PassInstruction: TypeAlias = Feed | Receive | Run | Send | Collect
+
+
+class Collective(NamedTuple):
+    """The copies of one tensor's buffer, which must end up equal."""
+
+    name: str
+    holders: tuple[int, ...]  # the first sums the gradients, or has written the statistic
+    message: int
+
+
+@dataclass(frozen=True, slots=True)
+class Contribute:
+    """Send this worker's terms of some gradients to the holders that sum them."""
+
+    collectives: tuple[Collective, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce:
+    """Sum the terms that were contributed, in the holders' order, and give each holder the sum."""
+
+    collectives: tuple[Collective, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Broadcast:
+    """Give every holder the new statistics of the first."""
+
+    collectives: tuple[Collective, ...]
+
+
+Instruction: TypeAlias = PassInstruction | Contribute | AllReduce | Broadcast
 
 
 @dataclass(frozen=True)
 class WorkerPlan:
-    """All that one worker does for one kind of call."""
+    """All that one worker does for one kind of call, and all the memory that it takes.
 
-    spans: tuple[range, ...]  # the rows of each micro-batch
-    code: Mapping[tuple[int, int], StageCode]  # by stage and number of rows
+    A worker that only holds copies of tensors has nothing but collectives to run.
+    """
+
     parts: tuple[tuple[Instruction, ...], ...]  # two if the call pauses before its backward pass
-    slots: Mapping[tuple[int, int], int]  # by stage and micro-batch: a byte offset
-    slot_bytes: int
-    scratch_bytes: int
-    workspace_bytes: int  # that kernels are known to need; they may ask for more
-    whole: Mapping[str, tuple[TensorType, Sharding]]  # what is fed and collected
-    backlog: Mapping[int, int]  # by peer: the most bytes that can be sent and not yet received
+    tensors: Mapping[str, TensorType]
+    spans: tuple[range, ...] = ()  # the rows of each micro-batch
+    code: Mapping[tuple[int, int], StageCode] = field(default_factory=dict)  # by stage and rows
+    slots: Mapping[tuple[int, int], int] = field(default_factory=dict)  # by stage and micro-batch
+    whole: Mapping[str, tuple[TensorType, Sharding]] = field(default_factory=dict)  # fed, collected
+    backlog: Mapping[int, int] = field(default_factory=dict)  # by peer: bytes sent, not received
+    slot_bytes: int = 0
+    scratch_bytes: int = 0
+    workspace_bytes: int = 0  # that kernels are known to need; they may ask for more
+    trained: tuple[str, ...] = ()  # the tensors that get a gradient
+    measured: tuple[str, ...] = ()  # those that count towards this worker's share of the norm
+    written: tuple[str, ...] = ()  # the statistics that get a new value
+    chained: tuple[str, ...] = ()  # those that each micro-batch takes over from the one before
+
+    def collected(self, part: int) -> dict[str, TensorType]:
+        """The arrays that go back to the driver. A replica has only some of the rows."""
+        types = {}
+        for one in self.parts[part]:
+            for name in one.names if isinstance(one, Collect) else ():
+                types[name], sharding = self.whole[name]
+                if isinstance(sharding, Shard):
+                    rows = self.spans[-1].stop - self.spans[0].start
+                    types[name] = sharding.resize(types[name], rows)
+        return types
+
+    def buffers(self, moments: int, accumulates: bool) -> dict[str, int]:
+        """The bytes of everything that the worker allocates, by name."""
+        kinds: list[tuple[str, BufferKind]] = [(name, Role.VALUE) for name in self.tensors]
+        kinds += [(name, Role.NEXT) for name in self.written]
+        for name in self.trained:
+            dtype = self.tensors[name].dtype
+            kinds += [(name, kind) for kind in training_buffers(dtype, moments, accumulates)]
+        sizes: Counter[str] = Counter()
+        for name, kind in kinds:
+            label = kind.value if isinstance(kind, Role) else "moments"
+            sizes[label] += buffer_bytes(self.tensors[name], kind)
+        constants = (one for code in self.code.values() for one in code.constants)
+        outputs = (
+            kind for part in range(len(self.parts)) for kind in self.collected(part).values()
+        )
+        return {
+            **sizes,
+            "activations": self.slot_bytes,
+            "scratch": self.scratch_bytes,
+            "workspace": self.workspace_bytes,
+            "constants": sum(one.results[0].type.nbytes for one in constants),
+            "outputs": sum(kind.nbytes for kind in outputs),
+            "messages": sum(self.backlog.values()),
+        }
 
 
-class Job(NamedTuple):
-    """One worker's share of one part of a call, without what changes from call to call."""
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """A compiled call: the plan of each worker, numbered across replicas, and how to feed them."""
 
-    plan: int | None  # None for a worker that only holds copies of the parameters below
-    part: int
+    workers: Mapping[int, WorkerPlan]
+    prologue: Program  # which the driver runs first, on the whole batch
+    outputs: Mapping[str, str]  # from the program's names to the collected ones
+    input_gradients: Mapping[str, list[str]]  # the collected terms of each
+    feeds: Mapping[int, Sequence[frozenset[str]]]  # by worker and part
+    writers: Mapping[str, int]  # the worker whose new value of each statistic counts
     trained: tuple[str, ...]
-    accumulated: tuple[str, ...]  # those of `trained` that have a gradient already
-    written: tuple[str, ...]  # state
-    ties: tuple[tuple[Collective, ...], ...]  # in groups
-    measured: tuple[str, ...]  # gradients that count towards this worker's share of the norm
-    loss_scale: float
-
-
-class Collective(NamedTuple):
-    """Copies that must end up equal. The first holder sums gradients, or is the state's writer."""
-
-    name: str
-    holders: tuple[int, ...]
-    is_gradient: bool
-    message: int
-
-
-class Outcome(NamedTuple):
-    collected: dict[str, Array]
-    squared_norm: float
-    busy_seconds: float
-
-
-class Status(NamedTuple):
-    """What a worker answers, at any time, when asked how it is getting on."""
-
-    progress: int  # rises with every instruction
-    doing: str | None
-    waiting_for: int | None
-    peak_bytes: int
-    process_bytes: int
-
-
-Command: TypeAlias = tuple[Any, ...]
-"""The name of a method of `Worker`, and its arguments."""
-
-
-class Order(NamedTuple):
-    """One call to a worker. Queued commands are sent until a call succeeds, but run only once."""
-
-    attempt: int
-    first_queued: int  # how many were queued before these
-    queued: tuple[Command, ...]
-    command: Command
+    is_random: bool

@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import TypeAlias
 
-from distrt.driver.cluster import interrupts
-from distrt.driver.session import Session
-from distrt.driver.state import updates
-from distrt.driver.state.store import Parameter
+from distrt.driver.checkpoints.checkpointer import offer_saved_state
+from distrt.driver.optimizers import OptimizerState
+from distrt.driver.step import take_step
+from distrt.driver.storage import clear_gradients
 from distrt.errors import ArgumentError
 from distrt.opset.updates import AdamRule, SgdRule, UpdateRule
-from distrt.tracing.storage import Storage
 from distrt.tracing.tensor import Tensor
+
+__all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
 logger = logging.getLogger(__name__)
 
 Params: TypeAlias = Mapping[str, Tensor] | Iterable[Tensor]
 Rate: TypeAlias = float | Callable[[int], float]
 """A number, or a function of how many steps have been taken: 0 for the first."""
-
-_IDS = itertools.count()
 
 
 class Optimizer:
@@ -39,57 +36,41 @@ class Optimizer:
         )
         if not given or not all(isinstance(tensor, Tensor) for tensor in given):
             raise ArgumentError("expected params to hold Tensors, as layer.parameters() does")
-        self._tensors: list[Tensor] = list({id(tensor): tensor for tensor in given}.values())
-        self.lr = lr if callable(lr) else _within("lr", lr)
-        self.steps = 0
-        self._rule, self._id = rule, next(_IDS)
-        storages = [tensor._stored for tensor in self._tensors]
-        weakref.finalize(self, updates.forget, storages, self._id).atexit = False
+        tensors = list({id(tensor): tensor for tensor in given}.values())
+        self._state = OptimizerState(tensors, rule, lr if callable(lr) else _within("lr", lr))
+        weakref.finalize(self, setattr, self._state, "is_dropped", True).atexit = False
+        offer_saved_state(self._state)
+
+    @property
+    def lr(self) -> Rate:
+        return self._state.lr
+
+    @lr.setter
+    def lr(self, lr: Rate) -> None:
+        self._state.lr = lr if callable(lr) else _within("lr", lr)
+
+    @property
+    def steps(self) -> int:
+        return self._state.steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        self._state.steps = steps
 
     def step(self) -> None:
         """Update from the gradients, after the `clip_norm` of the pipeline that holds them.
 
         On a pipeline, a gradient that is not finite changes nothing.
         """
-        storages = (tensor._stored for tensor in self._tensors)
-        sessions = sorted({one.session for one in storages if isinstance(one, Parameter)}, key=id)
-        pipelines = [session for session in sessions if session.is_pipeline]
-        # If two could recover, each would take the other's loss for its own.
-        can_repeat = sum(session.recovery.is_on for session in pipelines) == 1
-        action = partial(self._step, pipelines)
-        for session in sessions:
-            action = partial(session.surviving, action, is_eager=not can_repeat)
-        with interrupts.held_back():
-            if action():
-                for session in pipelines:
-                    session.after_update(self._id)
-
-    @interrupts.held_back(through_waits=True)
-    def _step(self, pipelines: Sequence[Session]) -> bool:
-        storages, lr = self._ready(), self._rate()
-        norm = math.sqrt(updates.squared_norm(storages)) if pipelines else 0.0
-        for session in pipelines:
-            session.rescale(overflowed=not math.isfinite(norm))
-        if not math.isfinite(norm):
+        if not take_step(self._state, self._rate()).is_finite:
             logger.warning("Skipping an update: the gradient is not finite.")
-            return False
-        limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
-        self._apply(storages, lr, updates.clip_factor(norm, limit))
-        return True
 
     def zero_grad(self) -> None:
-        for tensor in self._tensors:
-            tensor.clear_grad()
-
-    def _ready(self) -> list[Storage]:
-        return updates.with_gradients(t._stored for t in self._tensors if not t.stop_gradient)
+        for session, names in self._state.names_by_session().items():
+            clear_gradients(session, names)
 
     def _rate(self) -> float:
-        return _within("lr", self.lr(self.steps) if callable(self.lr) else self.lr)
-
-    def _apply(self, storages: Sequence[Storage], lr: float, scale: float) -> None:
-        updates.update(storages, self._id, self._rule, lr, scale)
-        self.steps += 1
+        return _within("lr", self.lr(self.steps)) if callable(self.lr) else self.lr
 
 
 class SGD(Optimizer):

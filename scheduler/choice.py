@@ -1,6 +1,6 @@
 """What the planner is given, and what it decides."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
 from distrt.ir.program import HIDDEN, Program
@@ -79,3 +79,4 @@ class Target:
     placement: Placement | None = None
     readers: Mapping[str, Sequence[int]] = field(default_factory=dict)  # stages, by parameter
     hint: Choice | None = None  # made for a call much like this one
+    background_links: Set[tuple[int, int]] = frozenset()  # that send while their sender computes

@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.errors import PlanError
+from distrt.executable import Executable
 from distrt.scheduler.choice import CallSpec, Choice, Target
 from distrt.scheduler.cuts import resolve_cuts
-from distrt.scheduler.lowering.assemble import Assembly, Executable
+from distrt.scheduler.lowering.assemble import assemble
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.report.plan import Plan, format_bytes
 from distrt.scheduler.report.summary import summarize
@@ -19,7 +20,7 @@ _MARGINS = (0.85, 1.0, 1.15, 1.4, 2.0)
 
 class Planned(NamedTuple):
     choice: Choice
-    compiled: Executable
+    executable: Executable  # without its collectives
     summary: Plan
     readers: dict[str, list[int]]  # the layout's stages, by parameter
 
@@ -33,7 +34,7 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
     for choice in _choices(Search(passes, config, target, cuts), target.hint):
         if choice is None or choice in tried:
             continue
-        assembly = Assembly(passes, choice, target)
+        assembly = assemble(passes, choice, target)
         summary = summarize(assembly, config)
         needs = zip(summary.peak_bytes, choice.placement.devices, strict=False)
         tried[choice] = shortfalls = [
@@ -44,10 +45,10 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
         ]
         if not shortfalls:
             readers: dict[str, list[int]] = {}
-            for index, stage in zip(assembly.used, assembly.stages, strict=True):
+            for index, stage in zip(assembly.graph.used, assembly.graph.stages, strict=True):
                 for value in stage.forward.parameters:
                     readers.setdefault(value.name, []).append(index)
-            return Planned(choice, assembly.compiled(), summary, readers)
+            return Planned(choice, assembly.executable, summary, readers)
     assert choice is not None
     raise PlanError(
         f"nothing that the settings allow fits in memory. Even with {choice.microbatches} "

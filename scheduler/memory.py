@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 from distrt.executable import Place, Region, StageCode
 from distrt.ir.program import CONTEXT, Operation, Value
@@ -16,11 +16,15 @@ from distrt.transforms.autodiff import Differentiated
 from distrt.transforms.split_backward import split_backward
 
 
-def lay_out(stage: Differentiated, splits_backward: bool) -> StageCode:
+def lay_out(
+    stage: Differentiated, splits_backward: bool, statistics: Set[str] = frozenset()
+) -> StageCode:
+    """`statistics` names those that other stages write."""
     forward, backward = stage.forward, stage.backward
     phases = {Phase.FORWARD: list(forward.operations)}
     lasting = [*forward.inputs, *forward.live_out, *(value for value, _ in stage.returned)]
-    state = [value for value, _ in forward.updates]
+    statistics = {*statistics, *(value.name for value, _ in forward.updates)}
+    state = [value for value in forward.parameters if value.name in statistics]
     lasting += state
     targets: dict[Value, str] = {}
     if backward:
@@ -53,7 +57,8 @@ def lay_out(stage: Differentiated, splits_backward: bool) -> StageCode:
         value.name: Place(*homes[root], value.type.dtype, views[value])
         for value, root in roots.items()
     }
-    return StageCode(running, constants, forward.updates, places, slot_bytes, scratch_bytes)
+    copied = tuple(value.name for value in state)
+    return StageCode(running, constants, copied, forward.updates, places, slot_bytes, scratch_bytes)
 
 
 def _with_sums(

@@ -22,6 +22,7 @@ from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.recompute import recompute
 from distrt.transforms.simplify import simplify
+from distrt.transforms.wide_gradients import widen_gradients
 
 
 def optimize(program: Program, barriers: Sequence[int], precision: str | None) -> Program:
@@ -47,7 +48,7 @@ def make_stages(
     """Cut a micro-batch's program at `starts`, and give each stage its backward pass."""
     stages = differentiate(cut(program, starts), wanted, seeded)
     finished = []
-    for stage, is_recomputed in zip(stages, recomputed, strict=True):
+    for stage, is_recomputed in zip(map(widen_gradients, stages), recomputed, strict=True):
         # These fusions come late, since they need to know what the backward pass reads.
         forward, backward = fuse_elementwise(stage.forward), stage.backward
         if backward is not None:

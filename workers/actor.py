@@ -17,7 +17,7 @@ from typing import Any
 import cloudpickle
 
 from distrt.errors import DistrtError, WorkerLostError
-from distrt.executable import Order, Status
+from distrt.protocol import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport.channel import Channel, wait_for_any
@@ -82,8 +82,8 @@ class Actor:
 
     def connect(
         self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
-    ) -> tuple[dict[int, str], bool, bool]:
-        """Returns each link's name, and whether any has `rendezvous` or `sends_in_background`."""
+    ) -> tuple[dict[int, str], bool, list[int]]:
+        """Each link's name, whether any has `rendezvous`, and which send in the background."""
         probe = Probe(index, addresses[index].node, self._backend, timeout)
 
         def make_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
@@ -96,7 +96,7 @@ class Actor:
         self._worker = Worker(index, self._backend, links, self._watch)
         names = {peer: link.name for peer, link in links.items()}
         rendezvous = any(link.rendezvous for link in links.values())
-        return names, rendezvous, any(link.sends_in_background for link in links.values())
+        return names, rendezvous, [p for p, link in links.items() if link.sends_in_background]
 
     def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
         """Take orders from a driver on this node, on a thread that sleeps between them."""

@@ -17,10 +17,10 @@ class Arena:
     """Plans share buffers that fit the largest. Only a paused call has slots of its own."""
 
     def __init__(
-        self, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch
+        self, index: int, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch
     ) -> None:
         self._backend, self._scope, self._links, self._watch = backend, scope, links, watch
-        self._workspace = Workspace(backend)
+        self._index, self._workspace = index, Workspace(backend)
         self._scratch, self._slots = backend.allocate(0), backend.allocate(0)
         self._plans: dict[int, WorkerPlan] = {}
         self._executors: dict[int, Executor] = {}
@@ -28,7 +28,12 @@ class Arena:
         self._spare: Executor | None = None  # of the call that was resumed last
 
     def install(self, number: int, plan: WorkerPlan) -> None:
+        """A plan that is installed again differs only in its collectives."""
+        self.evict(number)
         self._plans[number] = plan
+
+    def plan(self, number: int) -> WorkerPlan:
+        return self._plans[number]
 
     def evict(self, number: int) -> None:
         self._plans.pop(number, None)
@@ -37,17 +42,14 @@ class Arena:
     def release(self, pause: int) -> None:
         self._spare = self._paused.pop(pause, self._spare)
 
-    def stages(self, number: int | None) -> list[int]:
-        plan = None if number is None else self._plans.get(number)
-        return sorted({stage for stage, _ in plan.code}) if plan else []
-
     def executor(self, number: int, part: int, pause: int | None) -> Executor:
-        if pause is None:
+        plan = self._plans[number]
+        if pause is None or not plan.code:
             if number not in self._executors:
-                self._executors[number] = self._create(self._plans[number], own_slots=False)
+                self._executors[number] = self._create(plan, own_slots=False)
             return self._executors[number]
         if part == 0:
-            plan, spare, self._spare = self._plans[number], self._spare, None
+            spare, self._spare = self._spare, None
             if spare is None or spare.plan is not plan:
                 del spare
                 spare = self._create(plan, own_slots=True)
@@ -69,4 +71,4 @@ class Arena:
             self._links[peer].reserve(nbytes)
         slots = allocate(plan.slot_bytes) if own_slots else self._slots
         memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots)
-        return Executor(plan, memory, self._links, self._watch)
+        return Executor(self._index, plan, memory, self._links, self._watch)

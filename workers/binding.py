@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+from distrt.buffers import Role
 from distrt.executable import Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.strides import View
@@ -14,7 +15,7 @@ from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
 from distrt.schedule import Phase
-from distrt.workers.scope import GRADIENT, VALUE, Scope
+from distrt.workers.scope import Scope
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,19 @@ class BoundStage:
     """One stage's code in one slot."""
 
     def __init__(
-        self, code: StageCode, memory: Memory, constants: Mapping[str, Array], slot: int
+        self,
+        code: StageCode,
+        memory: Memory,
+        constants: Mapping[str, Array],
+        slot: int,
+        chained: Collection[str],
     ) -> None:
         self._code, self._memory, self._constants, self._slot = code, memory, constants, slot
+        self._chained = chained
         self._arrays: dict[str, Array] = {}
-        self._calls: dict[Phase, list[Call]] = {}
-        self._joined: dict[Phase, list[Call]] = {}
+        self._calls: dict[tuple[Phase, int, int | None], list[Call]] = {}
         self._operations: dict[int, Operation] = {}  # by the id of a call
+        self._bound: list[Call] = []  # so that those ids stay theirs once calls are joined
 
     def has(self, name: str) -> bool:
         return name in self._code.places
@@ -59,35 +66,33 @@ class BoundStage:
             self._arrays[name] = self._locate(name)
         return self._arrays[name]
 
-    def calls(self, phase: Phase) -> list[Call]:
-        if phase not in self._calls:
-            calls = [call for one in self._code.operations[phase] for call in self._bind(one)]
-            self._calls[phase] = self._with_state(calls) if phase is Phase.FORWARD else calls
-        return self._calls[phase]
-
-    def joined(self, phase: Phase) -> list[Call]:
-        """`calls`, for when nothing has to happen between two of them."""
-        if phase not in self._joined:
-            self._joined[phase] = self._memory.backend.joined(self.calls(phase))
-        return self._joined[phase]
+    def calls(self, phase: Phase, start: int, stop: int | None) -> list[Call]:
+        """For a stretch of a pass's operations."""
+        if (phase, start, stop) not in self._calls:
+            operations = self._code.operations[phase][start:stop]
+            calls = [call for operation in operations for call in self._bind(operation)]
+            self._bound += calls
+            if phase is Phase.FORWARD:
+                calls = self._with_statistics(calls)
+            self._calls[phase, start, stop] = self._memory.backend.joined(calls)
+        return self._calls[phase, start, stop]
 
     def operation_of(self, call: Call | None) -> Operation | None:
         return self._operations.get(id(call))
 
-    def last_terms(self, phase: Phase) -> dict[str, Call]:
-        """By parameter, the last call of a pass that adds to its gradient."""
-        operations = ((call, self.operation_of(call)) for call in self.calls(phase))
-        places = ((call, self._code.places[o.results[0].name]) for call, o in operations if o)
-        return {str(p.key): call for call, p in places if p.region is Region.GRADIENT}
-
-    def _with_state(self, calls: list[Call]) -> list[Call]:
-        """State is read from a copy in the slot, where the backward pass finds it unchanged."""
+    def _with_statistics(self, calls: list[Call]) -> list[Call]:
+        """They are read from a copy in the slot, where the backward pass finds them unchanged, and
+        written beside their values, which other stages and micro-batches are still to read.
+        """
         copy, scope = self._memory.backend.xp.copyto, self._memory.scope
         loads: list[Call] = []
-        stores: list[Call] = []
-        for state, new in self._code.updates:
-            loads.append(partial(copy, self.array(state.name), scope.array(state.name)))
-            stores.append(partial(copy, scope.array(state.name), self.array(new.name)))
+        for name in self._code.statistics:
+            kind = Role.NEXT if name in self._chained else Role.VALUE
+            loads.append(partial(copy, self.array(name), scope.array(name, kind)))
+        stores = [
+            partial(copy, scope.array(statistic.name, Role.NEXT), self.array(new.name))
+            for statistic, new in self._code.updates
+        ]
         return [*loads, *calls, *stores]
 
     def _bind(self, operation: Operation) -> list[Call]:
@@ -111,5 +116,5 @@ class BoundStage:
             return memory.backend.window(buffer, start + place.key, place.dtype, place.view)
         if place.region is Region.CONSTANT:
             return memory.backend.window(self._constants[place.key], 0, place.dtype, place.view)
-        layer = GRADIENT if place.region is Region.GRADIENT else VALUE
-        return memory.scope.array(place.key, layer, place.view)
+        kind = Role.GRADIENT if place.region is Region.GRADIENT else Role.VALUE
+        return memory.scope.array(place.key, kind, place.view)

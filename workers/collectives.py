@@ -1,70 +1,60 @@
-"""Make the copies of a parameter agree: tied weights, replicas and running statistics."""
+"""Make the copies of a tensor agree: tied weights, replicas and running statistics."""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 
+from distrt.buffers import Role
 from distrt.executable import Collective
-from distrt.ir.types import Array
-from distrt.kernels.backend import Backend, Call, aligned, empty_like
-from distrt.workers.scope import GRADIENT, VALUE, Scope
+from distrt.ir.types import Array, TensorType
+from distrt.workers.binding import Memory
 from distrt.workers.transport.link import Link, Tag
 from distrt.workers.watch import Watch
 
 
-class Exchange:
-    """One job's. The first holder adds in a fixed order and sends the sum back, so that the copies
-    agree bit for bit.
+class Collectives:
+    """The first holder adds in a fixed order and sends the sum back, so that the copies agree bit
+    for bit. All terms are sent before any is awaited, so that workers add at the same time.
     """
 
-    def __init__(
-        self, index: int, scope: Scope, backend: Backend, links: Mapping[int, Link], watch: Watch
-    ) -> None:
-        self._index, self._scope, self._backend = index, scope, backend
-        self._links, self._watch = links, watch
-        self._sent: set[Collective] = set()
+    def __init__(self, index: int, memory: Memory, links: Mapping[int, Link], watch: Watch) -> None:
+        self._index, self._memory, self._links, self._watch = index, memory, links, watch
+        self._arrays: dict[tuple[str, Role], Array] = {}
 
-    def early_sends(self, groups: Sequence[Sequence[Collective]]) -> dict[str, Call]:
-        """By parameter, what to call once its gradient is whole, so that it travels while the rest
-        of the backward pass runs. Only a link with a thread of its own gains by that.
-        """
-        return {
-            tie.name: partial(self._send_term, tie)
-            for group in groups
-            for tie in group
-            if self._links[tie.holders[0]].sends_in_background
-        }
+    def contribute(self, collectives: Sequence[Collective]) -> None:
+        for one in collectives:
+            self._send(one.holders[0], one, self._array(one, Role.GRADIENT))
 
-    def all_reduce(self, ties: Sequence[Collective]) -> None:
-        """All terms are sent before any is awaited, so that workers add at the same time."""
-        arrays = {tie: self._array(tie) for tie in ties}
-        for peer in {peer for tie in ties for peer in tie.holders}:
-            shared = (array for tie, array in arrays.items() if peer in tie.holders)
-            self._links[peer].reserve(sum(aligned(array.nbytes) for array in shared))
-        for tie in ties:
-            self._send_term(tie)
-        for tie, array in arrays.items():
-            if tie.holders[0] == self._index:
-                for other in tie.holders[1:] if tie.is_gradient else ():
-                    self._receive(other, tie, term := empty_like(self._backend, array))
-                    self._backend.xp.add(array, term, out=array)
-                for other in tie.holders[1:]:
-                    self._send(other, tie)
-        for tie, array in arrays.items():
-            if tie.holders[0] != self._index:
-                self._receive(tie.holders[0], tie, array)
+    def all_reduce(self, collectives: Sequence[Collective]) -> None:
+        for one in collectives:
+            if one.holders[0] == self._index:
+                total = self._array(one, Role.GRADIENT)
+                term = self._memory.workspace.array(0, TensorType.of(total))
+                for other in one.holders[1:]:
+                    self._receive(other, one, term)
+                    self._memory.backend.xp.add(total, term, out=total)
+                for other in one.holders[1:]:
+                    self._send(other, one, total)
+        self._receive_results(collectives, Role.GRADIENT)
 
-    def _array(self, tie: Collective) -> Array:
-        return self._scope.array(tie.name, GRADIENT if tie.is_gradient else VALUE)
+    def broadcast(self, collectives: Sequence[Collective]) -> None:
+        for one in collectives:
+            for other in one.holders[1:] if one.holders[0] == self._index else ():
+                self._send(other, one, self._array(one, Role.NEXT))
+        self._receive_results(collectives, Role.NEXT)
 
-    def _send_term(self, tie: Collective) -> None:
-        if tie.is_gradient and tie.holders[0] != self._index and tie not in self._sent:
-            self._sent.add(tie)
-            self._send(tie.holders[0], tie)
+    def _receive_results(self, collectives: Sequence[Collective], role: Role) -> None:
+        for one in collectives:
+            if one.holders[0] != self._index:
+                self._receive(one.holders[0], one, self._array(one, role))
 
-    def _send(self, peer: int, tie: Collective) -> None:
-        self._watch.advance(f"the exchange of {tie.name}", peer)
-        self._links[peer].send(Tag(self._watch.attempt, tie.message), [self._array(tie)])
+    def _array(self, collective: Collective, role: Role) -> Array:
+        if (key := (collective.name, role)) not in self._arrays:
+            self._arrays[key] = self._memory.scope.array(*key)
+        return self._arrays[key]
 
-    def _receive(self, peer: int, tie: Collective, into: Array) -> None:
-        self._watch.advance(f"the exchange of {tie.name}", peer)
-        self._links[peer].receive(Tag(self._watch.attempt, tie.message), [into])
+    def _send(self, peer: int, collective: Collective, array: Array) -> None:
+        self._watch.advance(f"the exchange of {collective.name}", peer)
+        self._links[peer].send(Tag(self._watch.attempt, collective.message), [array])
+
+    def _receive(self, peer: int, collective: Collective, into: Array) -> None:
+        self._watch.advance(f"the exchange of {collective.name}", peer)
+        self._links[peer].receive(Tag(self._watch.attempt, collective.message), [into])

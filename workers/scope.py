@@ -1,86 +1,123 @@
-"""A worker's parameters, gradients and optimizer state, in flat buffers that never move."""
+"""A worker's slices of tensors, in flat memory that never moves."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
+from distrt.buffers import BufferKind, Moment, Role, buffer_dtype, padded_size
+from distrt.ir.slices import TensorSlice
 from distrt.ir.strides import View
-from distrt.ir.types import Array, DType, TensorType
-from distrt.kernels.backend import Backend, aligned
-
-BufferKind: TypeAlias = Hashable
-"""Which array of a parameter: `VALUE`, `GRADIENT`, or an optimizer's id and a moment's number."""
-VALUE, GRADIENT = "value", "gradient"
+from distrt.ir.types import Array, DType
+from distrt.kernels.backend import Backend
+from distrt.protocol import Piece
 
 _CACHED_RUNS = 256
 
 
-@dataclass(eq=False)
-class _Group:
-    """Parameters of one dtype that arrived together. Each layer is a buffer with one layout."""
+class _Buffer(NamedTuple):
+    """Buffers of one kind and dtype that are made together share their `memory`."""
 
+    memory: Array
     dtype: DType
-    nbytes: int = 0
-    buffers: dict[BufferKind, Array] = field(default_factory=dict)
+    start: int  # in elements
 
 
 class Scope:
+    """A buffer is made, as zeros, when it is first needed."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._homes: dict[str, tuple[_Group, int, TensorType]] = {}
-        self._runs: dict[tuple[BufferKind, tuple[str, ...]], list[Array]] = {}
+        self._tensors: dict[str, tuple[DType, TensorSlice]] = {}
+        self._buffers: dict[tuple[str, BufferKind], _Buffer] = {}
+        self._runs: dict[tuple[tuple[str, ...], tuple[BufferKind, ...]], list[list[Array]]] = {}
 
-    def declare(self, types: Mapping[str, TensorType]) -> None:
-        """Make room for the names that are new. A layer takes memory only once it is used."""
-        groups: dict[DType, _Group] = {}
-        for name, kind in types.items():
-            if name not in self._homes:
-                group = groups.setdefault(kind.dtype, _Group(kind.dtype))
-                self._homes[name] = (group, group.nbytes, kind)
-                group.nbytes += aligned(kind.nbytes)
+    def declare(self, name: str, dtype: DType, block: TensorSlice) -> None:
+        self._tensors.setdefault(name, (dtype, block))
 
-    def array(self, name: str, layer: BufferKind = VALUE, view: View | None = None) -> Array:
-        group, start, kind = self._homes[name]
-        return self._window(group, layer, start, view or View.dense(kind.shape))
+    def dtype_of(self, name: str) -> DType:
+        return self._tensors[name][0]
 
-    def runs(self, names: tuple[str, ...], layer: BufferKind) -> Sequence[Array]:
-        """As few flat arrays as cover `names`, with the zeros that pad them."""
-        if (layer, names) not in self._runs:
+    def slice_of(self, name: str) -> TensorSlice:
+        return self._tensors[name][1]
+
+    def array(self, name: str, kind: BufferKind, view: View | None = None) -> Array:
+        self._allocate([name], kind)
+        return self._window(
+            self._buffers[name, kind], view or View.dense(self.slice_of(name).shape)
+        )
+
+    def piece(self, piece: Piece) -> Array:
+        return self.array(piece.name, piece.kind, piece.block.view_in(self.slice_of(piece.name)))
+
+    def runs(self, names: tuple[str, ...], *kinds: BufferKind) -> Sequence[Sequence[Array]]:
+        """As few flat arrays as cover `names` and the zeros that pad them, one for each kind."""
+        if (runs := self._runs.get((names, kinds))) is None:
             if len(self._runs) >= _CACHED_RUNS:
                 self._runs.clear()
-            self._runs[layer, names] = [
-                self._window(group, layer, start, View.dense((size // group.dtype.itemsize,)))
-                for group, start, size in self._stretches(names)
+            for kind in kinds:
+                self._allocate(names, kind)
+            runs = self._runs[names, kinds] = [
+                [self._window(buffer, View.dense((size,))) for buffer in buffers]
+                for buffers, size in self._stretches(names, kinds)
             ]
-        return self._runs[layer, names]
+        return runs
 
     def forget(self, optimizer: int) -> None:
-        for group, _, _ in self._homes.values():
-            for layer in [k for k in group.buffers if isinstance(k, tuple) and k[0] == optimizer]:
-                del group.buffers[layer]
+        for name, kind in list(self._buffers):
+            if isinstance(kind, Moment) and kind.optimizer == optimizer:
+                del self._buffers[name, kind]
         self._runs.clear()
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(self._homes)
+    def reset(self, names: tuple[str, ...], kind: BufferKind) -> None:
+        """A master becomes its value, and any other buffer zeros."""
+        earlier = tuple(name for name in names if (name, kind) in self._buffers)
+        self._allocate(names, kind)
+        if kind is Role.MASTER:
+            for master, value in self.runs(names, kind, Role.VALUE):
+                self._backend.xp.copyto(master, value, casting="unsafe")
+            return
+        for (run,) in self.runs(earlier, kind):
+            self._backend.clear(run)
 
-    def _stretches(self, names: Iterable[str]) -> list[tuple[_Group, int, int]]:
-        spans: dict[_Group, list[tuple[int, int]]] = defaultdict(list)
-        for group, start, kind in map(self._homes.__getitem__, names):
-            spans[group].append((start, aligned(kind.nbytes)))
-        stretches: list[tuple[_Group, int, int]] = []
-        for group, found in spans.items():
-            for start, size in sorted(found):
-                if stretches and stretches[-1][0] is group and sum(stretches[-1][1:]) == start:
-                    start, size = stretches[-1][1], stretches.pop()[2] + size
-                stretches.append((group, start, size))
+    def _allocate(self, names: Iterable[str], kind: BufferKind) -> None:
+        missing: dict[DType, set[str]] = defaultdict(set)
+        for name in names:
+            if (name, kind) not in self._buffers:
+                missing[buffer_dtype(self._tensors[name][0], kind)].add(name)
+        for dtype, some in missing.items():
+            # In the order of arrival, which every kind shares, so that runs are long.
+            sizes = {name: self._size(name) for name in self._tensors if name in some}
+            memory, start = self._backend.allocate(sum(sizes.values()) * dtype.itemsize), 0
+            self._backend.clear(memory)
+            for name, size in sizes.items():
+                self._buffers[name, kind] = _Buffer(memory, dtype, start)
+                start += size
+
+    def _stretches(
+        self, names: Iterable[str], kinds: Sequence[BufferKind]
+    ) -> list[tuple[list[_Buffer], int]]:
+        """Join the tensors whose buffers are neighbours in every kind."""
+        stretches: list[tuple[list[_Buffer], int]] = []
+        wanted = set(names)
+        open_ends: dict[tuple[tuple[int, int], ...], int] = {}  # where each stretch would go on
+        for name in filter(wanted.__contains__, self._tensors):
+            buffers, size = [self._buffers[name, kind] for kind in kinds], self._size(name)
+            position = open_ends.pop(_addresses(buffers, 0), len(stretches))
+            if position == len(stretches):
+                stretches.append((buffers, 0))
+            stretches[position] = stretches[position][0], stretches[position][1] + size
+            open_ends[_addresses(buffers, size)] = position
         return stretches
 
-    def _window(self, group: _Group, layer: BufferKind, start: int, view: View) -> Array:
-        if layer not in group.buffers:
-            group.buffers[layer] = self._backend.allocate(group.nbytes)
-            self._backend.clear(group.buffers[layer])
-        return self._backend.window(group.buffers[layer], start, group.dtype, view)
+    def _size(self, name: str) -> int:
+        return padded_size(self.slice_of(name).size)
+
+    def _window(self, buffer: _Buffer, view: View) -> Array:
+        start = buffer.start * buffer.dtype.itemsize
+        return self._backend.window(buffer.memory, start, buffer.dtype, view)
+
+
+def _addresses(buffers: Iterable[_Buffer], offset: int) -> tuple[tuple[int, int], ...]:
+    return tuple((id(buffer.memory), buffer.start + offset) for buffer in buffers)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 import numpy as np
 
 from distrt.errors import DistrtError, WorkerLostError
-from distrt.executable import Receive, Send
+from distrt.executable import Receive, Run, Send
 from distrt.ir.layout import PARTIAL, Shard, Sharding
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
@@ -37,7 +37,6 @@ class Turn:
 
     fed: Mapping[str, Array]
     stream: int  # for dropout
-    hooks: dict[Action, dict[Call, Call]] = field(default_factory=dict)  # to call after some calls
     passes: list[tuple[Action, float, float]] = field(default_factory=list)  # with their times
     collected: dict[str, Array] = field(default_factory=dict)  # still on the device
 
@@ -49,27 +48,26 @@ class Pass:
     """It prints as the op that is running, which is looked up only if somebody asks."""
 
     def __init__(
-        self, stage: BoundStage, action: Action, first_row: int, backend: Backend, watch: Watch
+        self, stage: BoundStage, run: Run, first_row: int, backend: Backend, watch: Watch
     ) -> None:
-        self._stage, self._action, self._first_row = stage, action, first_row
-        self._backend, self._watch = backend, watch
-        self._needs_context = action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
+        self._stage, self._run, self._action = stage, run, run.action
+        self._first_row, self._backend, self._watch = first_row, backend, watch
+        self._needs_context = run.action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
         self._running: Call | None = None
 
     def run(self, turn: Turn) -> None:
-        start, hooks = time.time(), turn.hooks.get(self._action)
+        start = turn.passes.pop()[1] if self._run.start else time.time()  # it goes on with a pass
         self._running = None
         self._watch.advance(self)
+        check = self._watch.check
         try:
             if self._needs_context:
                 context = np.array([turn.stream, self._first_row], INT64)
                 self._backend.upload(self._stage.array(CONTEXT.name), context)
-            for call in self._stage.calls(self._action.phase) if hooks else self._calls:
+            for call in self._calls:
                 self._running = call
                 call()
-                if hooks and call in hooks:
-                    hooks[call]()
-                    self._watch.advance(self)
+                check()
         except (AbortedError, WorkerLostError):
             raise
         except Exception as error:
@@ -79,7 +77,7 @@ class Pass:
     @cached_property
     def _calls(self) -> list[Call]:
         """Bound by the first run, so that a long compilation shows as this pass."""
-        return self._stage.joined(self._action.phase)
+        return self._stage.calls(self._action.phase, self._run.start, self._run.stop)
 
     def __str__(self) -> str:
         operation = self._stage.operation_of(self._running)

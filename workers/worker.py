@@ -6,28 +6,33 @@ import contextlib
 import resource
 import sys
 import threading
-from collections import ChainMap, deque
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections import ChainMap, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from distrt.errors import OutOfMemoryError
-from distrt.executable import Command, Job, Order, Outcome, Probe, Span, Status, WorkerPlan
+from distrt import protocol
+from distrt.buffers import BufferKind, Moment, Role
+from distrt.errors import OutOfMemoryError, WorkerLostError
+from distrt.executable import Span, WorkerPlan
 from distrt.ir.stopping import STOP_CHECK
-from distrt.ir.types import Array, TensorType
-from distrt.kernels.backend import Backend, copy_of, empty_like
-from distrt.opset.updates import UpdateRule
+from distrt.ir.types import HALVES, Array
+from distrt.kernels.backend import Backend
+from distrt.protocol import Command, Order, Outcome, Status
 from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
-from distrt.workers.collectives import Exchange
-from distrt.workers.scope import GRADIENT, VALUE, BufferKind, Scope
+from distrt.workers.files import Files
+from distrt.workers.scope import Scope
 from distrt.workers.steps import OperationError, Turn
 from distrt.workers.thread_limit import set_threads, threads_for_now
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
 from distrt.workers.watch import AbortedError, Watch
+
+Answer = TypeVar("Answer")
+_HANDLERS: dict[type, Callable[[Any, Any], Any]] = {}
 
 
 def open_backend(device: str) -> Backend:
@@ -41,8 +46,15 @@ def open_backend(device: str) -> Backend:
     return CudaBackend(int(device.removeprefix("gpu:")))
 
 
+def _obeys(
+    kind: type[Command[Answer]],
+) -> Callable[[Callable[[Any, Any], Answer]], Callable[[Any, Any], Answer]]:
+    """Marks the method for a command. mypy holds what it returns against the command's answer."""
+    return lambda method: _HANDLERS.setdefault(kind, method)
+
+
 class Worker:
-    """Holds arrays and follows orders. The driver keeps all the books."""
+    """Holds arrays and follows orders. The driver tracks what it holds, and decides everything."""
 
     def __init__(self, index: int, backend: Backend, links: dict[int, Link], watch: Watch):
         self._index, self._backend, self._watch = index, backend, watch
@@ -52,26 +64,34 @@ class Worker:
         self._recent: deque[tuple[int, list[tuple[Action, float, float]]]] = deque(maxlen=32)
         self._earlier_peak = 0
         self._scope = Scope(backend)
-        self._arena = Arena(backend, self._scope, self._links, watch)
-        self._undo: list[tuple[Array, Array]] = []  # arrays that the last job changed, as they were
-        self._undo_attempt = -1
+        self._arena = Arena(index, backend, self._scope, self._links, watch)
+        self._files = Files(backend, self._scope, watch)
+        self._kept: tuple[int, tuple[str, ...]] = -1, ()  # an attempt, and the gradients before it
         self._queued_done = 0
+        self._breakdown: str | None = None
 
     def execute(self, order: Order) -> Any:
         """An order that was given up may come late, by another route than its successor."""
         with self._lock:
-            return self._execute(order) if order.attempt >= self._watch.attempt else None
+            return self._take(order) if order.attempt >= self._watch.attempt else None
 
-    def _execute(self, order: Order) -> Any:
+    def status(self) -> Status:
+        watch = self._watch
+        doing = None if watch.doing is None else str(watch.doing)
+        peak = max(self._earlier_peak, self._backend.peak_bytes())
+        peak += sum(link.shared_bytes for link in self._links.values())
+        unit = 1 if sys.platform == "darwin" else 1024
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return Status(watch.progress, doing, watch.waiting_for, peak, resident)
+
+    def _take(self, order: Order) -> Any:
         watch = self._watch
         watch.attempt = order.attempt
         STOP_CHECK.set(watch.check)
         self._backend.xp.activate()
         try:
             with np.errstate(all="ignore"):
-                for command in order.queued[self._queued_done - order.first_queued :]:
-                    self._queued_done += 1
-                    self._obey(command)
+                self._catch_up(order.queued[self._queued_done - order.first_queued :])
                 return self._obey(order.command)
         except AbortedError:
             return None
@@ -88,104 +108,56 @@ class Worker:
         finally:
             watch.doing = watch.waiting_for = None
 
-    def _role_in(self, command: Command) -> str:
-        """Such as "stage 0 and stage 3 on worker 2"."""
-        stages = self._arena.stages(command[1].plan) if command[0] == "run" else []
-        listed = " and ".join(f"stage {stage}" for stage in stages)
-        return f"{listed} on worker {self._index}" if stages else f"worker {self._index}"
+    def _catch_up(self, queued: Sequence[protocol.Queued]) -> None:
+        """The driver counts these as done. After one has failed, this worker is as good as dead."""
+        for command in queued if self._breakdown is None else ():
+            try:
+                self._obey(command)
+            except Exception as error:
+                self._breakdown = f"worker {self._index} failed in {_title(command)}: {error!r}"
+                break
+            self._queued_done += 1
+        if self._breakdown is not None:
+            raise WorkerLostError(self._breakdown)
 
-    def status(self) -> Status:
-        watch = self._watch
-        doing = None if watch.doing is None else str(watch.doing)
-        peak = max(self._earlier_peak, self._backend.peak_bytes())
-        peak += sum(link.shared_bytes for link in self._links.values())
-        unit = 1 if sys.platform == "darwin" else 1024
-        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        return Status(watch.progress, doing, watch.waiting_for, peak, resident)
-
-    def _obey(self, command: Command) -> Any:
+    def _obey(self, command: Command[Any]) -> Any:
         self._watch.progress += 1
-        self._watch.doing, self._watch.waiting_for = command[0], None
-        return getattr(self, command[0])(*command[1:])
+        self._watch.doing, self._watch.waiting_for = _title(command), None
+        return _HANDLERS[type(command)](self, command)
 
-    def install(self, number: int, plan: WorkerPlan) -> None:
-        self._arena.install(number, plan)
+    def _role_in(self, command: Command[Any]) -> str:
+        """Such as "stage 0 and stage 3 on worker 2"."""
+        code = self._arena.plan(command.plan).code if isinstance(command, protocol.Execute) else {}
+        listed = " and ".join(f"stage {stage}" for stage in sorted({stage for stage, _ in code}))
+        return f"{listed} on worker {self._index}" if listed else f"worker {self._index}"
 
-    def evict(self, number: int) -> None:
-        self._arena.evict(number)
+    @_obeys(protocol.Install)
+    def _install(self, command: protocol.Install) -> None:
+        self._arena.install(command.number, command.plan)
 
-    def release(self, pause: int) -> None:
-        self._arena.release(pause)
+    @_obeys(protocol.Evict)
+    def _evict(self, command: protocol.Evict) -> None:
+        self._arena.evict(command.number)
 
-    def declare(self, types: Mapping[str, TensorType]) -> None:
-        self._scope.declare(types)
-
-    def forget(self, optimizer: int) -> None:
-        self._scope.forget(optimizer)
-
-    def held(self) -> tuple[str, ...]:
-        return self._scope.names
-
-    def write(self, arrays: Mapping[tuple[str, BufferKind], Array]) -> None:
-        for key, array in arrays.items():
-            self._backend.upload(self._scope.array(*key), array)
-
-    def read(self, keys: Sequence[tuple[str, BufferKind]]) -> list[Array]:
-        return [self._backend.download(self._scope.array(*key)) for key in keys]
-
-    def add_gradient(self, name: str, gradient: Array) -> None:
-        total = self._scope.array(name, GRADIENT)
-        term = empty_like(self._backend, total)
-        self._backend.upload(term, gradient)
-        self._backend.xp.add(total, term, out=total)
-
-    def prepare(self, names: tuple[str, ...], optimizer: int, rule: UpdateRule) -> None:
-        """Allocate ahead of an update, which must not fail on one worker and succeed on another."""
-        for number in range(rule.moments):
-            self._scope.runs(names, (optimizer, number))
-
-    def measure(self, names: tuple[str, ...]) -> float:
-        return sum(map(self._backend.squared_norm, self._scope.runs(names, GRADIENT)), 0.0)
-
-    def update(
-        self,
-        names: tuple[str, ...],
-        optimizer: int,
-        rule: UpdateRule,
-        lr: float,
-        step: int,
-        scale: float,
-    ) -> None:
-        layers = [VALUE, GRADIENT, *((optimizer, number) for number in range(rule.moments))]
-        runs = (self._scope.runs(names, layer) for layer in layers)
-        for weight, gradient, *moments in zip(*runs, strict=True):
-            self._backend.update(rule, lr, step, scale, weight, gradient, moments)
-
-    def run(self, job: Job, fed: Mapping[str, Array], stream: int, pause: int | None) -> Outcome:
-        """Whatever this changes stands unless `roll_back` comes next.
-
-        `stream` is for dropout. `pause` names the activations that one part leaves for the next.
-        """
-        backend, scope = self._backend, self._scope
-        self._undo, self._undo_attempt = [], self._watch.attempt
-        earlier = [self._keep(run) for run in scope.runs(job.accumulated, GRADIENT)]
-        for run in scope.runs(job.written, VALUE):
-            self._keep(run)
-        for run in scope.runs(job.trained, GRADIENT):
+    @_obeys(protocol.Execute)
+    def _execute(self, job: protocol.Execute) -> Outcome:
+        backend, scope, plan = self._backend, self._scope, self._arena.plan(job.plan)
+        trained = plan.trained if job.part == len(plan.parts) - 1 else ()
+        earlier = scope.runs(job.accumulated, Role.GRADIENT, Role.KEPT)
+        for gradient, kept in earlier:
+            backend.xp.copyto(kept, gradient)
+        self._kept = self._watch.attempt, job.accumulated
+        gradients = [run for (run,) in scope.runs(trained, Role.GRADIENT)]
+        for run in gradients:
             backend.clear(run)
-        turn = Turn(fed, stream)
+        turn = Turn(job.fed, job.stream)
         self._recent.append((self._watch.attempt, turn.passes))
-        exchange = Exchange(self._index, scope, backend, self._links, self._watch)
-        if job.plan is not None:
-            executor = self._arena.executor(job.plan, job.part, pause)
-            executor.run(job.part, turn, exchange.early_sends(job.ties))
-        for group in job.ties:
-            exchange.all_reduce(group)
-        if job.loss_scale != 1:
-            for run in scope.runs(job.trained, GRADIENT):
-                backend.xp.multiply(run, 1 / job.loss_scale, out=run)
-        for run, saved in earlier:
-            backend.xp.add(run, saved, out=run)
+        with self._reading(job.statistics) if job.statistics else contextlib.nullcontext():
+            self._run(job, plan, turn)
+        for run in gradients if job.loss_scale != 1 else ():
+            backend.xp.multiply(run, 1 / job.loss_scale, out=run)
+        for gradient, kept in earlier:
+            backend.xp.add(gradient, kept, out=gradient)
         self._watch.advance("the end of its pass")
         backend.finish()
         collected = {
@@ -193,35 +165,128 @@ class Worker:
             for name, array in turn.collected.items()
         }
         busy = sum(end - start for _, start, end in turn.passes)
-        return Outcome(collected, self.measure(job.measured), busy)
+        return Outcome(collected, self._squared_norm(plan.measured) if job.measures else 0.0, busy)
 
-    def roll_back(self, attempt: int) -> None:
+    def _run(self, job: protocol.Execute, plan: WorkerPlan, turn: Turn) -> None:
+        if plan.written and job.part == 0:
+            for value, new in self._scope.runs(plan.written, Role.VALUE, Role.NEXT):
+                self._backend.xp.copyto(new, value)
+        self._arena.executor(job.plan, job.part, job.pause).run(plan, job.part, turn)
+
+    @contextlib.contextmanager
+    def _reading(self, statistics: Mapping[str, Array]) -> Iterator[None]:
+        """Within this, they have these values."""
+        backend = self._backend
+        with contextlib.ExitStack() as stack:
+            for name, earlier in statistics.items():
+                value = self._scope.array(name, Role.VALUE)
+                stack.callback(backend.upload, value, backend.download(value))
+                backend.upload(value, earlier)
+            yield
+
+    @_obeys(protocol.Publish)
+    def _publish(self, command: protocol.Publish) -> None:
+        for value, new in self._scope.runs(command.names, Role.VALUE, Role.NEXT):
+            self._backend.xp.copyto(value, new)
+
+    @_obeys(protocol.RollBack)
+    def _roll_back(self, command: protocol.RollBack) -> None:
         with contextlib.suppress(Exception):  # or what a GPU put off would fail the next job
             self._backend.finish()
-        if attempt == self._undo_attempt:
-            for target, saved in self._undo:
-                self._backend.xp.copyto(target, saved)
-        self._undo = []
+        attempt, names = self._kept
+        if attempt == command.attempt:
+            for gradient, kept in self._scope.runs(names, Role.GRADIENT, Role.KEPT):
+                self._backend.xp.copyto(gradient, kept)
 
-    def spans(self, attempts: Sequence[int]) -> list[Span]:
-        recent = (passes for attempt, passes in self._recent if attempt in attempts)
+    @_obeys(protocol.Release)
+    def _release(self, command: protocol.Release) -> None:
+        self._arena.release(command.pause)
+
+    @_obeys(protocol.Ping)
+    def _ping(self, command: protocol.Ping) -> None:
+        """The answer is all that is wanted."""
+
+    @_obeys(protocol.Measure)
+    def _measure(self, command: protocol.Measure) -> float:
+        return self._squared_norm(command.names)
+
+    def _squared_norm(self, names: tuple[str, ...]) -> float:
+        runs = self._scope.runs(names, Role.GRADIENT)
+        return sum((self._backend.squared_norm(run) for (run,) in runs), 0.0)
+
+    @_obeys(protocol.Update)
+    def _update(self, command: protocol.Update) -> None:
+        """Its tensors are all of half precision, and so have masters, or none is."""
+        backend, rule, names = self._backend, command.rule, command.names
+        has_masters = self._scope.dtype_of(names[0]) in HALVES
+        moments = (Moment(command.optimizer, number) for number in range(rule.moments))
+        kinds = Role.MASTER if has_masters else Role.VALUE, Role.GRADIENT, *moments
+        for weight, gradient, *state in self._scope.runs(names, *kinds):
+            backend.update(rule, command.lr, command.step, command.scale, weight, gradient, state)
+        for value, master in (
+            self._scope.runs(names, Role.VALUE, Role.MASTER) if has_masters else ()
+        ):
+            backend.xp.copyto(value, master, casting="unsafe")
+
+    @_obeys(protocol.Forget)
+    def _forget(self, command: protocol.Forget) -> None:
+        self._scope.forget(command.optimizer)
+
+    @_obeys(protocol.Allocate)
+    def _allocate(self, command: protocol.Allocate) -> None:
+        names: dict[BufferKind, list[str]] = defaultdict(list)
+        for name, kind, block in command.pieces:
+            self._scope.declare(name, command.dtypes[name], block)
+            names[kind].append(name)
+        for kind, some in names.items():
+            self._scope.reset(tuple(some), kind)
+
+    @_obeys(protocol.Write)
+    def _write(self, command: protocol.Write) -> None:
+        for piece, array in command.arrays:
+            target = self._scope.piece(piece)
+            self._backend.upload(target, array.astype(target.dtype, copy=False))
+
+    @_obeys(protocol.Read)
+    def _read(self, command: protocol.Read) -> list[Array]:
+        return [self._backend.download(self._scope.piece(piece)) for piece in command.pieces]
+
+    @_obeys(protocol.Load)
+    def _load(self, command: protocol.Load) -> list[bool]:
+        return [self._files.load(file, stored) for file, stored in command.files]
+
+    @_obeys(protocol.Save)
+    def _save(self, command: protocol.Save) -> str | None:
+        return self._files.save(command)
+
+    @_obeys(protocol.Checksum)
+    def _checksum(self, command: protocol.Checksum) -> list[str | None]:
+        return list(map(self._files.checksum, command.files))
+
+    @_obeys(protocol.RecentSpans)
+    def _recent_spans(self, command: protocol.RecentSpans) -> list[Span]:
+        recent = (passes for attempt, passes in self._recent if attempt in command.attempts)
         return [Span(action, self._index, *times) for one in recent for action, *times in one]
 
-    def limit_threads(self, threads: int) -> None:
-        set_threads(threads)
+    @_obeys(protocol.LimitThreads)
+    def _limit_threads(self, command: protocol.LimitThreads) -> None:
+        set_threads(command.threads)
 
-    def time_ops(self, probes: Sequence[Probe], threads: int | None) -> list[Any]:
-        with self._profiling(threads):
-            return profile.time_ops(self._backend, probes)
+    @_obeys(protocol.TimeOps)
+    def _time_ops(self, command: protocol.TimeOps) -> list[tuple[float, int] | None]:
+        with self._profiling(command.threads):
+            return profile.time_ops(self._backend, command.probes)
 
-    def time_memory(self, threads: int | None) -> float:
-        with self._profiling(threads):
+    @_obeys(protocol.TimeMemory)
+    def _time_memory(self, command: protocol.TimeMemory) -> float:
+        with self._profiling(command.threads):
             return profile.memory_speed(self._backend)
 
-    def time_link(self, peer: int) -> float:
+    @_obeys(protocol.TimeLink)
+    def _time_link(self, command: protocol.TimeLink) -> float:
         with self._profiling(None):
-            link, attempt = self._links[peer], self._watch.attempt
-            return profile.link_speed(self._backend, link, attempt, self._index < peer)
+            link, attempt = self._links[command.peer], self._watch.attempt
+            return profile.link_speed(self._backend, link, attempt, self._index < command.peer)
 
     @contextlib.contextmanager
     def _profiling(self, threads: int | None) -> Iterator[None]:
@@ -230,6 +295,6 @@ class Worker:
             yield
         self._backend.forget_peak()
 
-    def _keep(self, array: Array) -> tuple[Array, Array]:
-        self._undo.append((array, copy_of(self._backend, array)))
-        return self._undo[-1]
+
+def _title(command: Command[Any]) -> str:
+    return type(command).__name__

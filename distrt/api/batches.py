@@ -1,11 +1,13 @@
-"""From the batches that a user gives a pipeline to requests, and the arrays that go with them."""
+"""From the batches that a user gives a pipeline to kinds of call, and their arrays."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
-from distrt.driver.cache import Cache
+from distrt.driver.storage import Parameter
 from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
@@ -13,46 +15,82 @@ from distrt.optim import Optimizer
 from distrt.scheduler.choice import CallSpec
 from distrt.tracing.captures import hidden_inputs, is_stale, retrace
 from distrt.tracing.expr import numeric_array
+from distrt.tracing.tape import Source, layers_behind, leaves_behind
+from distrt.tracing.tensor import Tensor, TensorLeaf
 
 _CACHED_LOSSES = 32
 
 
+class Batch(NamedTuple):
+    spec: CallSpec
+    arrays: Mapping[str, Array]  # the user's own, good only until the user's call returns
+    sources: Mapping[str, Source]  # of the inputs that get gradients
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.spec.rows.values()
+
+
 class Batches:
-    """The arrays that it gives are the user's own, good only until the user's call returns."""
+    def __init__(self, layer: Layer, loss: Callable[..., Any] | None) -> None:
+        self._layer, self._loss = layer, loss
+        self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], Program]
+        self._with_loss = LRUCache(_CACHED_LOSSES)
 
-    def __init__(self, layer: Layer, loss: Callable[..., Any] | None, moments: int) -> None:
-        self._layer, self._loss, self._moments = layer, loss, moments
-        self._with_loss = Cache[Program](_CACHED_LOSSES)
+    def inference(self, inputs: Any, training: bool) -> Batch:
+        program, tensors = self._bind(inputs, training)
+        return Batch(CallSpec(program), {name: one.known for name, one in tensors.items()}, {})
 
-    def inference(self, inputs: Any) -> tuple[CallSpec, dict[str, Array]]:
+    def training(
+        self, inputs: Any, targets: Any, only: Optimizer | None, optimizer: Optimizer | None
+    ) -> Batch:
+        """For the gradients of the parameters that `only` has, or of all. An input gets one if
+        `optimizer` has it or trains what made it, or with no optimizer, if it is a leaf.
+        """
+        if isinstance(targets, Mapping):
+            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
+        layer, (model, tensors) = self._layer, self._bind(inputs, self._layer.training)
+        given = {target_name(index): one for index, one in enumerate(_several(targets))}
+        labels = {name: numeric_array(one) for name, one in given.items()}
+        program = self._program(model, tuple(map(TensorType.of, labels.values())))
+        tensors |= hidden_inputs(program)
+        sources = {
+            name: source
+            for name, one in (tensors | given).items()
+            if isinstance(one, Tensor)
+            and (source := one._source)
+            and self._wants(optimizer, source)
+        }
+        trained = only._state.tensors if only else layer._parameters.values()
+        storages = (one._storage for one in trained if not one.stop_gradient)
+        names = [s.name for s in storages if isinstance(s, Parameter) and s.store is layer._store]
+        spec = CallSpec(program, frozenset([*names, *sources]), frozenset([LOSS]))
+        return Batch(spec, {name: one.known for name, one in tensors.items()} | labels, sources)
+
+    def _bind(self, inputs: Any, training: bool) -> tuple[Program, dict[str, Tensor]]:
         programs = self._layer.function("forward")._programs
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
         tensors = programs.bind(args, kwargs, copy=False)
-        program = programs.get(tensors, self._layer.training)
-        tensors |= hidden_inputs(program)
-        return CallSpec(program), {name: tensor.known for name, tensor in tensors.items()}
+        program = programs.get(tensors, training)
+        return program, tensors | hidden_inputs(program)
 
-    def training(
-        self, inputs: Any, targets: Any, optimizer: Optimizer | None
-    ) -> tuple[CallSpec, dict[str, Array]]:
-        """For the gradients of the optimizer's parameters, or without one, of all."""
-        if isinstance(targets, Mapping):
-            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        layer, (spec, arrays) = self._layer, self.inference(inputs)
-        labels = list(map(numeric_array, _several(targets)))
-        arrays |= {target_name(index): label for index, label in enumerate(labels)}
-        program = self._program(spec.program, tuple(map(TensorType.of, labels)))
-        arrays |= {name: tensor.known for name, tensor in hidden_inputs(program).items()}
-        tensors = optimizer._tensors if optimizer else layer._parameters.values()
-        wanted = frozenset(layer._names_of(one for one in tensors if not one.stop_gradient))
-        return CallSpec(program, wanted, frozenset([LOSS]), moments=self._moments), arrays
+    def _wants(self, optimizer: Optimizer | None, source: Source) -> bool:
+        """The layer's own earlier outputs, and those of a teacher, count as data."""
+        if optimizer is None:
+            return isinstance(source, TensorLeaf)
+        others = optimizer._state.store_ids - {self._layer._store.id}
+        leaves = {id(one.tensor) for one in leaves_behind(source) if isinstance(one, TensorLeaf)}
+        return not (
+            others.isdisjoint(layers_behind([source]))
+            and leaves.isdisjoint(map(id, optimizer._state.tensors))
+        )
 
     def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
-        if (program := self._with_loss.find((model, targets))) is None or is_stale(program):
+        if (program := self._with_loss.get((model, targets))) is None or is_stale(program):
             layer, pack = self._layer, self._layer._programs["forward"].pack
             arguments = model, self._loss, pack, targets, layer._parameters, layer.training
             program = retrace(program, lambda varying: with_loss(*arguments, varying))
-            self._with_loss.put((model, targets), program)
+            self._with_loss[model, targets] = program
         return program
 
 

@@ -7,16 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol, runtime_checkable
 
-from distrt.config import Config
-from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.eager import EagerCall
+from distrt.driver.local import local_session, new_counters
 from distrt.driver.session import Session
-from distrt.driver.state.store import Parameter
+from distrt.driver.state.store import Store
+from distrt.driver.storage import Parameter
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.elementwise import Identity
 from distrt.scheduler.choice import CallSpec
-from distrt.tracing.tape import Node
+from distrt.tracing.tape import LayerMark, Node, layers_behind
 from distrt.tracing.tensor import Tensor
 
 
@@ -33,28 +33,30 @@ class Engine(Protocol):
 class InProcessEngine:
     """One worker on a thread of this process."""
 
-    def __init__(self, device: str = "cpu") -> None:
-        self._device = device
-        self._session = self._new_session()
+    def __init__(self, store: Store, device: str = "cpu") -> None:
+        self._device, self._counters = device, new_counters()
+        self._take(store)
 
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         return run_on(self._session, program, inputs, parameters)
 
-    def _new_session(self) -> Session:
-        # One worker cannot wait on another, and the device itself says when it is full.
-        config = Config(stages=1, microbatches=1, timeout=float("inf"), memory_limit=1 << 62)
-        return Session(config, functools.partial(InProcessCluster, config, self._device))
+    def _take(self, store: Store) -> Session:
+        self._session = local_session(store, self._device, self._counters)
+        return self._session
 
     def __repr__(self) -> str:
         return f"<in-process engine on {self._device}>"
 
 
-def held_by(session: Session, name: str, tensor: Tensor) -> Parameter | None:
+def mark_of(session: Session) -> LayerMark:
+    return LayerMark(session.store.id, session.store.partners)
+
+
+def _is_held(session: Session, name: str, tensor: Tensor) -> bool:
     storage = tensor._storage
-    is_held = isinstance(storage, Parameter) and storage.session is session and storage.name == name
-    return storage if is_held and isinstance(storage, Parameter) else None
+    return isinstance(storage, Parameter) and storage.session is session and storage.name == name
 
 
 def run_on(
@@ -65,8 +67,7 @@ def run_on(
 ) -> list[Tensor]:
     """Parameters that belong elsewhere are sent along with the inputs, on every call."""
     tensors = {value.name: parameters[value.name] for value in program.parameters}
-    held = {name: one for name, t in tensors.items() if (one := held_by(session, name, t))}
-    foreign = frozenset(tensors.keys() - held.keys())
+    foreign = frozenset(name for name, one in tensors.items() if not _is_held(session, name, one))
     fed = {value.name: inputs[value.name] for value in program.inputs}
     fed |= {name: tensors[name] for name in foreign}
     sources = {name: tensor._source for name, tensor in (tensors | fed).items()}
@@ -75,8 +76,7 @@ def run_on(
         session,
         CallSpec(_with_inputs(program, foreign) if foreign else program, wanted, unbatched=foreign),
         {name: tensor.known for name, tensor in fed.items()},
-        held,
-        {name for name in held if tensors[name].stop_gradient},
+        depth=len(layers_behind(sources.values()) - {session.store.id}),
     )
     for state, _ in program.updates:
         if state.name in foreign:
@@ -87,7 +87,7 @@ def run_on(
         seeds = {name: one for name, one in zip(names, gradients, strict=True) if one is not None}
         return list(map(call.backward(seeds).get, fed_names))
 
-    node = Node([sources[name] for name in fed], len(names), pull_back)
+    node = Node([sources[name] for name in fed], len(names), pull_back, mark_of(session))
     outputs = [Tensor(name=name) for name in names]
     for position, (name, output) in enumerate(zip(names, outputs, strict=True)):
         output._fill(call.outputs[name], (node, position) if name in call.differentiable else None)

@@ -9,22 +9,35 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
-from distrt.api.function import Function, FunctionInfo, Programs
 from distrt.api.places import CPUPlace, Place, device_of
+from distrt.api.programs import FunctionInfo, Programs
+from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
-from distrt.driver.state.store import Parameter
-from distrt.errors import ArgumentError, ModelFileError, UnsupportedOpError, suggestion
+from distrt.driver.state.sources import Source, Spool, as_array, lazy_copies
+from distrt.driver.state.store import Kind, Store
+from distrt.driver.storage import Parameter, write_values
+from distrt.errors import (
+    ArgumentError,
+    ModelFileError,
+    ProgramError,
+    UnsupportedOpError,
+    blame_operator,
+    suggestion,
+)
 from distrt.files import drafted
 from distrt.importers.load import load_model, read_state
 from distrt.importers.model import Model
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
-from distrt.ir.types import Array
+from distrt.ir.types import Array, is_float
+from distrt.tracing.captures import hidden_inputs
+from distrt.tracing.expr import ACTIVE_TRACE
 from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
@@ -38,19 +51,19 @@ class Layer:
 
     def __init__(self, model: Model, place: Place = _CPU) -> None:
         self.training = model.training
-        self._local = InProcessEngine(device_of(place))
+        self._is_mode_chosen = False
+        self._store = _store_of(model)
+        self._local = InProcessEngine(self._store, device_of(place))
+        self._session = self._local._session  # which has the store now
         self._pipeline: Engine | None = None
-        self._storages = {
-            name: Parameter(name, array, self._local._session)
-            for name, array in model.parameters.items()
-        }
-        self._local._session.parameters.update(self._storages)
+        self._pipeline_random_calls = 0  # so that the next pipeline goes on with the stream
+        self._storages = {name: Parameter(name, self._session) for name in self._store}
         self._parameters: dict[str, Tensor] = {}
         for name, storage in self._storages.items():
-            is_frozen = name in model.frozen or not storage.type.is_float
+            is_frozen = self._store[name].kind is Kind.FROZEN
             self._parameters[name] = Tensor(name=name, stop_gradient=is_frozen)
             self._parameters[name]._storage = storage
-        self._model = replace(model, parameters={})  # so that workers can hold the only copy
+        self._model = replace(model, parameters={})  # the store has them now
         self._programs = {n: Programs(f, self._parameters) for n, f in model.functions.items()}
         self._engines: dict[str, Engine] = dict.fromkeys(self._programs, self._local)
 
@@ -85,9 +98,11 @@ class Layer:
         return dict(self._parameters)
 
     def state_dict(self) -> dict[str, Array]:
-        """Copies. A weight that the source knows by several names appears under each."""
+        """Copies, of which the large are read when they are touched. A weight that the source
+        knows by several names appears under each.
+        """
         model = self._model
-        state = {n: t.numpy() for n, t in self._parameters.items() if n not in model.unsaved}
+        state = self._values([name for name in self._parameters if name not in model.unsaved])
         return state | {
             alias: state[name] for alias, name in model.aliases.items() if name in state
         }
@@ -96,16 +111,14 @@ class Layer:
         """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing."""
         require("arrays", arrays, Mapping | str | os.PathLike, "a mapping from names, or a path")
         given = self._read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
-        values: dict[str, Array] = {}
+        values: dict[str, Source] = {}
         for alias, array in given.items():
             name = self._model.aliases.get(alias, alias)
             value = _find("parameter", name, self._parameters)._conformed(array, "value")
-            if name in values and values[name].tobytes() != value.tobytes():
+            if name in values and as_array(values[name]).tobytes() != value.tobytes():
                 raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
-            values[name] = value
-        with interrupts.held_back(through_waits=True):
-            for name, value in values.items():
-                self._storages[name].write(value)
+            values[name] = self._store.spool.keep(value)
+        write_values(self._session, values)
         if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
             logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
 
@@ -129,7 +142,7 @@ class Layer:
         try:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             if self._model.save:
-                self._model.save(Path(path), {n: s.read() for n, s in self._storages.items()})
+                self._model.save(Path(path), self._values(self._parameters))
             else:
                 with drafted(path) as (draft,):
                     save_file(self.state_dict(), draft)
@@ -137,18 +150,18 @@ class Layer:
             raise ModelFileError(f"cannot write {path}: {error}") from error
 
     def train(self) -> Self:
-        self.training = True
+        self.training = self._is_mode_chosen = True
         return self
 
     def eval(self) -> Self:
-        self.training = False
+        self.training, self._is_mode_chosen = False, True
         return self
 
     def to(self, place: Place) -> Self:
         """Move the parameters, with their gradients and optimizer state."""
         self._require_no_pipeline()
         self._local._device = device_of(place)
-        self._move_to(None)
+        self._move_to(self._local._take)
         return self
 
     def set_engine(self, name: str, engine: Engine) -> None:
@@ -163,45 +176,53 @@ class Layer:
     def engine_map(self) -> dict[str, Engine]:
         return dict(self._engines)
 
-    def _names_of(self, tensors: Iterable[Tensor]) -> list[str]:
-        """Of those among `tensors` that are this layer's parameters."""
-        held = (one._storage for one in tensors)
-        return [
-            s.name for s in held if isinstance(s, Parameter) and self._storages.get(s.name) is s
-        ]
+    def _values(self, names: Iterable[str]) -> dict[str, Array]:
+        buffers = [(name, Role.VALUE) for name in names]
+        sources = self._session.guard(lambda: self._store.sources(buffers))
+        return lazy_copies({name: source for (name, _), source in sources.items()})
 
     def _require_no_pipeline(self) -> None:
         if self._pipeline is not None:
             raise ArgumentError("an open pipeline holds this layer's parameters; close it first")
 
-    def _attach(self, pipeline: Engine, session: Session) -> None:
-        self._move_to(session)
+    def _attach(self, pipeline: Engine, take: Callable[[Store], Session]) -> Session:
+        self._move_to(take)
+        self._local._take(Store())
+        self._session.counters.random_calls = self._pipeline_random_calls
         self._swap_engines(self._local, pipeline)
         self._pipeline = pipeline
+        return self._session
 
     def _detach(self) -> None:
-        self._move_to(None)
+        self._pipeline_random_calls = self._session.counters.random_calls
         self._swap_engines(self._pipeline, self._local)
         self._pipeline = None
+        self._move_to(self._local._take)
 
-    def _move_to(self, session: Session | None) -> None:
-        """Bring the parameters home, and promise them to `runner` or to the in-process engine."""
-        self._local._session.close()
-        self._local._session = self._local._new_session()
-        session = session or self._local._session
-        session.parameters.update(self._storages)
-        for storage in self._storages.values():
-            storage.session = session
+    def _move_to(self, take: Callable[[Store], Session]) -> None:
+        """Close the session that has the store, and give the store to a new one."""
+
+        def move() -> None:
+            try:
+                self._session.close()
+            finally:
+                self._session = take(self._store)
+                for storage in self._storages.values():
+                    storage.session = self._session
+
+        with self._store.lock:
+            interrupts.uninterrupted(move)
 
     def _swap_engines(self, old: Engine | None, new: Engine) -> None:
         self._engines = {name: new if one is old else one for name, one in self._engines.items()}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
         """A layer with today's weights, frozen ones and mode, which runs in this process."""
-        arrays = {name: storage.read() for name, storage in self._storages.items()}
+        arrays = self._values(self._parameters)
         frozen = frozenset(name for name, one in self._parameters.items() if one.stop_gradient)
         model = replace(self._model, parameters=arrays, frozen=frozen, training=self.training)
-        copy = Layer(model, self._local._device)
+        copy = Layer(replace(model, is_borrowed=True), self._local._device)
+        copy._is_mode_chosen = self._is_mode_chosen
         memo |= {id(one): copy._parameters[name] for name, one in self._parameters.items()}
         return copy
 
@@ -214,6 +235,56 @@ class Layer:
         weights = sum(storage.type.size for storage in self._storages.values())
         functions = "; ".join(str(programs.info) for programs in self._programs.values())
         return f"<Layer of {weights:,} weights: {functions}>"
+
+
+class Function:
+    """Called like the layer, with whose other functions it shares the parameters."""
+
+    def __init__(self, layer: Layer, programs: Programs) -> None:
+        self._layer, self._programs = layer, programs
+
+    def info(self) -> FunctionInfo:
+        return self._programs.info
+
+    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
+        return self._programs.pack(self._run(inputs, named_inputs))
+
+    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
+        inputs = self._programs.bind(args, kwargs, copy=False)
+        return self._programs.get(inputs, self._layer.training)
+
+    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
+        layer, name = self._layer, self._programs.source.name
+        if ACTIVE_TRACE.get() is not None:
+            raise ProgramError(
+                "a layer cannot be called inside a traced function or a pipeline's loss. "
+                "Call it beforehand, and pass its output as an input or a target."
+            )
+        with blame_operator("run_program"):
+            inputs = self._programs.bind(args, kwargs)
+            program = self._programs.get(inputs, layer.training)
+            inputs |= hidden_inputs(program)
+            outputs = layer._engines[name].run(program, inputs, layer.parameters())
+            if not isinstance(outputs, Sequence) or len(outputs) != len(program.outputs):
+                raise ProgramError(
+                    f"expected the engine of {name!r} to return a list of {len(program.outputs)}"
+                )
+            return {
+                value.name: one if isinstance(one, Tensor) else Tensor(one)
+                for value, one in zip(program.outputs, outputs, strict=True)
+            }
+
+    def __repr__(self) -> str:
+        return f"<Function {self.info()}>"
+
+
+def _store_of(model: Model) -> Store:
+    store = Store()
+    spools = {Kind.FROZEN: Spool(), Kind.TRAINED: Spool()}  # only the frozen stay in use
+    for name, array in model.parameters.items():
+        kind = Kind.FROZEN if name in model.frozen or not is_float(array.dtype) else Kind.TRAINED
+        store.add(name, spools[kind].keep(array) if model.is_borrowed else np.asarray(array), kind)
+    return store
 
 
 def _find(kind: str, name: str, items: Mapping[str, Item]) -> Item:

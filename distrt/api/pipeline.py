@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import logging
 import math
 import os
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,28 +16,32 @@ from typing import Any, Self
 import numpy as np
 
 from distrt.api.arguments import as_path, require
-from distrt.api.batches import Batches
-from distrt.api.checkpoints import Checkpointer
-from distrt.api.engine import run_on
+from distrt.api.batches import Batch, Batches
+from distrt.api.engine import mark_of, run_on
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS
 from distrt.api.timeline import write_timeline
 from distrt.config import Config
+from distrt.driver import termination
+from distrt.driver.call import Call
+from distrt.driver.checkpoints.checkpointer import Checkpointer
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.cluster.interface import Cluster, WorkerInfo
+from distrt.driver.counters import FIRST_LOSS_SCALE, Counters
 from distrt.driver.execution import Execution
 from distrt.driver.monitor import Monitor
 from distrt.driver.session import Session
-from distrt.driver.state import updates
+from distrt.driver.state.store import Store
+from distrt.driver.step import note_outcome, take_step
 from distrt.driver.stream import stream_calls
-from distrt.errors import ArgumentError, GradientError
+from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.optim import Optimizer
 from distrt.schedule import Schedule
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.simulate import validate
-from distrt.tracing.storage import Storage
+from distrt.tracing.tape import backpropagate
 from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
@@ -49,11 +53,11 @@ class StepResult:
     grad_norm: float  # before clipping
     step: int  # how many updates the pipeline has made
     seconds: float
-    skipped: bool = False  # the loss or a gradient was not finite, so nothing was changed
+    skipped: bool = False  # the batch was empty or not finite, so nothing was changed
 
 
 class Pipeline:
-    """While this is open it is the layer's engine. Closing brings the parameters home."""
+    """While this is open it is the layer's engine. Closing leaves the layer its parameters."""
 
     def __init__(
         self,
@@ -72,15 +76,14 @@ class Pipeline:
         if isinstance(self.config.schedule, Schedule):
             validate(self.config.schedule)
         self._layer, self._loss, self._optimizer = layer, loss, optimizer
-        self._batches = Batches(layer, loss, optimizer._rule.moments if optimizer else 0)
-        opener = functools.partial(_open_cluster, self.config, layer._local._device)
-        self._session = Session(self.config, opener, is_pipeline=True)
+        self._batches, state = Batches(layer, loss), optimizer._state if optimizer else None
+        self._session = layer._attach(self, self._new_session)
+        self._session.moments = state.rule.moments if state else 0
         self._monitor = Monitor(self._session)
-        self._checkpointer = Checkpointer(self._session, optimizer)
-        self._session.after_update = self._after_eager_update
+        self._checkpointer = Checkpointer(self._session, state)
         try:
             self._monitor.workers()  # which starts them
-            layer._attach(self, self._session)
+            termination.watch(self._close_at_exit)
             if self.config.checkpoint_dir:
                 self._checkpointer.resume(self.config.checkpoint_dir)
         except BaseException:
@@ -94,11 +97,8 @@ class Pipeline:
         self.close()
 
     def close(self) -> None:
-        with self._session.lock, interrupts.held_back(), contextlib.ExitStack() as stack:
-            stack.callback(self._checkpointer.close)
-            if self._layer._pipeline is self:
-                stack.callback(self._layer._detach)
-            self._session.close()
+        """Save to the `checkpoint_dir`, and end the workers. Raises if any work was lost."""
+        self._close(is_interrupted=sys.exception() is not None)
 
     @property
     def step(self) -> int:
@@ -132,11 +132,13 @@ class Pipeline:
         if not hasattr(batches, "__getitem__"):  # by which a data set may be iterable
             require("batches", batches, Iterable, "an iterable")
         pack = self._layer.function("forward")._programs.pack
-        copies = (  # the user may refill an array while its batch is in flight
-            (spec, {name: array.copy() for name, array in arrays.items()})
-            for spec, arrays in map(self._batches.inference, batches)
+        # Nobody means to train by this, unless they have called `train` for the sake of dropout.
+        training = self._layer.training and self._layer._is_mode_chosen
+        calls = (  # the user may refill an array while its batch is in flight
+            Call(batch.spec, {name: array.copy() for name, array in batch.arrays.items()})
+            for batch in (self._batches.inference(inputs, training) for inputs in batches)
         )
-        for outputs in stream_calls(self._session, copies, self._frozen()):
+        for outputs in stream_calls(self._session, calls):
             yield pack({name: Tensor._adopt(array) for name, array in outputs.items()})
 
     def run(
@@ -147,100 +149,102 @@ class Pipeline:
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:
         """How a training step on such a batch will run; with no loss or optimizer, inference."""
-        with self._session.lock:
-            if self._loss is None and self._optimizer is None:
-                spec, _ = self._batches.inference(inputs)
-            else:
-                spec, _ = self._batches.training(inputs, targets, self._optimizer)
-            return self._session.surviving(lambda: self._session.planner.prepared(spec).summary)
+        session = self._session
+        if self._loss is None and self._optimizer is None:
+            batch = self._batches.inference(inputs, self._layer.training)
+        else:
+            batch = self._batches.training(inputs, targets, self._optimizer, self._optimizer)
+        return session.guard(
+            lambda: session.plans.prepared(session.with_memory_needs(batch.spec)).summary
+        )
 
     def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
-        """Forward, backward and update. Earlier gradients count too; all are cleared.
-
-        Inputs count as data: no gradient flows into whatever computed them.
-        """
-        start, session, optimizer = time.perf_counter(), self._session, self._optimizer
+        """Forward, backward and update. Earlier gradients count too; all are cleared."""
+        start, optimizer = time.perf_counter(), self._optimizer
         if optimizer is None:
             raise ArgumentError("expected an optimizer, as in Pipeline(layer, optimizer=...)")
 
-        def step() -> tuple[Execution, float, bool]:
-            lr, call = optimizer._rate(), self._call(inputs, targets, optimizer)
-            with interrupts.held_back():
-                return call, *self._commit(optimizer, lr, call, _backward(call))
+        def step() -> StepResult:
+            execution = self._backward(batch, statistics=[])  # the update comes with them
+            norm, is_finite = take_step(optimizer._state, lr, execution)
+            return self._result(execution, norm, start, is_finite)
 
-        with session.lock:
-            call, norm, is_finite = session.surviving(step)
-            if is_finite:
-                self._checkpointer.save_if_due()
-            return self._result(call, norm, start, is_finite)
+        with self._session.lock:
+            lr, batch = (
+                optimizer._rate(),
+                self._batches.training(inputs, targets, optimizer, optimizer),
+            )
+            return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
     def forward_backward(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Add this batch's gradients to the parameters', and update nothing."""
-        start, session = time.perf_counter(), self._session
+        start = time.perf_counter()
 
-        def step() -> tuple[Execution, bool]:
-            call = self._call(inputs, targets, None)
-            call.keep_statistics()
-            return call, _backward(call)
+        def step() -> StepResult:
+            execution = self._backward(batch, [one.name for one, _ in batch.spec.program.updates])
+            norm = math.sqrt(execution.squared_norm)
+            if not execution.is_finite:
+                note_outcome(self._session, is_finite=False)
+            return self._result(execution, norm, start, execution.is_finite)
 
-        with session.lock:
-            call, is_finite = session.surviving(step)
-            if not is_finite:
-                session.rescale(overflowed=True)
-            return self._result(call, math.sqrt(call.squared_norm), start, is_finite)
+        with self._session.lock:
+            batch = self._batches.training(inputs, targets, None, self._optimizer)
+            return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
-    def _call(self, inputs: Any, targets: Any, optimizer: Optimizer | None) -> Execution:
-        spec, arrays = self._batches.training(inputs, targets, optimizer)
-        call = Execution(self._session, spec, arrays, self._frozen())
-        if not call.trained:
-            raise GradientError("the loss depends on no parameter that is being trained")
-        return call
+    def _backward(self, batch: Batch, statistics: list[str]) -> Execution:
+        session, (loss,) = self._session, batch.spec.program.outputs
+        session.begin_step(statistics, has_backward=True)
+        spec, seeds = session.with_memory_needs(batch.spec), {LOSS: np.array(1, loss.type.dtype)}
+        execution = session.run_program(Call(spec, batch.arrays, seeds, must_be_finite=True))
+        if execution.is_finite and execution.input_gradients:
+            roots = [(batch.sources[name], one) for name, one in execution.input_gradients.items()]
+            backpropagate(roots, mark_of(session))
+        return execution
 
-    @interrupts.held_back(through_waits=True)
-    def _commit(
-        self, optimizer: Optimizer, lr: float, call: Execution, is_finite: bool
-    ) -> tuple[float, bool]:
-        """Returns the gradient's norm, and whether there was an update."""
-        storages = optimizer._ready()
-        norm = math.sqrt(call.squared_norm + updates.squared_norm(self._not_in(call, storages)))
-        is_finite = is_finite and math.isfinite(norm)
-        self._session.rescale(overflowed=not is_finite)
-        if is_finite:
-            optimizer._apply(storages, lr, updates.clip_factor(norm, self.config.clip_norm))
-            self._session.counters.step += 1
-        optimizer.zero_grad()
-        return norm, is_finite
-
-    def _after_eager_update(self, optimizer: int) -> None:
-        if self._optimizer is None or self._optimizer._id == optimizer:
-            with self._session.lock:
-                self._session.counters.step += 1
-                self._checkpointer.save_if_due()
-
-    def _not_in(self, call: Execution, storages: Sequence[Storage]) -> list[Storage]:
-        measured = {id(self._layer._storages[name]) for name in call.trained}
-        return [storage for storage in storages if id(storage) not in measured]
-
-    def _frozen(self) -> set[str]:
-        return {name for name, one in self._layer._parameters.items() if one.stop_gradient}
-
-    def _result(self, call: Execution, norm: float, start: float, is_finite: bool) -> StepResult:
-        loss, seconds = float(call.outputs[LOSS]), time.perf_counter() - start
+    def _result(
+        self, execution: Execution, norm: float, start: float, is_finite: bool
+    ) -> StepResult:
+        loss, seconds = float(execution.outputs[LOSS]), time.perf_counter() - start
         if not is_finite:
             message = "step %d: Skipping the batch: the loss is %g and the gradient norm %g."
             logger.warning(message, self.step, loss, norm)
-        self._monitor.observe(seconds, call.busy_seconds)
+        self._monitor.observe(seconds, execution.busy_seconds)
         return StepResult(loss, norm, self.step, seconds, not is_finite)
+
+    def _skipped(self, start: float) -> StepResult:
+        logger.warning("step %d: Skipping the batch, which has no rows.", self.step)
+        return StepResult(math.nan, math.nan, self.step, time.perf_counter() - start, skipped=True)
+
+    def _new_session(self, store: Store) -> Session:
+        config = self.config
+        open_cluster = functools.partial(_open_cluster, config, self._layer._local._device)
+        counters = Counters(config.seed, FIRST_LOSS_SCALE if config.precision == "float16" else 1.0)
+        return Session(store, config, open_cluster, counters, is_pipeline=True)
+
+    def _close(self, is_interrupted: bool) -> None:
+        def close() -> None:
+            interrupts.point_of_no_return()
+            self._session.is_closing = True
+            try:
+                self._checkpointer.close(is_interrupted)
+            finally:
+                self._layer._detach()
+
+        try:
+            with self._session.lock:
+                if self._layer._pipeline is self:
+                    interrupts.uninterrupted(close)
+        finally:
+            if self._session.is_closed:
+                termination.unwatch(self._close_at_exit)
+
+    def _close_at_exit(self) -> None:
+        if self.config.checkpoint_dir:
+            self._close(is_interrupted=True)
 
     def __repr__(self) -> str:
         state = "closed" if self._session.is_closed else f"at step {self.step}"
         return f"<Pipeline of {len(self._monitor.known)} workers, {state}>"
-
-
-def _backward(call: Execution) -> bool:
-    """Returns whether the loss and the gradients are finite."""
-    (loss,) = call.spec.program.outputs
-    return call.backward({LOSS: np.array(1, loss.type.dtype)}, measure=True)
 
 
 def _open_cluster(config: Config, place: str) -> Cluster:
@@ -257,5 +261,5 @@ def _check_arguments(layer: Any, config: Any, loss: Any, optimizer: Any) -> None
     require("optimizer", optimizer, Optimizer | None, "one of distrt.optim's")
     require("loss", loss, Callable | None, "a function")
     layer._require_no_pipeline()
-    if optimizer is not None and not layer._names_of(optimizer._tensors):
+    if optimizer is not None and layer._store.id not in optimizer._state.store_ids:
         raise ArgumentError("the optimizer has none of this layer's parameters")

@@ -11,7 +11,8 @@ from typing import Any
 
 from distrt.api.engine import InProcessEngine, run_on
 from distrt.driver.session import Session
-from distrt.driver.state.store import Parameter
+from distrt.driver.state.store import Store
+from distrt.driver.storage import Parameter
 from distrt.errors import ArgumentError, blame_operator, suggestion
 from distrt.importers.model import InputSpec
 from distrt.ir.builder import needed_for
@@ -24,7 +25,7 @@ from distrt.tracing.tensor import Tensor
 from distrt.transforms.cut import constants_of, enclose
 
 _ATTRIBUTES = ("global_block", "start_op_index", "end_op_index", "is_test", "program_id")
-_LOCAL = InProcessEngine()  # for tensors that belong to no layer
+_LOCAL = InProcessEngine(Store())  # for tensors that belong to no layer
 
 
 class Scope:
@@ -64,17 +65,20 @@ def run_program(
         if len(scopes) > 1 or not all(isinstance(scope, Scope) for scope in scopes):
             raise ArgumentError("expected OutScope to hold one Scope")
         inputs, parameters, outputs = _named("X", X), _named("Params", Params), _named("Out", Out)
-        if not outputs or any(isinstance(one._storage, Parameter) for one in outputs.values()):
+        if not outputs or any(map(_session_of, outputs.values())):
             raise ArgumentError("expected Out to hold at least one tensor, and no parameter")
         whole = attributes["global_block"].program
         start, end = _range(attributes, len(whole.operations))
         program = _stretch(whole, start, end, tuple(outputs), frozenset(inputs))
         tensors = parameters | inputs | hidden_inputs(whole)
         _check_bindings(program, whole, tensors, inputs)
-        session = _session_of(parameters)
+        session = next(filter(None, map(_session_of, parameters.values())), _LOCAL._session)
         with no_grad() if attributes.get("is_test") else contextlib.nullcontext():
+            # The whole program fixes the placement, before a stretch of it could.
             if program is not whole and session.config._worker_count != 1:
-                session.surviving(lambda: session.planner.settle(CallSpec(whole)))
+                session.guard(
+                    lambda: session.plans.placement or session.plans.prepared(CallSpec(whole))
+                )
             results = run_on(session, program, tensors, tensors)
         for target, result in zip(outputs.values(), results, strict=True):
             target._fill(result.known, result._producer)
@@ -169,9 +173,10 @@ def _check_bindings(
         InputSpec(value.name, value.type.shape, value.type.dtype).check(tensors[value.name].type)
 
 
-def _session_of(parameters: Mapping[str, Tensor]) -> Session:
-    storages = (tensor._storage for tensor in parameters.values())
-    return next((one.session for one in storages if isinstance(one, Parameter)), _LOCAL._session)
+def _session_of(tensor: Tensor) -> Session | None:
+    """If it is a layer's parameter."""
+    storage = tensor._storage
+    return storage.session if isinstance(storage, Parameter) and not storage.is_adopted else None
 
 
 def _names(values: Sequence[Value]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from distrt.driver.session import Session
 from distrt.errors import ArgumentError
 from distrt.executable import Span
 from distrt.files import replacing
+from distrt.protocol import RecentSpans
 from distrt.scheduler.report import pictures
 from distrt.scheduler.report.plan import Plan, format_bytes
 
@@ -28,7 +29,7 @@ def write_timeline(path: Path, session: Session, workers: Sequence[WorkerInfo]) 
     suffix, plan = path.suffix.lower(), session.recent_plan
     if suffix not in (".json", ".svg", ".html"):
         raise ArgumentError(f"{path}: expected a name that ends in .json, .svg or .html")
-    asked = dict.fromkeys(range(len(workers)), ("spans", session.recent_attempts))
+    asked = dict.fromkeys(range(len(workers)), RecentSpans(session.recent_attempts))
     spans: list[Span] = [span for one in session.rpc.call(asked).values() for span in one]
     if plan is None or not spans:
         raise ArgumentError("there is no timeline before a call has run")

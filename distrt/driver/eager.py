@@ -6,11 +6,10 @@ import weakref
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-import numpy as np
-
+from distrt.buffers import Role
+from distrt.driver.call import Call
 from distrt.driver.execution import Execution
 from distrt.driver.session import Session
-from distrt.driver.state.store import Parameter
 from distrt.errors import ClosedError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
@@ -19,7 +18,7 @@ from distrt.scheduler.choice import CallSpec
 from distrt.tracing.reverse import influenced_by
 
 
-class _Habits:
+class _Usage:
     """What is known of a program's calls for one set of wanted gradients."""
 
     def __init__(self, program: Program, wanted: Set[str]) -> None:
@@ -27,84 +26,72 @@ class _Habits:
         active = influenced_by(program.operations, sources)
         self.differentiable = frozenset(v.name for v in program.outputs if v in active)
         self.seeded = self.differentiable  # the outputs that the last backward came through
-        operations = needed_for(program.operations, program.outputs)
-        read = set(free_values(operations, program.outputs))
-        self.stateless = None  # the program without its updates, if it can be run again
-        if not any(state in read for state, _ in program.updates):
-            used = tuple(value for value in program.parameters if value in read)
-            self.stateless = replace(program, parameters=used, operations=operations, updates=())
+        self.written = [statistic.name for statistic, _ in program.updates]
+        read = free_values(needed_for(program.operations, program.outputs), program.outputs)
+        names = {value.name for value in read}
+        self.read_and_written = [name for name in self.written if name in names]
+        # A backward pass has its own copy of the statistics that its forward pass moved.
+        self.watched = [v.name for v in program.parameters if v.name not in set(self.written)]
 
 
-_HABITS: weakref.WeakKeyDictionary[Program, dict[Set[str], _Habits]] = weakref.WeakKeyDictionary()
+_USAGES: weakref.WeakKeyDictionary[Program, dict[Set[str], _Usage]] = weakref.WeakKeyDictionary()
 
 
 class EagerCall:
     """The plan must know beforehand which outputs will get gradients, so it expects the same as
-    last time. When that is wrong, the backward pass repeats the forward one under the right plan.
+    last time. If that is wrong, or the workers are lost, the backward pass repeats the forward one.
     """
 
     def __init__(
-        self,
-        session: Session,
-        spec: CallSpec,
-        inputs: Mapping[str, Array],
-        parameters: Mapping[str, Parameter],
-        frozen: Set[str],
+        self, session: Session, spec: CallSpec, inputs: Mapping[str, Array], depth: int
     ) -> None:
-        known, wanted = _HABITS.setdefault(spec.program, {}), spec.wanted
-        if wanted not in known:
-            known[wanted] = _Habits(spec.program, wanted)
-        self._session, self._habits, self._request = session, known[wanted], spec
-        self._inputs, self._frozen = inputs, frozen
-        self.differentiable, self._seeded = self._habits.differentiable, self._habits.seeded
+        known = _USAGES.setdefault(spec.program, {})
+        if spec.wanted not in known:
+            known[spec.wanted] = _Usage(spec.program, spec.wanted)
+        self._session, self._usage, store = session, known[spec.wanted], session.store
+        self.differentiable = self._usage.differentiable
         with session.lock:
-            session.surviving(self._forward, is_eager=True)
-            self._versions = [(one, one.version) for one in parameters.values()]
-        self.outputs = self._call.outputs
+            self._spec, self._statistics = session.with_memory_needs(spec), {}
+            if self.differentiable:
+                session.begin_step(self._usage.written, has_backward=False)
+                for name in self._usage.read_and_written:
+                    self._statistics[name] = session.guard(lambda: store.read(name, Role.VALUE))  # noqa: B023
+            forward = self._forward(inputs, depth)
+            self._versions = {name: store[name].version for name in self._usage.watched}
+        self._call, self._pause, self.outputs = forward.call, forward.pause, forward.outputs
 
     def backward(self, seeds: Mapping[str, Array]) -> Mapping[str, Array]:
         """Add to the parameters' gradients, and return the inputs'."""
+        call = self._call._replace(
+            spec=self._expecting(frozenset(seeds)),
+            seeds=seeds,
+            moves_statistics=False,
+            statistics=self._statistics,
+            loss_scale=None,
+        )
         try:
             with self._session.lock:
-                self._session.surviving(lambda: None)  # ends a recovery that Ctrl-C broke into
                 self._check_unchanged()
-                self._session.surviving(lambda: self._backward(seeds), is_eager=True)
+                self._session.begin_step([], has_backward=True)
+                backward = self._session.run_program(call, self._pause)
         finally:
-            self._call.release()
-        return self._call.input_gradients
+            if self._pause:
+                self._pause.release()
+        self._usage.seeded = call.spec.seeded
+        return backward.input_gradients
 
-    def _forward(self) -> None:
+    def _forward(self, inputs: Mapping[str, Array], depth: int) -> Execution:
+        spec = self._expecting(self._usage.seeded)
         try:
-            self._call = self._begin(self._expecting(self._seeded))
+            return self._session.run_program(Call(spec, inputs, depth=depth))
         except GradientError:  # which is an error only if a gradient does take that path
-            if self._habits.stateless is None:
-                raise
-            self._seeded = self._habits.seeded = frozenset()
-            self._call = self._begin(self._expecting(self._seeded))
-        try:
-            self._call.forward()
-        except BaseException:
-            self._call.release()
-            raise
-
-    def _backward(self, seeds: Mapping[str, Array]) -> None:
-        habits = self._habits
-        if habits.stateless is None:
-            seeds = {**{name: np.zeros_like(self.outputs[name]) for name in self._seeded}, **seeds}
-        elif seeds.keys() != self._seeded:
-            self._call.release()
-            again = replace(self._request, program=habits.stateless, seeded=frozenset(seeds))
-            self._call = self._begin(again, self._call.stream)
-            habits.seeded = again.seeded
-        self._call.backward(seeds)
-
-    def _begin(self, spec: CallSpec, stream: int | None = None) -> Execution:
-        return Execution(self._session, spec, self._inputs, self._frozen, stream)
+            self._usage.seeded = frozenset()
+        return self._session.run_program(Call(self._expecting(frozenset()), inputs, depth=depth))
 
     def _expecting(self, seeded: frozenset[str]) -> CallSpec:
         if not seeded:
-            return replace(self._request, wanted=frozenset())
-        return replace(self._request, seeded=seeded, pauses=True)
+            return CallSpec(self._spec.program, unbatched=self._spec.unbatched)
+        return replace(self._spec, seeded=seeded, pauses=True)
 
     def _check_unchanged(self) -> None:
         if self._session.is_closed:
@@ -112,11 +99,9 @@ class EagerCall:
                 "the saved activations are gone: a pipeline was opened or closed, or the layer was "
                 "moved, since the forward pass. Run the forward pass again."
             )
-        if self._call.is_stale:
-            raise self._session.recovery.rewind(self._session)
-        for parameter, version in self._versions:
-            if parameter.version != version:
+        for name, version in self._versions.items():
+            if self._session.store[name].version != version:
                 raise GradientError(
-                    f"the parameter {parameter.name!r} has changed since the forward pass. Call "
+                    f"the parameter {name!r} has changed since the forward pass. Call "
                     "backward before optimizer.step() or set_value, or run the forward pass again."
                 )

@@ -23,7 +23,7 @@ class Monitor:
         """As they are now, or were when last seen. Another thread may be in a step."""
         if self._session.is_closed:
             return list(self.known)
-        cluster, placement = self._session.rpc.cluster, self._session.planner.placement
+        cluster, placement = self._session.rpc.cluster, self._session.plans.placement
         workers = list(cluster.workers)
         for index, status in enumerate(cluster.statuses()):
             if status:
@@ -44,7 +44,7 @@ class Monitor:
         cluster, step = self._session.rpc.cluster, self._session.counters.step
         cluster.publish("step", step)
         cluster.publish("step_seconds", seconds)
-        cluster.publish("recoveries", self._session.failures)
+        cluster.publish("recoveries", self._session.recovery.failures)
         for index, (worker, busy) in enumerate(zip(self.workers(), busy_seconds, strict=False)):
             idle = max(0.0, 1 - busy / seconds)
             cluster.publish("idle_share", idle, index)

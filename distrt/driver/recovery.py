@@ -1,149 +1,177 @@
-"""Survive lost workers: replace them, give them the journal's copy, and repeat its changes."""
+"""Survive lost workers: replace them, start them from the last snapshot, and replay the journal."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, NoReturn, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, Protocol, TypeVar
 
-from distrt.driver.cluster import interrupts
-from distrt.driver.state.journal import Change, Journal, Kind
-from distrt.errors import RestoredError, StalledError, WorkerLostError
-from distrt.ir.types import Array
-from distrt.tracing.storage import Record
-
-if TYPE_CHECKING:
-    from distrt.driver.session import Session
+from distrt.buffers import Role
+from distrt.driver.state.journal import Change, Journal
+from distrt.driver.state.store import Store
+from distrt.errors import (
+    ClusterError,
+    ParameterLostError,
+    RestoredError,
+    StalledError,
+    WorkerLostError,
+)
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-_LOSSES = (WorkerLostError, StalledError)
-_REPLACED = (
-    "the workers were lost, and have not been replaced. Close this pipeline and open another."
-)
+_MOST_IN_A_ROW = 3  # a call that loses its workers more often than this is probably the cause
+_SNAPSHOT_BYTES_PER_SECOND = 5e8  # until one has been timed
+_STATE_PER_WEIGHT = 3  # with Adam's moments
+
+
+class Workers(Protocol):
+    """What recovery needs of a session."""
+
+    is_closing: bool
+
+    def replace_workers(self) -> None: ...
+
+    def replay(self, change: Change) -> None: ...
+
+    def report_recovery(self, seconds: float) -> None: ...
 
 
 class Recovery:
-    """Its methods are called under the runner's lock."""
+    """Its methods are called under the store's lock. `most_failures` is for the session's life."""
 
-    def __init__(self, most_failures: int) -> None:
+    def __init__(self, store: Store, most_failures: int | Literal["auto"]) -> None:
         self.failures = 0
-        self.is_on = most_failures > 0
-        self.journal: Journal | None = None
-        self._most_failures = most_failures
-        self._is_guarding = self._is_replaying = False
-        self._cause: Exception | None = None  # of a rebuild that has not ended
-        self._random_calls = 0  # at the last update
-        self.statistics: dict[str, Array] = {}  # likewise, of those that have moved since
+        self.is_pinned = False  # somebody needs the journal as it is, so no snapshot replaces it
+        self._store, self._most_failures = store, most_failures
+        self._is_guarding = self.is_replaying = False
+        self._cause: Exception | None = None  # of a rebuild that is still to be done
+        self._journal: Journal | None = None
+        if most_failures:
+            self.begin()
 
     @property
-    def is_journaling(self) -> bool:
-        return self.journal is not None and not self._is_replaying
+    def is_on(self) -> bool:
+        return self._journal is not None
 
-    def start_from(self, records: Mapping[str, Record]) -> None:
-        if self.is_on and not self._is_replaying:
-            self.journal = Journal(records)
+    @property
+    def journal(self) -> Journal | None:
+        """Where to record a change, if anywhere."""
+        return None if self.is_replaying else self._journal
 
-    def record(self, change: Change, kind: Kind, nbytes: int = 0) -> None:
-        """Keep a way to repeat what has just changed the parameters."""
-        if self.journal is not None and not self._is_replaying:
-            self.journal.add(change, kind, nbytes)
+    def begin(self) -> None:
+        """Start from the store's sources, which it has for every buffer."""
+        nbytes = _STATE_PER_WEIGHT * sum(self._store[name].type.nbytes for name in self._store)
+        self._journal = Journal(self._store.contents(), nbytes / _SNAPSHOT_BYTES_PER_SECOND)
 
-    def begin_step(self, session: Session) -> None:
-        if not self._is_replaying:
-            self._random_calls, self.statistics = session.counters.random_calls, {}
+    def renew(self) -> None:
+        """Take a snapshot, from which any later recovery starts."""
+        start, store = time.perf_counter(), self._store
+        store.snapshot(store.buffers(store))
+        if self.is_on:
+            self._journal = Journal(store.contents(), time.perf_counter() - start)
 
-    def turn_off(self) -> None:
-        self.is_on, self.journal, self._cause = False, None, None
+    def end(self) -> None:
+        """Let go of the journal and the store."""
+        self._journal, self._cause, self._store = None, None, Store()
 
-    def guard(self, session: Session, action: Callable[[], Result], is_eager: bool) -> Result:
-        if self._is_guarding or not self.is_on:
+    def guard(self, workers: Workers, action: Callable[[], Result]) -> Result:
+        """Do `action`. If workers are lost, rebuild them as they were before it, and repeat it."""
+        if self._is_guarding or self._journal is None:
             return action()
         self._is_guarding = True
+        losses: list[Exception] = []
         try:
-            if self._cause is not None:  # Ctrl-C broke in
-                self._rebuild(session)
-            return self._repeat_until_done(session, action, is_eager)
+            while True:
+                try:
+                    return self._attempt(workers, action, losses)
+                except (RestoredError, ParameterLostError, _GivenUpError):
+                    raise
+                except (ClusterError, StalledError) as error:
+                    if not self._may_survive(workers, error, losses):
+                        raise
+        except _GivenUpError:
+            raise losses[-1] from None
         finally:
             self._is_guarding = False
 
-    def rewind(self, session: Session) -> RestoredError:
-        """Go back to the last update, so that an eager step counts once when it is run again."""
-        for parameter in session.parameters.values():
-            parameter.clear_grad()
-        for name, value in self.statistics.items():
-            session.parameters[name].write(value)
-        session.counters.random_calls = self._random_calls
-        return RestoredError(
-            "a worker was lost, and the pipeline has been restored to step "
-            f"{session.counters.step}. Gradients and saved activations are gone: "
-            "run this step again from its first forward pass."
-        )
-
-    def _repeat_until_done(
-        self, session: Session, action: Callable[[], Result], is_eager: bool
-    ) -> Result:
-        def refuse() -> NoReturn:
-            raise self.rewind(session) from cause
-
-        while True:
-            counters, journal = replace(session.counters), self.journal
-            mark = len(journal.entries) if journal else 0
-            try:
-                if journal is None or journal.is_full:
-                    session.snapshot()
-                return action()
-            except RestoredError:
-                raise
-            except _LOSSES as error:
-                if self.journal is None:
-                    raise
-                self._count(error)
-                del self.journal.entries[mark if self.journal is journal else 0 :]
-                if is_eager:
-                    self.journal.drop_unfinished_step()
-                session.counters = counters
-                self._rebuild(session)
-                if is_eager:
-                    action, cause = refuse, error  # within the loop, since it too needs workers
-
-    def _count(self, error: Exception) -> None:
-        self.failures, self._cause = self.failures + 1, error
-        if self.failures > self._most_failures:
-            self.turn_off()
-            error.add_note(f"That is one more than max_failures={self._most_failures}.")
-            raise error
-
-    def _rebuild(self, session: Session) -> None:
-        start, step = time.monotonic(), session.counters.step
+    @contextlib.contextmanager
+    def rewound(self, workers: Workers, changes: int) -> Iterator[None]:
+        """Within this, the store is as it was after that many of the journal's changes."""
+        assert self._journal is not None
+        store = self._store
+        store.snapshot(store.buffers(store))
+        now = store.contents()
         try:
-            while self._cause is not None:
-                logger.warning("step %d: replacing the workers: %s", step, self._cause)
-                try:
-                    self._replay(session)
-                    self._cause = None
-                except _LOSSES as again:
-                    self._count(again)
-        except BaseException as error:
-            session.abandon_workers(WorkerLostError(_REPLACED))  # half-rebuilt weights never show
-            if isinstance(error, Exception):
-                self.turn_off()
-            raise
-        session.rpc.cluster.publish("recoveries", self.failures)
-        logger.warning("step %d: recovered in %.1f s", step, time.monotonic() - start)
-
-    def _replay(self, session: Session) -> None:
-        assert self.journal is not None
-        counters, self._is_replaying = replace(session.counters), True
-        try:
-            session.abandon_workers(WorkerLostError(_REPLACED))
-            with interrupts.let_through():  # the cluster may take minutes to find room
-                session.replace_workers()
-            session.load(self.journal.records)
-            for entry in self.journal.entries:
-                entry.change()
+            self._replay(workers, self._journal.changes[:changes])
+            yield
         finally:
-            self._is_replaying, session.counters = False, counters
+            store.reset(now)
+
+    def _attempt(
+        self, workers: Workers, action: Callable[[], Result], losses: Sequence[Exception]
+    ) -> Result:
+        if self._cause is not None:
+            self._rebuild(workers)
+        if self._most_failures == "auto" and len(losses) > _MOST_IN_A_ROW:
+            if self._store.having(self._store, Role.GRADIENT):
+                raise _GivenUpError
+            raise RestoredError(
+                f"this call lost its workers {len(losses)} times in a row, and was not done. The "
+                "pipeline has been restored, and works. Look for a kernel that crashes on this "
+                "batch, or for a lack of memory."
+            ) from losses[-1]
+        if self._journal is not None and self._journal.is_full and not self.is_pinned:
+            self.renew()
+        return action()
+
+    def _may_survive(self, workers: Workers, error: Exception, losses: list[Exception]) -> bool:
+        is_spent = self._most_failures != "auto" and self.failures >= self._most_failures
+        if isinstance(error, StalledError):
+            # New workers mend a link that has gone silent, but not a loop that never ends.
+            if is_spent or any(isinstance(earlier, StalledError) for earlier in losses):
+                return False
+        elif not isinstance(error, WorkerLostError) and not workers.is_closing:
+            return False  # the cluster itself has failed, so only closing can save the weights
+        self.failures, self._cause = self.failures + 1, error
+        losses.append(error)
+        if is_spent:
+            self._journal = self._cause = None
+            error.add_note(f"That is one more than max_failures={self._most_failures}.")
+            return False
+        return self._most_failures != "auto" or len(losses) <= 2 * _MOST_IN_A_ROW
+
+    def _rebuild(self, workers: Workers) -> None:
+        assert self._journal is not None
+        logger.warning("Replacing the workers: %s", self._cause)
+        start, store = time.monotonic(), self._store
+        now = store.contents()
+        try:
+            store.reset(now)
+            workers.replace_workers()
+            self._replay(workers, self._journal.changes)
+        except BaseException:
+            store.reset(now)  # half-rebuilt weights never show
+            raise
+        self._cause = None
+        workers.report_recovery(time.monotonic() - start)
+
+    def _replay(self, workers: Workers, changes: Sequence[Change]) -> None:
+        assert self._journal is not None
+        store = self._store
+        versions = {name: store[name].version for name in store}
+        self.is_replaying = True
+        try:
+            store.reset(self._journal.base)
+            for change in changes:
+                workers.replay(change)
+        finally:
+            self.is_replaying = False
+            for name, version in versions.items():  # a paused call may still go on
+                store[name].version = version
+
+
+class _GivenUpError(Exception):
+    """The workers have been rebuilt, but in the middle of a step, which `RestoredError` denies."""

@@ -1,75 +1,75 @@
-"""One set of workers over its life: started, given parameters, replaced when lost, and closed."""
+"""A store and one set of workers over their life: started, called, replaced and closed."""
 
 from __future__ import annotations
 
+import contextlib
 import logging
-import threading
+import math
+import time
 import weakref
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import replace
 from typing import TypeVar
 
+from distrt.buffers import Role
 from distrt.config import Config
+from distrt.driver.call import Call
 from distrt.driver.cluster import interrupts
+from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.cluster.interface import Cluster
-from distrt.driver.cluster.resources import SECONDS_FOR_SURVIVORS, fewer_workers
+from distrt.driver.cluster.resources import fewer_workers
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.driver.plans.cache import Planner
+from distrt.driver.counters import Counters, OpenStep
+from distrt.driver.execution import Execution, Pause
+from distrt.driver.plans.cache import PlanCache
 from distrt.driver.recovery import Recovery
-from distrt.driver.state.store import Parameter, bring_home, fetch_records
+from distrt.driver.state import updates
+from distrt.driver.state.journal import Change, Forget, KeptCall
+from distrt.driver.state.store import Assign, Store
+from distrt.driver.state.updates import Update
 from distrt.errors import (
     ClosedError,
     ClusterError,
     ClusterLostError,
     DistrtError,
-    StalledError,
+    GradientError,
+    ParameterLostError,
     WorkerLostError,
 )
+from distrt.opset.dropout import random_stream
+from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.report.plan import Plan
-from distrt.tracing.storage import Record
 
 logger = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
-_FIRST_LOSS_SCALE, _STEPS_TO_GROW_SCALE = 2.0**16, 2000  # as in torch.amp
-_FAILURES_WITH_CHECKPOINTS = 3
-
-
-@dataclass
-class Counters:
-    """All of a run's state that is not arrays."""
-
-    seed: int
-    loss_scale: float
-    step: int = 0
-    random_calls: int = 0
-    finite_steps: int = 0  # since the last overflow
+_SECONDS_TO_STOP = 10.0  # for a worker in an op that was aborted, if it can be replaced
+_SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes little time
 
 
 class Session:
-    """The workers start with the first use of `dispatcher`."""
+    """The workers start with the first use of `rpc`. The store has a source for every buffer."""
 
     def __init__(
-        self, config: Config, open_cluster: Callable[[], Cluster], is_pipeline: bool = False
+        self,
+        store: Store,
+        config: Config,
+        open_cluster: Callable[[], Cluster],
+        counters: Counters,
+        is_pipeline: bool = False,
     ) -> None:
-        self.config, self._open_cluster, self.is_pipeline = config, open_cluster, is_pipeline
-        self.lock = threading.RLock()
-        # Those that it may be asked to hold. They refer to it, and a cycle would delay freeing.
-        self.parameters = weakref.WeakValueDictionary[str, Parameter]()
-        scale = _FIRST_LOSS_SCALE if config.precision == "float16" else 1.0
-        self.counters = Counters(config.seed, scale)
-        self.after_update: Callable[[int], None] = lambda optimizer: None
+        self.store, self.lock, self.config, self.counters = store, store.lock, config, counters
+        self.is_pipeline, self.is_closing, self.is_closed = is_pipeline, False, False
+        self.recovery = Recovery(store, config.max_failures)
+        self.moments = 0  # for each weight, that plans leave room for
+        self.open_step: OpenStep | None = None
+        self.backward_passes = self.skipped_in_a_row = 0
         self.recent_attempts: list[int] = []  # of the last call, for its timeline
         self.recent_plan: Plan | None = None
-        self.is_closed = False
-        default = _FAILURES_WITH_CHECKPOINTS if config.checkpoint_dir else 0
-        self.recovery = Recovery(default if config.max_failures == "auto" else config.max_failures)
+        self._open_cluster = open_cluster
+        self._were_lost = {name for name in store if store[name].sources[Role.VALUE] is None}
         self._rpc: RpcClient | None = None
-        self._planner: Planner | None = None
-
-    @property
-    def failures(self) -> int:
-        return self.recovery.failures
+        self._plans: PlanCache | None = None
 
     @property
     def rpc(self) -> RpcClient:
@@ -78,112 +78,243 @@ class Session:
         with self.lock:
             if self.is_closed:
                 raise ClosedError("the pipeline is closed")
-            if self._rpc is None:
-                cluster = self._open_cluster()
-                self._close_cluster = weakref.finalize(self, cluster.close)
-                self._close_cluster.atexit = False
-                self._rpc = RpcClient(cluster, self.config.timeout)
-            return self._rpc
+            return self._rpc or self._connect(self._own(self._open_cluster()))
 
     @property
-    def planner(self) -> Planner:
-        rpc = self.rpc
-        self._planner = self._planner or Planner(self.config, rpc, self.is_pipeline)
-        return self._planner
+    def plans(self) -> PlanCache:
+        self._plans = self._plans or PlanCache(self.config, self.rpc, self.is_pipeline)
+        return self._plans
 
-    def queue(self, *command: object) -> None:
-        """For every worker, if there are any. Takes no lock, so a finalizer may call it."""
-        if (rpc := self._rpc) is not None:
-            rpc.queue_all(*command)
+    def guard(self, action: Callable[[], Result]) -> Result:
+        """Do `action` whole or not at all, despite other threads, signals and lost workers.
 
-    def rescale(self, overflowed: bool) -> None:
-        """Adapt float16's loss scale to how a step went."""
-        if self.config.precision == "float16":
-            counters = self.counters
-            counters.finite_steps = 0 if overflowed else counters.finite_steps + 1
-            if overflowed:
-                counters.loss_scale = max(1.0, counters.loss_scale / 2)
-            elif counters.finite_steps % _STEPS_TO_GROW_SCALE == 0:
-                counters.loss_scale *= 2
-
-    def snapshot(self) -> Mapping[str, Record]:
-        """A copy of all the parameters' state, from which any later recovery starts."""
-        records = fetch_records(self.rpc, self.parameters.values())
-        self.recovery.start_from(records)
-        return records
-
-    def load(self, records: Mapping[str, Record]) -> None:
-        """Put `records` in the place of all that the workers hold."""
-        self.rpc.drain()
-        with interrupts.held_back():
-            for optimizer in {
-                key for one in self.parameters.values() for key in [*one.held_moments]
-            }:
-                self.queue("forget", optimizer)
-            for name, parameter in self.parameters.items():
-                parameter.reset(records[name])
-            self.planner.attach(self.rpc)
-            self.recovery.start_from(records)
-
-    def surviving(self, action: Callable[[], Result], is_eager: bool = False) -> Result:
-        """Do `action`. If workers are lost, rebuild them as they were before it, and do it again.
-
-        An eager action is not repeated, since the calls before it may have lost their activations.
+        It may be repeated, so it must change the store at most once, after its last wait.
         """
-        with self.lock:
-            return self.recovery.guard(self, action, is_eager)
 
-    def abandon_workers(self, reason: DistrtError) -> None:
-        """Stop using them, and count every parameter as lost."""
-        self.rpc.retire(reason)
-        for parameter in self.parameters.values():
-            parameter.reset(None)
+        def guarded() -> Result:
+            while self.store.dropped_optimizers and not self.is_closed:
+                self.store.forget(optimizer := self.store.dropped_optimizers.pop())
+                if journal := self.recovery.journal:
+                    journal.add(Forget(optimizer))
+            return self.recovery.guard(self, action)
+
+        with self.lock:
+            return interrupts.uninterrupted(guarded)
+
+    # Calls
+
+    def run_program(self, call: Call, pause: Pause | None = None) -> Execution:
+        """Run a call, and commit it. A backward pass goes on from `pause`, if that still can."""
+
+        def run() -> Execution:
+            self.rpc.drain()
+            if pause is None:
+                self.recent_attempts = []
+            return self.finish(self.start(call, pause), is_new=call.stream is None)
+
+        return self.guard(run)
+
+    def start(self, call: Call, pause: Pause | None = None) -> Execution:
+        """Only calls that change nothing may be in flight together."""
+        prepared, counters = self.plans.prepared(call.spec), self.counters
+        executable = self.plans.install(prepared, self.store)
+        if call.must_be_finite and not executable.trained and not executable.input_gradients:
+            raise GradientError("the loss depends on no parameter that is being trained")
+        stream = call.stream
+        if stream is None and executable.is_random:
+            stream = random_stream(counters.seed, counters.random_calls)
+            stream = random_stream(stream, call.depth) if call.depth else stream
+        call = call._replace(stream=stream or 0, loss_scale=call.loss_scale or counters.loss_scale)
+        if pause is not None and not pause.suits(self.rpc, prepared):
+            pause.release()
+            pause = None
+        return Execution(call, prepared, self.store, pause)
+
+    def finish(self, execution: Execution, is_new: bool) -> Execution:
+        """A call that `is_new` uses up the random stream that it took."""
+        journal, changes = self.recovery.journal, bool(execution.trained or execution.written)
+        kept = journal.keep(execution.call) if journal and changes else None  # while workers work
+        execution.wait()
+        execution.commit()
+        if is_new and execution.is_random:
+            self.counters.random_calls += 1
+        self.recent_attempts = [*self.recent_attempts[-31:], *execution.attempts]
+        self.recent_plan = execution.summary
+        if journal and kept and execution.is_finite:
+            journal.add(kept, time.perf_counter() - execution.started)
+        if not self.recovery.is_replaying:
+            interrupts.point_of_no_return()
+        return execution
+
+    def with_memory_needs(self, spec: CallSpec) -> CallSpec:
+        """So that a pipeline's plan counts the optimizer's state, and any earlier gradients."""
+        if not self.is_pipeline or not spec.wanted:
+            return spec
+        accumulates = self.store.having(filter(spec.wanted.__contains__, self.store), Role.GRADIENT)
+        return replace(spec, moments=self.moments, accumulates=bool(accumulates))
+
+    def begin_step(self, statistics: list[str], has_backward: bool) -> None:
+        """Before a call that trains, and that moves `statistics` with no update to go with it."""
+        if not self.is_pipeline:
+            return
+        step = self.open_step = self.open_step or OpenStep(self.counters.random_calls)
+        step.has_backward |= has_backward
+        self.backward_passes += has_backward
+        if unmoved := [(name, Role.VALUE) for name in statistics if name not in step.statistics]:
+            found = self.guard(lambda: self.store.sources(unmoved))
+            step.statistics |= {name: source for (name, _), source in found.items()}
+
+    # Other changes
+
+    def apply(self, change: Assign | Update) -> None:
+        """Within `guard`."""
+        if isinstance(change, Assign):
+            self.store.assign(change)
+            self._record(change)
+            return
+        store = self.store
+        updates.prepare(store, change)
+        placed = [name for name in change.names if store[name].placement]
+        if len(placed) < len(change.names):
+            others = [name for name in change.names if not store[name].placement]
+            self.apply(updates.at_driver(store, change._replace(names=others)))
+            change = change._replace(names=placed)
+        if placed:
+            updates.on_workers(store, change)
+            self._record(change)
+
+    def _record(self, change: Change) -> None:
+        if journal := self.recovery.journal:
+            journal.add(change)
+        if not self.recovery.is_replaying:
+            interrupts.point_of_no_return()
+
+    # Recovery
+
+    def replay(self, change: Change) -> None:
+        interrupts.while_waiting()
+        if isinstance(change, KeptCall):
+            execution = self.finish(self.start(change.call()), is_new=False)
+            if execution.pause:
+                execution.pause.release()
+        elif isinstance(change, Forget):
+            self.store.forget(change.optimizer)
+        else:
+            self.apply(change)
 
     def replace_workers(self) -> None:
         """With as many as can be had, and a new plan if they are fewer."""
-        cluster, planned = self.rpc.cluster, self.planner.config
-        config, count = planned, len(cluster.workers)
+        rpc, plans = self.rpc, self.plans
+        rpc.retire(WorkerLostError("the workers were lost, and have not been replaced"))
+        cluster, config = interrupts.interruptible(
+            lambda: self._restarted(rpc.cluster, plans.config)
+        )
+        if config is plans.config:
+            plans.attach(self._connect(cluster))
+            return
+        self.store.vacate()
+        self._plans = PlanCache(config, self._connect(cluster), self.is_pipeline)
+        if plans.first_spec is not None:  # so that no update of the replay runs at the driver
+            self._plans.install(self._plans.prepared(plans.first_spec), self.store)
+
+    def report_recovery(self, seconds: float) -> None:
+        self.rpc.cluster.publish("recoveries", self.recovery.failures)
+        logger.warning("step %d: recovered in %.1f s", self.counters.step, seconds)
+
+    def _restarted(self, cluster: Cluster, config: Config) -> tuple[Cluster, Config]:
+        count = len(cluster.workers)
+        seconds = min(config.timeout, _SECONDS_FOR_SURVIVORS if self.is_closing else math.inf)
         while True:
             try:
-                wait = config.timeout if config is planned else SECONDS_FOR_SURVIVORS
-                cluster.restart(config, count, min(wait, config.timeout))
-                break
+                cluster.restart(config, count, seconds)
+                return cluster, config
+            except WorkerLostError:
+                raise
             except ClusterError as error:
-                if count == 1 or isinstance(error, WorkerLostError | ClusterLostError):
-                    raise
-                count -= 1
+                if count == 1 or isinstance(error, ClusterLostError):
+                    if not self.is_closing:
+                        raise
+                    return self._rescue(config, error)
+                count, seconds = count - 1, min(seconds, _SECONDS_FOR_SURVIVORS)
                 logger.warning("Planning again for %d workers: %s", count, error)
-                config = fewer_workers(config, count)
-        self._rpc = RpcClient(cluster, self.config.timeout)
-        if config is not planned:
-            self._planner = Planner(config, self._rpc, self.is_pipeline)
+                config = self._for_fewer(config, count)
+
+    def _for_fewer(self, config: Config, count: int) -> Config:
+        """Where the division of the batch changes the result, it stays as it was."""
+        plans = self.plans
+        config = fewer_workers(config, count)
+        if config.batch_coupling == "per_microbatch" and plans.first_spec is not None:
+            plan = plans.prepared(plans.first_spec).summary
+            return config.replace(microbatches=plan.microbatches * plan.replicas)
+        return config
+
+    def _rescue(self, config: Config, error: ClusterError) -> tuple[Cluster, Config]:
+        """With no cluster left, this process replays the last steps, to keep the weights."""
+        logger.warning("Rebuilding the weights in this process: %s", error)
+        unset = {"resources": None, "memory_limit": None, "placement": "pack", "threads": "auto"}
+        config = self._for_fewer(config, 1).replace(cluster="inprocess", device="cpu", **unset)
+        self._close_cluster()
+        return self._own(InProcessCluster(config, "cpu")), config
+
+    def _own(self, cluster: Cluster) -> Cluster:
+        self._close_cluster = weakref.finalize(self, cluster.close)
+        self._close_cluster.atexit = False
+        return cluster
+
+    def _connect(self, cluster: Cluster) -> RpcClient:
+        seconds_to_stop = _SECONDS_TO_STOP if self.recovery.is_on else math.inf
+        self._rpc = self.store.rpc = RpcClient(cluster, self.config.timeout, seconds_to_stop)
+        return self._rpc
+
+    # Closing
 
     def close(self) -> None:
-        """Bring the parameters home, and end the workers."""
-        with self.lock, interrupts.held_back(through_waits=True):
+        """Give every buffer a source, and end the workers. Raises if weights were lost."""
+
+        def close() -> None:
+            interrupts.point_of_no_return()
+            self.is_closing = True
             try:
-                if self._rpc is not None:
-                    self._bring_home()
+                cause = self._collect()
             finally:
-                self._end()
+                lost = self._end()
+            if lost:
+                raise ParameterLostError(
+                    f"{len(lost)} parameters were lost with their workers, such as {lost[0]!r}. "
+                    "Restore a checkpoint, or give them values again with set_state_dict."
+                ) from cause
 
-    def _bring_home(self) -> None:
-        if self.recovery.journal is not None:
-            try:
-                self.load(self.surviving(self.snapshot))
-            except (ClusterError, StalledError) as error:
-                logger.error("Cannot recover the parameters: %s", error)
-        bring_home(self.rpc, list(self.parameters.values()))
+        with self.lock:
+            if not self.is_closed:
+                interrupts.uninterrupted(close)
 
-    def _end(self) -> None:
-        rpc, self._rpc, self._planner = self._rpc, None, None
-        self.is_closed, self.after_update = True, lambda optimizer: None
-        self.recovery.turn_off()
+    def _collect(self) -> Exception | None:
+        """Returns why some buffers may have no source."""
+        store = self.store
+        try:
+            if store.unsaved(store.buffers(store)):
+                self.guard(lambda: store.snapshot(store.buffers(store)))
+            return None
+        except DistrtError as error:
+            for worker in range(len(self.rpc.cluster.workers)):  # a survivor may have a copy
+                held = [name for name in store if worker in store[name].placement]
+                loaded = [(n, kind) for n, kind in store.buffers(held) if kind in store[n].loaded]
+                with contextlib.suppress(DistrtError):
+                    store.snapshot(loaded, [worker])
+            return error
+
+    def _end(self) -> list[str]:
+        """Returns the names of the parameters that these workers took with them."""
+        store, rpc, self._rpc, self._plans = self.store, self._rpc, None, None
+        self.is_closed, self.store, self.open_step = True, Store(), None
+        self.recovery.end()
         if rpc is None:
-            return
-        if lost := [one for one in self.parameters.values() if one.home is None]:
-            logger.error("%d parameters were lost, such as %r.", len(lost), lost[0].name)
-        for parameter in lost:
-            parameter.reset(None)
+            return []
+        store.vacate()
+        missing = [(n, kind) for n, kind in store.buffers(store) if store[n].sources[kind] is None]
+        store.assign(Assign({(n, kind): None for n, kind in missing if kind is not Role.VALUE}))
         rpc.retire(ClosedError("the pipeline is closed"))
         self._close_cluster()
+        return [
+            name for name, kind in missing if kind is Role.VALUE and name not in self._were_lost
+        ]

@@ -1,59 +1,53 @@
 """Inference on a stream of batches, several of which are in flight at a time."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from distrt.driver.cluster.rpc import Ticket
+from distrt.driver.call import Call
 from distrt.driver.execution import Execution
 from distrt.driver.session import Session
 from distrt.ir.types import Array
-from distrt.scheduler.choice import CallSpec
 
 
 @dataclass
 class _Batch:
-    spec: CallSpec
-    inputs: Mapping[str, Array]
-    started: tuple[Execution, Ticket] | None = None
+    call: Call
+    execution: Execution | None = None
 
 
-def stream_calls(
-    session: Session, batches: Iterable[tuple[CallSpec, Mapping[str, Array]]], frozen: Set[str]
-) -> Iterator[dict[str, Array]]:
-    """Reads no further ahead than it takes to keep every worker busy."""
+def stream_calls(session: Session, calls: Iterable[Call]) -> Iterator[dict[str, Array]]:
+    """Reads no further ahead than it takes to keep every worker busy. No statistic moves."""
     pending: deque[_Batch] = deque()
 
-    def start_all() -> None:
+    def start_all() -> Execution:
+        """Again, if the workers have been replaced, or a signal has broken in."""
         for batch in pending:
-            if batch.started is None or batch.started[0].is_stale:
-                call = Execution(session, batch.spec, batch.inputs, frozen)
-                batch.started = call, call.start_forward()
+            if batch.execution is None or batch.execution.was_abandoned(session.rpc):
+                batch.execution = session.start(batch.call)
+        assert pending[-1].execution is not None
+        return pending[-1].execution
 
     def finish_oldest() -> dict[str, Array]:
-        start_all()  # again, if the workers have been replaced
-        assert pending[0].started is not None
-        call, ticket = pending[0].started
-        call.finish_forward(ticket)
+        start_all()
+        assert pending[0].execution is not None
+        outputs = session.finish(pending[0].execution, is_new=True).outputs
         pending.popleft()
-        return call.outputs
+        return outputs
 
     session.recent_attempts = []
     try:
-        for spec, inputs in batches:
-            pending.append(_Batch(spec, inputs))
-            session.surviving(start_all)
-            # A call that changes state or draws random numbers must end before the next begins.
-            assert pending[-1].started is not None
-            has_effects = pending[-1].started[0].has_effects
-            depth = 0 if has_effects else len(session.rpc.cluster.workers)
+        for call in calls:
+            pending.append(_Batch(call._replace(moves_statistics=False)))
+            # A call that draws random numbers must end before the next takes its stream.
+            depth = 0 if session.guard(start_all).is_random else len(session.rpc.cluster.workers)
             while len(pending) > depth:
-                yield session.surviving(finish_oldest)
+                yield session.guard(finish_oldest)
     except Exception:
-        if pending and pending[-1].started is None:  # it could not be planned
+        if pending and pending[-1].execution is None:  # it could not be planned
             pending.pop()
-        while pending and pending[0].started and not pending[0].started[1].has_failed:
-            yield session.surviving(finish_oldest)  # the batches before a bad one still count
+        while pending and pending[0].execution and not pending[0].execution.ticket.has_failed:
+            yield session.guard(finish_oldest)  # the batches before a bad one still count
         raise
     while pending:
-        yield session.surviving(finish_oldest)
+        yield session.guard(finish_oldest)

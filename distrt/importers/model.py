@@ -75,5 +75,6 @@ class Model:
     attributes: Mapping[str, Any] = field(default_factory=dict)
     training: bool = False  # the mode that a layer starts in
     save: Callable[[Path, Mapping[str, Array]], None] | None = None
+    is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
     unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state

@@ -4,12 +4,10 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.errors import ArgumentError, ProgramError, suggestion
 from distrt.importers.model import Function, InputSpec, Model
-from distrt.ir.types import Array
 from distrt.tracing.expr import Expr, numeric_array
 from distrt.tracing.operands import as_expr
 from distrt.tracing.trace import Trace
@@ -20,19 +18,12 @@ def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Mod
         raise ArgumentError(f"expected a function fn(params, *inputs), got {type(fn).__name__}")
     if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
         raise ArgumentError("expected params to map names to arrays")
-    arrays = {name: _own(numeric_array(array, detach=True)) for name, array in params.items()}
+    arrays = {name: numeric_array(array, detach=True) for name, array in params.items()}
     traced = _Traced(fn)
     function = Function(
         "forward", traced.inputs, (), traced.body, arrange=traced.arrange, pack=traced.pack
     )
-    return Model({"forward": function}, arrays, training=True)
-
-
-def _own(array: Array) -> Array:
-    """A broadcast scalar stays one, so that a model can be planned without being allocated."""
-    if array.size and array.ndim and not any(array.strides):
-        return np.broadcast_to(array.flat[0], array.shape)
-    return array.copy()
+    return Model({"forward": function}, arrays, training=True, is_borrowed=True)
 
 
 class _Parameters(dict[str, Expr]):

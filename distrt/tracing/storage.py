@@ -1,19 +1,13 @@
-"""Where a tensor's value, gradient and optimizer state are kept."""
+"""Where a tensor's value and gradient are kept."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
-from distrt.ir.types import Array, TensorType
+import numpy as np
 
-
-@dataclass(frozen=True)
-class Moments:
-    """One optimizer's state for one parameter."""
-
-    steps: int
-    arrays: tuple[Array, ...]
+from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
 
 
 class Storage(Protocol):
@@ -35,11 +29,10 @@ class Storage(Protocol):
 
 @dataclass
 class Record:
-    """Storage in this process, and the form in which a parameter travels to and from workers."""
+    """Storage in this process."""
 
     value: Array
     grad: Array | None = None
-    moments: dict[int, Moments] = field(default_factory=dict)  # by optimizer
 
     @property
     def type(self) -> TensorType:
@@ -55,7 +48,13 @@ class Record:
         return self.grad
 
     def add_grad(self, gradient: Array) -> None:
-        self.grad = gradient if self.grad is None else self.grad + gradient
+        self.grad = gradient_sum(self.grad, gradient)
 
     def clear_grad(self) -> None:
         self.grad = None
+
+
+def gradient_sum(total: Array | None, term: Array) -> Array:
+    """Half-precision terms are summed in float32, where the small ones are not lost."""
+    term = term.astype(FLOAT32) if term.dtype in HALVES else term
+    return term if total is None else np.asarray(total + term)

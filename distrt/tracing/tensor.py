@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from distrt.errors import ArgumentError, DTypeError, GradientError, ProgramError, ShapeError
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
-from distrt.ir.types import INT64, Array, TensorType
+from distrt.ir.types import FLOAT32, HALVES, INT64, Array, DType, TensorType
 from distrt.opset.dropout import random_stream
 from distrt.opset.elementwise import StopGradient
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr, numeric_array
@@ -20,12 +20,16 @@ from distrt.tracing.reverse import pull_back
 from distrt.tracing.storage import Record, Storage
 from distrt.tracing.tape import Node, Source, backpropagate, is_recording
 
+_SEED = 1 << 61  # of dropout on eager tensors, which no layer or pipeline shares
+
 
 class Tensor(Expr):
     """An array with a name and a gradient. Without `data` it waits to be filled by `run_program`.
 
     It never changes an array that it is given, nor one that it has handed out.
     """
+
+    _trained_with: frozenset[int] = frozenset()  # the layers that its gradients came along with
 
     def __init__(
         self, data: ArrayLike | None = None, *, name: str | None = None, stop_gradient: bool = True
@@ -60,7 +64,7 @@ class Tensor(Expr):
         """Where this tensor's gradient goes, if it is being recorded."""
         if self.stop_gradient or not self.type.is_float or not is_recording():
             return None
-        return self._producer or _Leaf(self)
+        return self._producer or TensorLeaf(self)
 
     @property
     def type(self) -> TensorType:
@@ -101,7 +105,8 @@ class Tensor(Expr):
 
     @grad.setter
     def grad(self, gradient: ArrayLike | None) -> None:
-        array = None if gradient is None else self._conformed(gradient, "gradient")
+        dtype = FLOAT32 if self.dtype in HALVES else None  # as its sums are
+        array = None if gradient is None else self._conformed(gradient, "gradient", dtype)
         self.clear_grad()
         if array is not None:
             self._stored.add_grad(array)
@@ -118,16 +123,16 @@ class Tensor(Expr):
                 "no_grad() or with is_test=True, or from tensors that all have stop_gradient set."
             )
         seed = np.ones(self.shape, self.dtype) if grad is None else grad
-        backpropagate(self._producer or _Leaf(self), self._conformed(seed, "gradient"))
+        backpropagate([(self._producer or TensorLeaf(self), self._conformed(seed, "gradient"))])
 
-    def _conformed(self, data: ArrayLike, role: str) -> Array:
+    def _conformed(self, data: ArrayLike, role: str, dtype: DType | None = None) -> Array:
         array, owner = numeric_array(data, detach=True), f" for {self.name!r}" if self.name else ""
         message = f"expected a {role} of type {self.type}{owner}, got {TensorType.of(array)}"
         if array.shape != self.shape:
             raise ShapeError(message)
         if TensorType.of(array).is_float and not self.type.is_float:
             raise DTypeError(message)
-        converted = array.astype(self.dtype, order="C")
+        converted = array.astype(self.dtype if dtype is None else dtype, order="C")
         if not self.type.is_float and not np.array_equal(converted, array):
             raise DTypeError(f"{message}, with elements out of range")
         return converted
@@ -184,14 +189,21 @@ class _Gradient(Tensor):
         self._owner.grad = self.known
 
 
-class _Leaf:
+class TensorLeaf:
     """Looks the storage up late, since a parameter may move between forward and backward."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor = tensor
+        self.tensor = tensor
 
-    def add_grad(self, gradient: Array) -> None:
-        self._tensor._stored.add_grad(gradient)
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, TensorLeaf) and other.tensor is self.tensor
+
+    def __hash__(self) -> int:
+        return id(self.tensor)
+
+    def add_grad(self, gradient: Array, layers: frozenset[int]) -> None:
+        self.tensor._trained_with |= layers
+        self.tensor._stored.add_grad(gradient)
 
 
 class _Eager:
@@ -222,7 +234,7 @@ class _Eager:
         return Tensor._adopt(array)
 
     def dropout_site(self) -> tuple[int, Expr]:
-        return 0, Tensor._adopt(np.array([random_stream(0, next(self._dropouts)), 0], INT64))
+        return 0, Tensor._adopt(np.array([random_stream(_SEED, next(self._dropouts)), 0], INT64))
 
     def assign(self, state: Expr, value: Expr) -> None:
         self._tensor(state).set_value(self._tensor(value).known)

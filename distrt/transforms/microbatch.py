@@ -16,7 +16,7 @@ from distrt.ir.builder import Builder, free_values, needed_for
 from distrt.ir.layout import PARTIAL, REPLICATE, Shard, Sharding, Split
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
-from distrt.opset.elementwise import Multiply
+from distrt.opset.elementwise import Identity, Multiply
 from distrt.opset.index import Take
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.shape import Constant
@@ -49,6 +49,7 @@ class Microbatched:
     program: Program
     prologue: Program
     shardings: Mapping[str, Sharding]  # of the inputs and outputs
+    chained: frozenset[str] = frozenset()  # statistics that each micro-batch moves on by its rows
 
 
 def microbatch(
@@ -91,7 +92,7 @@ class _Splitter:
             self.origin = operation.origin
             self._visit(operation)
         outputs = [self._output(value) for value in self.program.outputs]
-        updates = tuple((state, self._update(state, new)) for state, new in self.program.updates)
+        updates = tuple((state, self._update(new)) for state, new in self.program.updates)
         results = tuple(piece.value for piece in outputs)
         live = [*results, *(value for _, value in updates)]
         operations = needed_for(self.builder.operations, live)
@@ -108,7 +109,8 @@ class _Splitter:
         before = needed_for(self.program.operations, hoisted)
         prologue = Program(free_values(before, hoisted), (), before, tuple(hoisted))
         shardings = {piece.value.name: piece.sharding for piece in (*inputs, *outputs)}
-        return Microbatched(rewritten, prologue, shardings)
+        chained = (state.name for state, new in self.program.updates if self.pieces[new].local)
+        return Microbatched(rewritten, prologue, shardings, frozenset(chained))
 
     def _visit(self, operation: Operation) -> None:
         shardings = [self.pieces[value].sharding for value in operation.operands]
@@ -230,14 +232,14 @@ class _Splitter:
             return _Piece(self._convert(value, sharding), sharding)
         return piece
 
-    def _update(self, state: Value, new: Value) -> Value:
+    def _update(self, new: Value) -> Value:
         piece = self.pieces[new]
         if piece.sharding is not REPLICATE:
             operation = next(o for o in self.program.operations if new in o.results)
             raise self._coupled(operation, [piece.sharding])
-        if piece.local:
-            return piece.value
-        return self._emit(OnlyAt(self.batching.spans[-1].start), piece.value, state, CONTEXT)
+        # Every micro-batch writes the same value, unless each takes over from the one before. A
+        # stage must make it, which it would not if it came from the prologue.
+        return self._emit(Identity(), piece.value) if new in self.hoisted else piece.value
 
     def _scaled(self, value: Value, factor: float) -> Value:
         if not value.type.is_float:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 
-from distrt.executable import Collect, Feed, Instruction, Receive, Run, Send, Span, StageCode
+from distrt.executable import Collect, Feed, PassInstruction, Receive, Run, Send, Span, StageCode
 from distrt.ir.program import Value
 from distrt.kernels.backend import aligned
 from distrt.schedule import Action, Phase
@@ -63,7 +63,7 @@ def message_bytes(values: Sequence[Value]) -> int:
 
 def lower(
     timeline: Sequence[Span], flows: Mapping[Pass, Flow], rendezvous: bool = False
-) -> dict[int, list[Instruction]]:
+) -> dict[int, list[PassInstruction]]:
     """Each worker's instructions.
 
     A message is normally received just before it is needed. Links such as NCCL's instead block
@@ -73,7 +73,7 @@ def lower(
     workers = {span.action.stage: span.worker for span in timeline}
     starts = {span.action: span.start for span in timeline}
     messages = itertools.count()
-    events: list[tuple[float, int, int, Instruction]] = []  # time, order at that time, worker
+    events: list[tuple[float, int, int, PassInstruction]] = []  # time, order at that time, worker
     for span in timeline:
         action, flow = span.action, flows[span.action[:2]]
         if flow.fed:
@@ -87,14 +87,14 @@ def lower(
             events.append((*arrival, peer, Receive(reader, names, span.worker, number)))
         if flow.collected:
             events.append((span.end, 0, span.worker, Collect(action, _names(flow.collected))))
-    lists: dict[int, list[Instruction]] = defaultdict(list)
+    lists: dict[int, list[PassInstruction]] = defaultdict(list)
     for _, _, worker, instruction in sorted(events, key=lambda event: event[:2]):
         lists[worker].append(instruction)
     return dict(lists)
 
 
 def assign_slots(
-    instructions: Sequence[Instruction], code: Mapping[tuple[int, int], StageCode]
+    instructions: Sequence[PassInstruction], code: Mapping[tuple[int, int], StageCode]
 ) -> tuple[dict[tuple[int, int], int], int]:
     """The offset of each stage and micro-batch, and the bytes of all slots."""
     sizes: dict[int, int] = defaultdict(int)

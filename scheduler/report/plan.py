@@ -1,7 +1,7 @@
 """The plan as users see it."""
 
 import html
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from distrt.config import Config
@@ -32,7 +32,7 @@ class Plan:
     replicas: int
     predicted_seconds: float
     is_measured: bool  # whether the costs of ops were measured, or only estimated
-    peak_bytes: tuple[int, ...]  # of each worker: parameters, their state, and activations
+    buffers: tuple[Mapping[str, int], ...]  # for each worker: the bytes that it allocates, by name
     costliest: tuple[tuple[str, float], ...]  # ops, and their seconds in a call
     config: Config  # gives this plan again, with no search
     _spans: tuple[Span, ...]
@@ -41,6 +41,11 @@ class Plan:
     @property
     def stages(self) -> int:
         return len(self.stage_summaries)
+
+    @property
+    def peak_bytes(self) -> tuple[int, ...]:
+        """Of each worker."""
+        return tuple(sum(sizes.values()) for sizes in self.buffers)
 
     @property
     def cuts(self) -> tuple[int, ...]:

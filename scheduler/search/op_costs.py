@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from distrt.buffers import Role, buffer_bytes, training_buffers
 from distrt.executable import Region
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array, TensorType
@@ -25,10 +26,8 @@ def origins(program: Program) -> list[int]:
 
 def parameter_bytes(kind: TensorType, is_trained: bool, moments: int, accumulates: bool) -> int:
     """What a worker holds for one parameter: its value, its gradients and its moments."""
-    if not is_trained:
-        return kind.nbytes
-    gradients = 2 if accumulates else 1
-    return kind.nbytes * (1 + gradients + moments)
+    kinds = training_buffers(kind.dtype, moments, accumulates) if is_trained else []
+    return sum(buffer_bytes(kind, one) for one in (Role.VALUE, *kinds))
 
 
 class OpCosts:
@@ -85,7 +84,7 @@ class OpCosts:
                 value.type, is_trained, spec.moments, spec.accumulates
             )
             if is_trained:
-                gradients[shortest] += value.type.nbytes
+                gradients[shortest] += buffer_bytes(value.type, Role.GRADIENT)
         # A stage that ends later holds all that a shorter one does.
         return total.cumsum(axis=1), gradients.cumsum(axis=1)
 

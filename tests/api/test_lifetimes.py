@@ -7,18 +7,19 @@ import threading
 import tracemalloc
 
 import numpy as np
+import psutil
 import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import distrt
-from distrt.driver.state import transfer
+from distrt import tensor_files
 from distrt.errors import ArgumentError
 from support.models import assert_same, gradients, mlp
 
 MODEL_BYTES = 2 * 512 * 512 * 8
 
 
-def test_closing_keeps_one_copy_and_dropping_none_with_no_collection():
+def test_closing_keeps_no_copy_on_the_heap_and_dropping_none_anywhere():
     def copies():
         for thread in set(threading.enumerate()) - threads:
             thread.join(20)
@@ -32,16 +33,17 @@ def test_closing_keeps_one_copy_and_dropping_none_with_no_collection():
         return layer, pipeline
 
     used()[0](np.ones((2, 512))).sum().backward()  # which loads the kernels
-    threads = set(threading.enumerate())
+    threads, descriptors = set(threading.enumerate()), psutil.Process().num_fds()
     gc.disable()
     tracemalloc.start()
     try:
         layer, pipeline = used()
-        assert copies() == 1
+        assert copies() == 0
         layer(np.ones((2, 512))).sum().backward()
         del layer, pipeline
         assert copies() == 0
         assert set(threading.enumerate()) <= threads
+        assert psutil.Process().num_fds() <= descriptors
     finally:
         tracemalloc.stop()
         gc.enable()
@@ -79,7 +81,7 @@ def test_a_deep_copy_has_todays_weights_and_goes_its_own_way():
 
 
 def test_weights_arrive_whole_however_they_are_cut_up(monkeypatch):
-    monkeypatch.setattr(transfer, "PIECE_BYTES", 56)
+    monkeypatch.setattr(tensor_files, "PIECE_BYTES", 56)
     case = mlp()
     layer = case.layer()
     with case.pipeline(layer, stages=2, replicas=2) as pipeline:

@@ -1,10 +1,13 @@
+"""An eager loop goes on through lost workers as if nothing had happened."""
+
 import numpy as np
 import pytest
 
+import distrt
 from distrt import ops
-from distrt.driver.state import journal
-from distrt.errors import RestoredError
-from support.models import assert_same
+from distrt.driver.state.journal import Journal
+from distrt.errors import GradientError
+from support.models import assert_same, gradients, normal
 from support.runs import batch, open_run
 
 
@@ -13,114 +16,70 @@ def loss_of(layer, number):
     return ops.cross_entropy(layer(ids), labels)
 
 
-def test_a_step_that_is_run_again_after_the_error_counts_once(reaper):
-    """With two batches to a step, dropout, running statistics, and no extra zero_grad."""
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_a_death_anywhere_in_a_step_changes_nothing(reaper, monkeypatch, snapshots):
+    """With two calls alive at once, accumulation, dropout and running statistics."""
+    monkeypatch.setattr(Journal, "is_full", property(lambda one: snapshots and bool(one.changes)))
 
-    def run(tick):
-        layer, pipeline = open_run(stages=2, max_failures=1)
-        optimizer, errors = pipeline._optimizer, []
-        with pipeline:
-            while pipeline.step < 3:
-                if pipeline.step == 1 and tick and not errors:
-                    reaper.kill_in(tick)
-                try:
-                    loss_of(layer, pipeline.step).backward()
-                    loss_of(layer, 10 + pipeline.step).backward()
-                    optimizer.step()
-                    optimizer.zero_grad()
-                except RestoredError as error:
-                    errors.append(str(error))
-            assert pipeline._session.failures == bool(tick)
-        return layer.state_dict(), errors
-
-    expected, told = run(0)[0], []
-    for tick in range(1, 80, 8):
-        weights, errors = run(tick)
-        assert_same(weights, expected, 0)
-        told += errors
-    assert "restored to step 1" in told[0]
-
-
-def test_the_update_itself_survives_a_death(reaper):
     def run(*ticks):
-        layer, pipeline = open_run(stages=2, max_failures=1)
+        layer, pipeline = open_run(stages=2)
         with pipeline:
-            loss_of(layer, 0).backward()
-            reaper.kill_in(*ticks)
-            pipeline._optimizer.step()
-            assert (pipeline.step, pipeline._session.failures) == (1, len(ticks))
+            for step in range(3):
+                if step == 1:
+                    reaper.kill_in(*ticks)
+                first, second = loss_of(layer, step), loss_of(layer, 10 + step)
+                second.backward()
+                first.backward()
+                pipeline._optimizer.step()
+                pipeline._optimizer.zero_grad()
+            assert (pipeline.step, pipeline._session.recovery.failures) == (3, len(ticks))
         return layer.state_dict()
 
-    assert_same(run(1), run(), 0)
+    expected = run()
+    for tick in range(1, 100, 7):
+        assert_same(run(tick), expected, 0)
 
 
-def test_a_backward_pass_across_a_recovery_is_refused(reaper):
-    layer, pipeline = open_run(stages=2, max_failures=1)
+def reading_its_statistics(p, x):
+    hidden = ops.tanh((x @ p["a"]) * p["variance"]) @ p["b"]
+    return hidden, ops.batch_norm(hidden @ p["c"], p["mean"], p["variance"], momentum=0.5)
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+@pytest.mark.parametrize("output", [0, 1])
+def test_a_repeated_forward_pass_sees_the_statistics_of_the_first(reaper, is_lost, output):
+    weights = normal(0, a=(4, 4), b=(4, 4), c=(4, 4)) | {"mean": np.zeros(4)}
+    weights["variance"], x = np.ones(4), normal(1, x=(2, 6, 4))["x"]
+
+    def run(call, tensors):
+        outputs = [call(one)[output] for one in x]
+        reaper.kill_in(*[1] * is_lost)
+        for one in outputs:
+            ops.tanh(one)[0].sum().backward()
+        return gradients(tensors), {name: tensor.numpy() for name, tensor in tensors.items()}
+
+    layer = distrt.trace(reading_its_statistics, weights)
+    with distrt.Pipeline(layer, cuts=["b"], microbatches=1, cluster="inprocess"):
+        actual = run(layer, layer.parameters())
+    tensors = {name: distrt.Tensor(one, stop_gradient=False) for name, one in weights.items()}
+    assert_same(actual, run(lambda x: reading_its_statistics(tensors, distrt.Tensor(x)), tensors))
+
+
+def test_a_backward_pass_whose_statistics_have_moved_under_it_is_refused():
+    layer = distrt.trace(
+        lambda p, x: ops.batch_norm(x * p["w"], p["mean"], p["variance"]),
+        {"w": np.ones(2), "mean": np.zeros(2), "variance": np.ones(2)},
+    )
+    x = np.arange(6.0).reshape(3, 2)
+    output = layer.eval()(x)
+    layer.train()(x)
+    with pytest.raises(GradientError, match="has changed"):
+        output.sum().backward()
+
+
+def test_an_idle_worker_is_sent_nothing_to_release():
+    layer, pipeline = open_run(stages=1, replicas=2)
     with pipeline:
-        loss_of(layer, 0).backward()
-        loss = loss_of(layer, 1)
-        reaper.kill_in(1)
-        layer.state_dict()
-        with pytest.raises(RestoredError, match="restored to step 0"):
-            loss.backward()
-        assert all(weight.grad is None for weight in layer.parameters().values())
-
-
-def test_an_eager_loop_keeps_a_bounded_number_of_batches(monkeypatch):
-    monkeypatch.setattr(journal, "MOST_STEPS", 2)
-    layer, pipeline = open_run(stages=2, max_failures=1)
-    with pipeline:
-        for step in range(12):
-            loss_of(layer, step).backward()
-            pipeline._optimizer.step()
-        assert len(pipeline._session.recovery.journal.entries) < 9
-
-
-def test_statistics_move_once_if_a_save_falls_between_forward_and_backward(reaper, tmp_path):
-    layer, pipeline = open_run(stages=2, max_failures=1)
-    with pipeline:
-        loss = loss_of(layer, 0)
-        pipeline.save(tmp_path)
-        loss.backward()
-        expected = layer.state_dict()
-        reaper.kill_in(1)
-        assert_same(layer.state_dict(), expected, 0)
-        assert pipeline._session.failures == 1
-        assert np.any(expected["seen_mean"])
-
-
-@pytest.mark.parametrize("between", ["save", "a full journal", "a recovery", "an assignment"])
-@pytest.mark.parametrize("first_is_eager", [True, False])
-def test_statistics_move_once_whatever_falls_within_a_step_that_is_run_again(
-    reaper, monkeypatch, tmp_path, between, first_is_eager
-):
-    if between == "a full journal":
-        monkeypatch.setattr(journal, "MOST_STEPS", 1)
-
-    def begin(layer, pipeline):
-        if first_is_eager:
-            loss_of(layer, 1).backward()
-        else:
-            pipeline.forward_backward(*batch(1))
-        return loss_of(layer, 2)
-
-    def run(is_disturbed):
-        layer, pipeline = open_run(stages=2, max_failures=1)
-        with pipeline:
-            pipeline.train_step(*batch(0))
-            loss = begin(layer, pipeline) if is_disturbed else None
-            if between == "an assignment":
-                layer.parameters()["seen_mean"].set_value(np.arange(4.0))
-            if is_disturbed:
-                if between == "save":
-                    pipeline.save(tmp_path)
-                reaper.kill_in(1)
-                if between == "a recovery":
-                    layer.state_dict()
-                with pytest.raises(RestoredError, match="restored to step 1"):
-                    (loss if between == "a recovery" else loss_of(layer, 3)).backward()
-            begin(layer, pipeline).backward()
-            pipeline._optimizer.step()
-        return layer.state_dict()
-
-    assert_same(run(True), run(False), 0)
+        for _ in range(20):
+            layer(batch(0)[0][:1])
+        assert max(map(len, pipeline._session.rpc._queues)) < 3

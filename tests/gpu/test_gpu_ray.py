@@ -12,8 +12,9 @@ import ray
 from numpy.testing import assert_allclose
 
 from distrt.driver.cluster.ray_session import ray_session
-from distrt.errors import IndexRangeError, WorkerLostError
+from distrt.errors import IndexRangeError
 from support.gpu_models import VOCABULARY, history, language_model, text, training, unsplit_history
+from support.models import assert_same
 
 pytestmark = pytest.mark.ray
 
@@ -46,7 +47,7 @@ def assert_recovers_and_matches_the_cpu(layer, pipeline):
     assert_allclose(history(layer, pipeline), unsplit_history(), rtol=1e-8, atol=1e-10)
 
 
-def test_two_stages_get_a_card_each_or_share_one_and_a_death_hangs_nothing(cards):
+def test_two_stages_get_a_card_each_or_share_one_and_survive_a_death(cards):
     layer = language_model()
     with training(layer, cluster=None, device="gpu", stages=2, microbatches=3) as pipeline:
         # The stand-in's cards are 2 and 3, and it refuses any device but an actor's own 0.
@@ -54,9 +55,11 @@ def test_two_stages_get_a_card_each_or_share_one_and_a_death_hangs_nothing(cards
         assert (len(devices), devices - set(cards)) == (min(2, len(cards)), set())
         assert_best_links(pipeline)
         assert_recovers_and_matches_the_cpu(layer, pipeline)
+        weights, step = layer.state_dict(), pipeline.step
         os.kill(pipeline.workers[1].pid, signal.SIGKILL)
-        with pytest.raises(WorkerLostError, match="worker 1"):
-            pipeline.train_step(*text())
+        pipeline.forward_backward(*text())
+        assert_same(layer.state_dict(), weights, 0)
+        assert pipeline.train_step(*text()).step == step + 1
 
 
 def test_four_stages_share_the_cards_evenly(cards):

@@ -94,7 +94,9 @@ def test_a_short_batch_moves_no_parameter():
         for case in (tied_gpt(rows=12), tied_gpt(rows=1, length=16)):
             pipeline.forward_backward(case.inputs, case.targets)
             layer(*case.inputs)
-            held.append([set(pipeline._session.rpc.ask(w, "held")) for w in range(3)])
+            held.append(
+                [set(worker._scope._tensors) for worker in pipeline._session.rpc.cluster._workers]
+            )
         planned = pipeline.plan(case.inputs, case.targets).stage_summaries
     assert held[0] == held[1] == [set(stage.parameters) for stage in planned]
     assert sum(map(len, held[0])) == len(case.weights) + 1  # only the tied table is held twice

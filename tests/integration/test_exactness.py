@@ -20,16 +20,7 @@ from support.random_programs import (
     random_cuts,
 )
 
-READS_OVERWRITTEN_STATISTICS = pytest.mark.xfail(
-    reason="a call may read a statistic after its own update has overwritten it",
-    raises=AssertionError,
-    strict=False,
-)
-STATISTICS_OF = [
-    None,
-    pytest.param("weights", marks=READS_OVERWRITTEN_STATISTICS),
-    pytest.param("activations", marks=READS_OVERWRITTEN_STATISTICS),
-]
+STATISTICS_OF = [None, "weights", "activations"]
 
 
 @pytest.fixture(autouse=True)
@@ -94,8 +85,6 @@ def test_overlapping_eager_calls_equal_the_eager_tape(seed, statistics_of):
             for outputs in alive.pop(random.integers(len(alive))):
                 sum(ops.tanh(outputs[index]).mean() for index in used).backward()
             actual, expected = gradients(layer.parameters()), gradients(tensors)
-            if statistics_of:  # such a call cannot be repeated, so it seeds every output with zeros
-                expected = {name: np.zeros_like(one) for name, one in actual.items()} | expected
             assert_same(actual, expected)
         assert_same(layer.state_dict(), values(tensors))
 

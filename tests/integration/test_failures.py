@@ -62,8 +62,8 @@ def test_running_out_of_memory_names_the_stages_and_their_worker(monkeypatch, se
             raise MemoryError("no room")
         return with_room(worker, *arguments)
 
-    with_room = Worker.run
-    monkeypatch.setattr(Worker, "run", run)
+    with_room = Worker._run
+    monkeypatch.setattr(Worker, "_run", run)
     with pytest.raises(OutOfMemoryError, match=rf"^{role} ran out of memory \(no room\)"):
         mlp().run(microbatches=2, **settings)
 
@@ -96,10 +96,12 @@ def test_a_step_that_is_not_finite_commits_nothing(caplog):
         assert_same(pipeline.train_step(case.inputs, case.targets).loss, case.reference()[0])
 
 
+@pytest.mark.deadline
 def test_a_slow_stage_is_waited_for():
     hooked(forward=lambda x: time.sleep(0.4)).check(cuts=["b"], microbatches=4, timeout=1.2)
 
 
+@pytest.mark.deadline
 def test_a_stuck_stage_is_reported_with_who_waits_on_whom():
     gate = threading.Event()
     case = hooked(forward=lambda x: gate.wait(60))

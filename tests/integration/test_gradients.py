@@ -5,9 +5,10 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.buffers import Role
 from distrt.errors import BatchCoupledError, GradientError
+from distrt.protocol import Piece, Read
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.scope import VALUE
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
 
@@ -49,8 +50,9 @@ def test_copies_of_a_tied_weight_stay_equal_bit_for_bit(schedule):
             case.eager_loss(tensors).backward()
             plain.step()
             plain.zero_grad()
-        holders = layer._storages["table"].holders
-        copies = [pipeline._session.rpc.ask(w, "read", [("table", VALUE)]) for w in holders]
+        slices = layer._store["table"].placement.items()
+        reads = {worker: Read([Piece("table", Role.VALUE, block)]) for worker, block in slices}
+        copies = pipeline._session.rpc.call(reads).values()
     assert len(copies) == (1 if schedule.endswith("_v") else 2)
     assert len({copy[0].tobytes() for copy in copies}) == 1
     assert_same(layer.state_dict(), {name: t.numpy() for name, t in tensors.items()}, 1e-7)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import threading
 from xml.etree import ElementTree
@@ -7,12 +8,13 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.plans.profiler import _YARDSTICK
 from distrt.errors import ArgumentError, IndexRangeError, PlanError, ShapeError
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers import profile
-from distrt.workers.collectives import Exchange
-from distrt.workers.transport.inprocess import QueueLink
+from distrt.workers.collectives import Collectives
+from distrt.workers.steps import Pass
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
 
@@ -196,11 +198,17 @@ def test_timelines_show_both_runs_and_keep_names_as_text(tmp_path):
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatch, schedule):
-    case, early, all_reduce = tied_gpt(rows=7), [], Exchange.all_reduce
-    monkeypatch.setattr(QueueLink, "sends_in_background", True)
-    monkeypatch.setattr(
-        Exchange, "all_reduce", lambda s, t: early.append(len(s._sent)) or all_reduce(s, t)
-    )
+    def start(cluster, config, real=InProcessCluster._start):
+        real(cluster, config)
+        cluster.background_links = set(itertools.permutations(range(4), 2))
+
+    def contribute(collectives, some, real=Collectives.contribute):
+        early.extend(some if isinstance(collectives._watch.doing, Pass) else ())
+        real(collectives, some)
+
+    case, early = tied_gpt(rows=7), []
+    monkeypatch.setattr(InProcessCluster, "_start", start)
+    monkeypatch.setattr(Collectives, "contribute", contribute)
     case.check(workers=2, replicas=2, microbatches=2, schedule=schedule)
     copies = len(case.weights) + 2 * (schedule != "zero_bubble_v")  # the table has four holders
-    assert sum(early) == copies
+    assert len(early) == copies

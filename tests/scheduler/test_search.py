@@ -9,6 +9,7 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.buffers import padded_size
 from distrt.errors import DistrtError
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
@@ -142,5 +143,7 @@ def test_a_stage_holds_each_parameter_that_it_reads_once(accumulates, copies):
             if starts[places[begin]] <= operation.origin.index < starts[places[end]]
             for value in operation.operands
         }
-        nbytes = sum(weight.nbytes for name, weight in case.weights.items() if name in read)
+        nbytes = sum(
+            8 * padded_size(weight.size) for name, weight in case.weights.items() if name in read
+        )
         assert (total[begin, end], gradients[begin, end]) == (copies * nbytes, nbytes)

@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import sys
+import tempfile
 import threading
 import time
 
@@ -13,7 +14,8 @@ import pytest
 import ray
 
 from distrt.errors import ClusterError, ClusterLostError
-from support.runs import batch, open_run
+from support.models import assert_same
+from support.runs import batch, open_run, train, undisturbed
 
 LIMIT = float(os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"])  # noqa: SIM112
 
@@ -37,7 +39,10 @@ def running(cluster):
     before = surroundings()
     pipeline = open_run(cluster=cluster, stages=2, max_failures=0)[1]
     pipeline.train_step(*batch(0))
-    assert surroundings() == before, surroundings() ^ before
+    if before & {signal.SIG_DFL}:  # or else distrt has put in its own, which saves the run
+        assert callable(signal.getsignal(signal.SIGTERM))
+    else:
+        assert surroundings() == before, surroundings() ^ before
     yield pipeline
     with contextlib.suppress(ClusterError):  # the weights may be lost
         pipeline.close()
@@ -68,6 +73,18 @@ def gcs_in_a_restart():
         with pytest.raises(ClusterLostError):
             cluster.restart(cluster._config, 2, 1e6)
         time.sleep(LIMIT + 2)
+
+
+def the_weights_outlive_the_head():
+    with tempfile.TemporaryDirectory() as folder:
+        layer, pipeline = open_run(cluster="local", stages=2, checkpoint_dir=folder)
+        with pytest.raises(ClusterLostError), pipeline:  # noqa: PT012
+            train(pipeline, 3)
+            kill(os.getpid(), "gcs_server", "raylet")
+            train(pipeline, 1 << 60)
+        assert_same(layer.state_dict(), undisturbed(pipeline.step)[1])
+        with open_run(checkpoint_dir=folder)[1] as resumed:
+            assert resumed.step == pipeline.step
 
 
 def raylet_between_steps():

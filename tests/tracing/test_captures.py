@@ -43,7 +43,7 @@ def test_tensors_that_keep_changing_are_traced_twice_and_are_not_taken_for_rows(
         traces.append("loss")
         return (share * (out - y) ** 2).sum()
 
-    layer = distrt.trace(function, {"w": np.ones(4)})
+    layer = distrt.trace(function, {"w": np.ones(4)}).train()
     with pipeline(layer, loss=loss, microbatches=2) as run:
         for step in range(1, 6):
             gain.set_value(step * X.T), share.set_value(X[0] / step)

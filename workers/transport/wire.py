@@ -10,11 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from distrt.executable import Command, Order
 from distrt.ir.types import Array
+from distrt.protocol import Command, Order
 
-# By command: how many of its first items are hashable, and much the same from step to step.
-_STEADY_ITEMS = {"run": 2, "update": 4}
 _CACHED_COMMANDS = 64
 
 _frozen = functools.lru_cache(_CACHED_COMMANDS)(pickle.dumps)
@@ -22,18 +20,23 @@ _thawed = functools.lru_cache(_CACHED_COMMANDS)(pickle.loads)
 
 
 def flattened(order: Order) -> tuple[Any, ...]:
-    """The steady start of each command becomes bytes, which both ends have seen before."""
+    """Each command's class and steady fields become bytes, which both ends have seen before."""
 
-    def flat(command: Command) -> Command:
-        count = _STEADY_ITEMS.get(command[0], 1)
-        return _frozen(command[:count]), *command[count:]
+    def flat(command: Command[Any]) -> tuple[Any, ...]:
+        fields, count = tuple(vars(command).values()), command.steady_fields
+        kind: type = type(command)
+        return _frozen((kind, fields[:count])), fields[count:]
 
     return order.attempt, order.first_queued, *map(flat, (*order.queued, order.command))
 
 
 def as_order(flat: tuple[Any, ...]) -> Order:
+    def command_of(start: bytes, rest: tuple[Any, ...]) -> Any:
+        kind, steady = _thawed(start)
+        return kind(*steady, *rest)
+
     attempt, first_queued, *commands = flat
-    *queued, command = ((*_thawed(steady), *rest) for steady, *rest in commands)
+    *queued, command = (command_of(*one) for one in commands)
     return Order(attempt, first_queued, tuple(queued), command)
 
 

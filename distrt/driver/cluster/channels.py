@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from distrt.errors import WorkerLostError
-from distrt.executable import Order
+from distrt.protocol import Order
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.wire import flattened

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -21,9 +22,9 @@ from distrt.driver.cluster.resources import (
     worker_count,
 )
 from distrt.errors import ConfigError
-from distrt.executable import Order, Status
 from distrt.host import usable_cores
 from distrt.kernels.cuda.backend import CudaBackend, device_count
+from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.transport.inprocess import OnDemand, QueueLink, connect_threads
 from distrt.workers.transport.link import Link
@@ -74,6 +75,33 @@ def _blas_threads(count: int) -> Iterator[None]:
                 _LIMITS.pop().restore_original_limits()
 
 
+class _WorkerThread:
+    """Unlike an executor's, it still works while Python exits, and does not hold the exit up."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._orders: SimpleQueue[tuple[Order, futures.Future[Any]] | None] = SimpleQueue()
+        self._worker, self._is_started = worker, False
+
+    def submit(self, order: Order) -> futures.Future[Any]:
+        if not self._is_started:
+            self._is_started = True
+            threading.Thread(target=self._serve, name="distrt worker", daemon=True).start()
+        answer: futures.Future[Any] = futures.Future()
+        self._orders.put((order, answer))
+        return answer
+
+    def close(self) -> None:
+        self._orders.put(None)
+
+    def _serve(self) -> None:
+        while item := self._orders.get():
+            try:
+                item[1].set_result(self._worker.execute(item[0]))
+            except BaseException as error:
+                item[1].set_exception(error)
+            del item  # or its arrays would stay until the next order
+
+
 class InProcessCluster:
     rendezvous = False
     cores = 0
@@ -93,14 +121,14 @@ class InProcessCluster:
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
         self.links: dict[tuple[int, int], str] = OnDemand(partial(_link_name, devices))
-        self.sends_in_background = QueueLink.sends_in_background
+        self.background_links: set[tuple[int, int]] = set()
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
             described.append(backend.describe())
             if isinstance(backend, CudaBackend):
                 links = _staged(links, backend)
             self._workers.append(Worker(index, backend, links, self._watches[index]))
-        self._pools = [futures.ThreadPoolExecutor(1, "distrt worker") for _ in devices]
+        self._threads = [_WorkerThread(worker) for worker in self._workers]
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config.threads, 1)[0]
         if threads == "auto":
@@ -118,7 +146,7 @@ class InProcessCluster:
         self.devices: Sequence[Device] = devices_of(config, kinds)
 
     def submit(self, worker: int, order: Order) -> Any:
-        return self._pools[worker].submit(self._workers[worker].execute, order)
+        return self._threads[worker].submit(order)
 
     def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
         done, waiting = futures.wait(handles, seconds, futures.FIRST_EXCEPTION)
@@ -142,7 +170,7 @@ class InProcessCluster:
         """Only Ray collects metrics."""
 
     def close(self) -> None:
-        for pool in self._pools:
-            pool.shutdown(wait=False, cancel_futures=True)
+        while self._threads:
+            self._threads.pop().close()
         self._workers.clear()
         self._cleanup.close()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from distrt.config import Config
-from distrt.executable import Order, Status
+from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
 
 
@@ -26,7 +26,7 @@ class Cluster(Protocol):
     cores: int  # that the workers may share out among themselves, or 0 if their threads are fixed
     links: dict[tuple[int, int], str]  # the kind between each pair, the lower index first
     rendezvous: bool  # whether some link blocks until both ends arrive
-    sends_in_background: bool  # whether some link carries a message while its sender computes
+    background_links: set[tuple[int, int]]  # that carry a message while its sender computes
     driver_node: str  # the `node_id` of a worker on the driver's node
 
     def submit(self, worker: int, order: Order) -> Any:

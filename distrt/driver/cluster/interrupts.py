@@ -1,89 +1,137 @@
-"""Let Ctrl-C through only where the driver's books and the workers agree."""
+"""Let Ctrl-C and SIGTERM through only where the driver's records and the workers agree.
+
+Their handlers may raise, or save a checkpoint, so they run only between the driver's actions. An
+action that is waiting when a signal comes is rolled back. If the handler returns, it is repeated.
+"""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
-import contextlib
+import inspect
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
+from collections.abc import Callable
 from types import FrameType
+from typing import Any, TypeVar
 
 logger = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+_SIGNALS = int(signal.SIGINT), int(signal.SIGTERM)
 
-class _Holder:
-    """Stands in for the handler of SIGINT."""
 
-    def __init__(self, handler: Callable[[int, FrameType | None], object]) -> None:
-        self._handler = handler
-        self.is_pending = self.covers_waits = self.has_warned = self.is_open = False
+class _Hold:
+    """Stands in for the signals' handlers during one action."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Any] = {}
+        self.pending: list[int] = []
+        self.is_open = self.is_final = self.is_over = self.has_unwound = self.has_warned = False
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.is_pending = not (self.is_pending or self.is_open)
-        if not self.is_pending:
-            self._handler(number, frame)
+        is_second_ctrl_c = number == signal.SIGINT and number in self.pending
+        if is_second_ctrl_c:
+            self.pending.remove(number)
+        if is_second_ctrl_c or self.is_over:
+            self.handlers[number](number, frame)
+            return
+        if number not in self.pending:
+            self.pending.append(number)
+        if self.is_open:
+            self.unwind()
 
-    def deliver(self) -> None:
-        if self.is_pending:
-            self(signal.SIGINT, None)
+    def unwind(self) -> None:
+        """Ray passes on no other exception from a signal's handler."""
+        self.is_open, self.has_unwound = False, True
+        raise KeyboardInterrupt
 
 
-_HOLDER: ContextVar[_Holder | None] = ContextVar("holder", default=None)
+class _Current(threading.local):
+    hold: _Hold | None = None
 
 
-@contextlib.contextmanager
-def held_back(through_waits: bool = False) -> Iterator[None]:
-    """Put Ctrl-C off until the block ends, or waits for workers. A second one acts at once.
+_CURRENT = _Current()
 
-    A call that is interrupted while it is awaited is rolled back. `through_waits` is for a block
-    in which that would leave a change half made.
+
+def uninterrupted(action: Callable[[], Result]) -> Result:
+    """Put signals off until `action` ends or waits. A second Ctrl-C acts at once.
+
+    Until it calls `point_of_no_return`, it must be safe to leave at a wait, and to repeat.
     """
-    if (holder := _HOLDER.get()) is not None:
-        before, holder.covers_waits = holder.covers_waits, holder.covers_waits or through_waits
+    if (hold := _CURRENT.hold) is not None:
+        was_open, hold.is_open = hold.is_open, False
         try:
-            yield
+            return action()
         finally:
-            holder.covers_waits = before
-        return
+            hold.is_open = was_open
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    while True:
+        hold = _Hold()
+        try:
+            _begin(hold)
+            return action()
+        except KeyboardInterrupt:
+            if not hold.has_unwound:
+                raise
+        finally:
+            _CURRENT.hold = None
+            _end(hold)
+
+
+def _begin(hold: _Hold) -> None:
     # `signal` tries to make an enum of every handler, which takes ten times as long as the call.
-    handler = _signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield
-        return
-    holder = _Holder(handler)
-    holder.covers_waits = through_waits
-    _signal.signal(signal.SIGINT, holder)
-    token = _HOLDER.set(holder)
+    for number in _SIGNALS:
+        if callable(handler := _signal.getsignal(number)):
+            hold.handlers[number] = handler
+            _signal.signal(number, hold)
+    _CURRENT.hold = hold
+
+
+def _end(hold: _Hold) -> None:
     try:
-        yield
+        for number, handler in hold.handlers.items():
+            if _signal.getsignal(number) is hold:
+                _signal.signal(number, handler)
     finally:
-        _HOLDER.reset(token)
-        _signal.signal(signal.SIGINT, handler)
-        holder.deliver()
+        hold.is_over = True  # if a signal broke in, it stays installed, and passes signals on
+    _deliver(hold)
 
 
-@contextlib.contextmanager
-def let_through() -> Iterator[None]:
-    """For a long wait on something other than the workers."""
+def _deliver(hold: _Hold) -> None:
+    if hold.pending:
+        try:
+            hold(hold.pending.pop(0), inspect.currentframe())
+        finally:
+            _deliver(hold)
+
+
+def point_of_no_return() -> None:
+    """The action has changed something, so its later waits go on despite a signal."""
+    if (hold := _CURRENT.hold) is not None:
+        hold.is_final = True
+
+
+def interruptible(action: Callable[[], Result]) -> Result:
+    """For long work, or a long wait, that changes nothing until it returns."""
     while_waiting()
-    holder = _HOLDER.get() or _Holder(signal.default_int_handler)
-    holder.is_open = not holder.covers_waits
+    if (hold := _CURRENT.hold) is None or hold.is_final:
+        return action()
+    was_open, hold.is_open = hold.is_open, True
     try:
-        yield
+        return action()
     finally:
-        holder.is_open = False
+        hold.is_open = was_open
 
 
 def while_waiting() -> None:
-    """Act on a Ctrl-C that has been put off, if a wait may be interrupted."""
-    holder = _HOLDER.get()
-    if holder is None or not holder.is_pending:
+    """Leave the action if a signal has come, and if it can still be left."""
+    hold = _CURRENT.hold
+    if hold is None or not hold.pending:
         return
-    if not holder.covers_waits:
-        holder.deliver()
-    elif not holder.has_warned:
-        holder.has_warned = True
+    if not hold.is_final:
+        hold.unwind()
+    elif not hold.has_warned:
+        hold.has_warned = True
         logger.warning("Waiting for the workers, to keep the weights. Ctrl-C again stops at once.")

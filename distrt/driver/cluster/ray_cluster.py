@@ -23,8 +23,8 @@ from distrt.driver.cluster.ray_private import close_folder
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import WorkerSpec, devices_of
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
-from distrt.executable import Order, Status
 from distrt.host import usable_cores
+from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport import shm
@@ -35,8 +35,6 @@ from distrt.workers.watch import Watch
 _STATUS_SECONDS = 1.0
 _EMPTYING_SECONDS = 2.0  # about what a new process takes
 _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for starting Python
-# Ray's object store frees lazily, and each page that a worker has touched stays resident in it.
-_BY_CHANNEL = ("run", "measure", "write", "read")
 _LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
 
 
@@ -83,7 +81,7 @@ class RayCluster:
 
     def submit(self, worker: int, order: Order) -> Any:
         self._require_connection()
-        if self._channels and order.command[0] in _BY_CHANNEL:
+        if self._channels and order.command.is_direct:
             return self._channels.submit(worker, order)
         return self._actors[worker].work.remote("execute", order)
 
@@ -283,7 +281,8 @@ class RayCluster:
         shared = (addresses, secrets.token_bytes(32), self._timeout)
         linked = self._each("connect", range(count), *([one] * count for one in shared))
         links, rendezvous, background = zip(*linked, strict=True)
-        self.rendezvous, self.sends_in_background = any(rendezvous), any(background)
+        self.rendezvous = any(rendezvous)
+        self.background_links = {(a, b) for a, peers in enumerate(background) for b in peers}
         self.links = {  # a GPU's end has the fuller name
             (a, b): max(links[a][b], links[b][a], key=len)
             for a, b in itertools.combinations(range(count), 2)

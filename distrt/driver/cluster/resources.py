@@ -11,7 +11,6 @@ from distrt.errors import ConfigError
 from distrt.scheduler.cost import Device
 
 _MOST_CPU_STAGES = 4  # unless the user asks: more stages need more micro-batches to stay busy
-SECONDS_FOR_SURVIVORS = 10.0  # they are there already, so placing them takes little time
 
 
 @dataclass(frozen=True)

@@ -3,32 +3,32 @@
 from __future__ import annotations
 
 import copy
-import threading
+import math
 import time
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.interface import Cluster
-from distrt.errors import DistrtError, StalledError, extend_message
-from distrt.executable import Command, Order, Status
+from distrt.errors import DistrtError, StalledError, WorkerLostError, extend_message
+from distrt.protocol import Command, Order, Ping, Queued, RollBack, Status
 from distrt.workers.steps import OperationError
 
+Answer = TypeVar("Answer")
 _LONGEST_LOOK = 1.0  # seconds between looks at a slow call
 _SECONDS_TO_NOTICE_INTERRUPT = 0.1
-_LINKED = ("run", "time_link")  # the commands that use links
 
 
 @dataclass(eq=False)
-class Ticket:
+class Ticket(Generic[Answer]):
     """A call that has been started."""
 
     attempt: int
     queued: dict[int, int]  # by worker: how many commands had ever been queued for it
     handles: list[Any] = field(default_factory=list)
-    outcome: dict[int, Any] | BaseException | None = None
+    outcome: dict[int, Answer] | BaseException | None = None
 
     @property
     def has_failed(self) -> bool:
@@ -36,63 +36,45 @@ class Ticket:
 
 
 class RpcClient:
-    """A command that gives nothing back is queued, and rides on the worker's next call."""
+    """Commands that return nothing may be queued. They are sent with the worker's next call, and
+    sent again until one succeeds. Its callers hold the session's lock, except in `queue`.
 
-    def __init__(self, cluster: Cluster, timeout: float) -> None:
-        self.cluster, self._timeout = cluster, timeout
-        self._lock = threading.RLock()
+    A worker that has not stopped `seconds_to_stop` after an abort counts as lost.
+    """
+
+    def __init__(self, cluster: Cluster, timeout: float, seconds_to_stop: float) -> None:
+        self.cluster, self._timeout, self._seconds_to_stop = cluster, timeout, seconds_to_stop
         self._refusal: DistrtError | None = None
-        self._queues: list[list[Command]] = [[] for _ in cluster.workers]
+        self._queues: list[list[Queued]] = [[] for _ in cluster.workers]
         self._confirmed = [0] * len(self._queues)
         self._attempt = -1
-        self._is_unsettled = False
-        self._in_flight: deque[Ticket] = deque()
+        self._aborted: set[int] = set()  # workers that may still be in an attempt that was given up
+        self._in_flight: deque[Ticket[Any]] = deque()
 
-    def queue(self, workers: Iterable[int], *command: Any) -> None:
-        """Takes no lock, so a finalizer may call it."""
+    def queue(self, workers: Iterable[int], command: Queued) -> None:
+        """A finalizer may call this."""
         for worker in workers:
             self._queues[worker].append(command)
 
-    def queue_all(self, *command: Any) -> None:
-        self.queue(range(len(self._queues)), *command)
-
-    def ask(self, worker: int, *command: Any) -> Any:
-        return self.call({worker: command})[worker]
-
-    def call(self, commands: Mapping[int, Command]) -> dict[int, Any]:
-        with self._lock:
+    def call(self, commands: Mapping[int, Command[Answer]]) -> dict[int, Answer]:
+        def round_trip() -> dict[int, Answer]:
             self.drain()
             return self.finish(self.start(commands))
 
-    def start(self, commands: Mapping[int, Command]) -> Ticket:
-        """Several calls may be in flight only if all are jobs."""
-        with self._lock, interrupts.held_back():
-            if self._refusal:
-                raise copy.copy(self._refusal)
-            if self._is_unsettled and any(command[0] in _LINKED for command in commands.values()):
-                # A worker still in the aborted attempt would take the next one's notes for stale.
-                self.call(dict.fromkeys(commands, ("held",)))
-                self._is_unsettled = False
-            self._attempt += 1
-            queued = {worker: tuple(self._queues[worker]) for worker in commands}
-            ticket = Ticket(
-                self._attempt, {w: self._confirmed[w] + len(q) for w, q in queued.items()}
-            )
-            try:
-                self._in_flight.append(ticket)
-                for worker, command in commands.items():
-                    order = Order(ticket.attempt, self._confirmed[worker], queued[worker], command)
-                    ticket.handles.append(self.cluster.submit(worker, order))
-            except BaseException as error:
-                self._give_up(error)
-                raise
-            return ticket
+        return interrupts.uninterrupted(round_trip)
 
-    def finish(self, ticket: Ticket) -> dict[int, Any]:
-        """The workers' results. If any fails, all are stopped and their jobs are rolled back."""
-        with self._lock:
-            while ticket.outcome is None:
-                self._finish_oldest()
+    def start(self, commands: Mapping[int, Command[Answer]]) -> Ticket[Answer]:
+        """Several calls may be in flight only if all are executions."""
+        if self._refusal:
+            raise copy.copy(self._refusal)
+        if not self._aborted.isdisjoint(commands):
+            self._await_stop(self._aborted.intersection(commands))
+        return self._submit(commands)
+
+    def finish(self, ticket: Ticket[Answer]) -> dict[int, Answer]:
+        """The workers' answers. If any fails, all are stopped and rolled back."""
+        while ticket.outcome is None:
+            self._finish_oldest(self._timeout)
         if isinstance(error := ticket.outcome, OperationError):
             located = extend_message(error.error, f"\n  raised by {error.place}")
             raise located from error.error.__cause__
@@ -101,24 +83,49 @@ class RpcClient:
         return ticket.outcome
 
     def drain(self) -> None:
-        with self._lock:
-            while self._in_flight:
-                self._finish_oldest()
+        while self._in_flight:
+            self._finish_oldest(self._timeout)
 
-    def undo(self, ticket: Ticket) -> None:
-        self.queue(ticket.queued, "roll_back", ticket.attempt)
+    def undo(self, ticket: Ticket[Any]) -> None:
+        self.queue(ticket.queued, RollBack(ticket.attempt))
 
     def retire(self, reason: DistrtError) -> None:
         """The cluster is about to be closed or restarted. Calls fail with `reason` from now on."""
-        with self._lock:
-            self._refusal = copy.copy(reason)
-            self._give_up(reason)
+        self._refusal = copy.copy(reason)
+        self._give_up(reason)
 
-    @interrupts.held_back()
-    def _finish_oldest(self) -> None:
+    def _submit(self, commands: Mapping[int, Command[Answer]]) -> Ticket[Answer]:
+        self._attempt += 1
+        queued = {worker: tuple(self._queues[worker]) for worker in commands}
+        totals = {worker: self._confirmed[worker] + len(some) for worker, some in queued.items()}
+        ticket: Ticket[Answer] = Ticket(self._attempt, totals)
+        try:
+            self._in_flight.append(ticket)
+            for worker, command in commands.items():
+                order = Order(ticket.attempt, self._confirmed[worker], queued[worker], command)
+                ticket.handles.append(self.cluster.submit(worker, order))
+        except BaseException as error:
+            self._give_up(error)
+            raise
+        return ticket
+
+    def _await_stop(self, workers: set[int]) -> None:
+        """One that is still in the aborted attempt would take the next one's notes for stale."""
+        self.drain()
+        ticket = self._submit(dict.fromkeys(workers, Ping()))
+        try:
+            self._finish_oldest(min(self._timeout, self._seconds_to_stop))
+        except StalledError as error:
+            if self._seconds_to_stop == math.inf:
+                raise
+            raise WorkerLostError(f"a worker did not stop when it was told to: {error}") from None
+        self.finish(ticket)
+        self._aborted -= workers
+
+    def _finish_oldest(self, timeout: float) -> None:
         ticket = self._in_flight[0]
         try:
-            results = self._await(ticket.handles)
+            results = self._await(ticket.handles, timeout)
         except (KeyboardInterrupt, SystemExit, StalledError) as error:
             self._give_up(error)
             raise
@@ -133,13 +140,14 @@ class RpcClient:
 
     def _give_up(self, error: BaseException) -> None:
         while self._in_flight:
-            ticket, self._is_unsettled = self._in_flight.popleft(), True
+            ticket = self._in_flight.popleft()
+            self._aborted.update(ticket.queued)
             ticket.outcome = error
             self.undo(ticket)
             self.cluster.abort(ticket.attempt, ticket.handles)
 
-    def _await(self, handles: Sequence[Any]) -> list[Any]:
-        look = min(_LONGEST_LOOK, self._timeout / 4)
+    def _await(self, handles: Sequence[Any], timeout: float) -> list[Any]:
+        look = min(_LONGEST_LOOK, timeout / 4)
         seen: list[Any] = []
         since = time.monotonic()
         while (results := self._wait(handles, look)) is None:
@@ -149,8 +157,8 @@ class RpcClient:
             if not seen or any(new and new != old for new, old in zip(now, seen, strict=True)):
                 seen = [new or old for new, old in zip(now, seen or now, strict=True)]
                 since = time.monotonic()
-            elif time.monotonic() - since > self._timeout:
-                raise StalledError(_stall_report(statuses, self._timeout))
+            elif time.monotonic() - since > timeout:
+                raise StalledError(_stall_report(statuses, timeout))
         return results
 
     def _wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:

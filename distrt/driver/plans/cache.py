@@ -1,19 +1,25 @@
-"""Plans for one set of workers: made once for each kind of call, on one layout."""
+"""The plans for one set of workers: made once for each kind of call, on one placement."""
 
 from __future__ import annotations
 
 import itertools
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 
+from cachetools import LRUCache
+
 from distrt.config import Config
-from distrt.driver.cache import Cache
+from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.driver.plans.jobs import Jobs
 from distrt.driver.plans.profiler import MeasuredCosts
+from distrt.driver.state.store import Store
+from distrt.executable import Executable
+from distrt.ir.slices import TensorSlice
+from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs
-from distrt.scheduler.lowering.assemble import Executable
+from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.report.plan import Plan
 
 _CACHED_PLANS = 32
@@ -23,76 +29,98 @@ _WORTH_MEASURING = 1e8  # flops and bytes in a forward pass: about a millisecond
 @dataclass(eq=False)
 class Prepared:
     number: int
-    compiled: Executable
     summary: Plan
-    jobs: Jobs
-    is_installed: bool = False
+    passes: Executable  # without collectives
+    tensors: tuple[str, ...]  # that it reads
+    installed: Executable | None = None  # what the workers have
+    placed: int = -1  # the store's `placements` when that was made
 
 
-class Planner:
+class PlanCache:
     def __init__(self, config: Config, rpc: RpcClient, measures: bool) -> None:
         self.placement: Placement | None = None
+        self.first_spec: CallSpec | None = None  # which fixed the placement
         self.config, self._measures = config, measures
-        self._plans = Cache[Prepared](_CACHED_PLANS, self._evict)
+        self._plans: LRUCache[CallSpec, Prepared] = LRUCache(_CACHED_PLANS)
         self._numbers = itertools.count()
         self._readers: dict[str, list[int]] = {}
-        self._habits: dict[tuple[bool, bool, int], Choice] = {}
+        self._hints: dict[Hashable, Choice] = {}
         self.attach(rpc)
 
     def attach(self, rpc: RpcClient) -> None:
-        """Serve these workers, which hold no plans or parameters."""
+        """Serve these workers, which hold no plans."""
         self._rpc, self._costs = rpc, MeasuredCosts(rpc)
         for prepared in self._plans.values():
-            prepared.is_installed = False
+            prepared.installed = None
         self._share_cores()
 
     def prepared(self, spec: CallSpec) -> Prepared:
-        return self._plans.find(spec) or self._plans.put(spec, self._compile(spec))
+        try:
+            return self._plans[spec]
+        except KeyError:
+            pass
+        prepared = self._compile(spec)
+        if len(self._plans) == self._plans.maxsize:
+            _, oldest = self._plans.popitem()
+            if oldest.installed:
+                self._rpc.queue(oldest.installed.workers, Evict(oldest.number))
+        self._plans[spec] = prepared
+        return prepared
 
-    def settle(self, spec: CallSpec) -> None:
-        """Fix the layout by a whole program, before a stretch of it could."""
-        if self.placement is None:
-            self.prepared(spec)
+    def install(self, prepared: Prepared, store: Store) -> Executable:
+        """Place its tensors, and give the workers its instructions for all who now hold them."""
+        if prepared.installed is None or prepared.placed != store.placements:
+            for name, workers in holders_in(prepared.passes).items():
+                store.place(name, dict.fromkeys(workers, TensorSlice.whole(store[name].type.shape)))
+            holders = {name: sorted(store[name].placement) for name in prepared.tensors}
+            executable = with_collectives(prepared.passes, holders, self._target(Costs()))
+            plans, prepared.installed = executable.workers, None
+            self._rpc.call({w: Install(prepared.number, plan) for w, plan in plans.items()})
+            prepared.installed, prepared.placed = executable, store.placements
+        return prepared.installed
 
     def _compile(self, spec: CallSpec) -> Prepared:
-        cluster, config = self._rpc.cluster, self.config
         kind = bool(spec.seeded), spec.pauses, spec.batch.bit_length()
-        hint = self._habits.get(kind)
+        hint = self._hints.get(kind)
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
         costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
-        target = Target(
+        target = replace(self._target(costs), hint=hint)
+        choice, executable, summary, readers = interrupts.interruptible(
+            lambda: compile_call(spec, self.config, target)
+        )
+        self._hints[kind] = choice
+        for name, stages in readers.items():
+            self._readers[name] = sorted({*self._readers.get(name, ()), *stages})
+        if self.placement is None:
+            self.placement, self.first_spec = choice.placement, spec
+            self._share_cores()
+        summary = replace(summary, notes=(*summary.notes, *self._describe_links(executable)))
+        return Prepared(next(self._numbers), summary, executable, tuple(holders_in(executable)))
+
+    def _target(self, costs: Costs) -> Target:
+        cluster = self._rpc.cluster
+        return Target(
             cluster.devices,
             costs,
             cluster.cores,
             cluster.rendezvous,
             self.placement,
             self._readers,
-            hint,
+            background_links=cluster.background_links,
         )
-        choice, compiled, summary, readers = compile_call(spec, config, target)
-        self._habits[kind] = choice
-        for name, stages in readers.items():
-            self._readers[name] = sorted({*self._readers.get(name, ()), *stages})
-        if self.placement is None:
-            self.placement = choice.placement
-            self._share_cores()
-        pairs = {(w, peer) for w, plan in compiled.workers.items() for peer in plan.backlog}
-        notes = [
-            f"workers {a} and {b} are linked by {cluster.links[a, b]}"
+
+    def _describe_links(self, executable: Executable) -> list[str]:
+        pairs = {(w, peer) for w, plan in executable.workers.items() for peer in plan.backlog}
+        return [
+            f"workers {a} and {b} are linked by {self._rpc.cluster.links[a, b]}"
             for a, b in sorted({(min(pair), max(pair)) for pair in pairs})
             if a != b
         ]
-        summary = replace(summary, notes=(*summary.notes, *notes))
-        number = next(self._numbers)
-        return Prepared(number, compiled, summary, Jobs(number, compiled, cluster.rendezvous))
 
     def _share_cores(self) -> None:
         if self.placement is not None and self._rpc.cluster.cores:
             for worker, device in enumerate(self.placement.devices):
-                self._rpc.queue([worker], "limit_threads", device.threads)
-
-    def _evict(self, prepared: Prepared) -> None:
-        self._rpc.queue(prepared.compiled.workers, "evict", prepared.number)
+                self._rpc.queue([worker], LimitThreads(device.threads))
 
 
 def _work(spec: CallSpec) -> int:

@@ -8,22 +8,25 @@ import itertools
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
-from distrt.driver.chunks import chunks
+from distrt.chunks import chunks
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.executable import Probe
 from distrt.files import replacing
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.linalg import MatMul
+from distrt.protocol import Command, TimeLink, TimeMemory, TimeOps
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 
+Answer = TypeVar("Answer")
 _FORMAT = 9  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
@@ -57,9 +60,9 @@ class MeasuredCosts(Costs):
             neighbours = itertools.pairwise(range(len(self._cluster.workers)))
             kinds = {f"link {links[pair]}": pair for pair in neighbours}
             if "memory" not in table or not table.keys() >= kinds.keys():
-                table["memory"] = statistics.mean(self._on_peers(device, "time_memory"))
+                table["memory"] = statistics.mean(self._on_peers(device, TimeMemory))
                 for kind, (a, b) in kinds.items():
-                    commands = {a: ("time_link", b), b: ("time_link", a)}
+                    commands = {a: TimeLink(b), b: TimeLink(a)}
                     table[kind] = self._rpc.call(commands)[a]
                 self._store(device)
             link = min((table[kind] for kind in kinds), default=table["memory"])
@@ -126,13 +129,15 @@ class MeasuredCosts(Costs):
 
     def _timed(self, device: Device, probes: Sequence[Probe]) -> list[Cost | None]:
         """Workers wait for one another, so the slowest counts."""
-        by_probe = zip(*self._on_peers(device, "time_ops", probes), strict=True)
+        by_probe = zip(*self._on_peers(device, partial(TimeOps, probes)), strict=True)
         return [
             None if None in found else Cost(*map(max, zip(*found, strict=True)))
             for found in by_probe
         ]
 
-    def _on_peers(self, device: Device, *command: Any) -> list[Any]:
+    def _on_peers(
+        self, device: Device, command: Callable[[int | None], Command[Answer]]
+    ) -> list[Answer]:
         """Equal workers measure together, since they will compete for memory when they work."""
         cluster = self._cluster
         peers = [
@@ -143,7 +148,7 @@ class MeasuredCosts(Costs):
         ]
         threads = device.threads if cluster.cores else None
         peers = peers[: max(1, cluster.cores // device.threads)] if cluster.cores else peers
-        return list(self._rpc.call(dict.fromkeys(peers, (*command, threads))).values())
+        return list(self._rpc.call(dict.fromkeys(peers, command(threads))).values())
 
     def _table(self, device: Device) -> dict[str, Any]:
         if (path := self._path(device)) not in self._tables:

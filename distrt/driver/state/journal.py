@@ -1,50 +1,84 @@
-"""What it takes to rebuild lost workers: a copy of their state, and all that changed it since."""
+"""What it takes to rebuild lost workers: a snapshot, and all that has changed the store since."""
 
-import enum
-from collections.abc import Callable, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
-from distrt.tracing.storage import Record
+from distrt.driver.call import Call
+from distrt.driver.state.sources import FileSource, Source, Spool, as_array, type_of
+from distrt.driver.state.store import Assign, Contents
+from distrt.driver.state.updates import Update
 
-MOST_BYTES, MOST_STEPS = 1 << 28, 200  # kept for replay, before a new copy is taken
-_ENTRY_BYTES = 512
-
-Change: TypeAlias = Callable[[], object]
-
-
-class Kind(enum.Enum):
-    FORWARD = enum.auto()  # that wrote running statistics
-    BACKWARD = enum.auto()
-    UPDATE = enum.auto()
-    EDIT = enum.auto()  # of one parameter's value or gradient
+LEAST_SECONDS = 10.0  # of work, before a new snapshot is worth taking
+_WORK_PER_SNAPSHOT = 100  # so that snapshots take a hundredth of the time
+_MOST_HEAP_BYTES, _MOST_FILE_BYTES = 1 << 25, 1 << 30
+_ENTRY_BYTES = 1024
 
 
-class Entry(NamedTuple):
-    change: Change
-    kind: Kind
+class KeptCall(NamedTuple):
+    """A call with its own copy of the batch."""
+
+    bare: Call
+    inputs: Mapping[str, Source]
+    seeds: Mapping[str, Source] | None
+
+    def call(self) -> Call:
+        inputs, seeds = (
+            {name: as_array(source) for name, source in (sources or {}).items()}
+            for sources in (self.inputs, self.seeds)
+        )
+        return self.bare._replace(inputs=inputs, seeds=None if self.seeds is None else seeds)
+
+
+class Forget(NamedTuple):
+    optimizer: int
+
+
+Change: TypeAlias = KeptCall | Assign | Update | Forget
 
 
 class Journal:
-    def __init__(self, records: Mapping[str, Record]) -> None:
-        self.records = records
-        self.entries: list[Entry] = []
-        self._bytes = self._steps = 0
+    """`snapshot_seconds` is what a new snapshot is expected to cost."""
+
+    def __init__(self, base: Contents, snapshot_seconds: float) -> None:
+        self.base = base
+        self.changes: list[Change] = []
+        self._spool = Spool()
+        self._heap_bytes = self._file_bytes = 0
+        self._seconds_left = max(LEAST_SECONDS, _WORK_PER_SNAPSHOT * snapshot_seconds)
+        held = (one for sources, _ in base.values() for one in sources.values() if one is not None)
         # Giving a large model new weights must not copy all of it over and over.
-        self._most_bytes = max(MOST_BYTES, sum(one.value.nbytes for one in records.values()))
+        self._most_file_bytes = max(_MOST_FILE_BYTES, sum(type_of(one).nbytes for one in held))
 
-    def add(self, change: Change, kind: Kind, nbytes: int) -> None:
-        self.entries.append(Entry(change, kind))
-        self._bytes += _ENTRY_BYTES + nbytes
-        self._steps += kind is Kind.BACKWARD
+    def keep(self, call: Call) -> KeptCall:
+        keep = self._spool.keep
+        inputs = {name: keep(array) for name, array in call.inputs.items()}
+        seeds = None if call.seeds is None else {n: keep(array) for n, array in call.seeds.items()}
+        return KeptCall(call._replace(inputs={}, seeds=None), inputs, seeds)
 
-    def drop_unfinished_step(self) -> None:
-        """Forget the passes since the last update."""
-        edits = []
-        while self.entries and self.entries[-1].kind is not Kind.UPDATE:
-            if (entry := self.entries.pop()).kind is Kind.EDIT:
-                edits.append(entry)
-        self.entries += reversed(edits)
+    def add(self, change: Change, seconds: float = 0.0) -> None:
+        """`seconds` is how long it would take to replay."""
+        self.changes.append(change)
+        self._seconds_left -= seconds
+        self._heap_bytes += _ENTRY_BYTES
+        if isinstance(change, KeptCall):
+            self._count((*change.inputs.values(), *(change.seeds or {}).values()))
+        elif isinstance(change, Assign):
+            self._count(change.sources.values())
+            self._heap_bytes += 128 * len(change.sources)
 
     @property
     def is_full(self) -> bool:
-        return self._bytes > self._most_bytes or self._steps >= MOST_STEPS
+        return (
+            self._seconds_left < 0
+            or self._heap_bytes > _MOST_HEAP_BYTES
+            or self._file_bytes > self._most_file_bytes
+        )
+
+    def _count(self, sources: Iterable[Source | None]) -> None:
+        for source in sources:
+            if isinstance(source, FileSource):
+                self._file_bytes += source.type.nbytes
+            elif source is not None:
+                self._heap_bytes += source.nbytes

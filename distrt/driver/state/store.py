@@ -1,204 +1,239 @@
-"""Parameters as handles. Each is either at home in the driver, or held by workers; never both."""
+"""The parameter store: for each tensor, its kind, its placement, and where each buffer is."""
 
 from __future__ import annotations
 
-import contextlib
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any
+import enum
+import itertools
+import logging
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
-from distrt.driver.chunks import chunks
-from distrt.driver.cluster import interrupts
+from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.driver.state.journal import Kind
-from distrt.driver.state.transfer import PIECE_BYTES, Key, download, upload
-from distrt.errors import ClusterError, StalledError, WorkerLostError
+from distrt.driver.state import sources, transfer
+from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote, type_of
+from distrt.driver.state.transfer import Blocks, HeldBlock
+from distrt.errors import ParameterLostError
+from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, TensorType
-from distrt.tracing.storage import Moments, Record
-from distrt.workers.scope import GRADIENT, VALUE, BufferKind
+from distrt.protocol import Allocate, Forget, Piece
 
-if TYPE_CHECKING:
-    from distrt.driver.session import Session
+logger = logging.getLogger(__name__)
+
+Buffer: TypeAlias = tuple[str, BufferKind]
+_IDS = itertools.count()
 
 
-class Parameter:
-    """The storage of a layer's tensor. Every holder has the same value, gradient and moments."""
+class Kind(enum.Enum):
+    TRAINED = "trained"
+    FROZEN = "frozen"
+    STATISTIC = "statistic"
 
-    def __init__(self, name: str, value: Array, session: Session) -> None:
-        self.name, self.session = name, session
-        self.home: Record | None = Record(value)
-        self._type = self.home.type
-        self.version = 0
-        self.holders: tuple[int, ...] = ()
-        self.held_grad = False
-        self.held_moments: dict[int, tuple[int, int]] = {}  # by optimizer: steps, and arrays
 
-    @property
-    def type(self) -> TensorType:
-        return self._type
+@dataclass(eq=False)
+class Entry:
+    """A buffer exists if it is in `sources`. None there means that only the workers have it."""
 
-    @property
-    def has_grad(self) -> bool:
-        return self.held_grad if self.home is None else self.home.grad is not None
+    type: TensorType
+    kind: Kind
+    sources: dict[BufferKind, Source | None]
+    steps: dict[int, int] = field(default_factory=dict)  # by optimizer
+    placement: dict[int, TensorSlice] = field(default_factory=dict)  # by worker
+    loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
+    version: int = 0  # rises whenever the value changes
 
-    @property
-    def is_lost(self) -> bool:
-        return self.home is None and not self.holders
+    def type_of(self, kind: BufferKind) -> TensorType:
+        return self.type.with_dtype(buffer_dtype(self.type.dtype, kind))
 
-    def read(self) -> Array:
-        return self.session.surviving(lambda: self._read(VALUE))
 
-    def read_grad(self) -> Array | None:
-        return self.session.surviving(lambda: self._read(GRADIENT) if self.has_grad else None)
+class Assign(NamedTuple):
+    """A change made at the driver. None removes a buffer."""
 
-    def write(self, value: Array) -> None:
-        with self.session.lock:
-            self._change(partial(self._write, value), value.nbytes)
-            recovery = self.session.recovery
-            if recovery.is_journaling and self.name in recovery.statistics:
-                recovery.statistics[self.name] = value  # an assignment outlasts a rewind
+    sources: Mapping[Buffer, Source | None]
+    steps: Mapping[tuple[str, int], int] = {}  # by tensor and optimizer
 
-    def add_grad(self, gradient: Array) -> None:
-        self._change(partial(self._add_grad, gradient), gradient.nbytes)
 
-    def clear_grad(self) -> None:
-        with self.session.lock:
-            recovery = self.session.recovery
-            # A lost one may come back with a gradient.
-            if recovery.is_on and (self.has_grad or self.is_lost):
-                recovery.record(self.clear_grad, Kind.EDIT)
-            self.held_grad = False
-            if self.home is not None:
-                self.home.clear_grad()
+Contents: TypeAlias = Mapping[str, tuple[dict[BufferKind, Source | None], dict[int, int]]]
+"""Every entry's sources and steps. Right after a snapshot, they can rebuild the workers."""
 
-    def reset(self, record: Record | None) -> None:
-        """Leave the workers, to be `record` at home, or else to be lost."""
-        self.home = record and replace(record, moments=dict(record.moments))
-        self.holders, self.held_grad, self.held_moments = (), False, {}
-        self.version += 1
 
-    def move_to(self, worker: int, record: Record) -> None:
-        """`worker` has been given `record`."""
-        self.held_grad = record.grad is not None
-        self.held_moments = {key: (m.steps, len(m.arrays)) for key, m in record.moments.items()}
-        self.holders, self.home = (*self.holders, worker), None
+class Store:
+    """One layer's, for all its life. Buffers go to the workers when they are needed there, and
+    come back to a source only by a snapshot.
+    """
 
-    def layers(self) -> list[BufferKind]:
-        """The arrays that each holder has."""
-        moments = [(key, i) for key, (_, n) in [*self.held_moments.items()] for i in range(n)]
-        return [VALUE, *[GRADIENT] * self.held_grad, *moments]
+    def __init__(self) -> None:
+        self.id, self.lock, self.spool = next(_IDS), threading.RLock(), Spool()
+        self.rpc: RpcClient | None = None
+        self.placements = 0  # rises whenever a tensor that was placed gains a worker
+        self.partners: set[int] = set()  # the stores that have shared a backward pass with it
+        self.optimizers: Counter[Hashable] = Counter()  # how many were made, by signature
+        self.dropped_optimizers: list[int] = []  # whose state is yet to be freed
+        self._entries: dict[str, Entry] = {}
 
-    def require_holders(self) -> tuple[int, ...]:
-        if not self.holders:
-            raise WorkerLostError(
-                f"the parameter {self.name!r} was lost with its worker. "
+    def __getitem__(self, name: str) -> Entry:
+        return self._entries[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._entries)
+
+    def add(self, name: str, source: Source, kind: Kind) -> None:
+        self._entries[name] = Entry(type_of(source), kind, {Role.VALUE: source})
+
+    def buffers(self, names: Iterable[str]) -> list[Buffer]:
+        return [(name, kind) for name in names for kind in self._entries[name].sources]
+
+    def having(self, names: Iterable[str], kind: BufferKind) -> tuple[str, ...]:
+        entries = self._entries
+        return tuple([name for name in names if kind in entries[name].sources])
+
+    def unsaved(self, buffers: Iterable[Buffer]) -> list[Buffer]:
+        """Those with no source that is sure to last. A frozen weight is never among them."""
+        found = ((buffer, self._entries[buffer[0]].sources[buffer[1]]) for buffer in buffers)
+        return [buffer for buffer, source in found if source is None or is_remote(source)]
+
+    # Changes
+
+    def assign(self, change: Assign) -> None:
+        for (name, kind), source in change.sources.items():
+            entry = self._entries[name]
+            entry.loaded.discard(kind)
+            entry.version += kind is Role.VALUE
+            if source is None:
+                entry.sources.pop(kind, None)
+            else:
+                entry.sources[kind] = source
+        for (name, optimizer), steps in change.steps.items():
+            self._entries[name].steps[optimizer] = steps
+
+    def changed_on_workers(self, names: Iterable[str], kind: BufferKind, into: Kind) -> None:
+        for entry in map(self._entries.__getitem__, names):
+            entry.sources[kind] = None
+            entry.loaded.add(kind)
+            if kind is Role.VALUE:
+                entry.version, entry.kind = entry.version + 1, into
+
+    def forget(self, optimizer: int) -> None:
+        """Free the state of an optimizer that is gone."""
+        workers: set[int] = set()
+        for entry in self._entries.values():
+            entry.steps.pop(optimizer, None)
+            for kind in [k for k in entry.sources if isinstance(k, Moment)]:
+                if kind.optimizer == optimizer:
+                    workers.update(entry.placement)
+                    entry.loaded.discard(kind)
+                    del entry.sources[kind]
+        if self.rpc is not None:
+            self.rpc.queue(workers, Forget(optimizer))
+
+    # To the workers
+
+    def place(self, name: str, slices: Mapping[int, TensorSlice]) -> None:
+        """Add to a tensor's placement. A worker keeps the slice that it has."""
+        entry = self._entries[name]
+        if not slices.keys() <= entry.placement.keys():
+            self.snapshot(one for one in self.buffers([name]) if one[1] in entry.loaded)
+            self.placements += bool(entry.placement)
+            entry.placement, entry.loaded = {**slices, **entry.placement}, set()
+
+    def load(self, names: Iterable[str], kind: BufferKind) -> None:
+        """Bring these buffers up to date on their workers. One that does not exist is begun."""
+        entries = self._entries
+        if not (stale := [name for name in names if kind not in entries[name].loaded]):
+            return
+        assert self.rpc is not None
+        pieces: dict[int, list[Piece]] = defaultdict(list)
+        wanted: dict[int, list[tuple[Piece, Source]]] = defaultdict(list)
+        for name in stale:
+            for worker, block in entries[name].placement.items():
+                pieces[worker].append(piece := Piece(name, kind, block))
+                if kind in entries[name].sources:
+                    wanted[worker].append((piece, self._source(name, kind)))
+        dtypes = {name: entries[name].type.dtype for name in stale}
+        self.rpc.call({worker: Allocate(some, dtypes) for worker, some in pieces.items()})
+        transfer.load(self.rpc, wanted)
+        for name in stale:
+            entries[name].sources.setdefault(kind, None)
+            entries[name].loaded.add(kind)
+
+    # From the workers
+
+    def read(self, name: str, kind: BufferKind) -> Array:
+        if (source := self._entries[name].sources[kind]) is not None:
+            return as_array(source)
+        return transfer.read(self.rpc, self.blocks({name: (name, kind)}))[name]
+
+    def blocks(
+        self, buffers: Mapping[str, Buffer], workers: Collection[int] | None = None
+    ) -> dict[str, Blocks]:
+        """Where each can be had. Copies share the work evenly among `workers`, by default all."""
+        found: dict[str, Blocks] = {}
+        burden: Counter[int] = Counter()
+        for key, (name, kind) in buffers.items():
+            entry = self._entries[name]
+            if kind not in entry.loaded:
+                source = self._source(name, kind)
+                found[key] = Blocks(type_of(source), blocks_of(source))
+                continue
+            held, dtype = [], entry.type_of(kind).dtype
+            for block, holders in self.holders(name).items():
+                able = [one for one in holders if workers is None or one in workers]
+                worker = min(able or holders, key=burden.__getitem__)
+                burden[worker] += block.size * dtype.itemsize
+                held.append(HeldBlock(worker, Piece(name, kind, block), dtype))
+            found[key] = Blocks(entry.type_of(kind), held)
+        return found
+
+    def holders(self, name: str) -> dict[TensorSlice, list[int]]:
+        """The workers that have each distinct slice of a tensor."""
+        holders: dict[TensorSlice, list[int]] = defaultdict(list)
+        for worker, block in sorted(self._entries[name].placement.items()):
+            holders[block].append(worker)
+        return holders
+
+    def snapshot(self, buffers: Iterable[Buffer], workers: Collection[int] | None = None) -> None:
+        """Give each a source that lasts: in scratch files, unless it is small or the disk full."""
+        unsaved = {str(number): one for number, one in enumerate(self.unsaved(buffers))}
+        tensors = self.blocks(unsaved, workers)
+        saved: Mapping[str, Source] = {}
+        if sum(one.type.nbytes for one in tensors.values()) >= sources.SMALL_BYTES:
+            try:
+                saved = transfer.to_scratch(self.rpc, tensors)
+            except OSError as error:
+                logger.warning("Keeping a snapshot in memory, not in a scratch file: %s", error)
+        for key, source in (saved or transfer.read(self.rpc, tensors)).items():
+            name, kind = unsaved[key]
+            self._entries[name].sources[kind] = source
+
+    def sources(self, buffers: Collection[Buffer]) -> dict[Buffer, Source]:
+        """Today's contents, which later changes leave as they are."""
+        self.snapshot(buffers)
+        return {buffer: self._source(*buffer) for buffer in buffers}
+
+    # Losing and changing workers
+
+    def contents(self) -> Contents:
+        return {name: (dict(one.sources), dict(one.steps)) for name, one in self._entries.items()}
+
+    def reset(self, contents: Contents) -> None:
+        """Count nothing that the workers hold."""
+        for name, entry in self._entries.items():
+            entry.sources, entry.steps = dict(contents[name][0]), dict(contents[name][1])
+            entry.loaded = set()
+
+    def vacate(self) -> None:
+        """The workers are gone, and with them whatever has no source."""
+        self.rpc = None
+        for entry in self._entries.values():
+            entry.placement, entry.loaded = {}, set()
+
+    def _source(self, name: str, kind: BufferKind) -> Source:
+        if (source := self._entries[name].sources[kind]) is None:
+            raise ParameterLostError(
+                f"the parameter {name!r} was lost with its worker. "
                 "Close the pipeline, and give it a value again with set_state_dict."
             )
-        return self.holders
-
-    def _read(self, layer: BufferKind) -> Array:
-        if self.home is not None:
-            return self.home.value if layer == VALUE else self.home.grad
-        holder, key = self.require_holders()[0], (self.name, layer)
-        return download(self.session.rpc, holder, {key: self.type})[key]
-
-    def _change(self, change: Callable[[], None], nbytes: int) -> None:
-        @interrupts.held_back(through_waits=True)  # or its copies could come to differ
-        def recorded() -> None:
-            change()
-            self.session.recovery.record(change, Kind.EDIT, nbytes)
-
-        self.session.surviving(recorded)
-
-    def _write(self, value: Array) -> None:
-        if self.holders:
-            self._upload(VALUE, value)
-        else:
-            self.home = self.home or Record(value)  # a lost one is whole again
-            self.home.write(value)
-        self.version += 1
-
-    def _add_grad(self, gradient: Array) -> None:
-        if self.home is not None:
-            self.home.add_grad(gradient)
-        elif self.held_grad:
-            command = "add_gradient", self.name, gradient
-            self.session.rpc.call(dict.fromkeys(self.holders, command))
-        else:
-            self._upload(GRADIENT, gradient)
-            self.held_grad = True
-
-    def _upload(self, layer: BufferKind, array: Array) -> None:
-        holders = self.require_holders()
-        upload(self.session.rpc, holders, {(self.name, layer): array})
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled tensor belongs to no layer."""
-        return Record, (self.read(), self.read_grad())
-
-
-def hand_over(
-    rpc: RpcClient, worker: int, parameters: Sequence[Parameter], frozen: Set[str]
-) -> None:
-    """Make `worker` a holder. The frozen ones lie apart, so that they cost no gradient memory."""
-    for is_frozen in (False, True):
-        types = {p.name: p.type for p in parameters if (p.name in frozen) == is_frozen}
-        rpc.queue([worker], "declare", types)
-    for chunk in chunks(parameters, lambda one: one.type.nbytes, PIECE_BYTES):
-        records = fetch_records(rpc, chunk)
-        upload(rpc, [worker], _arrays(records))
-        for parameter in chunk:
-            parameter.move_to(worker, records[parameter.name])
-
-
-def _arrays(records: Mapping[str, Record]) -> dict[Key, Array]:
-    arrays: dict[Key, Array] = {}
-    for name, record in records.items():
-        arrays[name, VALUE] = record.value
-        if record.grad is not None:
-            arrays[name, GRADIENT] = record.grad
-        for key, moments in record.moments.items():
-            arrays |= {(name, (key, i)): array for i, array in enumerate(moments.arrays)}
-    return arrays
-
-
-def fetch_records(rpc: RpcClient, parameters: Iterable[Parameter]) -> dict[str, Record]:
-    """Copies of everything, which leave the parameters where they are."""
-    records: dict[str, Record] = {}
-    held: dict[int, list[Parameter]] = defaultdict(list)
-    for parameter in parameters:
-        if parameter.home is not None:
-            records[parameter.name] = replace(parameter.home, moments=dict(parameter.home.moments))
-        else:
-            held[parameter.require_holders()[0]].append(parameter)
-    for worker, some in held.items():
-        records |= {one.name: record for one, record in _fetched(rpc, worker, some).items()}
-    return records
-
-
-def bring_home(rpc: RpcClient, parameters: Collection[Parameter]) -> None:
-    """Take back from the workers whatever one of them can still give."""
-    for worker in sorted({worker for parameter in parameters for worker in parameter.holders}):
-        held = [parameter for parameter in parameters if worker in parameter.holders]
-        with contextlib.suppress(ClusterError, StalledError):  # another holder may have a copy
-            for parameter, record in _fetched(rpc, worker, held).items():
-                parameter.reset(record)
-
-
-def _fetched(
-    rpc: RpcClient, worker: int, parameters: Sequence[Parameter]
-) -> dict[Parameter, Record]:
-    held = {one: dict(one.held_moments) for one in parameters}  # a finalizer may change them
-    types = {(one.name, layer): one.type for one in parameters for layer in one.layers()}
-    arrays = download(rpc, worker, types)
-    records = {}
-    for one, counts in held.items():
-        moments = {
-            key: Moments(steps, tuple(arrays[one.name, (key, i)] for i in range(count)))
-            for key, (steps, count) in counts.items()
-            if key in one.held_moments
-        }
-        records[one] = Record(arrays[one.name, VALUE], arrays.get((one.name, GRADIENT)), moments)
-    return records
+        return source

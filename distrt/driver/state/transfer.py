@@ -1,43 +1,274 @@
-"""Move parameters to and from workers in small pieces, so that no buffer grows to their size."""
+"""Move tensors between workers and sources, on all the workers side by side.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+A worker reads and writes files itself. Where it cannot reach one, the bytes pass through the
+driver, a bounded piece at a time.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import secrets
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from distrt.driver.chunks import chunks
+from distrt import tensor_files
+from distrt.chunks import chunks
+from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.ir.strides import View
-from distrt.ir.types import Array, TensorType
-from distrt.workers.scope import BufferKind
+from distrt.driver.state.sources import (
+    FileRange,
+    FileSource,
+    ScratchFile,
+    Source,
+    SourceBlock,
+    StoredFile,
+    blocks_of,
+)
+from distrt.ir.slices import TensorSlice
+from distrt.ir.types import Array, DType, TensorType
+from distrt.protocol import Checksum, Command, Load, Piece, Read, Save, Stored, Write
+from distrt.tensor_files import Location, Witness, Writer, header_for, pieces_of
 
-PIECE_BYTES = 1 << 22
-
-Key: TypeAlias = tuple[str, BufferKind]
-_Piece: TypeAlias = tuple[tuple[str, BufferKind, View], Array]
+Answer = TypeVar("Answer")
 
 
-def upload(rpc: RpcClient, workers: Sequence[int], arrays: Mapping[Key, Array]) -> None:
-    for message in _messages(arrays):
-        rpc.call(dict.fromkeys(workers, ("write", message)))
+class HeldBlock(NamedTuple):
+    """A worker's slice of a buffer."""
+
+    worker: int
+    piece: Piece
+    dtype: DType
+
+    @property
+    def block(self) -> TensorSlice:
+        return self.piece.block
 
 
-def download(rpc: RpcClient, worker: int, types: Mapping[Key, TensorType]) -> dict[Key, Array]:
-    arrays = {key: np.empty(kind.shape, kind.dtype) for key, kind in types.items()}
-    for message in _messages(arrays):
-        found = rpc.ask(worker, "read", list(message))
-        for target, piece in zip(message.values(), found, strict=True):
-            target[...] = piece
+Block: TypeAlias = HeldBlock | SourceBlock
+
+
+class Blocks(NamedTuple):
+    """A tensor, and where each block of it can be had."""
+
+    type: TensorType
+    blocks: Sequence[Block]
+
+
+@dataclass(frozen=True)
+class FileLayout:
+    """The file of one worker's blocks, or with no worker, of those that the driver reads."""
+
+    worker: int | None
+    header: bytes
+    entries: Sequence[tuple[str, Block, int]]  # the tensor's key, and the offset; in their order
+
+    @property
+    def nbytes(self) -> int:
+        return sum(one.block.size * one.dtype.itemsize for _, one, _ in self.entries)
+
+
+class Destination(NamedTuple):
+    """`command` has a worker write the file. With `open`, the driver does."""
+
+    command: Callable[[bytes, Sequence[Piece]], Save] | None
+    open: Callable[[], AbstractContextManager[Writer]]
+
+
+def load(rpc: RpcClient, wanted: Mapping[int, Sequence[tuple[Piece, Source]]]) -> None:
+    """Fill each worker's slices, which have been allocated."""
+    streamed: dict[int, list[tuple[Piece, SourceBlock]]] = defaultdict(list)
+    files: dict[int, dict[StoredFile, list[tuple[Piece, SourceBlock]]]] = defaultdict(dict)
+    for worker, pairs in wanted.items():
+        for piece, block in ((piece, one) for piece, source in pairs for one in blocks_of(source)):
+            if block.within and _may_reach(rpc, worker, block.within.file):
+                files[worker].setdefault(block.within.file, []).append((piece, block))
+            else:
+                streamed[worker].append((piece, block))
+    commands = {worker: _load_command(by_file) for worker, by_file in files.items()}
+    for worker, reached in rpc.call(commands).items():
+        for blocks, was_reached in zip(files[worker].values(), reached, strict=True):
+            streamed[worker] += [] if was_reached else blocks
+    for _ in _in_rounds(rpc, {worker: _writes(blocks) for worker, blocks in streamed.items()}):
+        pass
+
+
+def read(rpc: RpcClient | None, tensors: Mapping[str, Blocks]) -> dict[str, Array]:
+    """Onto the driver's heap."""
+    arrays = {key: np.empty(one.type.shape, one.type.dtype) for key, one in tensors.items()}
+    held: dict[int, list[tuple[str, HeldBlock]]] = defaultdict(list)
+    for key, (kind, blocks) in tensors.items():
+        whole = TensorSlice.whole(kind.shape)
+        for block in blocks:
+            if isinstance(block, HeldBlock):
+                held[block.worker].append((key, block))
+                continue
+            for part, values in block.pieces(whole):
+                arrays[key][part.index_in(whole)] = values
+    for _, key, part, values in _downloads(rpc, held):
+        arrays[key][part.index_in(TensorSlice.whole(arrays[key].shape))] = values
     return arrays
 
 
-def _messages(arrays: Mapping[Key, Array]) -> Iterator[dict[tuple[str, BufferKind, View], Array]]:
-    return map(dict, chunks(_pieces(arrays), lambda piece: piece[1].nbytes, PIECE_BYTES))
+def lay_out(tensors: Mapping[str, Blocks]) -> list[FileLayout]:
+    """A block that is only part of its tensor is named by where it starts, as in w@0,64."""
+    groups: dict[int | None, dict[str, tuple[str, Block]]] = defaultdict(dict)
+    for key, (_, blocks) in tensors.items():
+        for one in blocks:
+            name = key if len(blocks) == 1 else f"{key}@{','.join(map(str, one.block.starts))}"
+            groups[one.worker if isinstance(one, HeldBlock) else None][name] = key, one
+    layouts = []
+    for worker, group in groups.items():
+        types = {name: TensorType(one.block.shape, one.dtype) for name, (_, one) in group.items()}
+        header, offsets = header_for(types, secrets.token_hex(16))
+        layouts.append(FileLayout(worker, header, [(*group[n], at) for n, at in offsets.items()]))
+    return layouts
 
 
-def _pieces(arrays: Mapping[Key, Array]) -> Iterator[_Piece]:
-    for (name, layer), array in arrays.items():
-        flat, step = np.asarray(array).reshape(-1), PIECE_BYTES // array.itemsize
-        for start in range(0, flat.size, step):
-            piece = flat[start : start + step]
-            yield (name, layer, View.dense(piece.shape, start)), piece
+def save(rpc: RpcClient | None, files: Sequence[tuple[FileLayout, Destination]]) -> list[str]:
+    """Returns the files' checksums."""
+    commands = {
+        layout.worker: destination.command(layout.header, [b.piece for _, b in _held(layout)])
+        for layout, destination in files
+        if layout.worker is not None and destination.command
+    }
+    digests: dict[int | None, str | None] = {}
+    if rpc and commands:
+        digests.update(rpc.call(commands).items())
+    rest = [pair for pair in files if digests.get(pair[0].worker) is None]
+    with contextlib.ExitStack() as stack:
+        writers = {layout.worker: stack.enter_context(place.open()) for layout, place in rest}
+        _stream(rpc, [layout for layout, _ in rest], writers)
+    return [digests.get(layout.worker) or _sum_of(writers, layout) for layout, _ in files]
+
+
+def to_scratch(rpc: RpcClient | None, tensors: Mapping[str, Blocks]) -> dict[str, FileSource]:
+    """On the driver's node, so they outlast any loss that the driver itself survives."""
+    files = [(layout, ScratchFile(layout.header)) for layout in lay_out(tensors)]
+    save(rpc, [(layout, _in_scratch(rpc, layout.worker, file)) for layout, file in files])
+    ranges: dict[str, list[FileRange]] = {key: [] for key in tensors}
+    for layout, file in files:
+        for key, one, offset in layout.entries:
+            ranges[key].append(FileRange(file, offset, one.block))
+    return {key: FileSource(tensors[key].type, tuple(some)) for key, some in ranges.items()}
+
+
+def durable(witness: Witness, location: Location, nbytes: int) -> Destination:
+    """A new file, which any worker that sees `witness` can write."""
+    return Destination(
+        lambda header, pieces: Save(witness, location, header, pieces),
+        lambda: tensor_files.writing(location, nbytes),
+    )
+
+
+def checksums(rpc: RpcClient, files: Sequence[StoredFile]) -> list[str]:
+    count = len(rpc.cluster.workers)
+    shares = {worker: files[worker::count] for worker in range(min(count, len(files)))}
+    commands = {worker: Checksum([f.witness for f in share]) for worker, share in shares.items()}
+    found: dict[StoredFile, str | None] = {}
+    for worker, digests in rpc.call(commands).items():
+        found.update(zip(shares[worker], digests, strict=True))
+    return [found[file] or _checksum(file) for file in files]
+
+
+def _checksum(file: StoredFile) -> str:
+    digest = hashlib.sha256()
+    for data in file.reader.contents():
+        interrupts.while_waiting()
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def _sum_of(writers: Mapping[int | None, Writer], layout: FileLayout) -> str:
+    return writers[layout.worker].sha256 if layout.worker in writers else ""
+
+
+def _may_reach(rpc: RpcClient, worker: int, file: StoredFile) -> bool:
+    return not file.is_scratch or rpc.cluster.workers[worker].node_id == rpc.cluster.driver_node
+
+
+def _in_scratch(rpc: RpcClient | None, worker: int | None, file: ScratchFile) -> Destination:
+    def command(header: bytes, pieces: Sequence[Piece]) -> Save:
+        return Save(file.witness, None, header, pieces)
+
+    is_near = rpc is not None and worker is not None and _may_reach(rpc, worker, file)
+    return Destination(command if is_near else None, lambda: file.writing(0))
+
+
+def _load_command(files: Mapping[StoredFile, Sequence[tuple[Piece, SourceBlock]]]) -> Load:
+    def stored(piece: Piece, one: SourceBlock) -> Stored:
+        assert one.within is not None
+        return Stored(piece._replace(block=one.block), one.dtype, one.within.offset)
+
+    for file in files:
+        file.check()
+    return Load(
+        [(file.witness, [stored(*pair) for pair in pairs]) for file, pairs in files.items()]
+    )
+
+
+def _writes(blocks: Iterable[tuple[Piece, SourceBlock]]) -> Iterator[Write]:
+    arrays = (
+        (piece._replace(block=part), array)
+        for piece, block in blocks
+        for part, array in block.pieces(piece.block)
+    )
+    return map(Write, chunks(arrays, lambda pair: pair[1].nbytes, tensor_files.PIECE_BYTES))
+
+
+def _held(layout: FileLayout) -> list[tuple[str, HeldBlock]]:
+    return [(key, one) for key, one, _ in layout.entries if isinstance(one, HeldBlock)]
+
+
+def _stream(
+    rpc: RpcClient | None, layouts: Sequence[FileLayout], writers: Mapping[int | None, Writer]
+) -> None:
+    for layout in layouts:
+        writers[layout.worker].write(layout.header)
+        for one in (one for _, one, _ in layout.entries if isinstance(one, SourceBlock)):
+            for _, array in one.pieces(one.block):
+                interrupts.while_waiting()
+                writers[None].write(array)
+    held = {layout.worker: _held(layout) for layout in layouts if layout.worker is not None}
+    for worker, _, _, array in _downloads(rpc, held):
+        writers[worker].write(array)
+
+
+def _downloads(
+    rpc: RpcClient | None, held: Mapping[int, Sequence[tuple[str, HeldBlock]]]
+) -> Iterator[tuple[int, str, TensorSlice, Array]]:
+    """Each worker's blocks in order, as the worker, the tensor's key, a piece and its elements."""
+    if not held:
+        return
+    assert rpc is not None
+    batches = {worker: list(_batches(blocks)) for worker, blocks in held.items()}
+    reads = {
+        w: (Read([piece for _, piece, _ in one]) for one in some) for w, some in batches.items()
+    }
+    for turn, answers in enumerate(_in_rounds(rpc, reads)):
+        for worker, arrays in answers.items():
+            for (key, piece, _), array in zip(batches[worker][turn], arrays, strict=True):
+                yield worker, key, piece.block, array
+
+
+def _batches(blocks: Iterable[tuple[str, HeldBlock]]) -> Iterator[list[tuple[str, Piece, int]]]:
+    pieces = (
+        (key, one.piece._replace(block=part), part.size * one.dtype.itemsize)
+        for key, one in blocks
+        for part in pieces_of(one.block, one.dtype)
+    )
+    return chunks(pieces, lambda one: one[2], tensor_files.PIECE_BYTES)
+
+
+def _in_rounds(
+    rpc: RpcClient, commands: Mapping[int, Iterator[Command[Answer]]]
+) -> Iterator[dict[int, Answer]]:
+    """In each round, every worker that has a command left takes one."""
+    while turn := {w: one for w, rest in commands.items() if (one := next(rest, None))}:
+        interrupts.while_waiting()
+        yield rpc.call(turn)

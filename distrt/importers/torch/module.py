@@ -39,8 +39,7 @@ def import_module(module: Any, example_inputs: Any) -> Model:
     ]
     weights = weights_only(tensors, module.state_dict(), id)
     function = _Exports(twin, replace(weights, parameters={}), call, types).function()
-    arrays = {name: array.copy() for name, array in weights.parameters.items()}
-    return replace(weights, functions={"forward": function}, parameters=arrays)
+    return replace(weights, functions={"forward": function}, is_borrowed=True)
 
 
 def _hollow_copy(module: Any) -> Any:

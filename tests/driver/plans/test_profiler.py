@@ -26,7 +26,7 @@ def costs_on_a_worker_that_takes(seconds_an_element, short_ops=None, threads=1, 
         return size * (short_ops if short_ops and size < 1000 else seconds_an_element)
 
     def call(commands):
-        _, probes, _ = commands[0]
+        probes = commands[0].probes
         return {0: [(seconds(probe.results[0].size), 64) for probe in probes]}
 
     cluster = SimpleNamespace(devices=[Device(threads=threads)], cores=cores)

@@ -28,7 +28,8 @@ def play(scenes, environment, limit=4):
 
 def test_a_driver_outlives_one_private_cluster_after_another():
     with short_home() as home:
-        play(["gcs_in_a_step", "gcs_in_a_restart", "raylet_between_steps"], environment_in(home))
+        scenes = ["gcs_in_a_step", "gcs_in_a_restart", "the_weights_outlive_the_head"]
+        play([*scenes, "raylet_between_steps"], environment_in(home))
         assert not list(home.glob("distrt*"))
 
 

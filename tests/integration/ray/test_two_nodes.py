@@ -74,5 +74,5 @@ def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
         nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
         eventually(lambda: not all(map(is_running, pids)))
         losses += train(pipeline, 6)
-        assert (len(pipeline.workers), pipeline._session.failures) == (2, 2)
+        assert (len(pipeline.workers), pipeline._session.recovery.failures) == (2, 2)
     assert_same((losses, layer.state_dict()), undisturbed(6))

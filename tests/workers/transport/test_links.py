@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from distrt.errors import ClusterError
-from distrt.executable import Order
 from distrt.ir.types import BFLOAT16
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.opset.updates import SgdRule
+from distrt.protocol import Order, Update, Write
 from distrt.workers.transport import shm
 from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.inprocess import connect_threads
@@ -95,13 +95,13 @@ def test_a_channel_carries_an_order_with_arrays_of_every_kind():
     large = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
     arrays = [large, large.T, large[::2, 1:], np.broadcast_to(large[0], (2, 512)), np.array(True)]
     arrays += [np.zeros((0, 5)), np.array([1.5, np.inf], BFLOAT16), np.arange(3, dtype=">i2")]
-    updates = [("update", ("w",), 0, SgdRule(momentum, 0), 0.1, 1, 1.0) for momentum in (0, 0.9)]
+    updates = [Update(("w",), 0, SgdRule(momentum, 0), 0.1, 1, 1.0) for momentum in (0, 0.9)]
     for attempt in range(2):
-        driver.put(attempt, flattened(Order(attempt, 7, tuple(updates), ("write", arrays))))
+        driver.put(attempt, flattened(Order(attempt, 7, tuple(updates), Write(arrays))))
     orders = [as_order(flat) for _, flat in worker.take()]
     driver._ours[:] = bytes(driver.shared_bytes)  # what was taken must not lie in the channel
     assert [order[:3] for order in orders] == [(attempt, 7, tuple(updates)) for attempt in range(2)]
-    for actual, expected in zip(orders[0].command[1], arrays, strict=True):
+    for actual, expected in zip(orders[0].command.arrays, arrays, strict=True):
         np.testing.assert_array_equal(actual, expected, strict=True)
     driver.close()
     worker.close()

@@ -12,8 +12,8 @@ import psutil
 import pytest
 from fsspec.core import url_to_fs
 
-from distrt.driver.state import lease as module
-from distrt.driver.state.lease import Lease
+from distrt.driver.checkpoints import lease as module
+from distrt.driver.checkpoints.lease import Lease
 from distrt.errors import CheckpointError
 from support.processes import eventually, output_of, started
 from support.s3 import s3_server, s3_url  # noqa: F401
@@ -21,7 +21,7 @@ from support.s3 import s3_server, s3_url  # noqa: F401
 HOLD = """
 import os, sys
 from fsspec.core import url_to_fs
-from distrt.driver.state.lease import Lease
+from distrt.driver.checkpoints.lease import Lease
 lease = Lease(*url_to_fs(sys.argv[1]))
 """
 everywhere = pytest.mark.parametrize("url", ["disk", "memory", "s3"], indirect=True)

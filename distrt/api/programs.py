@@ -1,23 +1,21 @@
-"""A layer's entry points."""
+"""The programs of one of a layer's functions, each built for one signature."""
 
 from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from distrt.driver.cache import Cache
-from distrt.errors import ArgumentError, ProgramError, blame_operator, suggestion
+from cachetools import LRUCache
+
+from distrt.errors import ArgumentError, suggestion
 from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
-from distrt.tracing.captures import hidden_inputs, is_stale
-from distrt.tracing.expr import ACTIVE_TRACE, Expr, numeric_array
+from distrt.tracing.captures import is_stale
+from distrt.tracing.expr import Expr, numeric_array
 from distrt.tracing.tensor import Tensor
-
-if TYPE_CHECKING:
-    from distrt.api.layer import Layer
 
 _CACHED_PROGRAMS = 32
 
@@ -44,13 +42,11 @@ class FunctionInfo:
 
 
 class Programs:
-    """One function's programs, each built for one signature."""
-
     def __init__(self, source: model.Function, parameters: Mapping[str, Tensor]) -> None:
         self.source, self.info = source, FunctionInfo(source)
         self._parameters = parameters
         self._specs = {spec.name: spec for spec in source.inputs}
-        self._cache = Cache[Program](_CACHED_PROGRAMS)
+        self._cache: LRUCache[tuple[Any, ...], Program] = LRUCache(_CACHED_PROGRAMS)
         self._fixed: frozenset[str] = frozenset()  # inputs whose values are part of the signature
         self._lock = threading.RLock()
 
@@ -75,13 +71,13 @@ class Programs:
 
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
-            program = self._cache.find(key())
+            program = self._cache.get(key())
             if program is None or is_stale(program):
                 program, fixed = specialise(
                     self.source, self._parameters, inputs, training, fixed, program
                 )
                 self._fixed |= fixed
-                self._cache.put(key(), program)
+                self._cache[key()] = program
             self.info._outputs = [value.name for value in program.outputs]
             if not self._specs.keys() >= inputs.keys():
                 self.info._inputs = list(inputs)
@@ -115,44 +111,3 @@ class Programs:
             return Tensor(array) if copy else Tensor._adopt(array)
         spec.check(value.type)
         return value
-
-
-class Function:
-    """Called like the layer, with whose other functions it shares the parameters."""
-
-    def __init__(self, layer: Layer, programs: Programs) -> None:
-        self._layer, self._programs = layer, programs
-
-    def info(self) -> FunctionInfo:
-        return self._programs.info
-
-    def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
-        return self._programs.pack(self._run(inputs, named_inputs))
-
-    def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
-        inputs = self._programs.bind(args, kwargs, copy=False)
-        return self._programs.get(inputs, self._layer.training)
-
-    def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
-        layer, name = self._layer, self._programs.source.name
-        if ACTIVE_TRACE.get() is not None:
-            raise ProgramError(
-                "a layer cannot be called inside a traced function or a pipeline's loss. "
-                "Call it beforehand, and pass its output as an input or a target."
-            )
-        with blame_operator("run_program"):
-            inputs = self._programs.bind(args, kwargs)
-            program = self._programs.get(inputs, layer.training)
-            inputs |= hidden_inputs(program)
-            outputs = layer._engines[name].run(program, inputs, layer.parameters())
-            if not isinstance(outputs, Sequence) or len(outputs) != len(program.outputs):
-                raise ProgramError(
-                    f"expected the engine of {name!r} to return a list of {len(program.outputs)}"
-                )
-            return {
-                value.name: one if isinstance(one, Tensor) else Tensor(one)
-                for value, one in zip(program.outputs, outputs, strict=True)
-            }
-
-    def __repr__(self) -> str:
-        return f"<Function {self.info()}>"

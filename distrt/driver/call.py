@@ -1,0 +1,19 @@
+"""One call of a program, as data: all that it takes to run it, or to run it again."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from distrt.ir.types import Array
+from distrt.scheduler.choice import CallSpec
+
+
+class Call(NamedTuple):
+    spec: CallSpec
+    inputs: Mapping[str, Array]
+    seeds: Mapping[str, Array] | None = None  # outputs' gradients; without them, no backward pass
+    must_be_finite: bool = False  # if its outputs or gradients are not, it is undone
+    moves_statistics: bool = True
+    statistics: Mapping[str, Array] = {}  # to read in place of today's, when a pass is repeated
+    stream: int | None = None  # for dropout; by default the session's next
+    depth: int = 0  # how many other layers its inputs came through, none of which has its masks
+    loss_scale: float | None = None  # by default the session's

@@ -1,0 +1,141 @@
+"""Optimizers in a checkpoint: what is saved of each, and which live one takes it up again."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from distrt.buffers import BufferKind, Moment, Role
+from distrt.driver.optimizers import OptimizerState, Signature
+from distrt.driver.session import Session
+from distrt.driver.state.sources import Source
+from distrt.driver.state.store import Assign, Buffer, Store
+from distrt.driver.storage import Parameter
+
+logger = logging.getLogger(__name__)
+
+
+def describe(
+    optimizer: OptimizerState, store: Store, is_own: bool
+) -> tuple[dict[str, Any], dict[str, tuple[Parameter, BufferKind]]]:
+    """Its part of the manifest, and its buffers by their keys."""
+    buffers: dict[str, tuple[Parameter, BufferKind]] = {}
+    steps = {}
+    for label, parameter in _labelled(optimizer, store):
+        entry = parameter.store[parameter.name]
+        if parameter.store is not store and parameter.session.config.checkpoint_dir:
+            continue  # another pipeline saves it
+        if count := entry.steps.get(optimizer.id):
+            steps[label] = count
+        for key, kind in _kinds(optimizer, parameter, store).items():
+            if kind in entry.sources and (count or not isinstance(kind, Moment)):
+                buffers[f"{key}/{label}"] = parameter, kind
+    record = optimizer.signature(store)._asdict() | {
+        "is_own": is_own,
+        "ordinal": optimizer.ordinals.get(store.id, 0),
+        "steps": optimizer.steps,
+        "parameter_steps": steps,
+        "lr": _number(optimizer.lr),
+        "initial_lr": _number(optimizer.initial_lr),
+    }
+    return record, buffers
+
+
+@dataclass(eq=False)
+class SavedOptimizer:
+    """One that nobody has taken up goes into later checkpoints as it is."""
+
+    record: Mapping[str, Any]
+    arrays: Mapping[str, Source]
+    is_taken: bool = False
+
+    @staticmethod
+    def all_in(state: Mapping[str, Any], arrays: Mapping[str, Source]) -> list[SavedOptimizer]:
+        own: dict[int, dict[str, Source]] = defaultdict(dict)
+        for key, source in arrays.items():
+            if found := re.fullmatch(r"optimizer(\d+)/(.*)", key, re.DOTALL):
+                own[int(found[1])][found[2]] = source
+        return [SavedOptimizer(record, own[n]) for n, record in enumerate(state["optimizers"])]
+
+    def has_the_others_of(self, signature: Signature) -> bool:
+        others = self.record["others"]
+        return others is None or tuple(others) == signature.others
+
+    def give_to(self, optimizer: OptimizerState, store: Store) -> None:
+        record, self.is_taken = self.record, True
+        sources: dict[Session, dict[Buffer, Source | None]] = defaultdict(dict)
+        steps: dict[Session, dict[tuple[str, int], int]] = defaultdict(dict)
+        for label, parameter in _labelled(optimizer, store):
+            if parameter.store is not store and f"tensor/{label}" not in self.arrays:
+                continue
+            for key, kind in _kinds(optimizer, parameter, store).items():
+                source = self.arrays.get(f"{key}/{label}")
+                if source is not None and parameter.store is not store:
+                    source = parameter.store.spool.keep(source)  # the checkpoint may be pruned
+                sources[parameter.session][parameter.name, kind] = source
+            count = record["parameter_steps"].get(label, 0)
+            steps[parameter.session][parameter.name, optimizer.id] = count
+        for session in steps:
+            session.guard(partial(session.apply, Assign(sources[session], steps[session])))
+        optimizer.steps = record["steps"]
+        self._give_rate(optimizer)
+
+    def _give_rate(self, optimizer: OptimizerState) -> None:
+        """A script that now begins with another rate means that one."""
+        lr, initial = self.record["lr"], self.record["initial_lr"]
+        if callable(optimizer.lr) or (lr is None and initial is None):
+            return
+        if _number(optimizer.initial_lr) != initial:
+            logger.warning("Going on at the new lr=%g, not at the saved %s.", optimizer.lr, lr)
+        elif lr is None:
+            logger.warning("The optimizer's lr had been set to a function. Set it again.")
+        else:
+            optimizer.lr = lr
+
+
+def match(
+    saved: Sequence[SavedOptimizer], optimizer: OptimizerState, store: Store
+) -> SavedOptimizer | None:
+    """The one with its signature and ordinal, or else with some of its parameters."""
+    signature, ordinal = optimizer.signature(store), optimizer.ordinals.get(store.id, 0)
+    alike = [
+        one
+        for one in saved
+        if (one.record["kind"], one.record["ordinal"]) == (signature.kind, ordinal)
+        and one.has_the_others_of(signature)
+    ]
+    exact = [one for one in alike if tuple(one.record["parameters"]) == signature.parameters]
+    names = set(signature.parameters)
+    if not names:  # only types tell it from an optimizer of something else, so be wary
+        is_plausible = not optimizer.steps or optimizer.serves(store)
+        return next((one for one in exact if is_plausible and not one.is_taken), None)
+    near = [one for one in alike if not one.is_taken and names & set(one.record["parameters"])]
+    return next(iter([*sorted(exact, key=lambda one: one.is_taken), *near]), None)
+
+
+def _labelled(optimizer: OptimizerState, store: Store) -> Iterator[tuple[str, Parameter]]:
+    """The layer's parameters by name, and the other tensors as @0, @1 and so on."""
+    others = 0
+    for parameter in optimizer.parameters():
+        yield parameter.name if parameter.store is store else f"@{others}", parameter
+        others += parameter.store is not store
+
+
+def _kinds(optimizer: OptimizerState, parameter: Parameter, store: Store) -> dict[str, BufferKind]:
+    kinds: dict[str, BufferKind] = {
+        f"moment{number}": Moment(optimizer.id, number) for number in range(optimizer.rule.moments)
+    }
+    return (
+        kinds
+        if parameter.store is store
+        else {"tensor": Role.VALUE, "master": Role.MASTER, **kinds}
+    )
+
+
+def _number(lr: object) -> float | None:
+    return None if callable(lr) else float(lr)  # type: ignore[arg-type]

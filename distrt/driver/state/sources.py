@@ -1,0 +1,226 @@
+"""Where a tensor's contents are when no worker has them: in an array, or in ranges of files."""
+
+from __future__ import annotations
+
+import contextlib
+import mmap
+import os
+import secrets
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
+from distrt.ir.slices import TensorSlice
+from distrt.ir.types import Array, DType, TensorType
+from distrt.tensor_files import Location, Reader, Witness, Writer, pieces_of
+
+SMALL_BYTES = 1 << 18  # less than this stays on the heap, where it takes no descriptor
+_SPOOL_BYTES = 1 << 28
+_HEAD_BYTES = 80  # of a safetensors file, which reach past its token
+# Without it, Linux refuses a private mapping that is larger than the memory.
+_NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
+
+
+class StoredFile:
+    """A file that is open for as long as a source refers to it. `url` is for messages."""
+
+    is_scratch = False
+
+    def __init__(self, reader: Reader, url: str = "") -> None:
+        self.reader, self._url = reader, url
+        weakref.finalize(self, reader.close).atexit = False
+        self._head, self._stamp = reader.read(0, _HEAD_BYTES), self._stamp_now()
+
+    @property
+    def is_remote(self) -> bool:
+        """If so, holding it open does not keep it from being removed."""
+        return self.reader.file is None
+
+    @property
+    def witness(self) -> Witness:
+        return Witness(self.reader.location, self._head)
+
+    def check(self) -> None:
+        if not self.is_scratch and self._stamp_now() != self._stamp:
+            message = f"{self._url} has been written over since it was opened"
+            raise DamagedCheckpointError(redacted(message, self._url))
+
+    def read(self, offset: int, dtype: DType, block: TensorSlice, piece: TensorSlice) -> Array:
+        self.check()
+        try:
+            return self.reader.piece(offset, dtype, block, piece)
+        except OSError as error:
+            message = f"cannot read {self._url or 'a scratch file'}: {error}"
+            raise CheckpointError(redacted(message, self._url)) from None
+
+    def _stamp_now(self) -> object:
+        status = self.reader.file and os.fstat(self.reader.file.fileno())
+        return status and (status.st_size, status.st_mtime_ns)
+
+
+class ScratchFile(StoredFile):
+    """It has no name, so nothing is left however the driver ends. Workers on the driver's node
+    reach it through the driver's descriptor.
+    """
+
+    is_scratch = True
+
+    def __init__(self, start: bytes) -> None:
+        self._file = file = tempfile.TemporaryFile(prefix="distrt", buffering=0)  # noqa: SIM115
+        self._owner = os.getpid()
+        with self.writing(0) as writer:
+            writer.write(start)
+        super().__init__(Reader(Location(f"/proc/{self._owner}/fd/{file.fileno()}"), file))
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self._file.fileno()).st_size
+
+    @property
+    def is_ours(self) -> bool:
+        """A forked child shares the file, and must not write to it."""
+        return self._owner == os.getpid()
+
+    @contextlib.contextmanager
+    def writing(self, offset: int) -> Iterator[Writer]:
+        with open(self._file.fileno(), "wb", closefd=False) as file:
+            file.seek(offset)
+            yield Writer(file, is_durable=False)
+
+    def mapped(self) -> mmap.mmap:
+        """Writing to it changes only this mapping."""
+        return mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+
+
+class FileRange(NamedTuple):
+    """A dense block of a tensor, from `offset` on."""
+
+    file: StoredFile
+    offset: int
+    block: TensorSlice
+
+
+@dataclass(frozen=True)
+class FileSource:
+    """A tensor in a model's file, a checkpoint or an earlier snapshot."""
+
+    type: TensorType
+    ranges: tuple[FileRange, ...]
+
+
+Source: TypeAlias = NDArray[Any] | FileSource
+"""Nobody writes to either."""
+
+
+class SourceBlock(NamedTuple):
+    """One dense block of a source."""
+
+    source: Source
+    block: TensorSlice
+    within: FileRange | None
+
+    @property
+    def dtype(self) -> DType:
+        return type_of(self.source).dtype
+
+    def pieces(self, wanted: TensorSlice) -> Iterator[tuple[TensorSlice, Array]]:
+        """What it has of `wanted`, in the order of its memory."""
+        for piece in pieces_of(self.block, self.dtype):
+            if not (part := piece.overlap(wanted)).size:
+                continue
+            if self.within is None:
+                yield part, as_array(self.source)[(*part.index_in(self.block), ...)]
+            else:
+                array = self.within.file.read(self.within.offset, self.dtype, self.block, piece)
+                yield part, array[(*part.index_in(piece), ...)]
+
+
+def type_of(source: Source) -> TensorType:
+    return source.type if isinstance(source, FileSource) else TensorType.of(source)
+
+
+def is_remote(source: Source) -> bool:
+    return isinstance(source, FileSource) and any(one.file.is_remote for one in source.ranges)
+
+
+def blocks_of(source: Source) -> list[SourceBlock]:
+    if isinstance(source, FileSource):
+        return [SourceBlock(source, one.block, one) for one in source.ranges]
+    return [SourceBlock(source, TensorSlice.whole(source.shape), None)]
+
+
+def as_array(source: Source) -> Array:
+    if not isinstance(source, FileSource):
+        return source
+    array, whole = (
+        np.empty(source.type.shape, source.type.dtype),
+        TensorSlice.whole(source.type.shape),
+    )
+    for block in blocks_of(source):
+        for part, values in block.pieces(whole):
+            array[part.index_in(whole)] = values
+    return array
+
+
+class Spool:
+    """Keeps copies off the heap, one after another in scratch files."""
+
+    def __init__(self) -> None:
+        self._current: weakref.ref[ScratchFile] | None = None
+
+    def keep(self, source: Source) -> Source:
+        """A copy that depends on nothing else. On a full disk it goes to the heap after all."""
+        kind = type_of(source)
+        if (
+            isinstance(source, np.ndarray)
+            and source.ndim
+            and source.size
+            and not any(source.strides)
+        ):
+            return np.broadcast_to(source.flat[0], kind.shape)  # so that planning needs no memory
+        if kind.nbytes >= SMALL_BYTES:
+            with contextlib.suppress(OSError):
+                return FileSource(kind, tuple(map(self._append, blocks_of(source))))
+        return as_array(source) if isinstance(source, FileSource) else np.array(source, order="C")
+
+    def _append(self, block: SourceBlock) -> FileRange:
+        file = self._current() if self._current else None
+        if file is None or not file.is_ours or file.size > _SPOOL_BYTES:
+            file = ScratchFile(secrets.token_bytes(_HEAD_BYTES))
+            self._current = weakref.ref(file)
+        offset = file.size + -file.size % 64
+        with file.writing(offset) as writer:
+            for _, array in block.pieces(block.block):
+                writer.write(array)
+        return FileRange(file, offset, block.block)
+
+
+def lazy_copies(sources: Mapping[str, Source]) -> dict[str, Array]:
+    """Arrays of the caller's own. The large ones are mapped, and so read when they are touched."""
+    spool, copies = Spool(), {}
+    mappings: dict[StoredFile, mmap.mmap] = {}
+    kept = {n: one if _is_mappable(one) else spool.keep(one) for n, one in sources.items()}
+    for name, source in kept.items():
+        if not isinstance(source, FileSource) or not _is_mappable(source):
+            copies[name] = np.require(as_array(source), requirements=["C", "W"])
+            continue
+        ((file, offset, _),) = source.ranges
+        if file not in mappings:
+            assert isinstance(file, ScratchFile)
+            mappings[file] = file.mapped()
+        copies[name] = np.ndarray(source.type.shape, source.type.dtype, mappings[file], offset)
+    return copies
+
+
+def _is_mappable(source: Source) -> bool:
+    """Others may cut a named file short, which would kill whoever has it mapped."""
+    if not isinstance(source, FileSource) or len(source.ranges) != 1:
+        return False
+    return source.ranges[0].file.is_scratch and source.type.nbytes >= SMALL_BYTES

@@ -1,0 +1,95 @@
+"""An optimizer's step, for `train_step` and eager loops alike: measure, clip, update and count."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from distrt.buffers import Role
+from distrt.driver.checkpoints.checkpointer import checkpointers_of
+from distrt.driver.cluster import interrupts
+from distrt.driver.execution import Execution
+from distrt.driver.optimizers import OptimizerState
+from distrt.driver.session import Session
+from distrt.driver.state import updates
+from distrt.driver.state.updates import Update
+from distrt.driver.storage import clear_gradients
+from distrt.errors import GradientError
+
+_MOST_SKIPS_IN_A_ROW = 100  # float16's loss scale falls from its first value to 1 in 16
+
+
+class Taken(NamedTuple):
+    norm: float  # of the gradients, before clipping; 0 if no pipeline holds any of them
+    is_finite: bool  # if not, nothing was updated
+
+
+def take_step(optimizer: OptimizerState, lr: float, execution: Execution | None = None) -> Taken:
+    """After `train_step`'s `execution`, which has measured its gradients, they are all cleared."""
+    groups = optimizer.names_by_session(trained_only=True)
+    with contextlib.ExitStack() as stack:
+        for session in sorted(groups, key=lambda one: one.store.id):
+            stack.enter_context(session.lock)
+        return interrupts.uninterrupted(partial(_take_step, optimizer, lr, execution, groups))
+
+
+def note_outcome(session: Session, is_finite: bool) -> None:
+    """Adapt the loss scale, and end a run that no longer learns anything."""
+    if session.config.precision == "float16":
+        session.counters.rescale(overflowed=not is_finite)
+    session.skipped_in_a_row = 0 if is_finite else session.skipped_in_a_row + 1
+    if session.skipped_in_a_row >= _MOST_SKIPS_IN_A_ROW:
+        raise GradientError(
+            f"the loss or a gradient has not been finite for {session.skipped_in_a_row} batches in "
+            "a row, so nothing is being learned. Look for NaN in the weights or the data, or lower "
+            "the learning rate."
+        )
+
+
+def _take_step(
+    optimizer: OptimizerState,
+    lr: float,
+    execution: Execution | None,
+    groups: Mapping[Session, Sequence[str]],
+) -> Taken:
+    ready = {one: one.store.having(names, Role.GRADIENT) for one, names in groups.items()}
+    pipelines = [session for session in groups if session.is_pipeline]
+    norm = math.sqrt(_squared_norm(ready, execution)) if pipelines else 0.0
+    is_finite = math.isfinite(norm) and (execution is None or execution.is_finite)
+    checkpointers = checkpointers_of(optimizer)
+    if is_finite:
+        for checkpointer in checkpointers:
+            checkpointer.before_update(optimizer)
+        limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
+        scale = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as torch clips
+        rule = optimizer.rule
+        _update({one: Update(names, optimizer.id, rule, lr, scale) for one, names in ready.items()})
+        optimizer.steps += 1
+    interrupts.point_of_no_return()
+    for session, names in optimizer.names_by_session().items() if execution else ():
+        clear_gradients(session, names)
+    for session in pipelines:
+        note_outcome(session, is_finite)
+    for checkpointer in checkpointers:
+        checkpointer.after_update(optimizer, is_finite)
+    return Taken(norm, is_finite)
+
+
+def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution | None) -> float:
+    total = execution.squared_norm if execution else 0.0
+    for session, names in ready.items():
+        measured = set(execution.trained if execution and execution.store is session.store else ())
+        if rest := [name for name in names if name not in measured]:
+            total += session.guard(partial(updates.squared_norm, session.store, rest))
+    return total
+
+
+def _update(changes: Mapping[Session, Update]) -> None:
+    """No store changes before each has the room for its share."""
+    for session, update in changes.items() if len(changes) > 1 else ():
+        session.guard(partial(updates.prepare, session.store, update))
+    for session, update in changes.items():
+        session.guard(partial(session.apply, update))

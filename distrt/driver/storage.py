@@ -1,0 +1,81 @@
+"""What a Tensor holds, if its value is in a parameter store."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from distrt.buffers import Role
+from distrt.driver.session import Session
+from distrt.driver.state.sources import Source
+from distrt.driver.state.store import Assign, Buffer
+from distrt.ir.types import Array, TensorType
+from distrt.tracing.storage import Record, gradient_sum
+
+
+class Parameter:
+    """A layer's parameter, or with `is_adopted`, another tensor that an optimizer trains."""
+
+    def __init__(self, name: str, session: Session, is_adopted: bool = False) -> None:
+        self.name, self.session, self.is_adopted = name, session, is_adopted
+        self.store = session.store  # which stays the same from one session to the next
+        self._entry = self.store[name]
+
+    @property
+    def type(self) -> TensorType:
+        return self._entry.type
+
+    @property
+    def version(self) -> int:
+        return self._entry.version
+
+    def read(self) -> Array:
+        return self.session.guard(lambda: self.store.read(self.name, Role.VALUE))
+
+    def write(self, value: Array) -> None:
+        write_values(self.session, {self.name: self._kept(value)})
+
+    def read_grad(self) -> Array | None:
+        return self.session.guard(self._gradient)
+
+    def add_grad(self, gradient: Array) -> None:
+        def add() -> None:
+            total = self._kept(gradient_sum(self._gradient(), gradient))
+            self.session.apply(Assign({(self.name, Role.GRADIENT): total}))
+
+        self.session.guard(add)
+
+    def clear_grad(self) -> None:
+        clear_gradients(self.session, [self.name])
+
+    def _gradient(self) -> Array | None:
+        has_one = Role.GRADIENT in self._entry.sources
+        return self.store.read(self.name, Role.GRADIENT) if has_one else None
+
+    def _kept(self, array: Array) -> Source:
+        """An adopted tensor is used where it is, in the driver."""
+        kept: Source = array if self.is_adopted else self.store.spool.keep(array)
+        return kept
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled tensor belongs to no store."""
+        return Record, (self.read(), self.read_grad())
+
+
+def write_values(session: Session, values: Mapping[str, Source]) -> None:
+    """All or none. Whoever sets weights by hand has ended a step of their own."""
+    sources: dict[Buffer, Source | None] = {(name, Role.MASTER): None for name in values}
+    sources |= {(name, Role.VALUE): value for name, value in values.items()}
+
+    def write() -> None:
+        session.apply(Assign(sources))
+        session.open_step = None
+
+    session.guard(write)
+
+
+def clear_gradients(session: Session, names: Iterable[str]) -> None:
+    with session.lock:
+        if held := session.store.having(names, Role.GRADIENT):
+            change = Assign({(name, Role.GRADIENT): None for name in held})
+            session.guard(lambda: session.apply(change))

@@ -1,0 +1,59 @@
+"""A block of a tensor, by which any placement reads what any other has written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from distrt.ir.strides import View
+from distrt.ir.types import Shape
+
+
+class TensorSlice(NamedTuple):
+    """Where a block begins on each axis of the whole tensor, and its own shape."""
+
+    starts: Shape
+    shape: Shape
+
+    @staticmethod
+    def whole(shape: Shape) -> TensorSlice:
+        return TensorSlice((0,) * len(shape), shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def overlap(self, other: TensorSlice) -> TensorSlice:
+        """It is empty if they share no element."""
+        starts = tuple(map(max, self.starts, other.starts))
+        stops = map(min, self._stops(), other._stops())
+        sizes = (max(0, stop - start) for start, stop in zip(starts, stops, strict=True))
+        return TensorSlice(starts, tuple(sizes))
+
+    def index_in(self, outer: TensorSlice) -> tuple[slice, ...]:
+        """Picks this block from an array that holds `outer`."""
+        bounds = zip(self.starts, self._stops(), outer.starts, strict=True)
+        return tuple(slice(start - origin, stop - origin) for start, stop, origin in bounds)
+
+    def view_in(self, outer: TensorSlice) -> View:
+        """Where this block lies in dense memory that holds `outer`."""
+        strides = View.dense(outer.shape).strides
+        steps = zip(self.index_in(outer), strides, strict=True)
+        return View(self.shape, strides, sum(span.start * stride for span, stride in steps))
+
+    def pieces(self, most: int) -> Iterator[TensorSlice]:
+        """Blocks of at most `most` elements that follow one another in this one's memory."""
+        if self.size <= most:
+            yield from [self] if self.size else []
+            return
+        axis = next(axis for axis, size in enumerate(self.shape) if size > 1)
+        length = self.shape[axis]
+        step = max(1, most // (self.size // length))
+        for start in range(0, length, step):
+            starts, shape = list(self.starts), list(self.shape)
+            starts[axis], shape[axis] = starts[axis] + start, min(step, length - start)
+            yield from TensorSlice(tuple(starts), tuple(shape)).pieces(most)
+
+    def _stops(self) -> Iterator[int]:
+        return map(sum, zip(self.starts, self.shape, strict=True))

@@ -1,0 +1,100 @@
+"""A choice's stages, compiled: their code, what flows between them, and what each pass costs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from distrt.errors import PlanError
+from distrt.executable import StageCode
+from distrt.ir.program import Operation
+from distrt.schedule import Phase
+from distrt.scheduler.choice import Choice, Target
+from distrt.scheduler.cost import Cost, Costs, Device, probe_of
+from distrt.scheduler.cuts import follow_cuts
+from distrt.scheduler.lowering.lower import Flow, trace_flows
+from distrt.scheduler.memory import lay_out
+from distrt.scheduler.passes import PassManager
+from distrt.scheduler.schedules import Pass
+from distrt.transforms.autodiff import Differentiated
+from distrt.transforms.cut import computing
+
+
+@dataclass(frozen=True)
+class StageGraph:
+    """A later program may leave some of the placement's stages empty. The rest are renumbered."""
+
+    used: Sequence[int]  # each stage's number in the placement
+    owners: Sequence[int]  # its worker, within a replica
+    stages: Sequence[Differentiated]  # for the largest micro-batch
+    code: Mapping[tuple[int, int], StageCode]  # by stage and number of rows
+    flows: Mapping[Pass, Flow]
+    costs: Mapping[Pass, Sequence[tuple[Operation, Cost]]]
+    input_gradients: Mapping[str, list[str]]  # the terms of each that go back to the driver
+
+    @property
+    def trained(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for stage in self.stages for _, name in stage.terms))
+
+
+def compile_stages(passes: PassManager, choice: Choice, target: Target) -> StageGraph:
+    placement, count = choice.placement, choice.microbatches * choice.placement.replicas
+    microbatched = passes.microbatched(count)
+    operations = computing(microbatched.program)
+    starts = follow_cuts(operations, placement.cuts, target.readers)
+    bounds = enumerate(itertools.pairwise([*starts, len(operations)]))
+    used = [index for index, (start, end) in bounds if start < end]
+    owners = [placement.owners[index] for index in used]
+
+    sizes = list(dict.fromkeys(map(len, passes.spans(count))))
+    starts, recomputed = [starts[i] for i in used], [choice.recompute[i] for i in used]
+    variants = {rows: passes.stages(count, starts, recomputed, rows) for rows in sizes}
+    statistics = {value.name for value, _ in microbatched.program.updates}
+    code = {
+        (index, rows): lay_out(stage, choice.schedule.splits_backward, statistics)
+        for rows, stages in variants.items()
+        for index, stage in enumerate(stages)
+    }
+    stages, largest = variants[sizes[0]], [code[index, sizes[0]] for index in range(len(used))]
+    for name in microbatched.chained:
+        _require_one_chain(name, largest, choice)
+
+    input_gradients: dict[str, list[str]] = {}
+    for gradient, name in (pair for stage in stages for pair in stage.returned):
+        if name in passes.spec.wanted:
+            input_gradients.setdefault(name, []).append(gradient.name)
+    collected = {*passes.outputs(count).values(), *itertools.chain(*input_gradients.values())}
+    flows = trace_flows(stages, largest, collected)
+    costs = _price(list(flows), largest, [placement.devices[w] for w in owners], target.costs)
+    return StageGraph(used, owners, stages, code, flows, costs, input_gradients)
+
+
+def _require_one_chain(name: str, codes: Sequence[StageCode], choice: Choice) -> None:
+    """A statistic that each micro-batch moves on must see them in order, and in one place."""
+    start = f"with batch_coupling='per_microbatch', each micro-batch updates {name!r} in turn"
+    if sum(name in code.statistics for code in codes) > 1:
+        raise PlanError(f"{start}, so only one stage may read it. Give cuts that keep it in one.")
+    for order in choice.schedule.orders:
+        latest: dict[int, int] = {}
+        for _, stage, microbatch in (one for one in order if one.phase is Phase.FORWARD):
+            if microbatch < latest.get(stage, 0):
+                raise PlanError(f"{start}, so the schedule must take their forward passes in order")
+            latest[stage] = microbatch
+
+
+def _price(
+    passes: Sequence[Pass], codes: Sequence[StageCode], devices: Sequence[Device], costs: Costs
+) -> dict[Pass, list[tuple[Operation, Cost]]]:
+    priced: dict[Pass, list[tuple[Operation, Cost]]] = {one: [] for one in passes}
+    for device in dict.fromkeys(devices):  # all at once, since measuring is done in batches
+        found = [
+            ((phase, stage), operation)
+            for phase, stage in passes
+            if devices[stage] == device
+            for operation in codes[stage].operations[phase]
+        ]
+        probes = [probe_of(operation, codes[stage]) for (_, stage), operation in found]
+        for (one, operation), cost in zip(found, costs.of(device, probes), strict=True):
+            priced[one].append((operation, cost))
+    return priced
