@@ -11,7 +11,7 @@ def reaper(monkeypatch):
 @pytest.fixture(params=["by the workers", "through the driver"])
 def route(request, monkeypatch):
     """Even tiny tensors go to files, in several pieces, which the workers reach or do not."""
-    monkeypatch.setattr("distrt.driver.state.sources.SMALL_BYTES", 0)
+    monkeypatch.setattr("distrt.driver.state.sources.SMALL_BYTES", 1)
     monkeypatch.setattr("distrt.tensor_files.PIECE_BYTES", 104)
     if request.param == "through the driver":
         monkeypatch.setattr("distrt.workers.files.is_reachable", lambda witness: False)
