@@ -87,8 +87,9 @@ class Scope:
             if (name, kind) not in self._buffers:
                 missing[buffer_dtype(self._tensors[name][0], kind)].add(name)
         for dtype, some in missing.items():
-            # In the order of arrival, which every kind shares, so that runs are long.
-            sizes = {name: self._size(name) for name in self._tensors if name in some}
+            # In one order for every kind, so that runs are long, and for a worker that replaces
+            # this one, so that it rounds its sums alike.
+            sizes = {name: self._size(name) for name in sorted(some)}
             memory, start = self._backend.allocate(sum(sizes.values()) * dtype.itemsize), 0
             self._backend.clear(memory)
             for name, size in sizes.items():
@@ -100,9 +101,8 @@ class Scope:
     ) -> list[tuple[list[_Buffer], int]]:
         """Join the tensors whose buffers are neighbours in every kind."""
         stretches: list[tuple[list[_Buffer], int]] = []
-        wanted = set(names)
         open_ends: dict[tuple[tuple[int, int], ...], int] = {}  # where each stretch would go on
-        for name in filter(wanted.__contains__, self._tensors):
+        for name in sorted(set(names)):
             buffers, size = [self._buffers[name, kind] for kind in kinds], self._size(name)
             position = open_ends.pop(_addresses(buffers, 0), len(stretches))
             if position == len(stretches):

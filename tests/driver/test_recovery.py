@@ -8,7 +8,7 @@ import distrt
 from distrt import ops
 from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.state import transfer
-from distrt.driver.state.journal import Journal
+from distrt.driver.state.journal import Journal, KeptCall
 from distrt.errors import (
     ClusterError,
     ClusterLostError,
@@ -292,3 +292,30 @@ def test_an_endless_loop_ends_in_an_error_and_the_run_goes_on():
         return layer.state_dict()
 
     assert_same(run(-9, 9, -9), run(-9, -9), 0)
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_new_workers_sum_the_norm_in_the_same_order(reaper, monkeypatch, is_eager):
+    """The snapshot falls between a backward pass and its update, which the replay begins with."""
+
+    def is_full(journal):
+        return any(isinstance(change, KeptCall) for change in journal.changes)
+
+    def run(*ticks):
+        layer = case.layer()
+        optimizer = distrt.optim.SGD(reversed(layer.parameters().values()), 1)
+        with case.pipeline(layer, optimizer=optimizer, stages=1, clip_norm=0.01) as pipeline:
+            for step in range(8):
+                if step == 1:
+                    reaper.kill_in(*ticks)
+                if is_eager:
+                    case.loss(layer(*case.inputs), *case.targets).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                else:
+                    pipeline.train_step(case.inputs, case.targets)
+        return layer.state_dict()
+
+    case = mlp(rows=6, width=24)
+    monkeypatch.setattr(Journal, "is_full", property(is_full))
+    assert_same(run(1), run(), 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,12 +29,13 @@ class Update(NamedTuple):
         return [Moment(self.optimizer, number) for number in range(self.rule.moments)]
 
 
-def squared_norm(store: Store, names: Iterable[str]) -> float:
+def squared_norm(store: Store, names: Sequence[str]) -> float:
     """Of their gradients together. Each slice counts once, however many workers have it."""
     total = 0.0
     measured: dict[int, list[str]] = defaultdict(list)
+    store.load([name for name in names if store[name].placement], Role.GRADIENT)
     for name in names:
-        if Role.GRADIENT not in store[name].loaded:
+        if not store[name].placement:
             total += float(np.square(store.read(name, Role.GRADIENT), dtype=np.float64).sum())
             continue
         for workers in store.holders(name).values():
