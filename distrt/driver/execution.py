@@ -80,8 +80,9 @@ class Execution:
         return self._executable.is_random
 
     def was_abandoned(self, rpc: RpcClient) -> bool:
-        """Whether a signal broke into it, or its workers have been replaced by those of `rpc`."""
-        return self.rpc is not rpc or isinstance(self.ticket.outcome, KeyboardInterrupt)
+        """For no fault of its own: a signal, another call's error, or new workers in `rpc`."""
+        was_interrupted = isinstance(self.ticket.outcome, KeyboardInterrupt)
+        return self.rpc is not rpc or was_interrupted or self.ticket.is_bystander
 
     def wait(self) -> None:
         call, executable, outcomes = self.call, self._executable, self.rpc.finish(self.ticket)

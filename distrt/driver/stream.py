@@ -21,7 +21,7 @@ def stream_calls(session: Session, calls: Iterable[Call]) -> Iterator[dict[str, 
     pending: deque[_Batch] = deque()
 
     def start_all() -> Execution:
-        """Again, if the workers have been replaced, or a signal has broken in."""
+        """Again, for those that were abandoned."""
         for batch in pending:
             if batch.execution is None or batch.execution.was_abandoned(session.rpc):
                 batch.execution = session.start(batch.call)
@@ -29,9 +29,14 @@ def stream_calls(session: Session, calls: Iterable[Call]) -> Iterator[dict[str, 
         return pending[-1].execution
 
     def finish_oldest() -> dict[str, Array]:
-        start_all()
-        assert pending[0].execution is not None
-        outputs = session.finish(pending[0].execution, is_new=True).outputs
+        while True:
+            start_all()
+            oldest = pending[0].execution
+            assert oldest is not None
+            oldest.rpc.settle(oldest.ticket)
+            if not oldest.ticket.is_bystander:  # to a bad batch of another stream
+                break
+        outputs = session.finish(oldest, is_new=True).outputs
         pending.popleft()
         return outputs
 

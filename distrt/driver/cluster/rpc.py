@@ -29,6 +29,7 @@ class Ticket(Generic[Answer]):
     queued: dict[int, int]  # by worker: how many commands had ever been queued for it
     handles: list[Any] = field(default_factory=list)
     outcome: dict[int, Answer] | BaseException | None = None
+    is_bystander: bool = False  # it was given up because an earlier call failed
 
     @property
     def has_failed(self) -> bool:
@@ -71,16 +72,21 @@ class RpcClient:
             self._await_stop(self._aborted.intersection(commands))
         return self._submit(commands)
 
-    def finish(self, ticket: Ticket[Answer]) -> dict[int, Answer]:
-        """The workers' answers. If any fails, all are stopped and rolled back."""
+    def settle(self, ticket: Ticket[Answer]) -> dict[int, Answer] | BaseException:
+        """Wait for its outcome."""
         while ticket.outcome is None:
             self._finish_oldest(self._timeout)
-        if isinstance(error := ticket.outcome, OperationError):
-            located = extend_message(error.error, f"\n  raised by {error.place}")
-            raise located from error.error.__cause__
-        if isinstance(ticket.outcome, BaseException):
-            raise ticket.outcome
         return ticket.outcome
+
+    def finish(self, ticket: Ticket[Answer]) -> dict[int, Answer]:
+        """The workers' answers. If any fails, all are stopped and rolled back."""
+        outcome = self.settle(ticket)
+        if isinstance(outcome, OperationError):
+            located = extend_message(outcome.error, f"\n  raised by {outcome.place}")
+            raise located from outcome.error.__cause__
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome
 
     def drain(self) -> None:
         while self._in_flight:
@@ -130,6 +136,8 @@ class RpcClient:
             self._give_up(error)
             raise
         except BaseException as error:
+            for other in self._in_flight:
+                other.is_bystander = other is not ticket
             self._give_up(error)
             return
         ticket.outcome = dict(zip(ticket.queued, results, strict=True))
