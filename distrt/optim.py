@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import logging
 import math
 import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
 from distrt.driver.checkpoints.checkpointer import offer_saved_state
 from distrt.driver.optimizers import OptimizerState
@@ -37,8 +38,7 @@ class Optimizer:
         if not given or not all(isinstance(tensor, Tensor) for tensor in given):
             raise ArgumentError("expected params to hold Tensors, as layer.parameters() does")
         tensors = list({id(tensor): tensor for tensor in given}.values())
-        self._state = OptimizerState(tensors, rule, lr if callable(lr) else _within("lr", lr))
-        weakref.finalize(self, setattr, self._state, "is_dropped", True).atexit = False
+        self._own(OptimizerState(tensors, rule, lr if callable(lr) else _within("lr", lr)))
         offer_saved_state(self._state)
 
     @property
@@ -66,8 +66,22 @@ class Optimizer:
             logger.warning("Skipping an update: the gradient is not finite.")
 
     def zero_grad(self) -> None:
-        for session, names in self._state.names_by_session().items():
-            clear_gradients(session, names)
+        with self._state.locked() as groups:
+            for session, names in groups.items():
+                clear_gradients(session, names)
+                session.abandon_step()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """An optimizer of copies of the tensors, which goes on as this one would."""
+        twin = memo[id(self)] = object.__new__(type(self))
+        rest = {name: value for name, value in vars(self).items() if name != "_state"}
+        vars(twin).update(copy.deepcopy(rest, memo))
+        twin._own(self._state.copy_for(copy.deepcopy(self._state.tensors, memo)))
+        return twin
+
+    def _own(self, state: OptimizerState) -> None:
+        self._state = state
+        weakref.finalize(self, setattr, state, "is_dropped", True).atexit = False
 
     def _rate(self) -> float:
         return _within("lr", self.lr(self.steps)) if callable(self.lr) else self.lr

@@ -19,7 +19,7 @@ from distrt.api.programs import FunctionInfo, Programs
 from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
-from distrt.driver.state.sources import Source, Spool, as_array, lazy_copies
+from distrt.driver.state.sources import Source, Spool, as_array, is_worth_a_file, lazy_copies
 from distrt.driver.state.store import Kind, Store
 from distrt.driver.storage import Parameter, write_values
 from distrt.errors import (
@@ -118,7 +118,8 @@ class Layer:
             if name in values and as_array(values[name]).tobytes() != value.tobytes():
                 raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
             values[name] = self._store.spool.keep(value)
-        write_values(self._session, values)
+        with self._store.lock:
+            write_values(self._session, values)
         if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
             logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
 
@@ -178,7 +179,8 @@ class Layer:
 
     def _values(self, names: Iterable[str]) -> dict[str, Array]:
         buffers = [(name, Role.VALUE) for name in names]
-        sources = self._session.guard(lambda: self._store.sources(buffers))
+        with self._store.lock:
+            sources = self._session.guard(lambda: self._store.sources(buffers))
         return lazy_copies({name: source for (name, _), source in sources.items()})
 
     def _require_no_pipeline(self) -> None:
@@ -279,8 +281,10 @@ class Function:
 
 
 def _store_of(model: Model) -> Store:
-    store = Store()
-    spools = {Kind.FROZEN: Spool(), Kind.TRAINED: Spool()}  # only the frozen stay in use
+    is_large = is_worth_a_file(sum(np.asarray(one).nbytes for one in model.parameters.values()))
+    store = Store(uses_files=is_large)
+    # Apart, since only the frozen stay in use.
+    spools = {Kind.FROZEN: Spool(is_large), Kind.TRAINED: Spool(is_large)}
     for name, array in model.parameters.items():
         kind = Kind.FROZEN if name in model.frozen or not is_float(array.dtype) else Kind.TRAINED
         store.add(name, spools[kind].keep(array) if model.is_borrowed else np.asarray(array), kind)

@@ -31,7 +31,8 @@ class _Usage:
         names = {value.name for value in read}
         self.read_and_written = [name for name in self.written if name in names]
         # A backward pass has its own copy of the statistics that its forward pass moved.
-        self.watched = [v.name for v in program.parameters if v.name not in set(self.written)]
+        written = set(self.written)
+        self.watched = [value.name for value in program.parameters if value.name not in written]
 
 
 _USAGES: weakref.WeakKeyDictionary[Program, dict[Set[str], _Usage]] = weakref.WeakKeyDictionary()

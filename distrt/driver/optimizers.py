@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
+from distrt.buffers import BufferKind, Moment, Role
 from distrt.driver.local import local_session
 from distrt.driver.session import Session
-from distrt.driver.state.store import Kind, Store
+from distrt.driver.state.store import Assign, Kind, Store
 from distrt.driver.storage import Parameter
+from distrt.ir.types import Array
 from distrt.opset.updates import SgdRule, UpdateRule
 from distrt.tracing.tensor import Tensor
 
@@ -68,11 +72,41 @@ class OptimizerState:
                 names.append(parameter.name)
         return groups
 
+    @contextlib.contextmanager
+    def locked(self, trained_only: bool = False) -> Iterator[dict[Session, list[str]]]:
+        """`names_by_session`, which no other thread can use or close within this."""
+        groups = self.names_by_session(trained_only)
+        with contextlib.ExitStack() as stack:
+            for session in sorted(groups, key=lambda one: id(one.lock)):
+                stack.enter_context(session.lock)
+            is_stale = any(session.is_closed for session in groups)
+            yield self.names_by_session(trained_only) if is_stale else groups
+
     def signature(self, store: Store) -> Signature:
         pairs = list(zip(self.tensors, self.parameters(), strict=True))
         names = sorted(one.name for _, one in pairs if one.store is store)
         others = (f"{t.name or ''}: {one.type}" for t, one in pairs if one.store is not store)
         return Signature(self.kind, tuple(names), tuple(others))
+
+    def copy_for(self, tensors: Sequence[Tensor]) -> OptimizerState:
+        """With this one's rate, counts and moments, for as many other tensors."""
+        twin = OptimizerState(tensors, self.rule, self.lr)
+        twin.initial_lr, twin.steps = self.initial_lr, self.steps
+        kinds: dict[BufferKind, BufferKind] = {Role.MASTER: Role.MASTER}
+        kinds |= {Moment(self.id, n): Moment(twin.id, n) for n in range(self.rule.moments)}
+
+        def state_of(one: Parameter) -> dict[BufferKind, Array]:
+            held = kinds.keys() & one.store[one.name].sources.keys()
+            return {kind: one.store.read(one.name, kind) for kind in held}
+
+        for old, new in zip(self.parameters(), twin.parameters(), strict=True):
+            arrays, keep = old.session.guard(partial(state_of, old)), new.store.spool.keep
+            change = Assign(
+                {(new.name, kinds[kind]): keep(array) for kind, array in arrays.items()},
+                {(new.name, twin.id): old.store[old.name].steps.get(self.id, 0)},
+            )
+            new.session.guard(partial(new.session.apply, change))
+        return twin
 
     def serves(self, store: Store) -> bool:
         """Whether it has tensors of that store, or some that a backward pass reached with them."""
@@ -85,7 +119,8 @@ class OptimizerState:
 
 def live_optimizers() -> list[OptimizerState]:
     """In the order in which they were made."""
-    return list(_LIVE.values())
+    references = _LIVE.valuerefs()  # taken at once, since another thread may be making one
+    return [optimizer for reference in references if (optimizer := reference())]
 
 
 def _adopt(tensors: Iterable[Tensor]) -> None:

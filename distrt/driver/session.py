@@ -76,8 +76,7 @@ class Session:
         if (rpc := self._rpc) is not None:
             return rpc
         with self.lock:
-            if self.is_closed:
-                raise ClosedError("the pipeline is closed")
+            self._require_open()
             return self._rpc or self._connect(self._own(self._open_cluster()))
 
     @property
@@ -155,6 +154,7 @@ class Session:
 
     def begin_step(self, statistics: list[str], has_backward: bool) -> None:
         """Before a call that trains, and that moves `statistics` with no update to go with it."""
+        self._require_open()
         if not self.is_pipeline:
             return
         step = self.open_step = self.open_step or OpenStep(self.counters.random_calls)
@@ -163,6 +163,16 @@ class Session:
         if unmoved := [(name, Role.VALUE) for name in statistics if name not in step.statistics]:
             found = self.guard(lambda: self.store.sources(unmoved))
             step.statistics |= {name: source for (name, _), source in found.items()}
+
+    def abandon_step(self) -> None:
+        """Its gradients have been thrown away, so a checkpoint need not go back to before it."""
+        is_open = self.open_step is not None and self.open_step.has_backward
+        if is_open and not self.store.having(self.store, Role.GRADIENT):
+            self.open_step = None
+
+    def _require_open(self) -> None:
+        if self.is_closed:
+            raise ClosedError("the pipeline is closed")
 
     # Other changes
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -29,10 +28,7 @@ class Taken(NamedTuple):
 
 def take_step(optimizer: OptimizerState, lr: float, execution: Execution | None = None) -> Taken:
     """After `train_step`'s `execution`, which has measured its gradients, they are all cleared."""
-    groups = optimizer.names_by_session(trained_only=True)
-    with contextlib.ExitStack() as stack:
-        for session in sorted(groups, key=lambda one: one.store.id):
-            stack.enter_context(session.lock)
+    with optimizer.locked(trained_only=True) as groups:
         return interrupts.uninterrupted(partial(_take_step, optimizer, lr, execution, groups))
 
 
@@ -79,6 +75,8 @@ def _take_step(
 
 
 def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution | None) -> float:
+    if execution and execution.input_gradients:  # which may have added to what it measured
+        execution = None
     total = execution.squared_norm if execution else 0.0
     for session, names in ready.items():
         measured = set(execution.trained if execution and execution.store is session.store else ())

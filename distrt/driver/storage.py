@@ -14,7 +14,10 @@ from distrt.tracing.storage import Record, gradient_sum
 
 
 class Parameter:
-    """A layer's parameter, or with `is_adopted`, another tensor that an optimizer trains."""
+    """A layer's parameter, or with `is_adopted`, another tensor that an optimizer trains.
+
+    Only under the store's lock is `session` sure to be open, since another thread may close it.
+    """
 
     def __init__(self, name: str, session: Session, is_adopted: bool = False) -> None:
         self.name, self.session, self.is_adopted = name, session, is_adopted
@@ -30,23 +33,28 @@ class Parameter:
         return self._entry.version
 
     def read(self) -> Array:
-        return self.session.guard(lambda: self.store.read(self.name, Role.VALUE))
+        with self.store.lock:
+            return self.session.guard(lambda: self.store.read(self.name, Role.VALUE))
 
     def write(self, value: Array) -> None:
-        write_values(self.session, {self.name: self._kept(value)})
+        with self.store.lock:
+            write_values(self.session, {self.name: self._kept(value)})
 
     def read_grad(self) -> Array | None:
-        return self.session.guard(self._gradient)
+        with self.store.lock:
+            return self.session.guard(self._gradient)
 
     def add_grad(self, gradient: Array) -> None:
         def add() -> None:
             total = self._kept(gradient_sum(self._gradient(), gradient))
             self.session.apply(Assign({(self.name, Role.GRADIENT): total}))
 
-        self.session.guard(add)
+        with self.store.lock:
+            self.session.guard(add)
 
     def clear_grad(self) -> None:
-        clear_gradients(self.session, [self.name])
+        with self.store.lock:
+            clear_gradients(self.session, [self.name])
 
     def _gradient(self) -> Array | None:
         has_one = Role.GRADIENT in self._entry.sources

@@ -1,11 +1,14 @@
 """What a step does under the default settings."""
 
+import copy
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 
 import distrt
 from distrt import ops
-from distrt.errors import GradientError, PlanError
+from distrt.errors import ClosedError, GradientError, PlanError
 from distrt.ir.types import BFLOAT16
 from support.models import assert_same, gradients, mlp, normal, normalised
 
@@ -164,3 +167,66 @@ def test_statistics_that_microbatches_pass_on_refuse_another_order():
     order = [(phase, 0, number) for phase in ("forward", "backward") for number in (1, 0)]
     with pytest.raises(PlanError, match="forward passes in order"):
         normalised().run(schedule=distrt.Schedule([order]), batch_coupling="per_microbatch")
+
+
+def test_clipping_counts_the_gradient_that_a_weight_gets_as_an_input():
+    (weight,), target = normal(0, w=(4, 4)).values(), np.ones((4, 4))
+    layer = distrt.trace(lambda p, x: x @ p["w"], {"w": weight})
+    settings = {"loss": ops.mse_loss, "cluster": "inprocess", "clip_norm": 0.01}
+    with distrt.Pipeline(layer, optimizer=distrt.optim.SGD(layer.parameters(), 1), **settings) as p:
+        norm = p.train_step(layer.parameters()["w"], target).grad_norm
+    seed = (weight @ weight - target) / 8
+    assert_same(norm, np.linalg.norm(weight.T @ seed + seed @ weight.T))
+    assert_same(np.linalg.norm(layer.state_dict()["w"] - weight), 0.01, 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, BFLOAT16])
+def test_a_layer_and_its_optimizer_copied_together_go_on_as_they_would(dtype):
+    def train(layer, optimizer):
+        with distrt.Pipeline(layer, optimizer=optimizer, cluster="inprocess") as pipeline:
+            for batch in normal(optimizer.steps, a=(2, 4), b=(2, 4), c=(2, 4)).values():
+                pipeline.train_step(batch.astype(dtype))
+        return {"w": layer.state_dict()["w"].astype(float), "steps": optimizer.steps}
+
+    layer = scaling(dtype)
+    optimizer = distrt.optim.Adam(layer.parameters(), 0.01)
+    train(layer, optimizer)
+    assert_same(train(*copy.deepcopy((layer, optimizer))), train(layer, optimizer), 0)
+
+
+def test_a_closed_pipeline_refuses_a_step_that_would_move_statistics():
+    case = normalised()
+    with case.pipeline(stages=1, microbatches=1) as pipeline:
+        pass
+    with pytest.raises(ClosedError):
+        pipeline.forward_backward(case.inputs, case.targets)
+
+
+def test_gradients_that_were_thrown_away_do_not_hold_a_checkpoint_back(tmp_path):
+    case, settings = normalised(), {"stages": 1, "microbatches": 1, "checkpoint_dir": tmp_path}
+    layer, resumed = case.layer(), case.layer()
+    with case.pipeline(layer, **settings) as pipeline:
+        pipeline.forward_backward(case.inputs, case.targets)
+        distrt.optim.SGD(layer.parameters(), 1).zero_grad()
+        pipeline.user_state["is_validated"] = True
+    with case.pipeline(resumed, **settings) as pipeline:
+        assert pipeline.user_state == {"is_validated": True}
+    assert_same(resumed.state_dict(), layer.state_dict(), 0)
+
+
+@pytest.mark.parametrize("action", ["set_value", "set_state_dict", "step", "zero_grad"])
+def test_a_change_that_waits_while_another_thread_closes_the_pipeline_is_made(action):
+    layer = scaling(np.float64)
+    weight = layer.parameters()["w"]
+    weight.grad, optimizer = np.ones(4), distrt.optim.SGD([weight], 1)
+    change = {
+        "set_value": lambda: weight.set_value(np.zeros(4)),
+        "set_state_dict": lambda: layer.set_state_dict({"w": np.zeros(4)}),
+    }.get(action) or getattr(optimizer, action)
+    with ThreadPoolExecutor(1) as pool:
+        pipeline = distrt.Pipeline(layer, cluster="inprocess")
+        with layer._store.lock, pipeline:
+            made = pool.submit(change)
+            assert not wait([made], 0.05).done
+        made.result()
+    assert weight.grad is None if action == "zero_grad" else not weight.numpy().any()

@@ -27,7 +27,7 @@ from distrt.errors import CheckpointError
 
 logger = logging.getLogger(__name__)
 
-_OPEN: weakref.WeakSet[Checkpointer] = weakref.WeakSet()
+_OPEN: weakref.WeakValueDictionary[int, Checkpointer] = weakref.WeakValueDictionary()
 
 
 class _LastWholeStep(NamedTuple):
@@ -53,7 +53,7 @@ class Checkpointer:
         self._is_due = self._reads_remote_files = False
         self._saved_at = 0
         self._fingerprint: object = None  # of the newest checkpoint in the run's folder
-        _OPEN.add(self)
+        _OPEN[id(self)] = self
 
     def resume(self, url: str) -> None:
         """Make `url` the run's folder, and take up its newest whole checkpoint."""
@@ -87,7 +87,7 @@ class Checkpointer:
 
     def close(self, is_interrupted: bool) -> None:
         """Save the last whole step, unless the run's folder has it already."""
-        _OPEN.discard(self)
+        _OPEN.pop(id(self), None)
         try:
             if self._run is not None:
                 self._save_at_close(is_interrupted)
@@ -268,11 +268,16 @@ class Checkpointer:
         }
 
 
+def _open_checkpointers() -> list[Checkpointer]:
+    references = _OPEN.valuerefs()  # taken at once, since another thread may be opening one
+    return [checkpointer for reference in references if (checkpointer := reference())]
+
+
 def checkpointers_of(optimizer: OptimizerState) -> list[Checkpointer]:
-    return [one for one in _OPEN if optimizer.serves(one._store)]
+    return [one for one in _open_checkpointers() if optimizer.serves(one._store)]
 
 
 def offer_saved_state(optimizer: OptimizerState) -> None:
-    for checkpointer in list(_OPEN):
+    for checkpointer in _open_checkpointers():
         if checkpointer._saved:
             checkpointer.offer(optimizer)

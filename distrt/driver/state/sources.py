@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
 from distrt.tensor_files import Location, Reader, Witness, Writer, pieces_of
 
-SMALL_BYTES = 1 << 18  # less than this stays on the heap, where it takes no descriptor
+SMALL_BYTES = 1 << 18  # a tensor of less than this is not worth the system calls
 _SPOOL_BYTES = 1 << 28
 _HEAD_BYTES = 80  # of a safetensors file, which reach past its token
 # Without it, Linux refuses a private mapping that is larger than the memory.
@@ -146,6 +147,11 @@ def type_of(source: Source) -> TensorType:
     return source.type if isinstance(source, FileSource) else TensorType.of(source)
 
 
+def is_worth_a_file(nbytes: int) -> bool:
+    """Each takes a descriptor, and a program may keep thousands of small layers or states."""
+    return nbytes >= 16 * SMALL_BYTES
+
+
 def is_remote(source: Source) -> bool:
     return isinstance(source, FileSource) and any(one.file.is_remote for one in source.ranges)
 
@@ -170,9 +176,10 @@ def as_array(source: Source) -> Array:
 
 
 class Spool:
-    """Keeps copies off the heap, one after another in scratch files."""
+    """Keeps copies off the heap, one after another in scratch files. Threads may share one."""
 
-    def __init__(self) -> None:
+    def __init__(self, uses_files: bool = True) -> None:
+        self._uses_files, self._lock = uses_files, threading.RLock()
         self._current: weakref.ref[ScratchFile] | None = None
 
     def keep(self, source: Source) -> Source:
@@ -185,8 +192,8 @@ class Spool:
             and not any(source.strides)
         ):
             return np.broadcast_to(source.flat[0], kind.shape)  # so that planning needs no memory
-        if kind.nbytes >= SMALL_BYTES:
-            with contextlib.suppress(OSError):
+        if self._uses_files and kind.nbytes >= SMALL_BYTES:
+            with self._lock, contextlib.suppress(OSError):
                 return FileSource(kind, tuple(map(self._append, blocks_of(source))))
         return as_array(source) if isinstance(source, FileSource) else np.array(source, order="C")
 
@@ -223,4 +230,5 @@ def _is_mappable(source: Source) -> bool:
     """Others may cut a named file short, which would kill whoever has it mapped."""
     if not isinstance(source, FileSource) or len(source.ranges) != 1:
         return False
-    return source.ranges[0].file.is_scratch and source.type.nbytes >= SMALL_BYTES
+    file, is_large = source.ranges[0].file, source.type.nbytes >= SMALL_BYTES
+    return is_large and isinstance(file, ScratchFile) and is_worth_a_file(file.size)

@@ -65,8 +65,8 @@ class Store:
     come back to a source only by a snapshot.
     """
 
-    def __init__(self) -> None:
-        self.id, self.lock, self.spool = next(_IDS), threading.RLock(), Spool()
+    def __init__(self, uses_files: bool = True) -> None:
+        self.id, self.lock, self.spool = next(_IDS), threading.RLock(), Spool(uses_files)
         self.rpc: RpcClient | None = None
         self.placements = 0  # rises whenever a tensor that was placed gains a worker
         self.partners: set[int] = set()  # the stores that have shared a backward pass with it
@@ -199,7 +199,7 @@ class Store:
         unsaved = {str(number): one for number, one in enumerate(self.unsaved(buffers))}
         tensors = self.blocks(unsaved, workers)
         saved: Mapping[str, Source] = {}
-        if sum(one.type.nbytes for one in tensors.values()) >= sources.SMALL_BYTES:
+        if sources.is_worth_a_file(sum(one.type.nbytes for one in tensors.values())):
             try:
                 saved = transfer.to_scratch(self.rpc, tensors)
             except OSError as error:

@@ -1,6 +1,8 @@
+import copy
 import os
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -167,3 +169,26 @@ def test_a_later_plan_may_give_a_trained_tensor_another_holder():
                 optimizer.step()
         assert_same(gradients(layer.parameters()), gradients(tensors))
     assert_same(layer.state_dict(), {name: one.numpy() for name, one in tensors.items()})
+
+
+def test_small_layers_and_their_states_take_no_descriptors():
+    case = mlp(depth=1, width=256)
+    layer, kept, before = case.layer(), [], len(os.listdir("/proc/self/fd"))
+    with case.pipeline(layer, optimizer=distrt.optim.SGD(layer.parameters(), 1), stages=1) as run:
+        for _ in range(5):
+            run.train_step(case.inputs, case.targets)
+            kept += layer.state_dict(), copy.deepcopy(layer)
+            kept[-1].set_state_dict(kept[0])
+    assert len(os.listdir("/proc/self/fd")) <= before
+
+
+def test_threads_that_set_values_side_by_side_do_not_mix_them():
+    def assign(number):
+        tensor = tensors[f"fc{number}.w"]
+        for value in range(100 * number, 100 * number + 20):
+            tensor.set_value(np.full(tensor.shape, value))
+            assert (tensor.numpy() == value).all()
+
+    tensors = wide(4).layer().parameters()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(assign, range(4)))
