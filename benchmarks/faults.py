@@ -1,4 +1,4 @@
-"""What a death and a checkpoint cost, on gpt with two stages."""
+"""What recovery, a death and a checkpoint cost, on gpt with two stages."""
 
 import logging
 import os
@@ -25,11 +25,23 @@ class Clock(logging.Handler):
         self.times.append(record.created)
 
 
+def standing_cost():
+    """Two pipelines take turns, for long enough that several snapshots fall among the steps."""
+    with (
+        ours.open_pipeline(WORK, **SETTINGS) as recovering,
+        ours.open_pipeline(WORK, max_failures=0, **SETTINGS) as bare,
+    ):
+        pipelines = recovering, bare
+        turns = [[one.train_step(*BATCH).seconds for one in pipelines] for _ in range(155)][5:]
+    on, off = map(sum, zip(*turns, strict=True))
+    print(f"recovery being on adds {on / off - 1:.1%} to {len(turns)} steps, snapshots included")
+
+
 def deaths():
     logging.getLogger("distrt").addHandler(clock := Clock())
-    with ours.open_pipeline(WORK, max_failures=2, **SETTINGS) as pipeline:
+    with ours.open_pipeline(WORK, **SETTINGS) as pipeline:
         usual = statistics.median(pipeline.train_step(*BATCH).seconds for _ in range(5))
-        for worker in range(2):
+        for worker in (0, 1, 0, 1):
             clock.times.clear()
             pid, killed = pipeline.workers[worker].pid, time.time() + usual / 2
             threading.Timer(usual / 2, os.kill, (pid, signal.SIGKILL)).start()
@@ -59,5 +71,6 @@ def checkpoints():
 
 if __name__ == "__main__":
     with ours.one_cluster():
+        standing_cost()
         deaths()
         checkpoints()
