@@ -56,22 +56,29 @@ def _take_step(
     norm = math.sqrt(_squared_norm(ready, execution)) if pipelines else 0.0
     is_finite = math.isfinite(norm) and (execution is None or execution.is_finite)
     checkpointers = checkpointers_of(optimizer)
-    if is_finite:
-        for checkpointer in checkpointers:
-            checkpointer.before_update(optimizer)
-        limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
-        scale = 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))  # as torch clips
-        rule = optimizer.rule
-        _update({one: Update(names, optimizer.id, rule, lr, scale) for one, names in ready.items()})
-        optimizer.steps += 1
+    try:
+        if is_finite:
+            for checkpointer in checkpointers:
+                checkpointer.before_update(optimizer)
+            update = partial(Update, optimizer=optimizer.id, rule=optimizer.rule, lr=lr)
+            scale = _clip_factor(norm, pipelines)
+            _update({session: update(names, scale=scale) for session, names in ready.items()})
+            optimizer.steps += 1
+    finally:  # also if there was no room for the update, or the batch would count twice
+        for session, names in optimizer.names_by_session().items() if execution else ():
+            clear_gradients(session, names)
     interrupts.point_of_no_return()
-    for session, names in optimizer.names_by_session().items() if execution else ():
-        clear_gradients(session, names)
     for session in pipelines:
         note_outcome(session, is_finite)
     for checkpointer in checkpointers:
         checkpointer.after_update(optimizer, is_finite)
     return Taken(norm, is_finite)
+
+
+def _clip_factor(norm: float, pipelines: Sequence[Session]) -> float:
+    """As `torch.nn.utils.clip_grad_norm_` has it."""
+    limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
+    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
 
 
 def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution | None) -> float:

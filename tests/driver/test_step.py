@@ -8,8 +8,10 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.errors import ClosedError, GradientError, PlanError
+from distrt.buffers import Moment
+from distrt.errors import ClosedError, GradientError, OutOfMemoryError, PlanError
 from distrt.ir.types import BFLOAT16
+from distrt.workers.scope import Scope
 from support.models import assert_same, gradients, mlp, normal, normalised
 
 HALVES = pytest.mark.parametrize("dtype", [BFLOAT16, np.float16])
@@ -230,3 +232,24 @@ def test_a_change_that_waits_while_another_thread_closes_the_pipeline_is_made(ac
             assert not wait([made], 0.05).done
         made.result()
     assert weight.grad is None if action == "zero_grad" else not weight.numpy().any()
+
+
+def test_a_step_that_finds_no_room_for_its_moments_can_be_taken_again(monkeypatch):
+    def reset(scope, names, kind, real=Scope.reset):
+        if isinstance(kind, Moment) and faults:
+            raise faults.pop()
+        real(scope, names, kind)
+
+    def train():
+        layer = case.layer()
+        optimizer = distrt.optim.SGD(layer.parameters(), lr=0.1, momentum=0.9)
+        with case.pipeline(layer, optimizer=optimizer, stages=2) as pipeline:
+            if faults:
+                with pytest.raises(OutOfMemoryError):
+                    pipeline.train_step(case.inputs, case.targets)
+            pipeline.train_step(case.inputs, case.targets)
+        return layer.state_dict()
+
+    case, faults = mlp(), [MemoryError()]
+    monkeypatch.setattr(Scope, "reset", reset)
+    assert_same(train(), train(), 0)

@@ -112,6 +112,7 @@ class Checkpointer:
         if self._run is None or self._rounds.is_under_way or recovery.journal is None:
             return
         if not self._rounds.would_end(optimizer.id, self._everyone()):
+            self._leave_remote_files()  # now, since the journal must then stay as it is
             whole = self._capture(self._user_at_step, self._session.open_step)
             self._last_whole = _LastWholeStep(whole, len(recovery.journal.changes))
             recovery.is_pinned = True
@@ -175,12 +176,16 @@ class Checkpointer:
             ):
                 write_to(target, whole.tensors(self._store), state, session.rpc)
 
-        if self._reads_remote_files and changes is None:  # which this may replace or prune
-            session.guard(session.recovery.renew)
-            self._reads_remote_files = False
+        self._leave_remote_files()
         session.guard(write)
         if is_in_run:
             self._fingerprint = self._fingerprint_of(whole)
+
+    def _leave_remote_files(self) -> None:
+        """Recovery must not need a checkpoint that the next one may replace or prune."""
+        if self._reads_remote_files:
+            self._session.guard(self._session.recovery.renew)
+            self._reads_remote_files = False
 
     def _fingerprint_of(self, whole: Contents) -> object:
         return json.dumps(whole.state), sum(self._store[name].version for name in self._store)

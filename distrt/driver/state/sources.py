@@ -48,8 +48,12 @@ class StoredFile:
     def witness(self) -> Witness:
         return Witness(self.reader.location, self._head)
 
+    @property
+    def has_changed(self) -> bool:
+        return not self.is_scratch and self._stamp_now() != self._stamp
+
     def check(self) -> None:
-        if not self.is_scratch and self._stamp_now() != self._stamp:
+        if self.has_changed:
             message = f"{self._url} has been written over since it was opened"
             raise DamagedCheckpointError(redacted(message, self._url))
 
@@ -154,6 +158,10 @@ def is_worth_a_file(nbytes: int) -> bool:
 
 def is_remote(source: Source) -> bool:
     return isinstance(source, FileSource) and any(one.file.is_remote for one in source.ranges)
+
+
+def has_changed(source: Source) -> bool:
+    return isinstance(source, FileSource) and any(one.file.has_changed for one in source.ranges)
 
 
 def blocks_of(source: Source) -> list[SourceBlock]:

@@ -45,6 +45,11 @@ class Entry:
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
 
+    def needs_workers(self, kind: BufferKind) -> bool:
+        """Whether only they have the buffer, as also when its file has been written over."""
+        source = self.sources[kind]
+        return source is None or (kind in self.loaded and sources.has_changed(source))
+
     def type_of(self, kind: BufferKind) -> TensorType:
         return self.type.with_dtype(buffer_dtype(self.type.dtype, kind))
 
@@ -92,8 +97,11 @@ class Store:
 
     def unsaved(self, buffers: Iterable[Buffer]) -> list[Buffer]:
         """Those with no source that is sure to last. A frozen weight is never among them."""
-        found = ((buffer, self._entries[buffer[0]].sources[buffer[1]]) for buffer in buffers)
-        return [buffer for buffer, source in found if source is None or is_remote(source)]
+        return [
+            (name, kind)
+            for name, kind in buffers
+            if self._entries[name].needs_workers(kind) or is_remote(self._source(name, kind))
+        ]
 
     # Changes
 
@@ -162,8 +170,8 @@ class Store:
     # From the workers
 
     def read(self, name: str, kind: BufferKind) -> Array:
-        if (source := self._entries[name].sources[kind]) is not None:
-            return as_array(source)
+        if not self._entries[name].needs_workers(kind):
+            return as_array(self._source(name, kind))
         return transfer.read(self.rpc, self.blocks({name: (name, kind)}))[name]
 
     def blocks(

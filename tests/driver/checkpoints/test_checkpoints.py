@@ -275,6 +275,18 @@ def test_a_checkpoint_that_is_written_over_in_use_is_noticed(tmp_path):
                 use()
 
 
+def test_what_the_workers_have_loaded_outlasts_a_file_that_is_written_over(tmp_path):
+    run_to(1, checkpoint_dir=tmp_path)
+    layer, pipeline = open_run()
+    with pipeline:
+        pipeline.restore(tmp_path)
+        train(pipeline, 2)
+        for path in tmp_path.glob("*/arrays*"):
+            os.truncate(path, 100)
+        assert_same(layer.parameters()["variance"].numpy(), np.ones(4), 0)  # which never changes
+    assert_same(layer.state_dict(), undisturbed(2)[1], 0)
+
+
 def test_each_worker_writes_its_own_file_in_plain_safetensors(tmp_path, monkeypatch):
     layer, pipeline = open_run(stages=3)
     with pipeline:
