@@ -202,6 +202,15 @@ print(len(passes.buffer))
     assert second == 0
 
 
+def test_processes_for_different_cpus_share_no_cache_file(tmp_path):
+    script = "from distrt.kernels.cpu import updates; updates._sum_of_squares()"
+    targets = [{}, {"NUMBA_CPU_FEATURES": ""}, {"NUMBA_CPU_NAME": "generic"}]
+    for target in targets:
+        environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path), **target}
+        subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+    assert len(list(tmp_path.rglob("*.nbi"))) == len(targets)
+
+
 def test_a_loop_that_is_called_directly_has_had_its_arguments_checked():
     total, values = updates._sum_of_squares(), np.arange(6, dtype=np.float32)
     call = direct(partial(total, values))

@@ -66,16 +66,14 @@ def test_it_is_known_whether_the_threads_of_blas_would_spin_through_ours(timeout
 
 
 @pytest.mark.skipif(not get_host_cpu_features().get("avx512f"), reason="the others test that form")
-def test_the_form_for_avx2_passes_too(tmp_path):
+def test_the_form_for_avx2_passes_too():
     narrow = (
         "from llvmlite import binding as b; f = b.get_host_cpu_features(); f['avx512f'] = False"
     )
     chosen = "(packed_product and every_layout) or windows_of_any_kind"
     run = f"pytest.main(['-q', '-x', '-k', {chosen!r}, {os.path.dirname(__file__)!r}])"
     code = f"import numba, pytest; {narrow}; b.get_host_cpu_features = lambda: f; exit({run})"
-    # Two processes that add a form each to one of numba's cache files can mix them up.
-    environment = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}
-    assert subprocess.run([sys.executable, "-c", code], env=environment).returncode == 0
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(

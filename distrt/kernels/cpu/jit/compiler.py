@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias, get_type_hints
 import numba
 import numpy as np
 from numba import extending, types
+from numba.core.registry import cpu_target
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call
@@ -46,8 +47,9 @@ def loop(function: Callable[..., Any], variant: str = "") -> Callable[[], Callab
         hints.pop("return")
         signature = tuple(_SCALARS.get(hint) or hint.__metadata__[0] for hint in hints.values())
         # The name picks the cache file. Numba alone would miss a change to an inlined function
-        # of another module, and processes that add variants to one file can mix them up.
-        function.__qualname__ = f"{function.__name__}_{variant}_{_source_digest()}"
+        # of another module, and processes that add to one file at once can mix up their entries,
+        # be those for different variants or for different CPUs.
+        function.__qualname__ = f"{function.__name__}_{variant}_{_fingerprint()}"
         result: Callable[..., Any]
         result = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)(function)
         return result
@@ -82,10 +84,12 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @cache
-def _source_digest() -> str:
-    """A fingerprint of the modules whose functions other modules' loops inline."""
+def _fingerprint() -> str:
+    """Of the CPU that numba compiles for, and of the modules whose functions loops inline."""
+    cpu = cpu_target.target_context.codegen().magic_tuple()  # its triple, name and features
     folder = Path(__file__).parents[1]
     inlined = "jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
     inlined += " conv/frames conv/windows gemm/panels gemm/prefetch"
     sources = (folder / f"{name}.py" for name in inlined.split())
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:8]
+    contents = b"".join(map(Path.read_bytes, sources))
+    return hashlib.sha256(repr(cpu).encode() + contents).hexdigest()[:8]
