@@ -4,10 +4,22 @@ import signal
 import pytest
 
 _SHARED_RAY = contextlib.ExitStack()
+# A long group that began last would leave the other process idle.
+_FIRST_GROUPS = ["ray", "cpu_kernels", "test_cuda_kernels", "test_recovery", "test_compile"]
 
 
-def _runs_with_ray_tests(item):
-    return any(map(item.get_closest_marker, ("ray", "deadline")))
+def _group(item):
+    """Ray's tests are one group, so that two clusters never compete. The CPU's kernels are another,
+    so that numba compiles each loop once, before others need it. Any other file stays whole.
+    """
+    if any(map(item.get_closest_marker, ("ray", "deadline"))):
+        return "ray"
+    return "cpu_kernels" if item.path.match("kernels/cpu/*") else item.path.stem
+
+
+def _turn(item):
+    group = _group(item)
+    return [*_FIRST_GROUPS, group].index(group), not _shares_ray(item)
 
 
 def _shares_ray(item):
@@ -16,13 +28,9 @@ def _shares_ray(item):
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
-    """One process takes all of Ray's tests, so that two clusters never compete, and takes them
-    first, since they are the longest group. Any other file stays whole, and compiles only once.
-    """
-    items.sort(key=lambda item: (not _runs_with_ray_tests(item), not _shares_ray(item)))
+    items.sort(key=_turn)
     for item in items if config.pluginmanager.hasplugin("xdist") else ():
-        group = "ray" if _runs_with_ray_tests(item) else item.path.stem
-        item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
 
 
 @pytest.hookimpl(wrapper=True)
@@ -38,8 +46,11 @@ def pytest_runtest_teardown(nextitem):
 def private_ray():
     """One private cluster for all the tests that ask for it, which run one after another."""
     from distrt.driver.cluster.ray_session import ray_session
+    from support.s3 import keep_from_aws
 
-    _SHARED_RAY.enter_context(ray_session("local", timeout=60))
+    with pytest.MonkeyPatch.context() as patch:
+        keep_from_aws(patch)  # its workers inherit the variables
+        _SHARED_RAY.enter_context(ray_session("local", timeout=60))
 
 
 @pytest.fixture(scope="session", autouse=True)

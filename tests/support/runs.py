@@ -18,10 +18,11 @@ def batch(step):
     return tuple(np.random.default_rng(step).integers(7, size=(2, 5)))
 
 
-def open_run(**settings):
-    weights = normal(0, table=(7, 4), a=(4, 4), b=(4, 4), c=(4, 4))
-    weights |= {"mean": np.zeros(4), "seen_mean": np.zeros(4)}
-    layer = distrt.trace(model, weights | {"variance": np.ones(4), "seen_variance": np.ones(4)})
+def open_run(width=4, **settings):
+    weights = normal(0, table=(7, width), a=(width, width), b=(width, width), c=(width, width))
+    weights |= {"mean": np.zeros(width), "seen_mean": np.zeros(width)}
+    weights |= {"variance": np.ones(width), "seen_variance": np.ones(width)}
+    layer = distrt.trace(model, weights)
     optimizer = distrt.optim.AdamW(layer.parameters(), lambda step: 0.01 * min(1, (step + 1) / 12))
     defaults = {"cluster": "inprocess", "microbatches": 2, "clip_norm": 0.5, "timeout": 60}
     return layer, distrt.Pipeline(

@@ -6,7 +6,9 @@ from ray.cluster_utils import Cluster
 
 from distrt.driver.cluster.ray_private import local_environment
 from distrt.errors import ClusterError
+from distrt.protocol import Read, Save
 from support.models import assert_same, gradients, mlp, tied_gpt
+from support.orders import orders_to
 from support.processes import eventually, is_running, short_home
 from support.runs import open_run, train, undisturbed
 
@@ -19,7 +21,9 @@ def nodes():
     with short_home() as home, local_environment(home), pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", str(home))
         ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-        head = {"num_cpus": 2, "include_dashboard": False}
+        # Ray misses a node after five checks, which are otherwise three seconds apart.
+        checks = {"health_check_period_ms": 500}
+        head = {"num_cpus": 2, "include_dashboard": False, "_system_config": checks}
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:
             cluster.add_node(num_cpus=2, resources={"far": 4})
@@ -58,8 +62,24 @@ def test_a_worker_larger_than_any_node_times_out_with_the_figures(nodes):
     eventually(lambda: ray.available_resources().get("CPU") == 4)
 
 
+def take_a_snapshot_through_the_driver(pipeline):
+    """Only the workers on the driver's node can write its scratch files."""
+    session, here = pipeline._session, ray.get_runtime_context().get_node_id()
+    far = {number for number, worker in enumerate(pipeline.workers) if worker.node_id != here}
+    with orders_to(pipeline) as sent, session.lock:
+        session.recovery.renew()
+    assert far
+    assert (sent[Read], sent[Save]) == (far, {0, 1, 2} - far)
+    journal = session.recovery.journal
+    assert not journal.changes  # so the first steps cannot be replayed
+    for name in ("table", "a", "b", "c"):
+        sources = journal.base[name][0].values()
+        assert {one.file.is_scratch for source in sources for one in source.ranges} == {True}
+
+
 def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
-    layer, pipeline = open_run(cluster=None, stages=3, max_failures=3, timeout=5)
+    width = 256  # at which the weights and their moments, 4.5 MiB, are worth scratch files
+    layer, pipeline = open_run(width, cluster=None, stages=3, max_failures=3, timeout=5)
     with pipeline:
         losses = train(pipeline, 2)
 
@@ -69,10 +89,12 @@ def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
                     link._connection.shutdown(socket.SHUT_RDWR)
 
         ray.get(pipeline._session.rpc.cluster._actors[2].__ray_call__.remote(cut))
+        losses += train(pipeline, 3)
+        take_a_snapshot_through_the_driver(pipeline)
         losses += train(pipeline, 4)
         pids = [worker.pid for worker in pipeline.workers]
         nodes.remove_node(next(iter(nodes.worker_nodes)), allow_graceful=False)
         eventually(lambda: not all(map(is_running, pids)))
         losses += train(pipeline, 6)
         assert (len(pipeline.workers), pipeline._session.recovery.failures) == (2, 2)
-    assert_same((losses, layer.state_dict()), undisturbed(6))
+    assert_same((losses, layer.state_dict()), undisturbed(6, width=width))
