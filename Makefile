@@ -3,8 +3,10 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 # Python compiles what is imported, which is a small part of what is installed.
 INSTALL := pip install -q --no-compile
+# Or each of the many processes that Ray starts would compile its imports again, for seconds.
+unexport PYTHONDONTWRITEBYTECODE
 # tests/conftest.py makes the groups and puts them in order.
-SUITE := $(BIN)/pytest -q -m "not gpu" -n 2 --dist loadgroup --no-loadscope-reorder --durations 25
+SUITE := $(BIN)/pytest -q -n 2 --dist loadgroup --no-loadscope-reorder --durations 25
 # Where a machine caps OpenBLAS, that would slow distrt's side of a comparison alone.
 UNCAPPED := env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE -u OPENBLAS_NUM_THREADS
 
@@ -14,12 +16,12 @@ run: .venv/has-package
 	$(BIN)/python examples/train_gpt.py $(ARGS)
 
 test: .venv/has-test
-	$(SUITE) $(ARGS)
+	$(SUITE) -m "not gpu and not slow" $(ARGS)
 
 # The import fails where the tests that need CuPy, NVRTC and nvmath would only be skipped.
 test-cuda: .venv/has-test .venv/has-test-cuda
 	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath'
-	$(SUITE) $(ARGS)
+	$(SUITE) -m "not gpu" $(ARGS)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -105,7 +105,13 @@ def test_every_op_matches_numpy_in_its_plain_form_too(backend, dtype):
         assert not assert_like_numpy(backend, one.op, one.arrays(dtype), dtype)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+def slow_if_attention(kind):
+    """The stand-in takes long over it, and the tests below have smaller cases."""
+    is_slow = kind in (softmax.Attention, softmax.AttentionGrad)
+    return pytest.param(kind, marks=[pytest.mark.slow] if is_slow else [])
+
+
+@pytest.mark.parametrize("kind", list(map(slow_if_attention, KINDS)))
 def test_kernels_match_the_plain_form_in_every_layout(backend, cuda, kind):
     for one in cases_of(kind):
         checked(backend, one)
@@ -196,7 +202,7 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
         ((1, 1, 3, 70), True, None, "reversed"),
         ((1, 1, 70, 9), True, "blind", "dense"),
         ((2, 2, 5, 7), False, "padding", "heads inside"),
-        ((5, 11, 66, 3), False, None, "dense"),
+        pytest.param((5, 11, 66, 3), False, None, "dense", marks=pytest.mark.slow),
     ],
 )
 def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, causal, mask, layout):

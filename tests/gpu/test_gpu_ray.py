@@ -62,6 +62,7 @@ def test_two_stages_get_a_card_each_or_share_one_and_survive_a_death(cards):
         assert pipeline.train_step(*text()).step == step + 1
 
 
+@pytest.mark.slow
 def test_four_stages_share_the_cards_evenly(cards):
     layer = language_model()
     with training(layer, cluster=None, device="gpu", stages=4, microbatches=4) as pipeline:
@@ -71,6 +72,7 @@ def test_four_stages_share_the_cards_evenly(cards):
         assert_recovers_and_matches_the_cpu(layer, pipeline)
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_midway_leaves_no_transfer_behind(cards):
     """A CPU stage raises at once, so the GPUs before it are aborted while they wait."""
     layer, resources = language_model(), [{"GPU": 1 if cards[1:] else 0.5}] * 2 + [{}]

@@ -45,7 +45,9 @@ def test_a_private_cluster_listens_on_loopback_and_contacts_nobody(home):
     assert not (home / ".ray").exists()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", [pytest.param(signal.SIGINT, marks=pytest.mark.slow), signal.SIGKILL]
+)
 def test_nothing_outlives_the_driver(home, ending):
     command = [sys.executable, DRIVER, "{}", "forever"]
     shared_before = set(Path("/dev/shm").glob("*distrt*"))
@@ -84,6 +86,7 @@ def test_a_head_without_distrt_serves_a_driver_and_then_a_job(home):
     assert followed.endswith("SUCCEEDED\n")
 
 
+@pytest.mark.slow
 def test_two_nodes_in_separate_networks(home):
     environment = environment_in(home)
     del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]

@@ -26,13 +26,20 @@ def play(scenes, environment, limit=4):
     assert [line for line in played if line in scenes] == scenes
 
 
-def test_a_driver_outlives_one_private_cluster_after_another():
+@pytest.mark.parametrize(
+    "scenes",
+    [
+        "the_weights_outlive_the_head",
+        pytest.param("gcs_in_a_step gcs_in_a_restart raylet_between_steps", marks=pytest.mark.slow),
+    ],
+)
+def test_a_driver_outlives_each_private_cluster_that_it_starts(scenes):
     with short_home() as home:
-        scenes = ["gcs_in_a_step", "gcs_in_a_restart", "the_weights_outlive_the_head"]
-        play([*scenes, "raylet_between_steps"], environment_in(home))
+        play(scenes.split(), environment_in(home))
         assert not list(home.glob("distrt*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scene", "victims", "limit"),
     [("joined_head", "gcs_server raylet", 4), ("users_own_connection", "gcs_server", 18)],

@@ -29,6 +29,12 @@ def _patience(monkeypatch):
     monkeypatch.setattr("distrt.driver.cluster.ray_cluster._EMPTYING_SECONDS", 5.0)
 
 
+@pytest.fixture
+def _impatience(monkeypatch):
+    """For tests in which a worker will never stop, however long it is waited for."""
+    monkeypatch.setattr("distrt.driver.session._SECONDS_TO_STOP", 2.0)
+
+
 def test_two_open_pipelines_keep_their_messages_apart(caplog):
     cases = tied_gpt(), tied_gpt(seed=1)
     layers = [case.layer() for case in cases]
@@ -60,7 +66,7 @@ def test_an_error_a_stop_and_a_death_each_end_the_step():
     weights = normal(0, a=(3, 3), b=(3, 3))
     case = Case(lambda p, x: checked(ops.tanh(x @ p["a"]) @ p["b"]), weights, (x,), (y,))
     layer = case.layer()
-    settings = {"cuts": ["b"], "microbatches": 4, "timeout": 8, "max_failures": 0}
+    settings = {"cuts": ["b"], "microbatches": 4, "timeout": 5, "max_failures": 0}
     optimizer = distrt.optim.SGD(layer.parameters(), lr=0)  # after which only workers have them
     pipeline = case.pipeline(layer, cluster=None, optimizer=optimizer, **settings)
     with pytest.raises(ParameterLostError, match="such as 'b'"), pipeline:  # noqa: PT012
@@ -106,10 +112,11 @@ def test_another_cluster_cannot_be_joined_at_the_same_time():
         assert connection.is_private
 
 
+@pytest.mark.usefixtures("_impatience")
 def test_training_goes_on_after_each_stage_is_killed_and_one_is_stopped(tmp_path):
     settings = {"cuts": ["b"], "schedule": "1f1b"}
     saving = {"checkpoint_dir": tmp_path, "checkpoint_every": 5}
-    layer, pipeline = open_run(cluster=None, timeout=6, **saving, **settings)
+    layer, pipeline = open_run(cluster=None, timeout=4, **saving, **settings)
     faults = [(0, signal.SIGKILL), (1, signal.SIGKILL), (1, signal.SIGSTOP)]
     with pipeline:
         losses, pids = train(pipeline, 3), set()
@@ -125,6 +132,8 @@ def test_training_goes_on_after_each_stage_is_killed_and_one_is_stopped(tmp_path
     eventually(lambda: not any(map(is_running, pids)), 30)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("_impatience")
 def test_a_worker_that_is_stuck_in_a_kernel_is_replaced(tmp_path):
     def stick(_):
         if (tmp_path / "stick").exists():
@@ -160,7 +169,10 @@ def test_a_kept_process_frees_its_memory_threads_and_descriptors():
             pipeline.close()
 
 
-@pytest.mark.parametrize("moment", ["open", "connect", "serve"])
+@pytest.mark.parametrize(
+    "moment",
+    [*(pytest.param(one, marks=pytest.mark.slow) for one in ("open", "connect")), "serve"],
+)
 def test_a_death_during_a_restart_is_a_lost_worker(monkeypatch, moment):
     config = distrt.Config(stages=2)
     with contextlib.closing(RayCluster(config)) as cluster:
