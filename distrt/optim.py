@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from distrt.driver.checkpoints.checkpointer import offer_saved_state
-from distrt.driver.optimizers import OptimizerState
+from distrt.driver.optimizers import OptimizerState, Share
 from distrt.driver.step import take_step
 from distrt.driver.storage import clear_gradients
 from distrt.errors import ArgumentError
@@ -66,10 +66,12 @@ class Optimizer:
             logger.warning("Skipping an update: the gradient is not finite.")
 
     def zero_grad(self) -> None:
-        with self._state.locked() as groups:
-            for session, names in groups.items():
+        def clear(shares: Sequence[Share]) -> None:
+            for session, names, _ in shares:
                 clear_gradients(session, names)
                 session.abandon_step()
+
+        self._state.locked(clear)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An optimizer of copies of the tensors, which goes on as this one would."""

@@ -16,9 +16,9 @@ from distrt.tensor_files import Location, Witness
 Answer_co = TypeVar("Answer_co", covariant=True)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Command(Generic[Answer_co]):
-    """Its type argument is what the worker answers."""
+    """Its type argument is what the worker answers. None is frozen, since that is slow to make."""
 
     is_direct: ClassVar[bool] = False
     """Whether it skips Ray where it can. It is frequent, or it carries arrays, whose pages would
@@ -53,18 +53,18 @@ class Stored(NamedTuple):
 # Running programs
 
 
-@dataclass(frozen=True)
+@dataclass
 class Install(Command[None]):
     number: int
     plan: WorkerPlan
 
 
-@dataclass(frozen=True)
+@dataclass
 class Evict(Command[None]):
     number: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Execute(Command[Outcome]):
     """Run one part of an installed plan. It changes gradients, but no value."""
 
@@ -81,7 +81,7 @@ class Execute(Command[Outcome]):
     statistics: Mapping[str, Array]  # to read in place of today's
 
 
-@dataclass(frozen=True)
+@dataclass
 class Publish(Command[None]):
     """The statistics that the last execution wrote become their tensors' values."""
 
@@ -90,19 +90,19 @@ class Publish(Command[None]):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class RollBack(Command[None]):
     """Give the gradients that an attempt added to their earlier values."""
 
     attempt: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Release(Command[None]):
     pause: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ping(Command[None]):
     """Answered once the worker has left what it was doing, and has done all that was queued."""
 
@@ -110,7 +110,7 @@ class Ping(Command[None]):
 # Training
 
 
-@dataclass(frozen=True)
+@dataclass
 class Measure(Command[float]):
     """The sum of the squares of these gradients."""
 
@@ -119,7 +119,7 @@ class Measure(Command[float]):
     names: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Update(Command[None]):
     steady_fields = 3
 
@@ -131,7 +131,7 @@ class Update(Command[None]):
     scale: float  # of the gradients
 
 
-@dataclass(frozen=True)
+@dataclass
 class Forget(Command[None]):
     optimizer: int
 
@@ -139,7 +139,7 @@ class Forget(Command[None]):
 # Moving tensors
 
 
-@dataclass(frozen=True)
+@dataclass
 class Allocate(Command[None]):
     """Make these buffers, or start them afresh: a master as its value, and any other as zeros."""
 
@@ -147,28 +147,28 @@ class Allocate(Command[None]):
     dtypes: Mapping[str, DType]  # of the values
 
 
-@dataclass(frozen=True)
+@dataclass
 class Write(Command[None]):
     is_direct = True
 
     arrays: Sequence[tuple[Piece, Array]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Read(Command[list[Array]]):
     is_direct = True
 
     pieces: Sequence[Piece]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Load(Command[list[bool]]):
     """Fill buffers from files. Answers, for each file, whether the worker could reach it."""
 
     files: Sequence[tuple[Witness, Sequence[Stored]]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Save(Command[str | None]):
     """Write a file. Answers with its checksum, or with None if the worker cannot reach it."""
 
@@ -178,7 +178,7 @@ class Save(Command[str | None]):
     pieces: Sequence[Piece]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Checksum(Command[list[str | None]]):
     """The SHA-256 of each file, or None where the worker cannot reach it."""
 
@@ -188,28 +188,28 @@ class Checksum(Command[list[str | None]]):
 # Measuring
 
 
-@dataclass(frozen=True)
+@dataclass
 class RecentSpans(Command[list[Span]]):
     attempts: Sequence[int]
 
 
-@dataclass(frozen=True)
+@dataclass
 class LimitThreads(Command[None]):
     threads: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class TimeOps(Command[list[tuple[float, int] | None]]):
     probes: Sequence[Probe]
     threads: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class TimeMemory(Command[float]):
     threads: int | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class TimeLink(Command[float]):
     peer: int
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from distrt.ir.program import HIDDEN, Program
 from distrt.schedule import Schedule
@@ -25,7 +26,7 @@ class CallSpec:
         """Whether forward and backward passes may mix. Other calls fill and drain."""
         return bool(self.seeded) and not self.pauses
 
-    @property
+    @cached_property
     def rows(self) -> dict[str, int]:
         """The inputs whose first axis is as long as the first one's, which is the batch."""
         inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]

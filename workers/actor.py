@@ -24,7 +24,7 @@ from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.transport.probe import Probe
-from distrt.workers.transport.wire import as_order
+from distrt.workers.transport.wire import as_order, flattened_answer
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
 
@@ -136,7 +136,7 @@ class Actor:
             result = self.execute(as_order(flat))
         except Exception as error:
             result = RemoteError.wrapping(error)
-        channel.put(attempt, result)
+        channel.put(attempt, flattened_answer(result))
 
     def execute(self, order: Order) -> Any:
         return self._worker.execute(order)

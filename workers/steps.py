@@ -58,8 +58,8 @@ class Pass:
     def run(self, turn: Turn) -> None:
         start = turn.passes.pop()[1] if self._run.start else time.time()  # it goes on with a pass
         self._running = None
-        self._watch.advance(self)
-        check = self._watch.check
+        watch, attempt = self._watch, self._watch.attempt
+        watch.advance(self)
         try:
             if self._needs_context:
                 context = np.array([turn.stream, self._first_row], INT64)
@@ -67,7 +67,8 @@ class Pass:
             for call in self._calls:
                 self._running = call
                 call()
-                check()
+                if attempt <= watch.aborted:
+                    watch.check()
         except (AbortedError, WorkerLostError):
             raise
         except Exception as error:

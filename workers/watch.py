@@ -15,7 +15,7 @@ class Watch:
         self.progress = 0
         self.doing: object = None  # printed only if the step stalls
         self.waiting_for: int | None = None
-        self._aborted = -1
+        self.aborted = -1  # the latest attempt that the driver has given up
 
     def advance(self, doing: object, waiting_for: int | None = None) -> None:
         self.check()
@@ -23,11 +23,11 @@ class Watch:
         self.doing, self.waiting_for = doing, waiting_for
 
     def abort(self, attempt: int) -> None:
-        self._aborted = max(self._aborted, attempt)
+        self.aborted = max(self.aborted, attempt)
 
     def is_aborted(self, attempt: int) -> bool:
-        return attempt <= self._aborted
+        return attempt <= self.aborted
 
     def check(self) -> None:
-        if self.attempt <= self._aborted:
+        if self.attempt <= self.aborted:
             raise AbortedError(f"attempt {self.attempt} was aborted")

@@ -1,13 +1,12 @@
 """From the batches that a user gives a pipeline to kinds of call, and their arrays."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
-from distrt.driver.storage import Parameter
 from distrt.errors import ArgumentError
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
@@ -36,6 +35,7 @@ class Batches:
         self._layer, self._loss = layer, loss
         self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], Program]
         self._with_loss = LRUCache(_CACHED_LOSSES)
+        self._last_spec: CallSpec | None = None
 
     def inference(self, inputs: Any, training: bool) -> Batch:
         program, tensors = self._bind(inputs, training)
@@ -49,7 +49,7 @@ class Batches:
         """
         if isinstance(targets, Mapping):
             raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        layer, (model, tensors) = self._layer, self._bind(inputs, self._layer.training)
+        model, tensors = self._bind(inputs, self._layer.training)
         given = {target_name(index): one for index, one in enumerate(_several(targets))}
         labels = {name: numeric_array(one) for name, one in given.items()}
         program = self._program(model, tuple(map(TensorType.of, labels.values())))
@@ -61,11 +61,18 @@ class Batches:
             and (source := one._source)
             and self._wants(optimizer, source)
         }
-        trained = only._state.tensors if only else layer._parameters.values()
-        storages = (one._storage for one in trained if not one.stop_gradient)
-        names = [s.name for s in storages if isinstance(s, Parameter) and s.store is layer._store]
-        spec = CallSpec(program, frozenset([*names, *sources]), frozenset([LOSS]))
+        wanted = frozenset([*self._trained(only), *sources])
+        spec = self._last_spec  # one that is used again finds its plan at once
+        if spec is None or spec.program is not program or spec.wanted != wanted:
+            moments = optimizer._state.rule.moments if optimizer else 0
+            spec = self._last_spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
         return Batch(spec, {name: one.known for name, one in tensors.items()} | labels, sources)
+
+    def _trained(self, only: Optimizer | None) -> Sequence[str]:
+        if only is None:
+            return [name for name, one in self._layer._parameters.items() if not one.stop_gradient]
+        shares, store = only._state.shares(), self._layer._store
+        return next((share.trained for share in shares if share.session.store is store), ())
 
     def _bind(self, inputs: Any, training: bool) -> tuple[Program, dict[str, Tensor]]:
         programs = self._layer.function("forward")._programs

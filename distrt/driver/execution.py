@@ -64,7 +64,8 @@ class Execution:
         self.written = tuple(self._executable.writers) if call.moves_statistics else ()
         self._accumulated = set(store.having(self.trained, Role.GRADIENT))
         store.load(prepared.tensors, Role.VALUE)
-        store.load(self._accumulated, Role.GRADIENT)
+        if self._accumulated:
+            store.load(self._accumulated, Role.GRADIENT)
         self._fed = pause.fed if pause else _with_prologue(self._executable, call.inputs)
         self.pause = pause or (Pause(self.rpc, prepared, self._fed) if call.spec.pauses else None)
         if self.pause is None or call.seeds is None:
@@ -106,11 +107,13 @@ class Execution:
         if not self.is_finite:
             self.rpc.undo(self.ticket)
             return
-        store.changed_on_workers(self.trained, Role.GRADIENT, Kind.TRAINED)
+        store.changed_on_workers(self.trained, Role.GRADIENT)
         if self.written:
             for worker, plan in self._executable.workers.items():
                 self.rpc.queue([worker] if plan.written else [], Publish(plan.written))
-            store.changed_on_workers(self.written, Role.VALUE, Kind.STATISTIC)
+            store.changed_on_workers(self.written, Role.VALUE)
+            for entry in store.entries(self.written):
+                entry.kind = Kind.STATISTIC
             store.assign(Assign({(name, Role.MASTER): None for name in self.written}))
 
     def _start(self, part: int, seeds: Mapping[str, Array] | None) -> Ticket[Outcome]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from distrt.buffers import BufferKind, Moment, Role
 from distrt.driver.local import local_session
@@ -18,6 +19,7 @@ from distrt.ir.types import Array
 from distrt.opset.updates import SgdRule, UpdateRule
 from distrt.tracing.tensor import Tensor
 
+Result = TypeVar("Result")
 _IDS = itertools.count()
 _LIVE: weakref.WeakValueDictionary[int, OptimizerState] = weakref.WeakValueDictionary()
 
@@ -30,6 +32,14 @@ class Signature(NamedTuple):
     others: tuple[str, ...]  # the name and type of each other tensor
 
 
+class Share(NamedTuple):
+    """An optimizer's tensors in one session's store."""
+
+    session: Session
+    names: Sequence[str]
+    trained: Sequence[str]  # those that are not frozen
+
+
 class OptimizerState:
     def __init__(
         self, tensors: Sequence[Tensor], rule: UpdateRule, lr: float | Callable[[int], float]
@@ -38,6 +48,7 @@ class OptimizerState:
         self.lr = self.initial_lr = lr
         self.steps = 0
         self.is_dropped = False  # by the user; a pipeline may keep it for its checkpoints
+        self._cached: tuple[Sequence[object], Sequence[Share]] = (), ()
         parameters = self.parameters()
         self._adopted = [t for t, one in zip(tensors, parameters, strict=True) if one.is_adopted]
         stores = {one.store for one in parameters}
@@ -64,23 +75,36 @@ class OptimizerState:
             return self.parameters()
         return parameters  # type: ignore[return-value]
 
-    def names_by_session(self, trained_only: bool = False) -> dict[Session, list[str]]:
-        groups: dict[Session, list[str]] = {}
-        for tensor, parameter in zip(self.tensors, self.parameters(), strict=True):
-            names = groups.setdefault(parameter.session, [])
-            if not (trained_only and tensor.stop_gradient):
-                names.append(parameter.name)
-        return groups
+    def shares(self) -> Sequence[Share]:
+        """In the order in which to lock them. A step is too short to work this out each time."""
+        key, shares = self._cached
+        if key != self._key() or any(share.session.is_closed for share in shares):
+            groups: dict[Session, list[tuple[str, bool]]] = defaultdict(list)
+            for tensor, parameter in zip(self.tensors, self.parameters(), strict=True):
+                groups[parameter.session].append((parameter.name, tensor.stop_gradient))
+            shares = [
+                Share(session, [n for n, _ in pairs], [n for n, stops in pairs if not stops])
+                for session, pairs in sorted(groups.items(), key=lambda item: id(item[0].lock))
+            ]
+            self._cached = self._key(), shares  # together, whenever Ctrl-C comes
+        return shares
 
-    @contextlib.contextmanager
-    def locked(self, trained_only: bool = False) -> Iterator[dict[Session, list[str]]]:
-        """`names_by_session`, which no other thread can use or close within this."""
-        groups = self.names_by_session(trained_only)
+    def _key(self) -> Sequence[object]:
+        return [(tensor._storage, tensor.stop_gradient) for tensor in self.tensors]
+
+    def locked(self, action: Callable[[Sequence[Share]], Result]) -> Result:
+        """Do `action` on `shares`, whose sessions no other thread can use or close meanwhile."""
+        shares = self.shares()
+        if len(shares) == 1:  # as nearly always
+            with shares[0].session.lock:
+                return action(self.shares() if shares[0].session.is_closed else shares)
         with contextlib.ExitStack() as stack:
-            for session in sorted(groups, key=lambda one: id(one.lock)):
-                stack.enter_context(session.lock)
-            is_stale = any(session.is_closed for session in groups)
-            yield self.names_by_session(trained_only) if is_stale else groups
+            for share in shares:
+                stack.enter_context(share.session.lock)
+            return action(self.shares())
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_cached": ((), ())}  # a session cannot be pickled
 
     def signature(self, store: Store) -> Signature:
         pairs = list(zip(self.tensors, self.parameters(), strict=True))

@@ -25,7 +25,7 @@ from distrt.driver.plans.cache import PlanCache
 from distrt.driver.recovery import Recovery
 from distrt.driver.state import updates
 from distrt.driver.state.journal import Change, Forget, KeptCall
-from distrt.driver.state.store import Assign, Store
+from distrt.driver.state.store import Assign, ClearGradients, Store
 from distrt.driver.state.updates import Update
 from distrt.errors import (
     ClosedError,
@@ -149,8 +149,10 @@ class Session:
         """So that a pipeline's plan counts the optimizer's state, and any earlier gradients."""
         if not self.is_pipeline or not spec.wanted:
             return spec
-        accumulates = self.store.having(filter(spec.wanted.__contains__, self.store), Role.GRADIENT)
-        return replace(spec, moments=self.moments, accumulates=bool(accumulates))
+        accumulates = not spec.wanted.isdisjoint(self.store.having(self.store, Role.GRADIENT))
+        if (spec.moments, spec.accumulates) == (self.moments, accumulates):
+            return spec
+        return replace(spec, moments=self.moments, accumulates=accumulates)
 
     def begin_step(self, statistics: list[str], has_backward: bool) -> None:
         """Before a call that trains, and that moves `statistics` with no update to go with it."""
@@ -176,22 +178,21 @@ class Session:
 
     # Other changes
 
-    def apply(self, change: Assign | Update) -> None:
-        """Within `guard`."""
-        if isinstance(change, Assign):
-            self.store.assign(change)
-            self._record(change)
-            return
+    def apply(self, change: Assign | ClearGradients | Update) -> None:
+        """An update may need the workers, and so `guard`. The others only change the records."""
         store = self.store
-        updates.prepare(store, change)
-        placed = [name for name in change.names if store[name].placement]
-        if len(placed) < len(change.names):
-            others = [name for name in change.names if not store[name].placement]
-            self.apply(updates.at_driver(store, change._replace(names=others)))
-            change = change._replace(names=placed)
-        if placed:
+        if isinstance(change, Assign):
+            store.assign(change)
+        elif isinstance(change, ClearGradients):
+            store.clear_gradients(change.names)
+        else:
+            if unplaced := updates.prepare(store, change):
+                self.apply(updates.at_driver(store, change._replace(names=unplaced)))
+                change = change._replace(names=[n for n in change.names if store[n].placement])
+            if not change.names:
+                return
             updates.on_workers(store, change)
-            self._record(change)
+        self._record(change)
 
     def _record(self, change: Change) -> None:
         if journal := self.recovery.journal:

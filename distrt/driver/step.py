@@ -11,7 +11,7 @@ from distrt.buffers import Role
 from distrt.driver.checkpoints.checkpointer import checkpointers_of
 from distrt.driver.cluster import interrupts
 from distrt.driver.execution import Execution
-from distrt.driver.optimizers import OptimizerState
+from distrt.driver.optimizers import OptimizerState, Share
 from distrt.driver.session import Session
 from distrt.driver.state import updates
 from distrt.driver.state.updates import Update
@@ -28,8 +28,11 @@ class Taken(NamedTuple):
 
 def take_step(optimizer: OptimizerState, lr: float, execution: Execution | None = None) -> Taken:
     """After `train_step`'s `execution`, which has measured its gradients, they are all cleared."""
-    with optimizer.locked(trained_only=True) as groups:
-        return interrupts.uninterrupted(partial(_take_step, optimizer, lr, execution, groups))
+    return optimizer.locked(
+        lambda shares: interrupts.uninterrupted(
+            lambda: _take_step(optimizer, lr, execution, shares)
+        )
+    )
 
 
 def note_outcome(session: Session, is_finite: bool) -> None:
@@ -49,10 +52,10 @@ def _take_step(
     optimizer: OptimizerState,
     lr: float,
     execution: Execution | None,
-    groups: Mapping[Session, Sequence[str]],
+    shares: Sequence[Share],
 ) -> Taken:
-    ready = {one: one.store.having(names, Role.GRADIENT) for one, names in groups.items()}
-    pipelines = [session for session in groups if session.is_pipeline]
+    ready = {one.session: one.session.store.having(one.trained, Role.GRADIENT) for one in shares}
+    pipelines = [session for session in ready if session.is_pipeline]
     norm = math.sqrt(_squared_norm(ready, execution)) if pipelines else 0.0
     is_finite = math.isfinite(norm) and (execution is None or execution.is_finite)
     checkpointers = checkpointers_of(optimizer)
@@ -60,12 +63,11 @@ def _take_step(
         if is_finite:
             for checkpointer in checkpointers:
                 checkpointer.before_update(optimizer)
-            update = partial(Update, optimizer=optimizer.id, rule=optimizer.rule, lr=lr)
-            scale = _clip_factor(norm, pipelines)
-            _update({session: update(names, scale=scale) for session, names in ready.items()})
+            settings = optimizer.id, optimizer.rule, lr, _clip_factor(norm, pipelines)
+            _update({session: Update(names, *settings) for session, names in ready.items()})
             optimizer.steps += 1
     finally:  # also if there was no room for the update, or the batch would count twice
-        for session, names in optimizer.names_by_session().items() if execution else ():
+        for session, names, _ in shares if execution else ():
             clear_gradients(session, names)
     interrupts.point_of_no_return()
     for session in pipelines:
@@ -77,8 +79,8 @@ def _take_step(
 
 def _clip_factor(norm: float, pipelines: Sequence[Session]) -> float:
     """As `torch.nn.utils.clip_grad_norm_` has it."""
-    limit = min(filter(None, (session.config.clip_norm for session in pipelines)), default=None)
-    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+    limits = [limit for session in pipelines if (limit := session.config.clip_norm)]
+    return min(1.0, min(limits) / (norm + 1e-6)) if limits else 1.0
 
 
 def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution | None) -> float:

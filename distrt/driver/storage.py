@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from distrt.buffers import Role
+from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
 from distrt.driver.state.sources import Source
-from distrt.driver.state.store import Assign, Buffer
+from distrt.driver.state.store import Assign, Buffer, ClearGradients
 from distrt.ir.types import Array, TensorType
 from distrt.tracing.storage import Record, gradient_sum
 
@@ -85,5 +86,4 @@ def write_values(session: Session, values: Mapping[str, Source]) -> None:
 def clear_gradients(session: Session, names: Iterable[str]) -> None:
     with session.lock:
         if held := session.store.having(names, Role.GRADIENT):
-            change = Assign({(name, Role.GRADIENT): None for name in held})
-            session.guard(lambda: session.apply(change))
+            interrupts.uninterrupted(lambda: session.apply(ClearGradients(held)))

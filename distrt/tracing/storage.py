@@ -27,7 +27,7 @@ class Storage(Protocol):
     def clear_grad(self) -> None: ...
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """Storage in this process."""
 

@@ -260,7 +260,7 @@ class Checkpointer:
         return any(
             session.store.having(names, Role.GRADIENT)
             for optimizer in filter(None, map(self._stepped.get, awaited))
-            for session, names in optimizer.names_by_session(trained_only=True).items()
+            for session, _, names in optimizer.shares()
         )
 
     def _drop_predecessors(self, optimizer: OptimizerState) -> None:

@@ -8,7 +8,7 @@ from distrt.errors import WorkerLostError
 from distrt.protocol import Order
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport.channel import Channel, wait_for_any
-from distrt.workers.transport.wire import flattened
+from distrt.workers.transport.wire import as_answer, flattened
 
 
 class Channels:
@@ -38,7 +38,9 @@ class Channels:
                     replies = self._channels[worker].take()
                 except WorkerLostError:
                     raise _died(worker) from None
-                self._results.update(((worker, a), r) for a, r in replies if a > self._abandoned)
+                for attempt, flat in replies:
+                    if attempt > self._abandoned:
+                        self._results[worker, attempt] = as_answer(flat)
         self._raise_any(handles)
         return [self._results.pop(handle) for handle in handles]
 

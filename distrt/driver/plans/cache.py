@@ -42,6 +42,7 @@ class PlanCache:
         self.first_spec: CallSpec | None = None  # which fixed the placement
         self.config, self._measures = config, measures
         self._plans: LRUCache[CallSpec, Prepared] = LRUCache(_CACHED_PLANS)
+        self._latest: tuple[CallSpec, Prepared] | None = None
         self._numbers = itertools.count()
         self._readers: dict[str, list[int]] = {}
         self._hints: dict[Hashable, Choice] = {}
@@ -55,10 +56,11 @@ class PlanCache:
         self._share_cores()
 
     def prepared(self, spec: CallSpec) -> Prepared:
-        try:
-            return self._plans[spec]
-        except KeyError:
-            pass
+        if self._latest is None or self._latest[0] is not spec:  # hashing one takes a while
+            self._latest = spec, self._plans.get(spec) or self._add(spec)
+        return self._latest[1]
+
+    def _add(self, spec: CallSpec) -> Prepared:
         prepared = self._compile(spec)
         if len(self._plans) == self._plans.maxsize:
             _, oldest = self._plans.popitem()

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from distrt.driver.call import Call
 from distrt.driver.state.sources import FileSource, Source, Spool, as_array, type_of
-from distrt.driver.state.store import Assign, Contents
+from distrt.driver.state.store import Assign, ClearGradients, Contents
 from distrt.driver.state.updates import Update
 
 LEAST_SECONDS = 10.0  # of work, before a new snapshot is worth taking
@@ -35,7 +35,7 @@ class Forget(NamedTuple):
     optimizer: int
 
 
-Change: TypeAlias = KeptCall | Assign | Update | Forget
+Change: TypeAlias = KeptCall | Assign | ClearGradients | Update | Forget
 
 
 class Journal:
@@ -55,7 +55,7 @@ class Journal:
         keep = self._spool.keep
         inputs = {name: keep(array) for name, array in call.inputs.items()}
         seeds = None if call.seeds is None else {n: keep(array) for n, array in call.seeds.items()}
-        return KeptCall(call._replace(inputs={}, seeds=None), inputs, seeds)
+        return KeptCall(Call(call.spec, {}, None, *call[3:]), inputs, seeds)
 
     def add(self, change: Change, seconds: float = 0.0) -> None:
         """`seconds` is how long it would take to replay."""

@@ -192,18 +192,15 @@ class Spool:
 
     def keep(self, source: Source) -> Source:
         """A copy that depends on nothing else. On a full disk it goes to the heap after all."""
+        if isinstance(source, np.ndarray) and source.nbytes < SMALL_BYTES:
+            return source.copy()
         kind = type_of(source)
-        if (
-            isinstance(source, np.ndarray)
-            and source.ndim
-            and source.size
-            and not any(source.strides)
-        ):
+        if isinstance(source, np.ndarray) and source.size > 1 and not any(source.strides):
             return np.broadcast_to(source.flat[0], kind.shape)  # so that planning needs no memory
         if self._uses_files and kind.nbytes >= SMALL_BYTES:
             with self._lock, contextlib.suppress(OSError):
                 return FileSource(kind, tuple(map(self._append, blocks_of(source))))
-        return as_array(source) if isinstance(source, FileSource) else np.array(source, order="C")
+        return as_array(source) if isinstance(source, FileSource) else source.copy()
 
     def _append(self, block: SourceBlock) -> FileRange:
         file = self._current() if self._current else None

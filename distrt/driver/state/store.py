@@ -7,7 +7,7 @@ import itertools
 import logging
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -18,7 +18,7 @@ from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_r
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError
 from distrt.ir.slices import TensorSlice
-from distrt.ir.types import Array, TensorType
+from distrt.ir.types import HALVES, Array, TensorType
 from distrt.protocol import Allocate, Forget, Piece
 
 logger = logging.getLogger(__name__)
@@ -45,6 +45,9 @@ class Entry:
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
 
+    def __post_init__(self) -> None:
+        self.is_half = self.type.dtype in HALVES
+
     def needs_workers(self, kind: BufferKind) -> bool:
         """Whether only they have the buffer, as also when its file has been written over."""
         source = self.sources[kind]
@@ -59,6 +62,10 @@ class Assign(NamedTuple):
 
     sources: Mapping[Buffer, Source | None]
     steps: Mapping[tuple[str, int], int] = {}  # by tensor and optimizer
+
+
+class ClearGradients(NamedTuple):
+    names: Sequence[str]
 
 
 Contents: TypeAlias = Mapping[str, tuple[dict[BufferKind, Source | None], dict[int, int]]]
@@ -87,6 +94,9 @@ class Store:
 
     def add(self, name: str, source: Source, kind: Kind) -> None:
         self._entries[name] = Entry(type_of(source), kind, {Role.VALUE: source})
+
+    def entries(self, names: Iterable[str]) -> Iterator[Entry]:
+        return map(self._entries.__getitem__, names)
 
     def buffers(self, names: Iterable[str]) -> list[Buffer]:
         return [(name, kind) for name in names for kind in self._entries[name].sources]
@@ -117,12 +127,18 @@ class Store:
         for (name, optimizer), steps in change.steps.items():
             self._entries[name].steps[optimizer] = steps
 
-    def changed_on_workers(self, names: Iterable[str], kind: BufferKind, into: Kind) -> None:
-        for entry in map(self._entries.__getitem__, names):
-            entry.sources[kind] = None
-            entry.loaded.add(kind)
-            if kind is Role.VALUE:
-                entry.version, entry.kind = entry.version + 1, into
+    def clear_gradients(self, names: Iterable[str]) -> None:
+        gradient = Role.GRADIENT
+        for entry in self.entries(names):
+            entry.loaded.discard(gradient)
+            entry.sources.pop(gradient, None)
+
+    def changed_on_workers(self, names: Iterable[str], *kinds: BufferKind) -> None:
+        dropped, is_value = dict.fromkeys(kinds), Role.VALUE in kinds
+        for entry in self.entries(names):
+            entry.sources.update(dropped)
+            entry.loaded.update(dropped)
+            entry.version += is_value
 
     def forget(self, optimizer: int) -> None:
         """Free the state of an optimizer that is gone."""

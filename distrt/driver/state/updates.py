@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from distrt.buffers import BufferKind, Moment, Role, update_buffers
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Buffer, Kind, Store
 from distrt.ir.arrays import HOST
-from distrt.ir.types import HALVES, Array
+from distrt.ir.types import Array
 from distrt.opset.updates import UpdateRule
 
 
@@ -25,8 +26,13 @@ class Update(NamedTuple):
     scale: float  # of the gradients
 
     @property
-    def moments(self) -> list[BufferKind]:
-        return [Moment(self.optimizer, number) for number in range(self.rule.moments)]
+    def moments(self) -> tuple[BufferKind, ...]:
+        return _moments(self.optimizer, self.rule.moments)
+
+
+@functools.lru_cache
+def _moments(optimizer: int, count: int) -> tuple[BufferKind, ...]:
+    return tuple(Moment(optimizer, number) for number in range(count))
 
 
 def squared_norm(store: Store, names: Sequence[str]) -> float:
@@ -46,19 +52,19 @@ def squared_norm(store: Store, names: Sequence[str]) -> float:
     return total
 
 
-def prepare(store: Store, update: Update) -> None:
-    """Do all that can fail, since an update must not succeed on one worker and fail on another."""
-    needed = {Role.VALUE, Role.GRADIENT, *update.moments}
-    stale = [
-        name
-        for name in update.names
-        if (entry := store[name]).placement
-        and (entry.type.dtype in HALVES or needed - entry.loaded)
-    ]
-    if stale:
-        for kind in (Role.VALUE, Role.GRADIENT, *update.moments):
-            store.load(stale, kind)
-        store.load([name for name in stale if store[name].type.dtype in HALVES], Role.MASTER)
+def prepare(store: Store, update: Update) -> list[str]:
+    """Do all that can fail, since an update must not succeed on one worker and fail on another.
+
+    Returns the names that have no worker.
+    """
+    kinds = Role.VALUE, Role.GRADIENT, *update.moments
+    needed, pairs = set(kinds), zip(update.names, store.entries(update.names), strict=True)
+    unready = [name for name, entry in pairs if entry.is_half or not needed <= entry.loaded]
+    if placed := [name for name in unready if store[name].placement]:
+        for kind in kinds:
+            store.load(placed, kind)
+        store.load([name for name in placed if store[name].is_half], Role.MASTER)
+    return [name for name in unready if not store[name].placement]
 
 
 def on_workers(store: Store, update: Update) -> None:
@@ -66,19 +72,17 @@ def on_workers(store: Store, update: Update) -> None:
     assert store.rpc is not None
     names, optimizer, rule, lr, scale = update
     groups: dict[tuple[int, int, bool], list[str]] = defaultdict(list)
-    halves = []
-    for name in names:
-        entry = store[name]
+    trained = Kind.TRAINED
+    for name, entry in zip(names, store.entries(names), strict=True):
         step = entry.steps[optimizer] = entry.steps.get(optimizer, 0) + 1
-        if is_half := entry.type.dtype in HALVES:
-            halves.append(name)
+        entry.kind = trained
         for worker in entry.placement:
-            groups[worker, step, is_half].append(name)
-    for (worker, step, _), some in groups.items():
+            groups[worker, step, entry.is_half].append(name)
+    for (worker, step, is_half), some in groups.items():
         store.rpc.queue([worker], protocol.Update(tuple(some), optimizer, rule, lr, step, scale))
-    for kind in (Role.VALUE, *update.moments):
-        store.changed_on_workers(names, kind, Kind.TRAINED)
-    store.changed_on_workers(halves, Role.MASTER, Kind.TRAINED)
+        if is_half:
+            store.changed_on_workers(some, Role.MASTER)
+    store.changed_on_workers(names, Role.VALUE, *update.moments)
 
 
 def at_driver(store: Store, update: Update) -> Assign:
