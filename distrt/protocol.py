@@ -18,7 +18,7 @@ Answer_co = TypeVar("Answer_co", covariant=True)
 
 @dataclass
 class Command(Generic[Answer_co]):
-    """Its type argument is what the worker answers. None is frozen, since that is slow to make."""
+    """Its type argument is what the worker answers. Not frozen, which would slow each step."""
 
     is_direct: ClassVar[bool] = False
     """Whether it skips Ray where it can. It is frequent, or it carries arrays, whose pages would

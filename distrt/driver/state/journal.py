@@ -55,7 +55,7 @@ class Journal:
         keep = self._spool.keep
         inputs = {name: keep(array) for name, array in call.inputs.items()}
         seeds = None if call.seeds is None else {n: keep(array) for n, array in call.seeds.items()}
-        return KeptCall(Call(call.spec, {}, None, *call[3:]), inputs, seeds)
+        return KeptCall(call._replace(inputs={}, seeds=None), inputs, seeds)
 
     def add(self, change: Change, seconds: float = 0.0) -> None:
         """`seconds` is how long it would take to replay."""
