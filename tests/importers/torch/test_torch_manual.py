@@ -11,7 +11,7 @@ import distrt
 from distrt.errors import ModelFileError
 from distrt.importers.torch.table import SECTIONS
 
-PAGE = Path(__file__).parents[3] / "docs" / "torch.md"
+PAGE = Path(__file__).parents[3] / "docs" / "torch-operators.md"
 
 
 def operator_lines():
@@ -24,7 +24,7 @@ def operator_lines():
 def test_the_page_lists_every_operator():
     table = re.search(r"(?s)\| Kind \| ATen operators \|\n\S+\n(.*?)\n\n", PAGE.read_text())
     expected = "\n".join(operator_lines())
-    assert table[1] == expected, f"docs/torch.md should have:\n{expected}"
+    assert table[1] == expected, f"docs/torch-operators.md should have:\n{expected}"
 
 
 def test_no_row_hides_another():
