@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Mapping, Sequence
 
 from distrt.errors import PlanError, suggestion
+from distrt.ir.modes import enclosing_paths
 from distrt.ir.program import Operation, Program
 from distrt.transforms.cut import computing
 
@@ -31,9 +32,8 @@ def _layer_starts(program: Program) -> dict[str, int]:
     for operation in computing(program):
         names = [value.name for value in operation.operands if value in parameters]
         for name in filter(None, (operation.origin.path, *names)):
-            parts = name.split(".")
-            for length in range(len(parts)):
-                known.setdefault(".".join(parts[: length + 1]), operation.origin.index)
+            for path in enclosing_paths(name):
+                known.setdefault(path, operation.origin.index)
     return known
 
 

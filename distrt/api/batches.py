@@ -8,6 +8,7 @@ from cachetools import LRUCache
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
 from distrt.errors import ArgumentError
+from distrt.ir.modes import Modes
 from distrt.ir.program import Program
 from distrt.ir.types import Array, TensorType
 from distrt.optim import Optimizer
@@ -37,8 +38,8 @@ class Batches:
         self._with_loss = LRUCache(_CACHED_LOSSES)
         self._last_spec: CallSpec | None = None
 
-    def inference(self, inputs: Any, training: bool) -> Batch:
-        program, tensors = self._bind(inputs, training)
+    def inference(self, inputs: Any, modes: Modes) -> Batch:
+        program, tensors = self._bind(inputs, modes)
         return Batch(CallSpec(program), {name: one.known for name, one in tensors.items()}, {})
 
     def training(
@@ -49,7 +50,7 @@ class Batches:
         """
         if isinstance(targets, Mapping):
             raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        model, tensors = self._bind(inputs, self._layer.training)
+        model, tensors = self._bind(inputs, self._layer._modes)
         given = {target_name(index): one for index, one in enumerate(_several(targets))}
         labels = {name: numeric_array(one) for name, one in given.items()}
         program = self._program(model, tuple(map(TensorType.of, labels.values())))
@@ -74,11 +75,11 @@ class Batches:
         shares, store = only._state.shares(), self._layer._store
         return next((share.trained for share in shares if share.session.store is store), ())
 
-    def _bind(self, inputs: Any, training: bool) -> tuple[Program, dict[str, Tensor]]:
+    def _bind(self, inputs: Any, modes: Modes) -> tuple[Program, dict[str, Tensor]]:
         programs = self._layer.function("forward")._programs
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
         tensors = programs.bind(args, kwargs, copy=False)
-        program = programs.get(tensors, training)
+        program = programs.get(tensors, modes)
         return program, tensors | hidden_inputs(program)
 
     def _wants(self, optimizer: Optimizer | None, source: Source) -> bool:
@@ -95,7 +96,7 @@ class Batches:
     def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
         if (program := self._with_loss.get((model, targets))) is None or is_stale(program):
             layer, pack = self._layer, self._layer._programs["forward"].pack
-            arguments = model, self._loss, pack, targets, layer._parameters, layer.training
+            arguments = model, self._loss, pack, targets, layer._parameters, layer._modes
             program = retrace(program, lambda varying: with_loss(*arguments, varying))
             self._with_loss[model, targets] = program
         return program

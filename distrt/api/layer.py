@@ -50,8 +50,7 @@ class Layer:
     """Made by `trace`, `load` or `from_torch`."""
 
     def __init__(self, model: Model, place: Place = _CPU) -> None:
-        self.training = model.training
-        self._is_mode_chosen = False
+        self._modes = model.modes
         self._store = _store_of(model)
         self._local = InProcessEngine(self._store, device_of(place))
         self._session = self._local._session  # which has the store now
@@ -150,12 +149,23 @@ class Layer:
         except (OSError, SafetensorError) as error:
             raise ModelFileError(f"cannot write {path}: {error}") from error
 
-    def train(self) -> Self:
-        self.training = self._is_mode_chosen = True
-        return self
+    @property
+    def training(self) -> bool:
+        return self._modes.of("")
 
-    def eval(self) -> Self:
-        self.training, self._is_mode_chosen = False, True
+    def train(self, path: str = "") -> Self:
+        """Set the mode of the whole layer, or of the submodule with this dotted name."""
+        return self._choose_mode(path, True)
+
+    def eval(self, path: str = "") -> Self:
+        return self._choose_mode(path, False)
+
+    def _choose_mode(self, path: str, training: bool) -> Self:
+        require("path", path, str, "a submodule's dotted name")
+        if path:
+            functions = self._model.functions.values()
+            _find("submodule", path, {part: None for one in functions for part in one.parts})
+        self._modes = self._modes.choosing(path, training)
         return self
 
     def to(self, place: Place) -> Self:
@@ -222,9 +232,8 @@ class Layer:
         """A layer with today's weights, frozen ones and mode, which runs in this process."""
         arrays = self._values(self._parameters)
         frozen = frozenset(name for name, one in self._parameters.items() if one.stop_gradient)
-        model = replace(self._model, parameters=arrays, frozen=frozen, training=self.training)
+        model = replace(self._model, parameters=arrays, frozen=frozen, modes=self._modes)
         copy = Layer(replace(model, is_borrowed=True), self._local._device)
-        copy._is_mode_chosen = self._is_mode_chosen
         memo |= {id(one): copy._parameters[name] for name, one in self._parameters.items()}
         return copy
 
@@ -253,7 +262,7 @@ class Function:
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         inputs = self._programs.bind(args, kwargs, copy=False)
-        return self._programs.get(inputs, self._layer.training)
+        return self._programs.get(inputs, self._layer._modes)
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         layer, name = self._layer, self._programs.source.name
@@ -264,7 +273,7 @@ class Function:
             )
         with blame_operator("run_program"):
             inputs = self._programs.bind(args, kwargs)
-            program = self._programs.get(inputs, layer.training)
+            program = self._programs.get(inputs, layer._modes)
             inputs |= hidden_inputs(program)
             outputs = layer._engines[name].run(program, inputs, layer.parameters())
             if not isinstance(outputs, Sequence) or len(outputs) != len(program.outputs):

@@ -7,6 +7,7 @@ from typing import Any
 
 from distrt.errors import ArgumentError, ShapeError
 from distrt.ir.builder import needed_for
+from distrt.ir.modes import Modes
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType
 from distrt.ir.verify import verify
@@ -28,11 +29,11 @@ def with_loss(
     pack: Callable[[Mapping[str, Expr]], Any],
     targets: Sequence[TensorType],
     parameters: Mapping[str, Tensor],
-    training: bool,
+    modes: Modes,
     varying: Set[Tensor] = frozenset(),
 ) -> Program:
     """The loss may use the layer's parameters too. Without one, the output is or has `loss`."""
-    with Trace("%loss", training=training, first_site=_FIRST_LOSS_SITE, varying=varying) as trace:
+    with Trace("%loss", modes=modes, first_site=_FIRST_LOSS_SITE, varying=varying) as trace:
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
         output = pack({v.name: trace.input(v.name, v.type) for v in program.outputs})

@@ -132,11 +132,10 @@ class Pipeline:
         if not hasattr(batches, "__getitem__"):  # by which a data set may be iterable
             require("batches", batches, Iterable, "an iterable")
         pack = self._layer.function("forward")._programs.pack
-        # Nobody means to train by this, unless they have called `train` for the sake of dropout.
-        training = self._layer.training and self._layer._is_mode_chosen
+        modes = self._layer._modes.for_inference()
         calls = (  # the user may refill an array while its batch is in flight
             Call(batch.spec, {name: array.copy() for name, array in batch.arrays.items()})
-            for batch in (self._batches.inference(inputs, training) for inputs in batches)
+            for batch in (self._batches.inference(inputs, modes) for inputs in batches)
         )
         for outputs in stream_calls(self._session, calls):
             yield pack({name: Tensor._adopt(array) for name, array in outputs.items()})
@@ -151,7 +150,7 @@ class Pipeline:
         """How a training step on such a batch will run; with no loss or optimizer, inference."""
         session = self._session
         if self._loss is None and self._optimizer is None:
-            batch = self._batches.inference(inputs, self._layer.training)
+            batch = self._batches.inference(inputs, self._layer._modes)
         else:
             batch = self._batches.training(inputs, targets, self._optimizer, self._optimizer)
         return session.guard(

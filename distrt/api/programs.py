@@ -11,6 +11,7 @@ from cachetools import LRUCache
 from distrt.errors import ArgumentError, suggestion
 from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
+from distrt.ir.modes import Modes
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
 from distrt.tracing.captures import is_stale
@@ -64,17 +65,17 @@ class Programs:
             if given.get(name) is not None
         }
 
-    def get(self, inputs: Mapping[str, Tensor], training: bool) -> Program:
+    def get(self, inputs: Mapping[str, Tensor], modes: Modes) -> Program:
         def key() -> tuple[Any, ...]:
             values = [(n, inputs[n].known.tobytes()) for n in sorted(fixed)]
-            return training, *((name, x.type) for name, x in inputs.items()), *values
+            return modes, *((name, x.type) for name, x in inputs.items()), *values
 
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
             program = self._cache.get(key())
             if program is None or is_stale(program):
                 program, fixed = specialise(
-                    self.source, self._parameters, inputs, training, fixed, program
+                    self.source, self._parameters, inputs, modes, fixed, program
                 )
                 self._fixed |= fixed
                 self._cache[key()] = program

@@ -17,9 +17,11 @@ from distrt.importers.source import (
     Ref,
     Step,
     Table,
+    all_steps,
     keys_read,
     operator_counts,
 )
+from distrt.ir.modes import enclosing_paths
 from distrt.tracing.expr import Expr
 from distrt.tracing.tensor import evaluator
 from distrt.tracing.trace import Trace
@@ -52,7 +54,10 @@ def build_function(name: str, graph: Graph, table: Table, file: str) -> Function
         return {output: variables[key] for output, key in graph.outputs.items()}
 
     inputs = list(graph.inputs.values())
-    return Function(name, inputs, list(graph.outputs), body, operator_counts(graph), unsupported)
+    counts = operator_counts(graph)
+    paths = {step.origin.path for step in all_steps(graph.steps)}
+    parts = frozenset(part for path in paths for part in enclosing_paths(path))
+    return Function(name, inputs, list(graph.outputs), body, counts, unsupported, parts=parts)
 
 
 class Walk:

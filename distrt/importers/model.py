@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from distrt.errors import DTypeError, ShapeError
+from distrt.ir.modes import EVAL, Modes
 from distrt.ir.types import Array, DType, TensorType
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
@@ -63,6 +64,7 @@ class Function:
     unsupported: Sequence[str] = ()  # one line for each source op that `body` cannot translate
     arrange: Callable[[Sequence[Any], Mapping[str, Any]], Mapping[str, Any]] | None = None
     pack: Callable[[Mapping[str, Expr]], Any] | None = None
+    parts: frozenset[str] = frozenset()  # the paths whose mode can be set
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Model:
     parameters: Mapping[str, Array]  # never written to, so they may be memory-mapped
     frozen: frozenset[str] = frozenset()
     attributes: Mapping[str, Any] = field(default_factory=dict)
-    training: bool = False  # the mode that a layer starts in
+    modes: Modes = EVAL  # that a layer starts in
     save: Callable[[Path, Mapping[str, Array]], None] | None = None
     is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names

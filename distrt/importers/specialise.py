@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Set
 from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import ValueNeededError
 from distrt.importers.model import Function
+from distrt.ir.modes import Modes
 from distrt.ir.program import Program
 from distrt.tracing.captures import retrace
 from distrt.tracing.expr import Expr
@@ -19,7 +20,7 @@ def specialise(
     function: Function,
     parameters: Mapping[str, Tensor],
     inputs: Mapping[str, Tensor],
-    training: bool,
+    modes: Modes,
     fixed: Collection[str] = (),
     stale: Program | None = None,
 ) -> tuple[Program, frozenset[str]]:
@@ -29,7 +30,7 @@ def specialise(
     this one replaces.
     """
     names = set(fixed)
-    build = functools.partial(_traced, function, parameters, inputs, training, names)
+    build = functools.partial(_traced, function, parameters, inputs, modes, names)
     return retrace(stale, build), frozenset(names)
 
 
@@ -37,14 +38,14 @@ def _traced(
     function: Function,
     parameters: Mapping[str, Tensor],
     inputs: Mapping[str, Tensor],
-    training: bool,
+    modes: Modes,
     fixed: set[str],
     varying: Set[Tensor],
 ) -> Program:
     """Adds to `fixed` until the function has every value that it needs."""
     while True:
         values = {name: inputs[name].numpy() for name in fixed}  # read here, so not captured
-        with Trace(training=training, varying=varying) as trace:
+        with Trace(modes=modes, varying=varying) as trace:
             symbols = {name: trace.parameter(name, p.type, p) for name, p in parameters.items()}
             arguments: dict[str, Expr] = {n: trace.input(n, x.type) for n, x in inputs.items()}
             arguments.update((name, trace.constant(value)) for name, value in values.items())

@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from distrt.errors import ArgumentError, ProgramError, suggestion
 from distrt.importers.model import Function, InputSpec, Model
+from distrt.ir.modes import TRAIN
 from distrt.tracing.expr import Expr, numeric_array
 from distrt.tracing.operands import as_expr
 from distrt.tracing.trace import Trace
@@ -23,7 +24,7 @@ def traced_model(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Mod
     function = Function(
         "forward", traced.inputs, (), traced.body, arrange=traced.arrange, pack=traced.pack
     )
-    return Model({"forward": function}, arrays, training=True, is_borrowed=True)
+    return Model({"forward": function}, arrays, modes=TRAIN, is_borrowed=True)
 
 
 class _Parameters(dict[str, Expr]):

@@ -20,7 +20,7 @@ class NestedTrace(Trace):
     """
 
     def __init__(self, parent: Trace) -> None:
-        super().__init__(training=parent.training)
+        super().__init__(modes=parent.modes)
         self.parent = parent
         self.read: dict[Value, Symbol] = {}
         self.assigned: dict[Value, Symbol] = {}

@@ -17,6 +17,7 @@ from numpy.typing import DTypeLike
 from distrt.errors import ProgramError
 from distrt.ir.arrays import HOST
 from distrt.ir.builder import Builder, free_values, needed_for
+from distrt.ir.modes import TRAIN, Modes
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, HIDDEN, Capture, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
@@ -83,11 +84,11 @@ class Trace:
         self,
         prefix: str = "%",
         *,
-        training: bool = True,
+        modes: Modes = TRAIN,
         first_site: int = 0,
         varying: Set[Tensor] = frozenset(),
     ) -> None:
-        self.training = training
+        self.modes = modes
         self.origin: Origin | None = None
         self.builder = Builder(prefix)
         self._inputs: list[Value] = []
@@ -100,6 +101,11 @@ class Trace:
         self._sites = itertools.count(first_site)
         self._path = ""
         self._tokens: list[Token[Evaluator | None]] = []
+
+    @property
+    def training(self) -> bool:
+        """The mode of the part that is being traced."""
+        return self.modes.of(self.origin.path if self.origin else "")
 
     def __enter__(self) -> Self:
         self._tokens.append(ACTIVE_TRACE.set(self))

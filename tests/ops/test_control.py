@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import distrt
 from distrt import errors, ops
 from distrt.ir.evaluate import evaluate
+from distrt.ir.modes import EVAL
 from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import TensorType
 from distrt.ops import control
@@ -121,7 +122,7 @@ def test_dropout_in_a_loop_follows_the_mode_and_the_context_and_differs_each_tur
     first, second = (evaluate(program, arrays | {"@context": np.array([n, 0])})[0] for n in (1, 2))
     assert set(first) == set(range(8))  # each turn's mask is one bit
     assert (first != second).any()
-    assert set(evaluate(*traced(dropped_sum, [np.ones(200), 3], training=False))[0]) == {3.5}
+    assert set(evaluate(*traced(dropped_sum, [np.ones(200), 3], modes=EVAL))[0]) == {3.5}
 
 
 def test_the_gradient_of_a_loop_replays_the_same_masks():

@@ -19,6 +19,7 @@ from distrt.importers.torch.capture import Call, capture
 from distrt.importers.torch.fixed import frozen
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
+from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
@@ -39,7 +40,8 @@ def import_module(module: Any, example_inputs: Any) -> Model:
     ]
     weights = weights_only(tensors, module.state_dict(), id)
     function = _Exports(twin, replace(weights, parameters={}), call, types).function()
-    return replace(weights, functions={"forward": function}, is_borrowed=True)
+    modes = Modes(module.training)
+    return replace(weights, functions={"forward": function}, modes=modes, is_borrowed=True)
 
 
 def _hollow_copy(module: Any) -> Any:
@@ -100,12 +102,12 @@ def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType
 
 @dataclass(frozen=True)
 class _Variant:
-    training: bool
+    training: tuple[bool, ...]  # for each submodule
     exported: Exported
     function: Function
     results: Any  # the template
 
-    def takes(self, names: Iterable[str], training: bool) -> bool:
+    def takes(self, names: Iterable[str], training: tuple[bool, ...]) -> bool:
         return (self.training, self.exported.inputs) == (training, list(names))
 
 
@@ -120,6 +122,7 @@ class _Exports:
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
         self._takes_symbols = True
+        self._initial_modes = {part: part.training for part in module.modules()}
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
@@ -128,7 +131,7 @@ class _Exports:
             trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])
         )
         return replace(
-            self._export(self._examples, training=False),
+            self._export(self._examples, self._set_modes(Modes(self._module.training))),
             inputs=[
                 InputSpec(name, (None,) * kind.ndim, kind.dtype, name in optional)
                 for name, kind in self._examples.items()
@@ -136,25 +139,35 @@ class _Exports:
             body=self._body,
             arrange=self._arrange,
             pack=self._pack,
+            parts=frozenset(dict(self._module.named_modules(remove_duplicate=False))),
         )
+
+    def _set_modes(self, modes: Modes) -> tuple[bool, ...]:
+        """Through the module's own `train`, which may keep some of its parts in eval mode."""
+        for part, training in self._initial_modes.items():
+            part.training = training
+        for path, training in modes.choices:
+            self._module.get_submodule(path).train(training)
+        return tuple(part.training for part in self._initial_modes)
 
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
     ) -> Mapping[str, Expr]:
         types = {name: inputs[name].type for name in self._examples if name in inputs}
         shapes = {name: kind.shape for name, kind in types.items()}
+        training = self._set_modes(trace.modes)
         for variant in self._variants:
-            alike = variant.takes(types, trace.training)
+            alike = variant.takes(types, training)
             if alike and variant.exported.objection(shapes, trusts_ones=False) is None:
                 return variant.function.body(trace, parameters, inputs)
-        return self._export(types, trace.training).body(trace, parameters, inputs)
+        return self._export(types, training).body(trace, parameters, inputs)
 
-    def _export(self, types: Mapping[str, TensorType], training: bool) -> Function:
+    def _export(self, types: Mapping[str, TensorType], training: tuple[bool, ...]) -> Function:
         for name, kind in types.items():
             sizes = enumerate(zip(kind.shape, self._examples[name].shape, strict=True))
             self._free[name].update(axis for axis, (new, old) in sizes if new != old)
         listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
-        what = f"{self._label} in {'train' if training else 'eval'} mode for {listed}"
+        what = f"{self._label} in {'train' if training[0] else 'eval'} mode for {listed}"
         _log.info("exporting %s", what)
         if self._takes_symbols:
             # Code that cannot take symbols for sizes fails in any number of ways.
@@ -170,12 +183,11 @@ class _Exports:
     def _capture(
         self,
         types: Mapping[str, TensorType],
-        training: bool,
+        training: tuple[bool, ...],
         free: Mapping[str, Set[int]],
         what: str,
     ) -> _Variant:
         try:
-            self._module.train(training)
             exported, results = capture(self._module, self._call, types, free)
         except ArgumentError:
             raise

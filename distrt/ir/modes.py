@@ -1,0 +1,43 @@
+"""Which parts of a model are in train mode."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The mode that a model came in, and the user's choices since, by dotted path and in order.
+
+    The empty path is the whole model.
+    """
+
+    initial: bool
+    choices: tuple[tuple[str, bool], ...] = ()
+
+    def of(self, path: str) -> bool:
+        chosen = (training for part, training in reversed(self.choices) if _is_within(path, part))
+        return next(chosen, self.initial)
+
+    def choosing(self, path: str, training: bool) -> Modes:
+        kept = (choice for choice in self.choices if not _is_within(choice[0], path))
+        return Modes(self.initial, (*kept, (path, training)))
+
+    def for_inference(self) -> Modes:
+        """Train mode only where it was asked for, as for the sake of dropout."""
+        if not self.initial or any(path == "" for path, _ in self.choices):
+            return self
+        return Modes(self.initial, (("", False), *self.choices))
+
+
+TRAIN, EVAL = Modes(True), Modes(False)
+
+
+def enclosing_paths(path: str) -> list[str]:
+    """`path`, and those of the parts that hold it."""
+    names = path.split(".")
+    return [".".join(names[:depth]) for depth in range(1, len(names) + 1)]
+
+
+def _is_within(path: str, part: str) -> bool:
+    return not part or path == part or path.startswith(f"{part}.")
