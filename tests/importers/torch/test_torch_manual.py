@@ -22,7 +22,7 @@ def operator_lines():
 
 
 def test_the_page_lists_every_operator():
-    table = re.search(r"(?s)\| Kind \| ATen operators \|\n\S+\n(.*?)\n\n", PAGE.read_text())
+    table = re.search(r"(?s)\| Kind \| ATen operators \|\n\S+\n(.*?)\n(?!\|)", PAGE.read_text())
     expected = "\n".join(operator_lines())
     assert table[1] == expected, f"docs/torch-operators.md should have:\n{expected}"
 
