@@ -2,24 +2,30 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
 from distrt.api.places import CPUPlace, Place, device_of
 from distrt.api.programs import FunctionInfo, Programs
+from distrt.api.state import (
+    IncompatibleKeys,
+    kept_values,
+    match_keys,
+    require_all,
+    store_of,
+    write_weights,
+)
 from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
-from distrt.driver.state.sources import Source, Spool, as_array, is_worth_a_file, lazy_copies
+from distrt.driver.state.sources import lazy_copies
 from distrt.driver.state.store import Kind, Store
 from distrt.driver.storage import Parameter, write_values
 from distrt.errors import (
@@ -30,20 +36,22 @@ from distrt.errors import (
     blame_operator,
     suggestion,
 )
-from distrt.files import drafted
 from distrt.importers.load import load_model, read_state
 from distrt.importers.model import Model
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
-from distrt.ir.types import Array, is_float
+from distrt.ir.types import Array
 from distrt.tracing.captures import hidden_inputs
 from distrt.tracing.expr import ACTIVE_TRACE
 from distrt.tracing.tensor import Tensor
 
-logger = logging.getLogger(__name__)
-
 Item = TypeVar("Item")
 _CPU = CPUPlace()
+_GENERATED_NAMES = (
+    "A Paddle export holds generated names, not a state dict's keys. They count layers in the "
+    "order in which they were made. If that was the same for the export and for this file, pass "
+    "use_structured_name=False. Otherwise use from_paddle, which keeps the keys."
+)
 
 
 class Layer:
@@ -51,7 +59,7 @@ class Layer:
 
     def __init__(self, model: Model, place: Place = _CPU) -> None:
         self._modes = model.modes
-        self._store = _store_of(model)
+        self._store = store_of(model)
         self._local = InProcessEngine(self._store, device_of(place))
         self._session = self._local._session  # which has the store now
         self._pipeline: Engine | None = None
@@ -106,52 +114,48 @@ class Layer:
             alias: state[name] for alias, name in model.aliases.items() if name in state
         }
 
-    def set_state_dict(self, arrays: Mapping[str, ArrayLike] | str | os.PathLike[str]) -> None:
-        """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing."""
+    def set_state_dict(
+        self,
+        arrays: Mapping[str, ArrayLike] | str | os.PathLike[str],
+        strict: bool = True,
+        use_structured_name: bool = True,
+    ) -> IncompatibleKeys:
+        """Take arrays by name, or a .pdparams or .safetensors file. An error changes nothing.
+
+        With `strict`, a missing or an unexpected key is an error. Without `use_structured_name`,
+        Paddle's generated names, such as linear_0.w_0, are matched in place of a file's keys.
+        """
         require("arrays", arrays, Mapping | str | os.PathLike, "a mapping from names, or a path")
-        given = self._read_state(arrays) if isinstance(arrays, str | os.PathLike) else arrays
-        values: dict[str, Source] = {}
-        for alias, array in given.items():
-            name = self._model.aliases.get(alias, alias)
-            value = _find("parameter", name, self._parameters)._conformed(array, "value")
-            if name in values and as_array(values[name]).tobytes() != value.tobytes():
-                raise ArgumentError(f"{alias!r} is tied to {name!r}, but their values differ")
-            values[name] = self._store.spool.keep(value)
+        is_file = not isinstance(arrays, Mapping)
+        given = arrays if isinstance(arrays, Mapping) else read_state(arrays, use_structured_name)
+        names, left = match_keys(self._model, self._parameters, given, use_structured_name)
+        if is_file and not names and use_structured_name and str(arrays).endswith(".pdparams"):
+            require_all(left, _GENERATED_NAMES)
+        if strict:
+            require_all(left, "Pass strict=False to take those that match.")
+        values = kept_values(given, names, self._parameters, self._store.spool)
         with self._store.lock:
             write_values(self._session, values)
-        if kept := sorted(self._parameters.keys() - values.keys() - self._model.unsaved):
-            logger.warning("%d parameters keep their values, such as %r.", len(kept), kept[0])
-
-    def _read_state(self, path: str | os.PathLike[str]) -> dict[str, Array]:
-        """A checkpoint with all that is trained may also hold weights that the export left out."""
-        state, names = read_state(path), self._parameters.keys() | self._model.aliases.keys()
-        trained = {name for name, one in self._parameters.items() if not one.stop_gradient}
-        if trained and trained <= state.keys() and (unused := sorted(state.keys() - names)):
-            logger.warning(
-                "%d arrays in %s are not used, such as %r.", len(unused), path, unused[0]
-            )
-            return {name: array for name, array in state.items() if name in names}
-        return state
+        return left
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the source format with today's weights, or else a safetensors file."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
-
-        path = as_path(path)
+        """Write today's weights: alone as .safetensors, or else in the source's own format."""
+        target, save = Path(as_path(path)), self._model.save
+        if target.suffix.lower() == ".safetensors":
+            save = None
+        elif save is None:
+            raise ModelFileError(
+                f"{target}: expected a name that ends in .safetensors. Only the weights can be "
+                "saved, since this layer was not loaded from a model's file."
+            )
         try:
-            Path(path).parent.mkdir(parents=True, exist_ok=True)
-            if self._model.save:
-                self._model.save(Path(path), self._values(self._parameters))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if save:
+                save(target, self._values(self._parameters))
             else:
-                with drafted(path) as (draft,):
-                    save_file(self.state_dict(), draft)
-        except (OSError, SafetensorError) as error:
-            raise ModelFileError(f"cannot write {path}: {error}") from error
-
-    @property
-    def training(self) -> bool:
-        return self._modes.of("")
+                write_weights(target, self.state_dict())
+        except OSError as error:
+            raise ModelFileError(f"cannot write {target}: {error}") from error
 
     def train(self, path: str = "") -> Self:
         """Set the mode of the whole layer, or of the submodule with this dotted name."""
@@ -287,17 +291,6 @@ class Function:
 
     def __repr__(self) -> str:
         return f"<Function {self.info()}>"
-
-
-def _store_of(model: Model) -> Store:
-    is_large = is_worth_a_file(sum(np.asarray(one).nbytes for one in model.parameters.values()))
-    store = Store(uses_files=is_large)
-    # Apart, since only the frozen stay in use.
-    spools = {Kind.FROZEN: Spool(is_large), Kind.TRAINED: Spool(is_large)}
-    for name, array in model.parameters.items():
-        kind = Kind.FROZEN if name in model.frozen or not is_float(array.dtype) else Kind.TRAINED
-        store.add(name, spools[kind].keep(array) if model.is_borrowed else np.asarray(array), kind)
-    return store
 
 
 def _find(kind: str, name: str, items: Mapping[str, Item]) -> Item:

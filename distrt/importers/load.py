@@ -45,14 +45,14 @@ def _load_onnx(path: Path) -> Model:
     return load_onnx(path)
 
 
-def read_state(path: str | os.PathLike[str]) -> dict[str, Array]:
-    """The arrays of a `.pdparams` or `.safetensors` file, by parameter name."""
+def read_state(path: str | os.PathLike[str], use_structured_name: bool) -> dict[str, Array]:
+    """The arrays of a `.pdparams` or `.safetensors` file, by key or by generated name."""
     path = Path(path)
     if path.suffix == ".pdparams":
         from distrt.importers.paddle.pickles import read_checkpoint
 
-        return read_checkpoint(path)
-    if path.suffix != ".safetensors":
+        return read_checkpoint(path, use_structured_name)
+    if path.suffix.lower() != ".safetensors":
         raise ModelFileError(f"{path}: expected a .pdparams or .safetensors file")
     from safetensors import SafetensorError
     from safetensors.numpy import load_file

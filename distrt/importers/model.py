@@ -69,10 +69,10 @@ class Function:
 
 @dataclass(frozen=True)
 class Model:
-    """`save(path, parameters)` writes the source format again; without it, safetensors serve."""
+    """`save(path, parameters)` writes the source format again, and refuses another's suffix."""
 
     functions: Mapping[str, Function]
-    parameters: Mapping[str, Array]  # never written to, so they may be memory-mapped
+    parameters: Mapping[str, Array]  # never written to, so they may view `mapped.read_or_map`
     frozen: frozenset[str] = frozenset()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     modes: Modes = EVAL  # that a layer starts in
@@ -80,3 +80,6 @@ class Model:
     is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
     unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state
+    # Paddle has two names for a parameter. These lead to it from the one that it is not under.
+    structured_names: Mapping[str, str] = field(default_factory=dict)  # such as head.weight
+    generated_names: Mapping[str, str] = field(default_factory=dict)  # such as linear_1.w_0

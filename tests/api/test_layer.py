@@ -37,7 +37,7 @@ def test_a_bad_state_changes_nothing_and_a_saved_one_comes_back(tmp_path):
     layer = case.layer()
     layer.save(tmp_path / "weights.safetensors")
     with pytest.raises(ShapeError, match=r"fc1\.w"):
-        layer.set_state_dict({"fc0.w": np.zeros((6, 6)), "fc1.w": np.zeros(2)})
+        layer.set_state_dict({"fc0.w": np.zeros((6, 6)), "fc1.w": np.zeros(2)}, strict=False)
     assert_same(layer.state_dict(), case.weights, 0)
     layer.set_state_dict({name: 0 * array for name, array in case.weights.items()})
     layer.set_state_dict(tmp_path / "weights.safetensors")

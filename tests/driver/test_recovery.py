@@ -127,7 +127,7 @@ def test_accumulation_assignments_and_skipped_steps_are_replayed(reaper, precisi
                 pipeline.forward_backward(*batch(step))
                 layer.parameters()["a"].grad = np.full((4, 4), np.inf if step == 1 else step)
                 results.append(pipeline.train_step(*batch(10 + step)))
-                layer.set_state_dict({"c": np.eye(4) / (step + 1)})
+                layer.set_state_dict({"c": np.eye(4) / (step + 1)}, strict=False)
             state = [one.loss for one in results], pipeline.step, layer.state_dict()
             return state, reaper.count - start, pipeline._session.recovery.failures
 

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
+from distrt.mapped import WatchedFile
 from distrt.tensor_files import Location, Reader, Witness, Writer, pieces_of
 
 SMALL_BYTES = 1 << 18  # a tensor of less than this is not worth the system calls
@@ -33,6 +34,7 @@ class StoredFile:
     """A file that is open for as long as a source refers to it. `url` is for messages."""
 
     is_scratch = False
+    is_by_descriptor = False  # whether its path means anything only on the driver's node
 
     def __init__(self, reader: Reader, url: str = "") -> None:
         self.reader, self._url = reader, url
@@ -58,12 +60,13 @@ class StoredFile:
             raise DamagedCheckpointError(redacted(message, self._url))
 
     def read(self, offset: int, dtype: DType, block: TensorSlice, piece: TensorSlice) -> Array:
-        self.check()
         try:
             return self.reader.piece(offset, dtype, block, piece)
         except OSError as error:
             message = f"cannot read {self._url or 'a scratch file'}: {error}"
             raise CheckpointError(redacted(message, self._url)) from None
+        finally:
+            self.check()  # afterwards, so that a change during the read counts too
 
     def _stamp_now(self) -> object:
         status = self.reader.file and os.fstat(self.reader.file.fileno())
@@ -75,7 +78,7 @@ class ScratchFile(StoredFile):
     reach it through the driver's descriptor.
     """
 
-    is_scratch = True
+    is_scratch = is_by_descriptor = True
 
     def __init__(self, start: bytes) -> None:
         self._file = file = tempfile.TemporaryFile(prefix="distrt", buffering=0)  # noqa: SIM115
@@ -102,6 +105,27 @@ class ScratchFile(StoredFile):
     def mapped(self) -> mmap.mmap:
         """Writing to it changes only this mapping."""
         return mmap.mmap(self._file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
+
+
+class ModelFile(StoredFile):
+    """Workers reach it as they do a scratch file. Its name may since have gone to another file,
+    and it has no token by which they could tell.
+    """
+
+    is_by_descriptor = True
+
+    def __init__(self, watched: WatchedFile) -> None:
+        self._watched = watched
+        file = open(watched.descriptor, "rb", 0, closefd=False)  # noqa: SIM115
+        location = Location(f"/proc/{os.getpid()}/fd/{watched.descriptor}")
+        super().__init__(Reader(location, file), str(watched.path))
+
+    @property
+    def has_changed(self) -> bool:
+        return self._watched.has_changed
+
+    def check(self) -> None:
+        self._watched.check()
 
 
 class FileRange(NamedTuple):

@@ -92,7 +92,8 @@ def load(rpc: RpcClient, wanted: Mapping[int, Sequence[tuple[Piece, Source]]]) -
                 streamed[worker].append((piece, block))
     commands = {worker: _load_command(by_file) for worker, by_file in files.items()}
     for worker, reached in rpc.call(commands).items():
-        for blocks, was_reached in zip(files[worker].values(), reached, strict=True):
+        for (file, blocks), was_reached in zip(files[worker].items(), reached, strict=True):
+            file.check()  # again, since it may have changed while it was read
             streamed[worker] += [] if was_reached else blocks
     for _ in _in_rounds(rpc, {worker: _writes(blocks) for worker, blocks in streamed.items()}):
         pass
@@ -189,7 +190,8 @@ def _sum_of(writers: Mapping[int | None, Writer], layout: FileLayout) -> str:
 
 
 def _may_reach(rpc: RpcClient, worker: int, file: StoredFile) -> bool:
-    return not file.is_scratch or rpc.cluster.workers[worker].node_id == rpc.cluster.driver_node
+    is_near = rpc.cluster.workers[worker].node_id == rpc.cluster.driver_node
+    return is_near or not file.is_by_descriptor
 
 
 def _in_scratch(rpc: RpcClient | None, worker: int | None, file: ScratchFile) -> Destination:

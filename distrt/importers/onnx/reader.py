@@ -29,6 +29,7 @@ from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
 from distrt.ir.program import Origin
 from distrt.ir.types import BOOL, FLOAT32, INT64, Array, DType
+from distrt.mapped import place_of
 from distrt.tracing.expr import Expr
 
 MAX_NODES = 250_000  # with every call of a function written out
@@ -106,9 +107,9 @@ class Reader:
         return {name: self._value(attribute) for name, (attribute, _) in attributes.items()}
 
     def constants(self, but: Collection[Key] = ()) -> tuple[Step, ...]:
-        """The steps that give the stored values."""
+        """The steps that give the stored values. No later change to a file reaches those."""
         return tuple(
-            Node("Constant", Origin("Constant"), (), (key,), {"value": stored.array})
+            Node("Constant", Origin("Constant"), (), (key,), {"value": _own(stored.array)})
             for key, stored in self.stored.items()
             if key not in but
         )
@@ -223,12 +224,16 @@ class Reader:
 
     def _value(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR and attribute.t.data_type in DTYPES:
-            return self._store.array(attribute.t)
+            return _own(self._store.array(attribute.t))
         if attribute.type == AttributeProto.STRING:
             return text(attribute.s)
         if attribute.type == AttributeProto.STRINGS:
             return list(map(text, attribute.strings))
         return helper.get_attribute_value(attribute)
+
+
+def _own(array: Array) -> Array:
+    return array.copy() if place_of(array) else array
 
 
 def _refusal(what: str, path: str) -> Node:

@@ -49,6 +49,9 @@ def load_onnx(path: Path) -> Model:
     function = build_function("forward", graph, TABLE, str(path))
     for key, name in names.items():
         _hollow(reader.stored[key].tensor, name)
+    if store.has_files:
+        with reading(path, "an ONNX model"):
+            store.close(tensor for tensor in tensors_in(model) if _parameter_of(tensor) is None)
     return Model(
         {"forward": replace(function, source_ops=dict(reader.counts))},
         {name: reader.stored[key].array for key, name in names.items()},
@@ -80,19 +83,22 @@ def _hollow(tensor: TensorProto | None, parameter: str) -> None:
     tensor.external_data.add(key=_PARAMETER, value=parameter)
 
 
+def _parameter_of(tensor: TensorProto) -> str | None:
+    return next((entry.value for entry in tensor.external_data if entry.key == _PARAMETER), None)
+
+
 def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) -> None:
     """Tensors that were external go to one file beside the model, `NAME.onnx.data`."""
     if path.suffix.lower() != ".onnx":
-        raise ModelFileError(f"{path}: expected a name that ends in the source's format, .onnx")
+        raise ModelFileError(f"{path}: expected a name that ends in .onnx or .safetensors")
     model, data_path = ModelProto.FromString(hollow), path.with_name(f"{path.name}.data")
     tensors = list(tensors_in(model))
     targets = [data_path, path] if any(map(is_external, tensors)) else [path]
     with drafted(*targets) as drafts, ExitStack() as stack:
         files = [stack.enter_context(draft.open("wb")) for draft in drafts]
         for tensor in tensors:
-            marks = [entry.value for entry in tensor.external_data if entry.key == _PARAMETER]
-            if marks:
-                array = np.ascontiguousarray(arrays[marks[0]], to_dtype(tensor.data_type))
+            if (name := _parameter_of(tensor)) is not None:
+                array = np.ascontiguousarray(arrays[name], to_dtype(tensor.data_type))
                 data = array.reshape(-1).view(np.uint8).data
             elif is_external(tensor):
                 with reading(path, "the source's external data"):

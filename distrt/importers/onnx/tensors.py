@@ -1,8 +1,7 @@
 """Tensors as ONNX stores them: inside the model's file, or in files beside it."""
 
 import math
-import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,9 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 from distrt.errors import ModelFileError
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.onnx.dtypes import to_dtype
+from distrt.importers.onnx.scope import text
 from distrt.ir.types import Array
-
-_LEAST_MAPPED_BYTES = 1 << 20  # a mapping keeps its file open, which small files are not worth
+from distrt.mapped import read_or_map
 
 
 class Store:
@@ -25,6 +24,11 @@ class Store:
         # In a hub's cache, the model and its data are both links into one other folder.
         self._allowed = (self._folder.resolve(), model.resolve().parent)
         self._files: dict[str, memoryview] = {}
+        self._copies: dict[tuple[str, int, int], memoryview] = {}
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self._files)
 
     def array(self, tensor: TensorProto) -> Array:
         shape, dtype = tuple(tensor.dims), to_dtype(tensor.data_type)
@@ -52,15 +56,18 @@ class Store:
         array[coordinates] = values
         return array
 
+    def close(self, still_needed: Iterable[TensorProto]) -> None:
+        """Copy the external data of these, and let go of the files, which may change."""
+        for tensor in filter(is_external, still_needed):
+            self._copies[_span(tensor)] = memoryview(bytes(self.external_bytes(tensor)))
+        self._files.clear()
+
     def external_bytes(self, tensor: TensorProto) -> memoryview:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        location, offset, length = span = _span(tensor)
+        if span in self._copies:
+            return self._copies[span]
         if location not in self._files:
             self._files[location] = self._open(location)
-        if "length" in entries:
-            length = int(entries["length"])
-        else:
-            length = math.prod(tensor.dims) * to_dtype(tensor.data_type).itemsize
         if not 0 <= offset <= offset + length <= len(self._files[location]):
             raise ModelFileError(
                 f"expected {length} bytes at {offset} of {location!r} for the tensor "
@@ -80,10 +87,18 @@ class Store:
             )
         if not path.is_file():
             raise ModelFileError(f"the file {location!r}, which holds its weights, is missing")
-        if path.stat().st_size < _LEAST_MAPPED_BYTES:
-            return memoryview(path.read_bytes())
-        with path.open("rb") as file:
-            return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        return memoryview(read_or_map(path))
+
+
+def _span(tensor: TensorProto) -> tuple[str, int, int]:
+    """The file, the offset and the length of external data."""
+    entries = {entry.key: text(entry.value) for entry in tensor.external_data}
+    if "length" not in entries:
+        entries["length"] = str(math.prod(tensor.dims) * to_dtype(tensor.data_type).itemsize)
+    try:
+        return entries.get("location", ""), int(entries.get("offset", 0)), int(entries["length"])
+    except ValueError:
+        raise ModelFileError(f"expected numbers for where {tensor.name!r} lies") from None
 
 
 def is_external(tensor: TensorProto) -> bool:

@@ -80,18 +80,18 @@ def unpickle(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def read_checkpoint(path: Path) -> dict[str, Array]:
-    """The arrays of a `.pdparams` file, under their names in the program where it gives them."""
+def read_checkpoint(path: Path, use_structured_name: bool) -> dict[str, Array]:
+    """The arrays of a `.pdparams` file, under their keys or else their generated names."""
     with reading(path, "a state dict saved by paddle.save"):
         state = _model_state(unpickle(path.read_bytes()))
         names, sliced = state.pop(_NAMES, {}), state.pop(_SLICED, {})
-        arrays = {}
+        names, arrays = {} if use_structured_name else names, {}
         for key, parts in sliced.items():  # protocols 2 and 3 cannot hold 4 GiB in one piece
             joined = np.concatenate([state.pop(part).array() for part in parts["slices"]])
             arrays[str(names.get(key, key))] = joined.reshape(parts["OriginShape"])
         for key, value in state.items():
             name, stored = value if isinstance(value, tuple) else (names.get(key, key), value)
-            arrays[str(name)] = stored.array()
+            arrays[str(key if use_structured_name else name)] = stored.array()
         return arrays
 
 

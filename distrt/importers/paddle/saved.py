@@ -24,6 +24,7 @@ from distrt.importers.paddle.table import paddle_table
 from distrt.importers.paddle.tensors import Declared, read_tensors, write_tensors
 from distrt.ir.types import Array
 
+_FORMATS = (".json", ".pdmodel", ".pdparams", ".onnx", ".pt2", ".pt", ".pth", ".npz")
 _PROPERTY_FIELDS = {1: "float", 2: "int", 3: "string", 6: "floats", 7: "ints", 8: "strings"}
 
 
@@ -36,6 +37,7 @@ class _Export:
     arrays: dict[str, Array] = field(default_factory=dict)
     verbatim: dict[Path, bytes] = field(default_factory=dict)
     stores: dict[Path, Mapping[str, Declared]] = field(default_factory=dict)
+    structured_names: dict[str, str] = field(default_factory=dict)
 
     @property
     def declared(self) -> dict[str, Declared]:
@@ -58,6 +60,7 @@ def load_paddle(path: Path) -> Model:
         frozenset(name for name, declared in export.declared.items() if not declared.trainable),
         _attributes(export),
         save=lambda target, arrays: _save(export, target, arrays),
+        structured_names={k: v for k, v in export.structured_names.items() if v in export.arrays},
     )
 
 
@@ -92,6 +95,8 @@ def _read_function(export: _Export, name: str) -> None:
         with reading(notes, "Paddle's notes on parameters"):
             for key, note in unpickle(export.verbatim[notes]).items():
                 layers[key] = text(note.get("structured_name", "")).rpartition(".")[0]
+                if "structured_name" in note:
+                    export.structured_names[note["structured_name"]] = key
                 if note.get("stop_gradient") or not note.get("trainable", True):
                     frozen.add(key)
     with reading(path, "a Paddle program in protobuf"):
@@ -167,7 +172,7 @@ def _save(export: _Export, path: Path, arrays: Mapping[str, Array]) -> None:
 def _targets(export: _Export, path: Path) -> dict[Path, Path]:
     """Where each of the source's files goes, for a prefix, a folder or a file's name."""
     old, sources = export.files, [*export.stores, *export.verbatim]
-    if path.suffix in (".json", ".pdmodel") and path.suffix != old.suffix:
+    if path.suffix.lower() in _FORMATS and path.suffix != old.suffix:
         raise ModelFileError(f"{path}: expected a prefix, or the source's own format {old.suffix}")
     if old.prefix.name == LOOSE:
         prefix = strip_suffix(path) if strip_suffix(path).name == LOOSE else path / LOOSE

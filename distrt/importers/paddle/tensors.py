@@ -14,6 +14,7 @@ from distrt.errors import ModelFileError
 from distrt.importers.limits import check_shape, reading
 from distrt.importers.paddle.schema import DTYPE_NAMES, SCHEMA, dtype_name, to_dtype
 from distrt.ir.types import Array, Shape
+from distrt.mapped import read_or_map
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,8 @@ class Declared:
 
 def read_tensors(path: Path, declared: Mapping[str, Declared], *, mapped: bool) -> dict[str, Array]:
     """Read-only arrays for `declared`, which the file holds in the order of their sorted names."""
-    with reading(path, "Paddle parameters"), path.open("rb") as file:
-        data: bytes | mmap.mmap
-        if mapped and path.stat().st_size:
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        else:
-            data = file.read()
+    with reading(path, "Paddle parameters"):
+        data = read_or_map(path) if mapped else path.read_bytes()
         arrays: dict[str, Array] = {}
         offset = 0
         for name in sorted(declared):

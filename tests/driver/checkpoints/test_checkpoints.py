@@ -194,7 +194,7 @@ def test_closing_saves_what_is_new_and_nothing_else(tmp_path):
         assert_same((pipeline.step, layer.state_dict()), (3, undisturbed(3)[1]))
     assert set(tmp_path.rglob("*")) == written
     with open_run(checkpoint_dir=tmp_path)[1] as pipeline:
-        pipeline._layer.set_state_dict({"a": np.eye(4)})
+        pipeline._layer.set_state_dict({"a": np.eye(4)}, strict=False)
     assert_same(run_to(3, checkpoint_dir=tmp_path)[1]["a"], np.eye(4), 0)
 
 

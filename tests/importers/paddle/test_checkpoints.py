@@ -40,20 +40,35 @@ def nested(weights):
 def test_a_checkpoint_replaces_the_weights(layer, tmp_path, arrange, protocol):
     weights, path = doubled(layer), tmp_path / "weights.pdparams"
     path.write_bytes(pickle.dumps(arrange(weights), protocol))
-    layer.set_state_dict(path)
+    for strict in (True, False):  # the names may have gone to other layers of the same shapes
+        with pytest.raises(DistrtError, match="use_structured_name=False"):
+            layer.set_state_dict(path, strict)
+    layer.set_state_dict(path, use_structured_name=False)
     for name, weight in layer.state_dict().items():
         assert_array_equal(weight, weights[name])
 
 
-def test_weights_that_the_export_left_out_are_passed_over(layer, tmp_path, caplog):
+def test_weights_that_the_export_left_out_are_passed_over_on_request(layer, tmp_path):
     weights, path = doubled(layer) | {"pooler.w_0": np.ones(2)}, tmp_path / "weights.pdparams"
     path.write_bytes(pickle.dumps(weights, 4))
-    layer.set_state_dict(path)
-    assert_array_equal(layer.state_dict()["linear_0.w_0"], weights.pop("linear_0.w_0"))
-    assert "pooler.w_0" in caplog.text
-    path.write_bytes(pickle.dumps(weights, 4))  # now it may be a checkpoint under other names
     with pytest.raises(DistrtError, match=r"no parameter 'pooler\.w_0'"):
         layer.set_state_dict(path)
+    assert layer.set_state_dict(path, strict=False) == ([], ["pooler.w_0"])
+    assert_array_equal(layer.state_dict()["linear_0.w_0"], weights["linear_0.w_0"])
+
+
+def test_keys_are_matched_where_the_export_has_notes_on_them(tmp_path):
+    layer = distrt.load(prefix := copied("legacy/branch", tmp_path))
+    weights, path = doubled(layer), tmp_path / "weights.pdparams"
+    notes = {name: {"structured_name": f"block.{place}"} for place, name in enumerate(weights)}
+    (tmp_path / "branch.pdiparams.info").write_bytes(pickle.dumps(notes))
+    saved = flat(weights)
+    table = saved["StructuredToParameterName@@"]
+    table.update(zip(list(table), reversed(list(table.values())), strict=True))  # made in reverse
+    path.write_bytes(pickle.dumps(saved))
+    (layer := distrt.load(prefix)).set_state_dict(path)
+    for name, weight in layer.state_dict().items():
+        assert_array_equal(weight, weights[name])
 
 
 class Runs:

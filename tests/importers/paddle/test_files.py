@@ -72,7 +72,8 @@ def test_running_statistics_are_frozen_without_the_notes_on_parameters(tmp_path)
     }
 
 
-def test_weights_are_mapped_from_their_file():
+def test_weights_are_mapped_from_their_file(monkeypatch):
+    monkeypatch.setattr("distrt.mapped._LEAST_MAPPED_BYTES", 1)
     for array in load_model(ZOO / "gpt").parameters.values():
         while isinstance(array, np.ndarray):
             array = array.base

@@ -1,0 +1,80 @@
+"""Files of weights, which stay on disk until they are needed, and which others may write over."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import weakref
+import zlib
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from distrt.errors import ModelFileError
+from distrt.ir.types import Array
+
+_LEAST_MAPPED_BYTES = 1 << 20  # a mapping keeps its file open, which small files are not worth
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
+
+
+class WatchedFile:
+    """It is held open, so removing it or renaming another file onto its name is no change."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self.descriptor).atexit = False
+        self._status = os.fstat(self.descriptor)
+        self._sampled = self._sample()
+
+    @property
+    def has_changed(self) -> bool:
+        old, new = self._status, os.fstat(self.descriptor)
+        if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
+            return True
+        # A copy may bring the same time of writing. The other time also moves with a new name.
+        if old.st_ctime_ns != new.st_ctime_ns and self._sample() != self._sampled:
+            return True
+        self._status = new
+        return False
+
+    def check(self) -> None:
+        if self.has_changed:
+            raise ModelFileError(
+                f"{self.path} has been written over since the model was loaded, and held weights "
+                "that were still needed. Load the model again. To update a file that is in use, "
+                "rename a new one onto it."
+            )
+
+    def _sample(self) -> list[int]:
+        starts = (self._status.st_size * turn // _SAMPLES for turn in range(_SAMPLES))
+        return [zlib.crc32(os.pread(self.descriptor, _SAMPLE_BYTES, start)) for start in starts]
+
+
+class _Mapping(mmap.mmap):
+    file: WatchedFile
+
+
+class FilePlace(NamedTuple):
+    file: WatchedFile
+    offset: int
+
+
+def read_or_map(path: Path) -> bytes | mmap.mmap:
+    """A file's bytes. A layer takes an array that views a mapping as a place in that file."""
+    if path.stat().st_size < _LEAST_MAPPED_BYTES:
+        return path.read_bytes()
+    file = WatchedFile(path)
+    mapping = _Mapping(file.descriptor, 0, access=mmap.ACCESS_READ)
+    mapping.file = file
+    return mapping
+
+
+def place_of(array: Array) -> FilePlace | None:
+    """Where the elements lie, if they are one after another in a file from `read_or_map`."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, _Mapping) or not array.flags.c_contiguous or not array.size:
+        return None
+    return FilePlace(owner.file, array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data)
