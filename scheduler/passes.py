@@ -12,6 +12,7 @@ from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
+from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
 from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
@@ -68,7 +69,8 @@ class PassManager:
 
     def __init__(self, spec: CallSpec, config: Config, barriers: Sequence[int]) -> None:
         self.spec = spec
-        self.program = optimize(spec.program, barriers, config.precision)
+        program = drop_unwanted_gradients(spec.program, spec.wanted)
+        self.program = optimize(program, barriers, config.precision)
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
 

@@ -13,13 +13,15 @@ import numpy as np
 
 from distrt.errors import BatchCoupledError, ShapeError
 from distrt.ir.builder import Builder, free_values, needed_for
-from distrt.ir.layout import PARTIAL, REPLICATE, Shard, Sharding, Split
+from distrt.ir.layout import PARTIAL, REPLICATE, Shard, Sharding, Split, gradient_sharding
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
 from distrt.opset.elementwise import Identity, Multiply
 from distrt.opset.index import Take
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.shape import Constant
+from distrt.tracing.custom_gradient import CustomGradient, backward_program
+from distrt.transforms.custom_gradients import unfolded
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,7 @@ class _Splitter:
         # Values that depend on the inputs alone, so that the prologue can supply them whole.
         self.early = {value for value in program.inputs if value.name not in differentiated}
         self.hoisted: dict[Value, Value] = {}
+        self.unfolded: list[Operation] = []  # the backward passes of custom gradients
 
     def run(self) -> Microbatched:
         inputs = [self.pieces[value] for value in self.program.inputs]
@@ -106,13 +109,16 @@ class _Splitter:
             results,
             updates,
         )
-        before = needed_for(self.program.operations, hoisted)
+        before = needed_for([*self.program.operations, *self.unfolded], hoisted)
         prologue = Program(free_values(before, hoisted), (), before, tuple(hoisted))
         shardings = {piece.value.name: piece.sharding for piece in (*inputs, *outputs)}
         chained = (state.name for state, new in self.program.updates if self.pieces[new].local)
         return Microbatched(rewritten, prologue, shardings, frozenset(chained))
 
     def _visit(self, operation: Operation) -> None:
+        if isinstance(operation.op, CustomGradient):
+            self._rewrite_backward(operation, operation.op)
+            return
         shardings = [self.pieces[value].sharding for value in operation.operands]
         if all(sharding is REPLICATE for sharding in shardings):
             split: Split | None = Split(tuple(shardings), (REPLICATE,) * len(operation.results))
@@ -173,6 +179,32 @@ class _Splitter:
         )
         op = operation.op.for_piece(split.results[0], results[0].type, operation.results[0].type)
         self.builder.operations.append(Operation(op, operands, results, operation.origin))
+
+    def _rewrite_backward(self, operation: Operation, op: CustomGradient) -> None:
+        """A given backward pass is split by the same rules, since it too may couple rows."""
+        values, sources, _ = op.parts([self.pieces[value] for value in operation.operands])
+        whole_seeds, operations, whole_gradients = unfolded(operation)
+        shardings = [gradient_sharding(piece.sharding) for piece in values]
+        seeds = list(map(self._define, whole_seeds, shardings))
+        start = len(self.builder.operations)
+        self.unfolded += operations
+        for inner in operations:
+            self._visit(inner)
+        gradients = []
+        for value, source in zip(whole_gradients, sources, strict=True):
+            has, needs = self.pieces[value].sharding, gradient_sharding(source.sharding)
+            if has not in (needs, REPLICATE) and value not in self.early:
+                raise self._coupled(operation, [has])
+            gradients.append(self._convert(value, needs))
+        backward, saved = backward_program(seeds, self.builder.operations[start:], gradients)
+        del self.builder.operations[start:]
+        operands = (*(piece.value for piece in (*values, *sources)), *saved)
+        results = tuple(
+            self._define(value, piece.sharding, piece.local)
+            for value, piece in zip(operation.results, values, strict=True)
+        )
+        narrowed = replace(op, backward=backward)
+        self.builder.operations.append(Operation(narrowed, operands, results, operation.origin))
 
     def _rewrite_locally(self, operation: Operation) -> None:
         """Let an op that couples rows see only this micro-batch's, as a loop over them would."""

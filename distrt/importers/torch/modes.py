@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from distrt.importers.source import Block, Branch, Graph, Node, Step, all_steps, keys_in
+from distrt.importers.source import Block, Branch, Graph, Loop, Node, Step, all_steps, keys_in
 
 
 def in_mode(graph: Graph, training: bool) -> Graph:
@@ -24,8 +24,10 @@ def in_mode(graph: Graph, training: bool) -> Graph:
     def switch(step: Step) -> Step:
         if isinstance(step, Branch):
             return replace(step, blocks=(inside(step.blocks[0]), inside(step.blocks[1])))
-        if not isinstance(step, Node):
+        if isinstance(step, Loop):
             return replace(step, body=inside(step.body))
+        if not isinstance(step, Node):
+            return step
         name = _switch(step)
         if name is None or (training and name == "dropout_p"):  # whose rate eval mode has lost
             return step
