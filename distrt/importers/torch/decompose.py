@@ -17,9 +17,9 @@ from distrt.importers.flow import Variables
 from distrt.importers.source import Graph, Key, keys_read
 from distrt.importers.torch.reader import Reader
 from distrt.importers.torch.table import torch_table
-from distrt.importers.torch.tensors import DTYPES, TORCH_DTYPES, as_exported
+from distrt.importers.torch.tensors import TORCH_DTYPES, as_exported
 from distrt.ir.program import Origin
-from distrt.ir.types import TensorType
+from distrt.ir.types import Shape
 from distrt.tracing.expr import Expr
 
 _MAX_DEPTH = 8  # of decompositions within decompositions
@@ -29,6 +29,14 @@ _CACHED_SHAPES = 16
 @dataclass(frozen=True)
 class _Input:
     position: int
+
+
+@dataclass(frozen=True)
+class _Blank:
+    """The type of a tensor in torch."""
+
+    shape: Shape
+    dtype: Any
 
 
 @dataclass(frozen=True)
@@ -50,13 +58,14 @@ def decompose(op: Any, node: Any, origin: Origin, depth: int = 0) -> Callable[..
     expand = functools.lru_cache(_CACHED_SHAPES)(
         functools.partial(_expand, rule, call, origin, depth)
     )
+    examples = [_example(one.meta["val"]) for one in inputs]
     try:
-        expand(*(_example(one.meta["val"]) for one in inputs))
-    except (UnsupportedOpError, KeyError):  # the latter for a dtype that distrt lacks
+        expand(*examples)
+    except UnsupportedOpError:
         return None
 
     def apply(*values: Any) -> Any:
-        expansion = expand(*(v.type if isinstance(v, Expr) else v for v in values))
+        expansion = expand(*map(_blank, values, examples))
         graph, tensors = expansion.graph, [v for v in values if isinstance(v, Expr)]
         variables: Variables = dict(zip(expansion.arguments, tensors, strict=True))
         read = frozenset([*keys_read(graph.steps), *graph.outputs.values()])
@@ -69,8 +78,16 @@ def decompose(op: Any, node: Any, origin: Origin, depth: int = 0) -> Callable[..
 
 def _example(value: Any) -> Any:
     if torch.is_tensor(value):
-        return TensorType(tuple(map(as_exported, value.shape)), DTYPES[value.dtype])
+        return _Blank(tuple(map(as_exported, value.shape)), value.dtype)
     return as_exported(value)
+
+
+def _blank(value: Any, example: Any) -> Any:
+    if not isinstance(value, Expr):
+        return value
+    if isinstance(example, _Blank) and example.dtype.is_complex:
+        return _Blank(value.shape[:-1], example.dtype)
+    return _Blank(value.shape, TORCH_DTYPES[value.dtype])
 
 
 def _expand(rule: Any, call: Any, origin: Origin, depth: int, *inputs: Any) -> _Expansion:
@@ -78,14 +95,14 @@ def _expand(rule: Any, call: Any, origin: Origin, depth: int, *inputs: Any) -> _
 
     def run(*tensors: Any) -> Any:
         rest = iter(tensors)
-        values = [next(rest) if isinstance(one, TensorType) else one for one in inputs]
+        values = [next(rest) if isinstance(one, _Blank) else one for one in inputs]
         args, kwargs = torch.fx.node.map_aggregate(
             call, lambda one: values[one.position] if isinstance(one, _Input) else one
         )
         return rule(*args, **kwargs)
 
-    types = [one for one in inputs if isinstance(one, TensorType)]
-    blanks = [torch.empty(kind.shape, dtype=TORCH_DTYPES[kind.dtype]) for kind in types]
+    types = [one for one in inputs if isinstance(one, _Blank)]
+    blanks = [torch.empty(kind.shape, dtype=kind.dtype) for kind in types]
     try:
         module = make_fx(run, tracing_mode="fake", _allow_non_fake_inputs=True)(*blanks)
     except Exception as error:  # whatever torch's Python code raises

@@ -142,10 +142,13 @@ class Exported:
                 raise UnsupportedOpError(f"expected {spec.arg.name!r} to be a tensor or a constant")
         reader.buffers.update(parameters.keys() - reader.parameters)
         results = reader.read(self.program.graph_module, arguments)
+        returned = self.program.graph.output_node().args[0]
         outputs, names = {}, iter(self.outputs)
-        for spec, key in zip(signature.output_specs, results, strict=True):
+        for spec, key, node in zip(signature.output_specs, results, returned, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
                 if name := next(names):
+                    if torch.is_tensor(value := node.meta.get("val")):
+                        dtype_of(value, name)  # which refuses a complex one
                     outputs[name] = tape.emit("@tensor", key)
             elif spec.kind not in _IGNORED_OUTPUTS:
                 tape.assign(state(spec.target), key)

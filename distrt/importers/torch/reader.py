@@ -9,9 +9,10 @@ from typing import Any, TypeAlias
 
 import torch
 
-from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref
-from distrt.importers.torch.table import torch_table
-from distrt.importers.torch.tensors import DTYPES, as_exported, to_array
+from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref, Table
+from distrt.importers.torch.converters.pairs import PREFIX, SAME_ON_PAIRS
+from distrt.importers.torch.table import complex_table, torch_table
+from distrt.importers.torch.tensors import HELD_AS, as_exported, is_complex, to_array
 from distrt.importers.torch.views import Tape
 from distrt.ir.program import Origin
 
@@ -35,7 +36,6 @@ class Reader:
         self.buffers: set[Key] = set()
         self.parameters: set[Key] = set()
         self._decompose, self._prefix, self._origin = decompose, prefix, origin
-        self._table = torch_table()
         self._keys: dict[Any, Any] = {}  # by FX node: a key, a list of keys, or a subgraph
         self._detached = False
 
@@ -97,18 +97,12 @@ class Reader:
 
     def _operator(self, node: Any) -> Key:
         op, value = node.target, node.meta.get("val")
-        if torch.is_tensor(value) and value.dtype not in DTYPES:
+        if torch.is_tensor(value) and value.dtype not in HELD_AS:
             return self._refuse(f"to {value.dtype}")
         first = op._schema.arguments[0].alias_info if op._schema.arguments else None
         in_place = first is not None and first.is_write
-        step = self._row_step(node, in_place)
+        step = self._step(node, in_place)
         written = node.args[0] if in_place else node.kwargs.get("out")
-        if self._table.objection(step):
-            function = self._decompose(_functional(op) if in_place else op, node, self.tape.origin)
-            if function is not None:
-                # The first argument comes first, which is all that a view relies on.
-                operands = map(self._key, node.all_input_nodes)
-                step = self.tape.node("@call", *operands, function=function)
         if written is None or torch.Tag.inplace_view in op.tags:
             return self._apply(node, step, first is not None and _shares_memory(node, step.kind))
         if not isinstance(written, torch.fx.Node):
@@ -121,29 +115,55 @@ class Reader:
         self.tape.write(target, self._apply(node, step, False), unseen)
         return target
 
-    def _refuse(self, circumstance: str) -> Key:
-        """A step that has no row, so that it is listed with all else that is unsupported."""
-        origin = self.tape.origin
-        self.tape.origin = replace(origin, source=f"{origin.source} {circumstance}")
-        return self.tape.emit(self.tape.origin.source)
+    def _step(self, node: Any, in_place: bool) -> Node:
+        """By the operator's row. Only if it has none, by a decomposition.
 
-    def _row_step(self, node: Any, in_place: bool) -> Node:
+        That might drop the very argument that a row objects to.
+        """
+        op, gives_pairs = node.target, is_complex(node.meta.get("val"))
+        on_pairs = gives_pairs or is_complex(_examples([*_arguments(node).values()]))
+        on_pairs &= _packet_name(op, in_place) not in SAME_ON_PAIRS.split()
+        table = complex_table() if on_pairs else torch_table()
+        step = self._row_step(node, in_place, table)
+        if step.kind not in table.rows:
+            function = self._decompose(_functional(op) if in_place else op, node, self.tape.origin)
+            if function is not None:
+                # The first argument comes first, which is all that a view relies on.
+                operands = map(self._key, node.all_input_nodes)
+                return self.tape.node("@call", *operands, function=function)
+        if not on_pairs:
+            return step
+        if objection := table.objection(step):
+            return self._refusal(f"{objection} on complex numbers")
+        attributes = table.attributes_for(step) | {"paired": _paired(node)}
+        return replace(
+            step, kind=PREFIX + step.kind, attributes=attributes | {"gives_pairs": gives_pairs}
+        )
+
+    def _refuse(self, circumstance: str) -> Key:
+        return self.tape.add(self._refusal(f"{self.tape.origin.source} {circumstance}"))
+
+    def _refusal(self, what: str) -> Node:
+        """A step that has no row, so that it is listed with all else that is unsupported."""
+        return replace(self.tape.node(what), origin=replace(self.tape.origin, source=what))
+
+    def _row_step(self, node: Any, in_place: bool, table: Table) -> Node:
         op, value = node.target, node.meta.get("val")
         name = _packet_name(op, in_place)
         overload = f"{name}.{op._overloadname}"
-        kind = overload if overload in self._table.rows else name
+        kind = overload if overload in table.rows else name
         schema = op._schema.arguments
         given = _arguments(node)
         given.pop("out", None)
         step = self.tape.node(kind, *[self._ref(given.pop(one.name)) for one in schema[:1]])
-        if kind not in self._table.rows:
+        if kind not in table.rows:
             return step
         # A row may leave an argument unread only while it has its default.
         defaults = {
             _spelled(one.name): one.default_value for one in schema if one.has_default_value()
         }
-        result = {"dtype": DTYPES[value.dtype]} if torch.is_tensor(value) else {}
-        attributes = self._table.attributes_for(replace(step, attributes=defaults | result))
+        result = {"dtype": HELD_AS[value.dtype]} if torch.is_tensor(value) else {}
+        attributes = table.attributes_for(replace(step, attributes=defaults | result))
         if result.keys() & attributes.keys():
             given.pop("dtype", None)
         if name == "as_strided":
@@ -161,8 +181,8 @@ class Reader:
         """Add `step`, and give its result the dtype that torch's rules of promotion chose."""
         value, steps = node.meta.get("val"), [step]
         key = self.tape.add(step)
-        if torch.is_tensor(value) and value.dtype in DTYPES:
-            dtype = DTYPES[value.dtype]
+        if torch.is_tensor(value) and value.dtype in HELD_AS:
+            dtype = HELD_AS[value.dtype]
             steps.append(self.tape.node("@settle", key, dtype=dtype, detached=self._detached))
             key = self.tape.add(steps[-1])
         if is_view:
@@ -250,6 +270,23 @@ def _arguments(node: Any) -> dict[str, Any]:
     return {_spelled(name): argument for name, argument in given.items()}
 
 
+def _examples(arguments: Any) -> Any:
+    """With the fake tensor or the number that each node gave while it was exported."""
+    return torch.fx.map_arg(arguments, lambda node: node.meta.get("val"))
+
+
+def _paired(node: Any) -> dict[int | str, Any]:
+    """Which operands are held as pairs. The first goes by its place, as a row gets it."""
+
+    def paired(value: Any) -> Any:
+        if isinstance(value, tuple | list):
+            return list(map(paired, value))
+        return torch.is_tensor(value) and value.is_complex()
+
+    first, given = node.target._schema.arguments[0].name, _examples(_arguments(node))
+    return {0 if name == first else name: paired(value) for name, value in given.items()}
+
+
 def _memory_layout(value: Any) -> dict[str, Any]:
     """Strides that are symbols get a name that no row reads, so they count as unsupported."""
     layout = [*value.stride(), value.storage_offset()]
@@ -263,6 +300,7 @@ def _has_nodes(argument: Any) -> bool:
 
 def _shares_memory(node: Any, kind: str) -> bool:
     """Whether an operator that may return a view did."""
+    kind = kind.removeprefix(PREFIX)
     if kind not in (*_COPIES_UNLESS_ALIKE, *_COPIES_UNLESS_VIEWABLE):
         return True
     source, result = (

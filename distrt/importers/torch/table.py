@@ -1,6 +1,7 @@
 """The table of ATen operators. A row serves every overload that has no row of its own."""
 
 import functools
+from dataclasses import replace
 
 from distrt.importers.source import Table
 from distrt.importers.torch.converters import (
@@ -9,6 +10,7 @@ from distrt.importers.torch.converters import (
     images,
     indexing,
     layers,
+    pairs,
     plumbing,
     reductions,
     shapes,
@@ -35,4 +37,11 @@ _INERT = {"scale_grad_by_freq": (False,)}
 @functools.cache
 def torch_table() -> Table:
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
+    rows |= {pairs.PREFIX + name: pairs.on_pairs(row) for name, row in pairs.ROWS.items()}
     return Table(rows | dict(plumbing.INTERNAL), frozenset(_HARMLESS.split()), _INERT)
+
+
+@functools.cache
+def complex_table() -> Table:
+    """Which operators and arguments `torch_table` has for complex numbers."""
+    return replace(torch_table(), rows=pairs.ROWS)

@@ -14,6 +14,15 @@ _NAMES = "bool uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 float32
 DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _NAMES.split()}
 DTYPES[torch.bfloat16] = BFLOAT16
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
+# A complex tensor is held as its real and imaginary parts, on one more axis.
+HELD_AS = DTYPES | {torch.complex64: DTYPES[torch.float32], torch.complex128: DTYPES[torch.float64]}
+
+
+def is_complex(value: Any) -> bool:
+    """Whether a tensor or a number is complex, or any in a list."""
+    if isinstance(value, tuple | list):
+        return any(map(is_complex, value))
+    return bool(value.is_complex()) if torch.is_tensor(value) else isinstance(value, complex)
 
 
 def dtype_of(tensor: Any, name: str) -> DType:
@@ -26,7 +35,9 @@ def dtype_of(tensor: Any, name: str) -> DType:
 
 
 def to_array(tensor: Any, name: str, detach: bool = True) -> Array:
-    """It shares the memory of a contiguous tensor on the CPU."""
+    """It shares the memory of a contiguous tensor on the CPU. Only an input is not detached."""
+    if tensor.is_complex() and detach:
+        tensor = torch.view_as_real(tensor.resolve_conj())
     dtype_of(tensor, name)
     return numeric_array(tensor, detach=detach)
 

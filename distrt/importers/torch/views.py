@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from distrt.importers.source import Key, Node, Ref, Step
+from distrt.importers.torch.converters.pairs import PREFIX
 from distrt.ir.program import Origin
 
 _RESHAPES = """
     view view_as reshape reshape_as flatten unflatten ravel squeeze unsqueeze alias contiguous to
-    lift_fresh
+    lift_fresh view_as_real view_as_complex
 """
-_OWN_INVERSES = ("transpose", "swapaxes", "t", "numpy_T", "mT")
+_OWN_INVERSES = ("transpose", "swapaxes", "t", "numpy_T", "mT", "complex.conj", "complex._conj")
 
 
 @dataclass
@@ -92,7 +93,7 @@ class Tape:
             operands = (parent, value)
             undo = replace(taking, kind=f"{taking.kind}_scatter", operands=operands)
             return self.add(replace(undo, results=(self.key(),)))
-        if taking.kind in (*_RESHAPES.split(), "detach"):
+        if taking.kind.removeprefix(PREFIX) in (*_RESHAPES.split(), "detach"):
             return self.emit("view_as", value, parent)
         if taking.kind in _OWN_INVERSES:
             return self.add(replace(taking, operands=(value,), results=(self.key(),)))

@@ -9,14 +9,16 @@ import pytest
 
 import distrt
 from distrt.errors import ModelFileError
+from distrt.importers.torch.converters import pairs
 from distrt.importers.torch.table import SECTIONS
 
 PAGE = Path(__file__).parents[3] / "docs" / "torch-operators.md"
 
 
 def operator_lines():
+    sections = SECTIONS | {"On complex numbers": pairs.ROWS}
     names = {
-        kind: {row.removesuffix(".default") for row in rows} for kind, rows in SECTIONS.items()
+        kind: {row.removesuffix(".default") for row in rows} for kind, rows in sections.items()
     }
     return [f"| {kind} | `{'` `'.join(sorted(rows))}` |" for kind, rows in names.items()]
 

@@ -87,6 +87,9 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(
         ["clone", "contiguous", "alias", "lift_fresh", "lift_fresh_copy", "positive"], lambda x: x
     ),
+    **dict.fromkeys(
+        ["view_as_complex", "view_as_real", "resolve_conj", "resolve_neg"], lambda x: x
+    ),
     "detach": stop_gradient,
     "copy": lambda x, src: filler(x, src).broadcast_to(x.shape),
     **_family("rand", noise.uniform),
