@@ -20,6 +20,7 @@ from distrt.errors import DistrtError, WorkerLostError
 from distrt.protocol import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
+from distrt.workers.transport import nccl
 from distrt.workers.transport.channel import Channel, wait_for_any
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.mesh import Address, Listener
@@ -77,6 +78,7 @@ class Actor:
         return os.getpid(), blas_threads(threads), *self._backend.describe()
 
     def listen(self, node: str, host: str, has_remote_peers: bool) -> Address:
+        nccl.use_interface_of(host)
         self._listener = Listener(node, host, has_remote_peers)
         return self._listener.address
 

@@ -29,6 +29,12 @@ def _require_compiler():
         pytest.skip("the stand-in needs Linux and g++")
 
 
+@pytest.fixture(scope="session")
+def hardware():
+    if _why_no_gpu():
+        pytest.skip(_why_no_gpu())
+
+
 @pytest.fixture
 def stand_in(monkeypatch):
     """Makes `cupy` the stand-in, and gives its state."""
@@ -44,10 +50,7 @@ def stand_in(monkeypatch):
 @pytest.fixture(params=_DEVICES)
 def cuda(request):
     """Says which of the two `cupy` is."""
-    if request.param == "stand-in":
-        request.getfixturevalue("stand_in")
-    elif _why_no_gpu():
-        pytest.skip(_why_no_gpu())
+    request.getfixturevalue(request.param.replace("-", "_"))
     return request.param
 
 
@@ -55,7 +58,8 @@ def cuda(request):
 def cuda_environment(request, tmp_path_factory):
     """As `cuda`, for other processes: the variables under which they, and Ray, see the GPUs."""
     if request.param == "hardware":
-        return pytest.skip(_why_no_gpu()) if _why_no_gpu() else {}
+        request.getfixturevalue("hardware")
+        return {}
     _require_compiler()
     return {
         "PYTHONPATH": stand_in_package.search_path(tmp_path_factory.mktemp("stand-in")),

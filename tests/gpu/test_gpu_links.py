@@ -8,17 +8,14 @@ import numpy as np
 import pytest
 
 from distrt.driver.cluster import inprocess
-from distrt.errors import ClusterError, WorkerLostError
-from distrt.kernels.cuda.backend import device_count
+from distrt.errors import ClusterError
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport import nccl, probe
 from distrt.workers.transport.mesh import Listener
 from distrt.workers.watch import AbortedError, Watch
 from distrt.workers.worker import open_backend
 from support.gpu_models import history, language_model, text, training, unsplit_history
-from support.links import End, LinkContract, together
-
-ARRAY = np.arange(5.0)
+from support.links import ARRAY, End, LinkContract, NcclContract, pass_one, together
 
 
 @pytest.fixture
@@ -53,16 +50,6 @@ def pair(workers, name):
     return ends
 
 
-def pass_one(sender, receiver, attempt, array=ARRAY):
-    """A whole attempt of one message."""
-    sender.watch.attempt = receiver.watch.attempt = attempt
-    _, ((got,), _) = together(
-        lambda: (sender.send((attempt, 0), array), sender.backend.finish()),
-        lambda: (receiver.receive((attempt, 0), array), receiver.backend.finish()),
-    )
-    np.testing.assert_array_equal(got, array)
-
-
 class TestPinnedMemory(LinkContract):
     @pytest.fixture(params=["shared memory", "tcp"])
     def ends(self, cuda, linked, request):
@@ -86,44 +73,13 @@ class TestCudaIpc(LinkContract):
         assert len(ends[0].link._ours) == 2
 
 
-class TestNccl(LinkContract):
+class TestNccl(NcclContract):
+    """Real NCCL needs a process for each rank on one card, which test_real_nccl.py gives it."""
+
     @pytest.fixture
-    def ends(self, cuda, linked, monkeypatch):
-        if device_count() < 2 or not nccl.load_nccl().available:
-            pytest.skip("NCCL needs its library and two cards")
+    def ends(self, stand_in, linked, monkeypatch):
         monkeypatch.setattr(nccl, "PIECE_BYTES", 2**20 + 8)
         return pair(linked("gpu:0", "gpu:1"), "NCCL")
-
-    def stuck(self, ends, cure, error):
-        """Worker 1 waits on its device for a message that is never sent, until `cure`."""
-        sender, receiver = ends
-        together(lambda: sender.send((0, 0), ARRAY), lambda: receiver.receive((0, 0), ARRAY))
-        threading.Timer(0.2, cure).start()
-        with pytest.raises(error):  # noqa: PT012 (a real device fails in the second call)
-            receiver.receive((0, 1), ARRAY)
-            receiver.backend.finish()
-
-    def test_the_watchdog_frees_a_device_whose_peer_has_died(self, ends):
-        self.stuck(ends, ends[0].link.close, WorkerLostError)
-
-    def test_an_abort_frees_the_device_and_the_next_attempt_works(self, ends):
-        self.stuck(ends, lambda: [end.watch.abort(0) for end in ends], AbortedError)
-        pass_one(*ends, 1)
-        pass_one(*ends[::-1], 2)
-
-    def test_a_message_of_an_attempt_that_failed_does_not_reach_the_next(self, ends):
-        sender, receiver = ends
-        together(
-            lambda: [sender.send((0, number), -ARRAY) for number in range(2)],
-            lambda: (receiver.receive((0, 0), ARRAY), receiver.backend.finish()),
-        )
-        pass_one(sender, receiver, 1)  # before news of the abort has reached either
-
-    def test_attempts_that_succeed_share_a_communicator(self, ends):
-        first = ends[0].link._communicator
-        for attempt in range(3):
-            pass_one(*ends, attempt)
-        assert ends[0].link._communicator is first
 
 
 def test_an_error_that_nccl_reports_later_ends_the_wait(stand_in, linked):

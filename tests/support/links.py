@@ -1,5 +1,6 @@
 """What every link must do. A suite for one kind subclasses `LinkContract` and defines `ends`."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,6 +12,8 @@ from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16
 from distrt.workers.transport.link import Tag
 from distrt.workers.watch import AbortedError
+
+ARRAY = np.arange(5.0)
 
 
 @dataclass
@@ -42,6 +45,16 @@ class End:
 def together(*functions):
     with ThreadPoolExecutor(len(functions)) as pool:
         return [future.result() for future in [pool.submit(one) for one in functions]]
+
+
+def pass_one(sender, receiver, attempt, array=ARRAY):
+    """A whole attempt of one message."""
+    sender.watch.attempt = receiver.watch.attempt = attempt
+    _, ((got,), _) = together(
+        lambda: (sender.send((attempt, 0), array), sender.backend.finish()),
+        lambda: (receiver.receive((attempt, 0), array), receiver.backend.finish()),
+    )
+    np.testing.assert_array_equal(got, array)
 
 
 def skip_if_rendezvous(end):
@@ -135,3 +148,36 @@ class LinkContract:
         for _ in range(2):
             with pytest.raises(WorkerLostError, match="worker 0"):
                 ends[1].receive((0, 0), np.zeros(3))
+
+
+class NcclContract(LinkContract):
+    def stuck(self, ends, cure, error):
+        """Worker 1 waits on its device for a message that is never sent, until `cure`."""
+        sender, receiver = ends
+        together(lambda: sender.send((0, 0), ARRAY), lambda: receiver.receive((0, 0), ARRAY))
+        threading.Timer(0.2, cure).start()
+        with pytest.raises(error):  # noqa: PT012 (a real device fails in the second call)
+            receiver.receive((0, 1), ARRAY)
+            receiver.backend.finish()
+
+    def test_the_watchdog_frees_a_device_whose_peer_has_died(self, ends):
+        self.stuck(ends, ends[0].link.close, WorkerLostError)
+
+    def test_an_abort_frees_the_device_and_the_next_attempt_works(self, ends):
+        self.stuck(ends, lambda: [end.watch.abort(0) for end in ends], AbortedError)
+        pass_one(*ends, 1)
+        pass_one(*ends[::-1], 2)
+
+    def test_a_message_of_an_attempt_that_failed_does_not_reach_the_next(self, ends):
+        sender, receiver = ends
+        together(
+            lambda: [sender.send((0, number), -ARRAY) for number in range(2)],
+            lambda: (receiver.receive((0, 0), ARRAY), receiver.backend.finish()),
+        )
+        pass_one(sender, receiver, 1)  # before news of the abort has reached either
+
+    def test_attempts_that_succeed_share_a_communicator(self, ends):
+        first = ends[0].link._communicator
+        for attempt in range(3):
+            pass_one(*ends, attempt)
+        assert ends[0].link._communicator is first

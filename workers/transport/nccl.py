@@ -9,11 +9,14 @@ from __future__ import annotations
 
 import collections
 import importlib
+import os
 import socket
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+
+import psutil
 
 from distrt.errors import ClusterError
 from distrt.ir.types import Array
@@ -33,6 +36,13 @@ def load_nccl() -> Any:
     """CuPy's bindings, whose `available` says whether NVIDIA's library is there too."""
     with warnings.catch_warnings(action="ignore"):  # the plan says that it is missing
         return importlib.import_module("cupy.cuda.nccl")
+
+
+def use_interface_of(host: str) -> None:
+    """Left alone, NCCL listens on an interface of its own choice, and never on loopback."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(one.address == host for one in addresses):
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # "=" asks for the exact name
 
 
 def new_identity() -> str:

@@ -5,6 +5,7 @@ Both ends run the same steps and tell each other how each went, so they always c
 
 from __future__ import annotations
 
+import os
 import select
 import socket
 import time
@@ -36,7 +37,8 @@ class Probe:
         self._backend = backend if isinstance(backend, CudaBackend) else None
         self._card = self._no_nccl = None
         if self._backend:
-            self._card = f"{node} {self._backend.gpu.bus}"
+            # NCCL takes workers with different ids for different machines, even on one card.
+            self._card = f"{node} {os.getenv('NCCL_HOSTID', '')} {self._backend.gpu.bus}"
             self._no_nccl = None if nccl.load_nccl().available else "it is not installed"
 
     def link(self, peer: int, watch: Watch, connection: socket.socket) -> Link:

@@ -40,7 +40,8 @@ def _dial(address):
 
 class NcclCommunicator:
     def __init__(self, ndev, commId, rank):
-        card = machine.deviceGetPCIBusId(machine.getDevice()).encode()
+        bus = machine.deviceGetPCIBusId(machine.getDevice())
+        card = f"{os.getenv('NCCL_HOSTID', ''):>16} {bus}".encode()
         self._aborted, self._error = threading.Event(), None
         self._outgoing, self._incoming, cards = {}, {}, {card}
         with socket.socket(socket.AF_UNIX) as listener:
