@@ -1,11 +1,12 @@
 """Append a loss to a model's program, so that it runs in the last stage."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
-from distrt.errors import ArgumentError, ShapeError
+from distrt.errors import ArgumentError, DistrtError, ShapeError, extend_message
 from distrt.ir.builder import needed_for
 from distrt.ir.modes import Modes
 from distrt.ir.program import Program
@@ -36,7 +37,8 @@ def with_loss(
     with Trace("%loss", modes=modes, first_site=_FIRST_LOSS_SITE, varying=varying) as trace:
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
-        output = pack({v.name: trace.input(v.name, v.type) for v in program.outputs})
+        outputs = {v.name: trace.input(v.name, v.type) for v in program.outputs}
+        output = pack(outputs)
         if loss is None and isinstance(output, Mapping):
             output = output.get("loss")
         labels = [trace.input(target_name(index), kind) for index, kind in enumerate(targets)]
@@ -45,7 +47,7 @@ def with_loss(
                 "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
                 "or a layer whose one output is the loss"
             )
-        value = output if loss is None else _called(loss, output, labels)
+        value = output if loss is None else _called(trace, loss, pack, outputs, labels)
         if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:
             got = value.type if isinstance(value, Expr) else type(value).__name__
             raise ShapeError(f"expected the loss to be one floating-point number, got {got}")
@@ -68,11 +70,41 @@ def with_loss(
     return verify(joined)
 
 
-def _called(loss: Callable[..., Any], output: Any, targets: Sequence[Expr]) -> Any:
+def _called(
+    trace: Trace,
+    loss: Callable[..., Any],
+    pack: Callable[[Mapping[str, Expr]], Any],
+    outputs: Mapping[str, Expr],
+    targets: Sequence[Expr],
+) -> Any:
+    """A function that cannot take distrt's values may be written for torch's."""
+    torch = sys.modules.get("torch")
+    is_module = torch is not None and isinstance(loss, torch.nn.Module)
+    _require_fit(loss.forward if is_module else loss, len(targets))  # type: ignore[attr-defined]
+    failure = None
+    if not is_module:
+        try:
+            return loss(pack(outputs), *targets)
+        except (TypeError, AttributeError) as error:
+            if torch is None or isinstance(error, DistrtError):
+                raise
+            failure = error
+    from distrt.importers.torch.loss import trace_loss
+
     try:
-        inspect.signature(loss, follow_wrapped=False).bind(output, *targets)
+        return trace_loss(trace, loss, pack, outputs, targets)
+    except DistrtError as error:
+        if failure:
+            extend_message(error, f"\nThe loss was taken for torch code, after {failure!r:.200}")
+        raise
+
+
+def _require_fit(loss: Callable[..., Any], targets: int) -> None:
+    try:
+        inspect.signature(loss, follow_wrapped=False).bind(*range(1 + targets))
     except TypeError as error:
         raise ArgumentError(
-            f"the loss cannot take the layer's output and {len(targets)} targets: {error}"
+            f"the loss cannot take the layer's output and {targets} targets: {error}"
         ) from None
-    return loss(output, *targets)
+    except ValueError:
+        pass  # a built-in has no signature

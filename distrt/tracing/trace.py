@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextvars import Token
 from dataclasses import replace
 from types import FrameType
@@ -97,6 +98,7 @@ class Trace:
         self._captured: dict[Tensor, Symbol] = {}
         self._varying, self._hidden_prefix = set(varying), HIDDEN + prefix
         self._hidden: list[Capture] = []
+        self._watched: list[Capture] = []
         self._read: dict[Tensor, Capture] = {}
         self._sites = itertools.count(first_site)
         self._path = ""
@@ -106,6 +108,15 @@ class Trace:
     def training(self) -> bool:
         """The mode of the part that is being traced."""
         return self.modes.of(self.origin.path if self.origin else "")
+
+    @contextlib.contextmanager
+    def in_modes(self, modes: Modes) -> Iterator[None]:
+        """For another model that is traced into this program."""
+        before, self.modes = self.modes, modes
+        try:
+            yield
+        finally:
+            self.modes = before
 
     def __enter__(self) -> Self:
         self._tokens.append(ACTIVE_TRACE.set(self))
@@ -154,6 +165,10 @@ class Trace:
         if tensor not in self._read:
             self._read[tensor] = Capture(tensor, _watch(tensor, _value_stamp))
 
+    def watch(self, has_changed: Callable[[], bool]) -> None:
+        """The program holds only until something other than a tensor has changed."""
+        self._watched.append(Capture(None, has_changed))
+
     def symbol(self, x: Expr) -> Symbol:
         """`x` as a value of this trace. State that has been assigned gives its newest value."""
         symbol = self._own(x)
@@ -189,8 +204,8 @@ class Trace:
         used = {v for o in operations for v in o.operands} | set(self._updates)
         parameters = tuple(s.value for s in self._parameters.values() if s.value in used)
         state = tuple((target, renames.get(value, value)) for target, value in updates)
-        captures = (*self._hidden, *self._read.values())
-        for held in (self._captured, self._varying, self._hidden, self._read):
+        captures = (*self._hidden, *self._read.values(), *self._watched)
+        for held in (self._captured, self._varying, self._hidden, self._read, self._watched):
             held.clear()  # a trace lies in cycles, which must not keep a layer's weights
         inputs = tuple(self._inputs)
         return verify(Program(inputs, parameters, tuple(operations), named, state, captures))
