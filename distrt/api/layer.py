@@ -157,6 +157,10 @@ class Layer:
         except OSError as error:
             raise ModelFileError(f"cannot write {target}: {error}") from error
 
+    @property
+    def training(self) -> bool:
+        return self._modes.of("")
+
     def train(self, path: str = "") -> Self:
         """Set the mode of the whole layer, or of the submodule with this dotted name."""
         return self._choose_mode(path, True)
