@@ -6,8 +6,8 @@ import distrt
 from peer_tests.torch_cases.architectures import ARCHITECTURES, build
 from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
 
-# Batch norm in train mode, and the sort that groups all rows' tokens by expert.
-COUPLED = {"resnet", "regnet", "mobilenet_v2", "mixtral"}
+# Batch norm in train mode.
+COUPLED = {"resnet", "regnet", "mobilenet_v2"}
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

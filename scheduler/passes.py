@@ -19,6 +19,7 @@ from distrt.transforms.fusion.epilogues import fuse_epilogues
 from distrt.transforms.fusion.mixed_precision import fuse_mixed_precision
 from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
+from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.recompute import recompute
@@ -28,7 +29,7 @@ from distrt.transforms.wide_gradients import widen_gradients
 
 def optimize(program: Program, barriers: Sequence[int], precision: str | None) -> Program:
     """Rewrite a whole program. The operation indices in `barriers` stay places to cut."""
-    simple = simplify(program)
+    simple = match_experts(simplify(program))
     program = fuse_epilogues(match_patterns(simple, ()), ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}

@@ -28,6 +28,7 @@ from distrt.opset.elementwise import (
     Subtract,
     Where,
 )
+from distrt.opset.grouped import GroupedMatMul
 from distrt.opset.index import Take, TakeAlong
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNorm, Standardize
@@ -36,7 +37,7 @@ from distrt.opset.shape import Concat, Constant, Rearrangement, Slice, Spread
 from distrt.opset.softmax import Attention, CrossEntropy, Softmax
 
 _PADDED_TO, _LEAST_PADDED = 64, 512  # columns of a product, such as a vocabulary's
-_PRODUCTS = (MatMul, Attention, Conv)
+_PRODUCTS = (MatMul, GroupedMatMul, Attention, Conv)
 # Their results are about as large as their operands, and they sum in float32 inside.
 _FOLLOWERS = (
     *(Add, Subtract, Multiply, Divide, Negative, Maximum, Minimum, Where),

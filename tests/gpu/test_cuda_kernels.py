@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, is_float
 from distrt.kernels.cuda import products
 from distrt.opset import activations, elementwise, index, norms, softmax
 from distrt.opset.dropout import Dropout
+from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
 from distrt.opset.widened import Widened
@@ -129,7 +131,9 @@ def test_kernels_spread_nan_and_infinities_as_the_plain_form_does(backend, kind)
                 checked(backend, one, special=next(specials), poisoned=position)
 
 
-@pytest.mark.parametrize("kind", [MatMul, Sum, index.TakeGrad, norms.LayerNormWeightGrad])
+@pytest.mark.parametrize(
+    "kind", [MatMul, GroupedOuter, Sum, index.TakeGrad, norms.LayerNormWeightGrad]
+)
 def test_accumulating_kernels_add_to_their_result(backend, kind):
     assert kind in backend.accumulating
     for one in cases_of(kind):
@@ -171,15 +175,39 @@ def test_half_logits_give_float32_losses(backend, half):
 def test_widened_sums_are_never_rounded_to_the_half_type(backend, half):
     for op, shapes in (
         (MatMul(transpose_a=True), [(300, 24), (300, 16)]),
+        (GroupedOuter(2), [(300, 24), (300, 16), np.arange(300) % 2]),
         (Sum((0,)), [(300, 24)]),
         (norms.LayerNormWeightGrad(1e-5, True), [(300, 24)] * 2),
     ):
         arrays = case(None, *shapes, dtype=half).arrays()
-        (exact,) = op.evaluate(HOST, [array.astype(FLOAT64) for array in arrays])
+        (exact,) = op.evaluate(HOST, [x.astype(FLOAT64) if x.dtype == half else x for x in arrays])
         start = np.ones(exact.shape, FLOAT32)
         totals, is_fast = run(backend, Widened(op), [place(backend, x) for x in arrays], start)
         assert is_fast
         assert_close(totals, [(start + exact).astype(FLOAT32)], FLOAT32, str(op))
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_grouped_products_cover_uneven_groups_and_every_tile(backend, cuda, dtype):
+    sizes = [(300, 3, 40, 136)]
+    if cuda == "hardware":
+        sizes += [(5000, 64, 520, 392), (1000, 5, 131, 257), (3, 200, 256, 256)]
+    for rows, count, depth, columns in sizes:
+        groups = (np.random.default_rng(0).random(rows) ** 3 * (count + 1)).astype(np.int64)
+        for op, other in (
+            (GroupedMatMul(), (count, depth, columns)),
+            (GroupedMatMul(transposed=True), (count, columns, depth)),
+            (GroupedOuter(count), (rows, columns)),
+        ):
+            arrays = case(op, (rows, depth), other, groups, dtype=dtype).arrays()
+            assert assert_like_numpy(backend, op, arrays, dtype)
+
+
+@pytest.mark.parametrize("group", [-1, 4])
+def test_a_group_out_of_range_fails_the_step(backend, group):
+    arrays = case(None, (3, 4), (3, 4, 2), np.array([0, group, 3])).arrays()
+    with pytest.raises(IndexRangeError, match="from 0 to 3"):
+        run(backend, GroupedMatMul(), [place(backend, array) for array in arrays])
 
 
 def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, monkeypatch):

@@ -14,6 +14,7 @@ from distrt.kernels.backend import ALIGNMENT, Site, Workspace, bind
 from distrt.opset import activations, conv, elementwise, index, norms, pool, shape, softmax
 from distrt.opset.dropout import Dropout
 from distrt.opset.fused import FUSIBLE, Fused, Step
+from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.linalg import MatMul
 from distrt.opset.reduce import Sum
 from distrt.opset.updates import AdamRule, SgdRule
@@ -172,6 +173,20 @@ def check_update(backend, rule, size, dtype="float32", special=None):
 
 def _integers(sizes, low, high, dtype="int64"):
     return np.asarray(np.random.default_rng(1).integers(low, high, sizes)).astype(dtype)
+
+
+def _grouped_products():
+    for groups, depth, columns in [
+        (np.array([[3, 0, 4], [0, 3, 1]], "int32"), 8, 12),  # group 2 is empty, and 4 is no group
+        (_integers(9, 0, 4), 1, 5),
+        (np.array(2), 19, 1),
+        (_integers(0, 0, 4), 3, 2),
+        (_integers(3, 0, 4), 0, 2),
+    ]:
+        x, y = (*groups.shape, depth), (*groups.shape, columns)
+        yield case(GroupedMatMul(), x, (4, depth, columns), groups)
+        yield case(GroupedMatMul(transposed=True), x, (4, columns, depth), groups)
+        yield case(GroupedOuter(4), x, y, groups)
 
 
 def _products():
@@ -416,6 +431,7 @@ def _pools():
 
 CASES = [
     *_products(),
+    *_grouped_products(),
     *_activations(),
     *_sums(),
     *_softmaxes(),

@@ -16,6 +16,7 @@ from distrt.opset import elementwise as ew
 from distrt.opset.custom import Custom, OpMetaInfo
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.fused import Fused, Step
+from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
 from distrt.opset.linalg import Determinant, Inverse, MatMul
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
@@ -157,6 +158,11 @@ def _products():
     yield case(MatMul(True, False), normal(2, 1, 4, 3), normal(3, 4, 2))
     yield case(MatMul(True, True), normal(4, 3), normal(2, 5, 4))
     yield case(MatMul(), normal(3, 0), normal(0, 2))
+    groups = np.array([[3, 0, 4], [0, 3, 1]])  # group 2 is empty, and 4 is no group
+    yield case(GroupedMatMul(), normal(2, 3, 4), normal(4, 4, 5), groups)
+    yield case(GroupedMatMul(transposed=True), normal(6, 3), normal(4, 2, 3), groups.ravel())
+    yield case(GroupedOuter(4), normal(2, 3, 4), normal(2, 3, 5), groups)
+    yield case(GroupsEndingAt(7), np.array([2, 2, 5], np.int32))
     for op, x, filters in [
         (conv.Conv(Window((3,), (2,), ((2, 0),), (2,))), normal(3, 2, 9), 3),
         (conv.Conv(Window((2, 3), (1, 2), ((0, 1), (2, -1)), (2, 1)), 2), normal(2, 4, 4, 5), 6),

@@ -18,13 +18,14 @@ from distrt.kernels.cpu import (
     sums,
 )
 from distrt.kernels.cpu.conv import convolution, depthwise, peaks
-from distrt.kernels.cpu.gemm import matmul
+from distrt.kernels.cpu.gemm import grouped, matmul
 from distrt.kernels.cpu.jit.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast, Where
 from distrt.opset.fused import Fused
+from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import (
@@ -52,6 +53,7 @@ from distrt.opset.softmax import (
 
 _ACCUMULATING: dict[type[Op], Kernel] = {
     ConvWeightGrad: convolution.conv_weight_grad,
+    GroupedOuter: grouped.grouped_outer,
     LayerNormWeightGrad: norms.layer_norm_weight_grad,
     MatMul: matmul.matmul,
     Spread: copies.spread,
@@ -75,6 +77,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     Dropout: dropout.dropout,
     Epilogue: activations.epilogue,
     Fused: fused.fused,
+    GroupedMatMul: grouped.grouped_matmul,
     LayerNorm: norms.layer_norm,
     LayerNormGrad: norms.layer_norm_grad,
     LogSoftmax: softmax.softmax,

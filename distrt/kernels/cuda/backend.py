@@ -13,11 +13,12 @@ from distrt.ir.strides import View
 from distrt.ir.types import FLOAT64, HALVES, Array, DType
 from distrt.kernels.backend import Call, Kernel, Site
 from distrt.kernels.blocks import binding as blocks
-from distrt.kernels.cuda import graphs, pointwise, products, rows, sums
+from distrt.kernels.cuda import graphs, grouped, pointwise, products, rows, sums
 from distrt.kernels.cuda.arrays import CudaArrays
 from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
 from distrt.kernels.cuda.transfers import Downloads, Uploads
 from distrt.opset.elementwise import Cast
+from distrt.opset.grouped import GroupedOuter
 from distrt.opset.index import TakeGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNormWeightGrad
@@ -53,13 +54,14 @@ class CudaBackend:
         self.kernels: Mapping[type[Op], Kernel] = (
             pointwise.KERNELS
             | products.KERNELS
+            | grouped.KERNELS
             | rows.KERNELS
             | sums.KERNELS
             | blocks.KERNELS
             | {Widened: _widened}
         )
         self.accumulating: frozenset[type[Op]] = frozenset(
-            {MatMul, Sum, TakeGrad, LayerNormWeightGrad, Cast, Widened}
+            {MatMul, GroupedOuter, Sum, TakeGrad, LayerNormWeightGrad, Cast, Widened}
         )
         self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
         self.background = weakref.WeakSet[Background]()

@@ -28,6 +28,7 @@ WORDS = {
     np.dtype(np.uint32): "unsigned",
     np.dtype(np.uint64): "unsigned long long",
 }
+_HEADERS = {"flash": ("tensor_cores.cuh", "tiles.cuh"), "grouped": ("tensor_cores.cuh",)}
 
 
 def load_cupy() -> Any:
@@ -79,7 +80,7 @@ class Module:
         names = FLOATS | WORDS
         target = self.dtype if self.target is None else self.target
         types = f"#define T {names[self.dtype]}\n#define U {names[target]}\n"
-        files = ["common.cuh", *["tiles.cuh"] * bool(self.dim), f"{self.file}.cu"]
+        files = ["common.cuh", *_HEADERS.get(self.file, ()), f"{self.file}.cu"]
         return f"{types}#define DIM {self.dim}\n" + "".join(map(_read, files))
 
 

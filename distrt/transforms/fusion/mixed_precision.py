@@ -7,6 +7,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program
 from distrt.ir.types import FLOAT32, HALVES
 from distrt.opset.elementwise import Cast
+from distrt.opset.grouped import GroupedOuter
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNormWeightGrad
 from distrt.opset.reduce import Sum
@@ -32,7 +33,8 @@ def fuse_mixed_precision(program: Program) -> Program:
 
 
 def _joined(maker: Operation, reader: Operation) -> Op | None:
-    if isinstance(maker.op, MatMul | Sum | LayerNormWeightGrad) and reader.op == Cast(FLOAT32):
+    sums = isinstance(maker.op, MatMul | GroupedOuter | Sum | LayerNormWeightGrad)
+    if sums and reader.op == Cast(FLOAT32):
         return Widened(maker.op)
     if isinstance(maker.op, CrossEntropyGrad) and isinstance(reader.op, Spread):
         shape, size = maker.results[0].type.shape, reader.op.size

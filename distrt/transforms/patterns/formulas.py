@@ -15,7 +15,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import Operation, Origin, Program, Value
 from distrt.ir.types import Array, Shape
 from distrt.opset.elementwise import Add, Divide, Multiply, Power, Subtract
-from distrt.opset.shape import Constant, Reshape
+from distrt.opset.shape import Broadcast, Constant, Reshape
 
 Polynomial: TypeAlias = Mapping[tuple[int, ...], float]
 """The coefficient for each tuple of powers of some variables."""
@@ -84,6 +84,15 @@ class Formulas:
     def is_all(self, value: Value, number: float) -> bool:
         return value in self._constants and bool((self._constants[value] == number).all())
 
+    def uniform(self, value: Value) -> Array | None:
+        """The element, if `value` is a constant that has the same one everywhere."""
+        while operands := self.operands(value, Reshape, Broadcast):
+            value = operands[0]
+        if value not in self._constants or not value.type.size:
+            return None
+        array = compact(self._constants[value])
+        return np.asarray(array.flat[0]) if (array == array.flat[0]).all() else None
+
     def number(self, value: Value) -> float | None:
         array = self._constants.get(value)
         return float(array.item()) if array is not None and array.size == 1 else None
@@ -146,6 +155,11 @@ class Formulas:
         self._producers.update(dict.fromkeys(operation.results, operation))
         if isinstance(operation.op, Constant):
             self._constants[operation.results[0]] = operation.op.array
+
+
+def compact(array: Array) -> Array:
+    """`array` with a size of one along each axis on which it only repeats its memory."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
 
 
 def is_close(a: float, b: float, like: Value) -> bool:

@@ -29,6 +29,7 @@ FUNCTIONS = {
     "moveaxis": "",
     "ones": "dtype",
     "ones_like": "dtype",
+    "searchsorted": "side",
     "split": "axis",
     "stack": "axis",
     "take": "axis",

@@ -78,6 +78,7 @@ inline void finish_copies() {}
 
 inline float power_of_two(float x) { return __builtin_exp2f(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline int __popc(unsigned word) { return __builtin_popcount(word); }
 inline int __ffs(unsigned word) { return __builtin_ffs(word); }
 inline unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 inline float __uint_as_float(unsigned word) { return __builtin_bit_cast(float, word); }

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
-from distrt.importers.constants import Static, integer, ints, positions
+from distrt.importers.constants import Static, integer, ints
 from distrt.importers.decompositions import ranks
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.elementwise import Term, scaled
 from distrt.ir.types import DType
 from distrt.ops import arithmetic, shapes, sorting, special
-from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
+from distrt.opset.grouped import GroupedMatMul, GroupsEndingAt
 from distrt.tracing.expr import AxisLike, Expr
 
 
@@ -24,10 +24,9 @@ def _add_product(term: Expr, x: Expr, y: Expr, beta: Term, alpha: Term) -> Expr:
 
 
 def _grouped_product(x: Expr, mat2: Expr, offs: Expr) -> Expr:
-    """Rows up to each offset meet one matrix. Sizes are static, so all rows meet them all."""
-    rows, groups = x.type.require_rank(2).shape[0], mat2.type.require_rank(3).shape[0]
-    chosen = (offs <= positions(rows)[:, None]).sum(1) == positions(groups)[:, None]
-    return where(chosen[..., None], x @ mat2, 0).sum(0)
+    """The rows up to each offset meet one matrix. Those after the last give zeros."""
+    offs.type.require_shape(mat2.type.require_rank(3).shape[:1])
+    return GroupedMatMul()(x, mat2, GroupsEndingAt(x.type.require_rank(2).shape[0])(offs))
 
 
 def _axes(x: Expr, dim: Static) -> AxisLike:
