@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from distrt.importers.torch.experts import grouping_experts
+
 # The name and the position of the hint without which these compare their mask with a causal one.
 _CAUSAL_HINTS = {
     torch.nn.TransformerEncoder: ("is_causal", 3),
@@ -18,6 +20,7 @@ _CAUSAL_HINTS = {
 def exportable(module: Any) -> Iterator[None]:
     """No replacement changes a result."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(grouping_experts(module))
         for part in module.modules():
             if hint := _CAUSAL_HINTS.get(type(part)):
                 hook = functools.partial(_read_the_mask, *hint)

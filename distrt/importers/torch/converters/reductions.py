@@ -98,7 +98,7 @@ ROWS: Mapping[str, Row] = {
         einsum("...i,oij,...j->...o", x, weight, input2) + (0 if bias is None else bias)
     ),
     "einsum": lambda equation, tensors, path: einsum(equation, *tensors),
-    "_grouped_mm": _grouped_product,
+    **dict.fromkeys(["_grouped_mm", "distrt.grouped_mm"], _grouped_product),
     "transformers.grouped_mm_fallback": lambda x, weight, offs: _grouped_product(x, weight, offs),
     "linalg_cross": _cross,
     "cdist": _distances,
