@@ -106,3 +106,17 @@ def test_attributes_mean_what_they_do_to_onnx_runtime(make, seed, tmp_path):
     proto, inputs = make(np.random.default_rng(seed))
     expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
     assert_outputs(load(proto, tmp_path), inputs, expected, 1e-4)
+
+
+@pytest.mark.parametrize("rounding", ["floor", "ceil", "round_prefer_floor", "round_prefer_ceil"])
+@pytest.mark.parametrize(
+    "mapping", ["asymmetric", "half_pixel", "half_pixel_symmetric", "align_corners"]
+)
+def test_the_nearest_element_is_that_of_onnx_runtime_on_a_boundary_too(mapping, rounding, tmp_path):
+    scales = [(f32(scale),) for scale in (0.3, 0.4, 0.6, 0.7, 0.8, 1.01, 1.2, 1.6, 2.2)]
+    settings = {"coordinate_transformation_mode": mapping, "nearest_mode": rounding}
+    for target in (*scales, *((None, i64(size)) for size in (1, 6, 14, 22, 26, 41, 46))):
+        for size in (20, 30):
+            proto, inputs = case("Resize", f32(*range(size)), None, *target, **settings)
+            expected = onnxruntime.InferenceSession(proto.SerializeToString()).run(None, inputs)
+            assert_outputs(load(proto, tmp_path), inputs, expected)

@@ -26,7 +26,7 @@ class FunctionInfo:
 
     def __init__(self, source: model.Function) -> None:
         self._name = source.name
-        self._inputs = [spec.name for spec in source.inputs]
+        self._inputs = [spec.name for spec in source.inputs if not spec.has_default]
         self._outputs = list(source.output_names) or ["out"]
 
     def name(self) -> str:
@@ -47,6 +47,7 @@ class Programs:
         self.source, self.info = source, FunctionInfo(source)
         self._parameters = parameters
         self._specs = {spec.name: spec for spec in source.inputs}
+        self._labels = {spec.name: spec.label for spec in source.inputs}
         self._cache: LRUCache[tuple[Any, ...], Program] = LRUCache(_CACHED_PROGRAMS)
         self._fixed: frozenset[str] = frozenset()  # inputs whose values are part of the signature
         self._lock = threading.RLock()
@@ -60,7 +61,7 @@ class Programs:
             if given.get(spec.name) is None and not spec.optional:
                 raise ArgumentError(f"expected the input {spec.name!r} for {self.info}")
         return {
-            name: self._tensor(name, given[name], copy)
+            self._labels.get(name, name): self._tensor(name, given[name], copy)
             for name in {**self._specs, **given}
             if given.get(name) is not None
         }
@@ -80,7 +81,7 @@ class Programs:
                 self._fixed |= fixed
                 self._cache[key()] = program
             self.info._outputs = [value.name for value in program.outputs]
-            if not self._specs.keys() >= inputs.keys():
+            if inputs.keys() - self._labels.values():
                 self.info._inputs = list(inputs)
             return program
 

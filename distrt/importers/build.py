@@ -38,9 +38,9 @@ def build_function(name: str, graph: Graph, table: Table, file: str) -> Function
     ) -> dict[str, Expr]:
         if unsupported:
             raise UnsupportedOpError(f"{file} needs operators: {'; '.join(unsupported)}")
-        state = {key: parameters[stored] for key, stored in graph.parameters.items()}
-        variables: Variables = dict(state)
-        variables.update((key, inputs[spec.name]) for key, spec in graph.inputs.items())
+        variables: Variables = {key: inputs.get(spec.label) for key, spec in graph.inputs.items()}
+        state = {k: parameters[n] for k, n in graph.parameters.items() if variables.get(k) is None}
+        variables |= state
         before = trace.origin
         try:
             Walk(table, read, file).run(graph.steps, variables)

@@ -22,6 +22,12 @@ class InputSpec:
     shape: tuple[int | None, ...] | None = None
     dtype: DType | None = None
     optional: bool = False
+    has_default: bool = False  # a stored value, which may be the parameter of the same name
+
+    @property
+    def label(self) -> str:
+        """Its name in a program, where a name stands for one value."""
+        return f"{self.name}.in" if self.has_default else self.name
 
     def check(self, kind: TensorType) -> None:
         if self.dtype is not None and kind.dtype != self.dtype:

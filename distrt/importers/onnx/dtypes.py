@@ -1,5 +1,7 @@
 """ONNX's numbers for element types."""
 
+from typing import NamedTuple
+
 import numpy as np
 from onnx import TensorProto
 
@@ -14,6 +16,26 @@ DTYPES: dict[int, DType] = {
     TensorProto.DOUBLE: FLOAT64,
     TensorProto.BFLOAT16: BFLOAT16,
     **{TensorProto.DataType.Value(name.upper()): np.dtype(name) for name in _AS_IN_NUMPY.split()},
+}
+
+
+class Narrow(NamedTuple):
+    """A type of integer of which a byte holds several."""
+
+    bits: int
+    is_signed: bool
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        least = -(1 << self.bits - 1) if self.is_signed else 0
+        return least, least + (1 << self.bits) - 1
+
+
+NARROW: dict[int, Narrow] = {
+    TensorProto.INT4: Narrow(4, True),
+    TensorProto.UINT4: Narrow(4, False),
+    TensorProto.INT2: Narrow(2, True),
+    TensorProto.UINT2: Narrow(2, False),
 }
 
 

@@ -9,13 +9,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, TensorProto, helper
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
 
 from distrt.errors import ModelFileError, UnsupportedOpError
 from distrt.importers.build import Walk
 from distrt.importers.model import InputSpec
 from distrt.importers.onnx.control import CONTROL, Call
-from distrt.importers.onnx.dtypes import DTYPES, type_name
+from distrt.importers.onnx.dtypes import DTYPES, NARROW, type_name
 from distrt.importers.onnx.schemas import (
     body_for,
     check_signature,
@@ -24,7 +32,7 @@ from distrt.importers.onnx.schemas import (
     is_too_new,
 )
 from distrt.importers.onnx.scope import Attributes, Scope, domain_name, in_order, read_opsets, text
-from distrt.importers.onnx.table import TABLE
+from distrt.importers.onnx.table import RUNTIME_DOMAIN, TABLE
 from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
 from distrt.ir.program import Origin
@@ -41,6 +49,7 @@ _PLAIN_VALUES: dict[str, DType] = {
     "value_ints": INT64,
 }
 _UNSUPPORTED = ""  # the kind of a node that no row translates
+_TAKING_NARROW = ("QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized")
 
 
 @dataclass(frozen=True)
@@ -64,27 +73,31 @@ class Reader:
         self._keys: set[Key] = set()
         self._nodes = 0
         self._sizes: dict[tuple[str, str, str], int] = {}
+        self._narrow: dict[Key, dict[str, Any]] = {}  # with how each is packed, if it is
         self.stored: dict[Key, Stored] = {}
         self.switches: set[Key] = set()  # the model's boolean inputs
         self.counts: Counter[str] = Counter()
 
-    def read(self, graph: GraphProto, scope: Scope) -> Graph:
-        # Older files list every initializer as an input too.
-        initialized = {t.name for t in graph.initializer}
-        initialized.update(t.values.name for t in graph.sparse_initializer)
+    def read(self, graph: GraphProto, scope: Scope, has_defaults: bool) -> Graph:
+        """With `has_defaults`, an input that is an initializer too may be given another value."""
+        initialized = {t.name: t.data_type for t in graph.initializer}
+        initialized |= {t.values.name: t.values.data_type for t in graph.sparse_initializer}
         inputs, refusals = {}, []
         for value in (value for value in graph.input if value.name not in initialized):
             key, kind = self._define(value.name, scope), value.type.tensor_type
-            sizes = tuple(d.dim_value if d.dim_value > 0 else None for d in kind.shape.dim)
             dtype = DTYPES.get(kind.elem_type)
-            inputs[key] = InputSpec(value.name, sizes if kind.HasField("shape") else None, dtype)
+            inputs[key] = InputSpec(value.name, _declared_shape(value), dtype)
             if dtype is None:
                 form = (value.type.WhichOneof("value") or "undefined").removesuffix("_type")
                 name = type_name(kind.elem_type) if form == "tensor" else form
-                refusals.append(_refusal(f"an input of type {name}", value.name))
+                refusals.append(_refusal(f"an input of type {name}", value.name, key))
             elif dtype == BOOL:
                 self.switches.add(key)
         block = self._block(graph, scope)
+        for value in graph.input if has_defaults else ():
+            if (dtype := DTYPES.get(initialized.get(value.name, 0))) is not None:
+                spec = InputSpec(value.name, _declared_shape(value), dtype, True, has_default=True)
+                inputs[scope.names[value.name] or ""] = spec
         outputs = dict(zip((value.name for value in graph.output), block.results, strict=True))
         if not outputs:
             raise ModelFileError("expected a graph with outputs")
@@ -106,13 +119,15 @@ class Reader:
     def plain(self, attributes: Attributes) -> dict[str, Any]:
         return {name: self._value(attribute) for name, (attribute, _) in attributes.items()}
 
-    def constants(self, but: Collection[Key] = ()) -> tuple[Step, ...]:
-        """The steps that give the stored values. No later change to a file reaches those."""
-        return tuple(
-            Node("Constant", Origin("Constant"), (), (key,), {"value": _own(stored.array)})
-            for key, stored in self.stored.items()
-            if key not in but
-        )
+    def constants(self, but: Collection[Key] = (), inputs: Collection[Key] = ()) -> list[Step]:
+        """The steps that give the stored values, unless they are `inputs` and were given."""
+        steps: list[Step] = []
+        for key, stored in self.stored.items():
+            if key not in but:
+                kind, operands = ("default", (key,)) if key in inputs else ("Constant", ())
+                values = {"value": _own(stored.array)}
+                steps.append(Node(kind, Origin("Constant"), operands, (key,), values))
+        return steps
 
     def _define(self, name: str, scope: Scope) -> Key:
         if name in scope.names.maps[0]:
@@ -131,11 +146,14 @@ class Reader:
         results = [scope.lookup(value.name) for value in graph.output]
         if None in results:
             raise ModelFileError(f"expected a value for each output of the graph {graph.name!r}")
+        steps += self._refuse_narrow(results, Origin("an output", scope.path))
         return Block(tuple(steps), (), tuple(keys_in(results)))
 
     def _keep(self, key: Key, tensor: TensorProto, scope: Scope, initializer: bool) -> list[Step]:
-        if tensor.data_type not in DTYPES:
-            return [_refusal(f"a tensor of type {type_name(tensor.data_type)}", str(key))]
+        if tensor.data_type in NARROW:
+            self._narrow[key] = {"shape": tuple(tensor.dims), "code": tensor.data_type}
+        elif tensor.data_type not in DTYPES:
+            return [_refusal(f"a tensor of type {type_name(tensor.data_type)}", str(key), key)]
         place = tensor if scope.caller is None else None  # all calls share a function's tensors
         self.stored[key] = Stored(self._store.array(tensor), place, initializer)
         return []
@@ -169,12 +187,43 @@ class Reader:
         if function := self._functions.get((domain, kind, node.overload)):
             return self.inline(function, call, scope)
         self.counts[origin.source] += 1
-        if domain:
-            return [_refusal(origin.source, origin.path)]
-        opset = scope.opsets[""]
+        if kind in _TAKING_NARROW and origin.source in TABLE.rows:
+            steps, call = self._with_packing(call)
+        elif steps := self._refuse_narrow(operands, origin, *results):
+            return steps
+        if not domain:
+            return [*steps, *self._standard(node, call, scope)]
+        if domain != RUNTIME_DOMAIN or origin.source not in TABLE.rows:
+            return [_refusal(origin.source, origin.path, *results)]
+        return [*steps, Node(origin.source, origin, call.operands, results, self.plain(attributes))]
+
+    def _refuse_narrow(
+        self, keys: Iterable[Key | None], origin: Origin, *results: Key | None
+    ) -> list[Step]:
+        what = f"{origin.source} with integers of fewer than 8 bits"
+        is_narrow = any(key in self._narrow for key in keys)
+        return [_refusal(what, origin.path, *results)] if is_narrow else []
+
+    def _with_packing(self, call: Call) -> tuple[list[Step], Call]:
+        """Steps that tell how the call's operands are packed, and the call on their results."""
+        steps: list[Step] = []
+        operands = list(call.operands)
+        for place, key in enumerate(call.operands):
+            if key is not None and (packing := self._narrow.get(key)):
+                operands[place] = self.fresh()
+                steps.append(Node("packed", call.origin, (key,), (operands[place],), packing))
+        is_narrow = self.plain(call.attributes).get("output_dtype") in list(NARROW)
+        if call.origin.source.endswith("QuantizeLinear") and (steps or is_narrow):
+            self._narrow.update((key, {}) for key in keys_in(call.results))
+        return steps, replace(call, operands=tuple(operands))
+
+    def _standard(self, node: NodeProto, call: Call, scope: Scope) -> list[Step]:
+        origin, kind, results = call.origin, call.origin.source, call.results
+        if (opset := scope.opsets.get("")) is None:
+            raise ModelFileError(f"{origin}: expected the model to import the default opset")
         schema = find_schema(kind, opset)
         if is_too_new(schema, opset):
-            return [_refusal(f"{kind} of opset {opset}", origin.path)]
+            return [_refusal(f"{kind} of opset {opset}", origin.path, *results)]
         if schema:
             try:
                 check_signature(node, schema)
@@ -184,7 +233,7 @@ class Reader:
             return self._constant(call, scope)
         if kind in CONTROL and (kind != "Scan" or opset > 8):
             return CONTROL[kind](self, call)
-        values = self.plain(attributes)
+        values = self.plain(call.attributes)
         facts: dict[str, Any] = {"opset": opset, "outputs": [r is not None for r in results]}
         if schema and has_body(schema):
             bare = _bare(kind, call)
@@ -192,9 +241,11 @@ class Reader:
             if kind not in TABLE.rows:  # the body reads all that the standard declares
                 kind = "body"
                 values = {name: v for name, v in values.items() if name not in schema.attributes}
-        return [Node(kind, origin, operands, results, values | facts)]
+        return [Node(kind, origin, call.operands, results, values | facts)]
 
     def _constant(self, call: Call, scope: Scope) -> list[Step]:
+        if len(call.attributes) != 1:
+            raise ModelFileError(f"{call.origin}: expected one attribute")
         ((name, (attribute, _)),), key = call.attributes.items(), call.results[0] or self.fresh()
         if name == "value":
             return self._keep(key, attribute.t, scope, False)
@@ -203,7 +254,7 @@ class Reader:
         elif name in _PLAIN_VALUES:
             array = np.asarray(self._value(attribute), _PLAIN_VALUES[name])
         else:
-            return [_refusal(f"Constant with {name}", call.origin.path)]
+            return [_refusal(f"Constant with {name}", call.origin.path, key)]
         self.stored[key] = Stored(array, None, False)
         return []
 
@@ -219,6 +270,7 @@ class Reader:
         steps = self._steps(function.node, inner)
         for result, name in zip(call.results, function.output, strict=False):
             if result is not None:
+                steps += self._refuse_narrow([inner.lookup(name)], call.origin, result)
                 steps.append(Node("Identity", call.origin, (inner.lookup(name),), (result,)))
         return steps
 
@@ -232,12 +284,19 @@ class Reader:
         return helper.get_attribute_value(attribute)
 
 
+def _declared_shape(value: ValueInfoProto) -> tuple[int | None, ...] | None:
+    kind = value.type.tensor_type
+    sizes = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in kind.shape.dim)
+    return sizes if kind.HasField("shape") else None
+
+
 def _own(array: Array) -> Array:
+    """So that no later change to a file reaches it."""
     return array.copy() if place_of(array) else array
 
 
-def _refusal(what: str, path: str) -> Node:
-    return Node(_UNSUPPORTED, Origin(what, path), (), ())
+def _refusal(what: str, path: str, *results: Key | None) -> Node:
+    return Node(_UNSUPPORTED, Origin(what, path), (), results)
 
 
 def _layer_path(node: NodeProto, scope: Scope) -> str:

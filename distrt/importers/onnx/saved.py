@@ -16,7 +16,7 @@ from distrt.files import drafted
 from distrt.importers.build import build_function
 from distrt.importers.limits import reading
 from distrt.importers.model import Model
-from distrt.importers.onnx.dtypes import to_dtype
+from distrt.importers.onnx.labels import part_from_literals
 from distrt.importers.onnx.reader import Reader
 from distrt.importers.onnx.scope import Scope, read_opsets
 from distrt.importers.onnx.table import TABLE
@@ -35,17 +35,17 @@ _ALIGNMENT = 64
 def load_onnx(path: Path) -> Model:
     with reading(path, "an ONNX model"):
         model, store = _parse(path), Store(path)
-        reader = Reader(store, model.functions)
-        graph = reader.read(model.graph, Scope(read_opsets(model.opset_import)))
-        # torch writes every parameter as an initializer, and its other tensors as Constant nodes.
-        keys, frozen = choose_parameters(
-            graph, reader.stored, constants_too=model.producer_name != "pytorch"
-        )
+        part_from_literals(model.graph)
+        reader, scope = Reader(store, model.functions), Scope(read_opsets(model.opset_import))
+        # Before version 4 of the format, every initializer had to be listed as an input.
+        graph = reader.read(model.graph, scope, has_defaults=model.ir_version >= 4)
+        keys, frozen = choose_parameters(graph, reader.stored, model)
     names = {key: str(key) for key in keys}
     # In a program a name stands for one value, but ONNX lets an input be an output too.
-    taken = {*names, *graph.inputs}
+    taken = {*names, *(spec.label for spec in graph.inputs.values())}
     outputs = {f"{n}.out" if n in taken else n: key for n, key in graph.outputs.items()}
-    graph = Graph(graph.inputs, names, (*reader.constants(but=names), *graph.steps), outputs)
+    constants = reader.constants(but=names, inputs=graph.inputs)
+    graph = Graph(graph.inputs, names, (*constants, *graph.steps), outputs)
     function = build_function("forward", graph, TABLE, str(path))
     for key, name in names.items():
         _hollow(reader.stored[key].tensor, name)
@@ -98,8 +98,7 @@ def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) 
         files = [stack.enter_context(draft.open("wb")) for draft in drafts]
         for tensor in tensors:
             if (name := _parameter_of(tensor)) is not None:
-                array = np.ascontiguousarray(arrays[name], to_dtype(tensor.data_type))
-                data = array.reshape(-1).view(np.uint8).data
+                data = np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data
             elif is_external(tensor):
                 with reading(path, "the source's external data"):
                     data = store.external_bytes(tensor)

@@ -1,12 +1,15 @@
 """What ONNX's operators mean. Those without a row use the standard's definition, if it has one."""
 
 from distrt.importers.onnx.converters import (
+    blocks,
     creation,
     elementwise,
+    encoders,
     flow,
     images,
     indexing,
     layers,
+    qlinear,
     quantised,
     recurrent,
     reductions,
@@ -26,12 +29,22 @@ SECTIONS = {
     "Quantisation": quantised.ROWS,
     "Sequences and optionals": flow.ROWS,
 }
+RUNTIME_DOMAIN = "com.microsoft"
+RUNTIME_SECTIONS = {
+    "8-bit tensors": qlinear.ROWS,
+    "weights in blocks": blocks.ROWS,
+    "fused encoders": encoders.ROWS,
+}
 
 # The reader tells any row that asks the opset, which outputs are wanted, and how to apply the
 # standard's definition. The last two matter only to float8, which is refused as a type.
 _HARMLESS = frozenset(["opset", "outputs", "body", "saturate", "round_mode"])
 
-TABLE = Table(
-    {name: row for rows in (*SECTIONS.values(), flow.PARTS) for name, row in rows.items()},
-    _HARMLESS,
-)
+_ROWS = {name: row for rows in (*SECTIONS.values(), flow.PARTS) for name, row in rows.items()}
+_ROWS |= {
+    f"{RUNTIME_DOMAIN}.{name}": row
+    for rows in RUNTIME_SECTIONS.values()
+    for name, row in rows.items()
+}
+
+TABLE = Table(_ROWS, _HARMLESS)

@@ -10,9 +10,9 @@ from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from distrt.errors import ModelFileError
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
-from distrt.importers.onnx.dtypes import to_dtype
+from distrt.importers.onnx.dtypes import NARROW, to_dtype
 from distrt.importers.onnx.scope import text
-from distrt.ir.types import Array
+from distrt.ir.types import Array, TensorType
 from distrt.mapped import read_or_map
 
 
@@ -31,21 +31,25 @@ class Store:
         return bool(self._files)
 
     def array(self, tensor: TensorProto) -> Array:
-        shape, dtype = tuple(tensor.dims), to_dtype(tensor.data_type)
-        check_shape(shape)
-        if not is_external(tensor):
+        """For a narrow type, its bytes."""
+        check_shape(tensor.dims)
+        kind = _stored_type(tensor)
+        if is_external(tensor):
+            data = self.external_bytes(tensor)
+        elif tensor.data_type in NARROW:
+            data = memoryview(tensor.raw_data or bytes(byte & 255 for byte in tensor.int32_data))
+        else:
             try:
                 return numpy_helper.to_array(tensor)
             except ValueError:
                 raise ModelFileError(
-                    f"expected {math.prod(shape)} elements of {dtype} in the tensor {tensor.name!r}"
+                    f"expected {kind.size} elements of {kind.dtype} in the tensor {tensor.name!r}"
                 ) from None
-        data = self.external_bytes(tensor)
-        if len(data) != (size := math.prod(shape) * dtype.itemsize):
+        if len(data) != kind.nbytes:
             raise ModelFileError(
-                f"expected {size} bytes for the tensor {tensor.name!r}, got {len(data)}"
+                f"expected {kind.nbytes} bytes for the tensor {tensor.name!r}, got {len(data)}"
             )
-        return np.frombuffer(data, dtype).reshape(shape)
+        return np.frombuffer(data, kind.dtype).reshape(kind.shape)
 
     def dense(self, sparse: SparseTensorProto) -> Array:
         shape = tuple(sparse.dims)
@@ -90,11 +94,17 @@ class Store:
         return memoryview(read_or_map(path))
 
 
+def _stored_type(tensor: TensorProto) -> TensorType:
+    if narrow := NARROW.get(tensor.data_type):
+        return TensorType(((math.prod(tensor.dims) * narrow.bits + 7) // 8,), np.dtype(np.uint8))
+    return TensorType(tuple(tensor.dims), to_dtype(tensor.data_type))
+
+
 def _span(tensor: TensorProto) -> tuple[str, int, int]:
     """The file, the offset and the length of external data."""
     entries = {entry.key: text(entry.value) for entry in tensor.external_data}
     if "length" not in entries:
-        entries["length"] = str(math.prod(tensor.dims) * to_dtype(tensor.data_type).itemsize)
+        entries["length"] = str(_stored_type(tensor).nbytes)
     try:
         return entries.get("location", ""), int(entries.get("offset", 0)), int(entries["length"])
     except ValueError:

@@ -1,11 +1,14 @@
-"""Tell a model's weights from its other stored values. ONNX itself does not say which they are."""
+"""Tell a model's weights from its other stored values. ONNX does not say, but some exporters do."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 import numpy as np
+from onnx import ModelProto
 
+from distrt.importers.onnx.labels import is_labelled, read_labels
 from distrt.importers.onnx.reader import Stored
+from distrt.importers.onnx.table import RUNTIME_DOMAIN
 from distrt.importers.source import Graph, Key, Node, all_steps, keys_in
 from distrt.ir.types import Array, is_float
 
@@ -19,19 +22,38 @@ def _slots(kinds: str, positions: slice) -> dict[str, slice]:
     return dict.fromkeys(kinds.split(), positions)
 
 
+def _runtime_slots(kinds: str, positions: slice) -> dict[str, slice]:
+    return {f"{RUNTIME_DOMAIN}.{kind}": positions for kind in kinds.split()}
+
+
 _WEIGHTS = {
     **_slots("MatMul Gemm Einsum", _ALL),
     **_slots("Conv ConvTranspose PRelu LayerNormalization RMSNormalization", _LATER),
     **_slots("BatchNormalization InstanceNormalization GroupNormalization", _LATER),
     **_slots("LSTM GRU RNN", slice(1, 4)),
+    **_runtime_slots("Attention QAttention BiasGelu FastGelu", slice(1, 3)),
+    **_runtime_slots("EmbedLayerNormalization SkipLayerNormalization", slice(2, 7)),
 }
 _STATISTICS = {"BatchNormalization": slice(3, 5)}
 _SETTINGS = {
     **_slots("Range ConstantOfShape NonZero", _ALL),
-    **_slots("Reshape Expand Slice Tile Pad Split TopK OneHot Resize Upsample Clip", _LATER),
+    **_slots("Reshape Expand Slice Tile Pad Split TopK OneHot Resize Upsample", _LATER),
     **_slots("QuantizeLinear DequantizeLinear", _LATER),
-    **_slots("QLinearConv QLinearMatMul", slice(1, 3)),
+    **_runtime_slots("QuantizeLinear DequantizeLinear", _LATER),
+    "QLinearMatMul": slice(1, 3),
     "RotaryEmbedding": _LATER,
+}
+_BOUNDS = {"Clip": _LATER}  # settings, unless they are known to be learned
+_SCALES = {  # and whatever integers stand among them
+    **_slots("QLinearConv QLinearMatMul", _ALL),
+    **_runtime_slots("QGemm QEmbedLayerNormalization", _ALL),
+    **_runtime_slots("QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearWhere", _ALL),
+    **_runtime_slots("QLinearSoftmax QLinearConcat", _ALL),
+    **_runtime_slots("QLinearAveragePool QLinearGlobalAveragePool", _ALL),
+    **_runtime_slots("MatMulIntegerToFloat", slice(2, 4)),
+    **_runtime_slots("DynamicQuantizeMatMul", slice(2, 3)),
+    **_runtime_slots("QAttention", slice(3, 5)),
+    **_runtime_slots("DynamicQuantizeLSTM", slice(8, None)),
 }
 _REARRANGING = frozenset(
     ["Identity", "Reshape", "Unsqueeze", "Squeeze", "Transpose", "Cast", "Flatten"]
@@ -43,7 +65,7 @@ _HIDDEN = -1e4  # what an additive mask hides a position with, or less
 
 
 def choose_parameters(
-    graph: Graph, stored: Mapping[Key, Stored], constants_too: bool
+    graph: Graph, stored: Mapping[Key, Stored], model: ModelProto
 ) -> tuple[list[Key], frozenset[Key]]:
     """The stored values that are parameters, and those of them that are never trained."""
     nodes = [step for step in all_steps(graph.steps) if isinstance(step, Node)]
@@ -64,10 +86,19 @@ def choose_parameters(
     for terms in (list(keys_in(node.operands)) for node in nodes if node.kind == "Add"):
         weights.update(map(source, terms if any(map(is_projection, terms)) else ()))  # biases
     settings = _deciding(_filling(_SETTINGS, nodes), producers)
+    bounds = _deciding(_filling(_BOUNDS, nodes), producers)
     integers = {key for key, value in stored.items() if _is_quantised(value.array)}
+    packed = set(_packed_weights(nodes, stored))
+    labels = read_labels(model.graph)
+    # torch writes every parameter as an initializer, and its other tensors as Constant nodes.
+    constants_too = model.producer_name != "pytorch"
 
     def is_parameter(key: Key, value: Stored) -> bool:
-        if value.tensor is None or key in settings or value.array.ndim == 0:
+        if value.tensor is None or key in settings or key in packed:
+            return key in packed
+        if labels.get(str(key)) and is_float(value.array.dtype):
+            return True
+        if key in bounds or value.array.ndim == 0:
             return False
         if not is_float(value.array.dtype) or not (value.is_initializer or constants_too):
             return key in integers
@@ -76,8 +107,27 @@ def choose_parameters(
         )
 
     chosen = [key for key, value in stored.items() if is_parameter(key, value)]
-    statistics = map(source, _filling(_STATISTICS, nodes))
-    return chosen, frozenset(chosen) & {*integers, *statistics}
+    frozen = {*integers, *packed, *map(source, _filling(_STATISTICS | _SCALES, nodes))}
+    # Among labelled tensors, one without a label is a weight only if the optimiser fused a layer.
+    trusts_use = not is_labelled(model.graph)
+    frozen |= {key for key in chosen if not labels.get(str(key), trusts_use or key in weights)}
+    return chosen, frozenset(chosen) & frozen
+
+
+def _packed_weights(nodes: Sequence[Node], stored: Mapping[Key, Stored]) -> Iterator[Key]:
+    """Weights of a few bits, with the scales and zero points of their blocks."""
+    bytes_of = {n.results[0]: n.operands[0] for n in nodes if n.kind == "packed"}
+    for node in nodes:
+        kind, operands = node.kind.removeprefix(f"{RUNTIME_DOMAIN}."), node.operands
+        if kind in ("MatMulNBits", "MatMulBnb4"):
+            operands = operands[1:4]
+        elif kind == "GatherBlockQuantized":
+            operands = (*operands[:1], *operands[2:])
+        elif kind != "DequantizeLinear" or not operands or operands[0] not in bytes_of:
+            continue
+        for key in keys_in(bytes_of.get(one, one) for one in operands):
+            if key in stored and stored[key].tensor is not None and stored[key].array.size > 1:
+                yield key
 
 
 def _is_quantised(array: Array) -> bool:

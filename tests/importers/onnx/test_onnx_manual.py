@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.importers.onnx.table import SECTIONS
+from distrt.importers.onnx.table import RUNTIME_SECTIONS, SECTIONS
 from support.onnx_models import classifier, encoder, padded_tokens, write
 
 ROOT = Path(__file__).parents[3]
@@ -17,7 +17,8 @@ PAGE = ROOT / "docs" / "onnx.md"
 
 
 def operator_table():
-    rows = [f"| {kind} | {', '.join(sorted(names))} |" for kind, names in SECTIONS.items()]
+    sections = SECTIONS | {f"`com.microsoft`: {k}": v for k, v in RUNTIME_SECTIONS.items()}
+    rows = [f"| {kind} | {', '.join(sorted(names))} |" for kind, names in sections.items()]
     return "\n".join(["| Kind | Operators |", "|---|---|", *rows])
 
 

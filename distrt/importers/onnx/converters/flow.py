@@ -8,11 +8,13 @@ import numpy as np
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.importers.constants import Static, elements, integer, ints
 from distrt.importers.onnx.converters.shapes import runs_of, split_by
+from distrt.importers.onnx.packed import Packed
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, INT64, normalize_axis
 from distrt.ops import shapes
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
+from distrt.tracing.tensor import evaluator
 
 
 def _place(items: Sequence[Expr], position: Static, spare: int = 0) -> int:
@@ -100,4 +102,6 @@ PARTS: Mapping[str, Row] = {
     "Scan.pick": _pick,
     "Scan.stack": lambda items, axis, reverse: shapes.stack(items[:: -1 if reverse else 1], axis),
     "body": _by_body,
+    "default": lambda given, value: evaluator().constant(value) if given is None else given,
+    "packed": Packed.of,
 }

@@ -157,7 +157,7 @@ def _patches(x: Expr, cells: Array) -> Expr:
     return take(pad(flat, [(0, 0), (0, 0), (0, 1)]), cells, 2)
 
 
-def _average_pool(
+def average_pool(
     x: Expr,
     *,
     kernel_shape: Sizes,
@@ -265,7 +265,7 @@ ROWS: Mapping[str, Row] = {
     "Conv": convolve,
     "ConvTranspose": _conv_transpose,
     "MaxPool": _max_pool,
-    "AveragePool": _average_pool,
+    "AveragePool": average_pool,
     "LpPool": _lp_pool,
     "MaxUnpool": _max_unpool,
     "GlobalMaxPool": lambda x: x.max(range(2, x.ndim), keepdims=True),

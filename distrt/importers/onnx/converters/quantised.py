@@ -1,12 +1,14 @@
 """Linear quantisation. Integer products are worked out in float64, which holds them exactly."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.onnx.converters.images import Sizes, convolve
-from distrt.importers.onnx.dtypes import to_dtype
+from distrt.importers.onnx.dtypes import NARROW, Narrow, to_code, to_dtype
+from distrt.importers.onnx.packed import Packed, values_of
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, DType, normalize_axis
 from distrt.ops import special
@@ -33,16 +35,19 @@ def _centered(x: Expr, zero: Expr | None, dtype: DType, axis: int, block_size: i
     return x if zero is None else x - _aligned(zero, x, axis, block_size)
 
 
-def _rounded(x: Expr, zero: Expr | int, dtype: DType) -> Expr:
-    limits = np.iinfo(dtype)
-    whole = special.round(x).astype(FLOAT64 if dtype.itemsize > 2 else FLOAT32)
-    return clip(whole + zero, limits.min, limits.max).astype(dtype)
+def _rounded(x: Expr, zero: Expr | int, kind: DType | Narrow) -> Expr:
+    """A narrow type's values are given in a byte each."""
+    if isinstance(kind, Narrow):
+        return clip(special.round(x).astype(FLOAT32) + zero, *kind.limits).astype(np.int8)
+    limits = np.iinfo(kind)
+    whole = special.round(x).astype(FLOAT64 if kind.itemsize > 2 else FLOAT32)
+    return clip(whole + zero, limits.min, limits.max).astype(kind)
 
 
-def _quantize(
+def quantize(
     x: Expr,
     scale: Expr,
-    zero: Expr | None = None,
+    zero: Expr | Packed | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
@@ -52,38 +57,41 @@ def _quantize(
     working = to_dtype(precision) if precision else scale.dtype
     scaled = x.astype(working) / _aligned(scale.astype(working), x, axis, block_size)
     if zero is None:
-        return _rounded(scaled, 0, to_dtype(output_dtype) if output_dtype else _UINT8)
-    return _rounded(scaled, _aligned(zero, x, axis, block_size), zero.dtype)
+        code = output_dtype or to_code(_UINT8)
+        return _rounded(scaled, 0, NARROW.get(code) or to_dtype(code))
+    kind = zero.kind if isinstance(zero, Packed) else zero.dtype
+    return _rounded(scaled, _aligned(values_of(zero), x, axis, block_size), kind)
 
 
-def _dequantize(
-    x: Expr,
+def dequantize(
+    x: Expr | Packed,
     scale: Expr,
-    zero: Expr | None = None,
+    zero: Expr | Packed | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Expr:
+    x, zero = values_of(x), None if zero is None else values_of(zero)
     y = _centered(x, zero, FLOAT32, axis, block_size) * _aligned(scale, x, axis, block_size)
     return y.astype(to_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
-def _quantize_by_range(x: Expr) -> tuple[Expr, Expr, Expr]:
+def quantize_by_range(x: Expr) -> tuple[Expr, Expr, Expr]:
     low, high = minimum(x.min(), 0), maximum(x.max(), 0)
     scale = where(high == low, 1, (high - low) / 255)
     zero = _rounded(-low / scale, 0, _UINT8)
     return _rounded(x / scale, zero, _UINT8), scale, zero
 
 
-def _matmul(a: Expr, b: Expr, a_zero: Expr | None = None, b_zero: Expr | None = None) -> Expr:
+def matmul(a: Expr, b: Expr, a_zero: Expr | None = None, b_zero: Expr | None = None) -> Expr:
     return (_centered(a, a_zero, FLOAT64, -2) @ _centered(b, b_zero, FLOAT64, -1)).astype(_INT32)
 
 
 def _scaled_matmul(*operands: Expr) -> Expr:
     a, a_scale, a_zero, b, b_scale, b_zero, scale, zero = operands
     factor = _aligned(a_scale, a, -2) * _aligned(b_scale, b, -1) / scale
-    return _rounded(_matmul(a, b, a_zero, b_zero).astype(FLOAT64) * factor, zero, zero.dtype)
+    return _rounded(matmul(a, b, a_zero, b_zero).astype(FLOAT64) * factor, zero, zero.dtype)
 
 
 def _conv(
@@ -105,11 +113,29 @@ def _conv(
     ).astype(_INT32)
 
 
+def _scaled_conv(
+    *operands: Any,
+    auto_pad: str = "NOTSET",
+    dilations: Sizes = (),
+    group: int = 1,
+    kernel_shape: Sizes = (),
+    pads: Sizes = (),
+    strides: Sizes = (),
+) -> Expr:
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = [*operands, None][:9]
+    window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
+    sums = _conv(x, weight, x_zero, weight_zero, group=group, **window)
+    sums = sums if bias is None else sums + _aligned(bias, sums, 1)
+    factor = _aligned(x_scale * weight_scale / scale, sums, 1)
+    return _rounded(sums.astype(FLOAT32) * factor, _aligned(zero, sums, 1), zero.dtype)
+
+
 ROWS: Mapping[str, Row] = {
-    "QuantizeLinear": _quantize,
-    "DequantizeLinear": _dequantize,
-    "DynamicQuantizeLinear": _quantize_by_range,
-    "MatMulInteger": _matmul,
+    "QuantizeLinear": quantize,
+    "DequantizeLinear": dequantize,
+    "DynamicQuantizeLinear": quantize_by_range,
+    "MatMulInteger": matmul,
     "QLinearMatMul": _scaled_matmul,
     "ConvInteger": _conv,
+    "QLinearConv": _scaled_conv,
 }

@@ -38,18 +38,19 @@ class _Cell:
     activations: Sequence[str]
     bound: float | None
     resets_first: bool
+    before_product: Callable[[Expr], Expr] | None  # applied to inputs and states
 
     def run(
         self, x: Expr, states: Sequence[Expr], lengths: Expr | None, reverse: bool
     ) -> Sequence[Expr]:
         """The outputs, then the last states."""
         is_usual = self.activations == _USUAL[self.kind] and self.peepholes is None
-        if is_usual and self.bound is None and not self.resets_first:
+        if is_usual and self.bound is None and not self.resets_first and not self.before_product:
             weights, (h, c) = (self.w_ih, self.w_hh, self.b_ih, self.b_hh), [*states, None][:2]
             results = recurrence(self.kind, x, *weights, h, c, lengths, reverse)
             return [result for result in results if result is not None]
         check_shape([len(x)], MAX_UNROLLED_TURNS)
-        projected, outputs = x @ self.w_ih.T + self.b_ih, {}
+        projected, outputs = self._product(x, self.w_ih) + self.b_ih, {}
         for time in reversed(range(len(x))) if reverse else range(len(x)):
             new = self._step(projected[time], *states)
             outputs[time] = new[0]
@@ -61,7 +62,7 @@ class _Cell:
         return [shapes.stack(outputs[time] for time in range(len(x))), *states]
 
     def _step(self, x: Expr, h: Expr, *cell: Expr) -> list[Expr]:
-        mixed = h @ self.w_hh.T + self.b_hh
+        mixed = self._product(h, self.w_hh) + self.b_hh
         if self.kind == "lstm":
             i, f, g, o = shapes.split(x + mixed, 4, 1)
             p_i, p_o, p_f = (0, 0, 0) if self.peepholes is None else shapes.split(self.peepholes, 3)
@@ -78,12 +79,15 @@ class _Cell:
             return [(1 - z) * self._gate(1, x[:, cut:] + memory) + z * h]
         return [self._gate(0, x + mixed)]
 
+    def _product(self, x: Expr, weight: Expr) -> Expr:
+        return (self.before_product(x) if self.before_product else x) @ weight.T
+
     def _gate(self, which: int, x: Expr) -> Expr:
         bounded = x if self.bound is None else clip(x, -self.bound, self.bound)
         return _ACTIVATIONS[self.activations[which]](bounded)
 
 
-def _layer(kind: Kind) -> Row:
+def layer(kind: Kind, before_product: Callable[[Expr], Expr] | None = None) -> Row:
     def reordered(x: Expr) -> Expr:
         gates = shapes.split(x, len(_GATE_ORDER[kind]))
         return shapes.concat([gates[place] for place in _GATE_ORDER[kind]])
@@ -127,6 +131,7 @@ def _layer(kind: Kind) -> Row:
                 activations=names[way * count : (way + 1) * count],
                 bound=clip,
                 resets_first=kind == "gru" and not linear_before_reset,
+                before_product=before_product,
             )
             reverse = way == 1 or direction == "reverse"
             runs.append(cell.run(x, [state[way] for state in states], lengths, reverse))
@@ -137,4 +142,4 @@ def _layer(kind: Kind) -> Row:
     return row
 
 
-ROWS: Mapping[str, Row] = {"LSTM": _layer("lstm"), "GRU": _layer("gru"), "RNN": _layer("tanh")}
+ROWS: Mapping[str, Row] = {"LSTM": layer("lstm"), "GRU": layer("gru"), "RNN": layer("tanh")}

@@ -16,6 +16,7 @@ from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr, promote
 
 _CROP, _SYMMETRIC, _CENTERS = "tf_crop_and_resize", "half_pixel_symmetric", "tf_half_pixel_for_nn"
+_TIE = 1e-6  # how near to halfway ONNX Runtime takes for halfway
 
 
 def _resize(
@@ -43,10 +44,15 @@ def _resize(
     chosen = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
     targets = _targets([x.shape[axis] for axis in chosen], scales, sizes, keep_aspect_ratio_policy)
     box = numbers(roi) if mapping == _CROP else []
+    if not box and all(x.shape[a] == new for a, (new, _) in zip(chosen, targets, strict=True)):
+        return x  # as runtimes do, though the scales may be a little over 1
     y, outside = promote(x, floats=blends)[0], as_expr(False)
     for place, (axis, (new, scale)) in enumerate(zip(chosen, targets, strict=True)):
         old = x.shape[axis]
         source = _source(old, new, scale, mapping, box[place :: len(chosen)])
+        if not blends and mapping not in ("align_corners", _CROP):
+            source = _in_single_precision(old, new, scale, mapping)
+            source = np.where(abs(source % 1 - 0.5) <= _TIE, np.floor(source) + 0.5, source)
         if mapping == _CROP:
             outside = outside | per_axis(as_expr((source < 0) | (source > old - 1)), x, axis)
         if np.array_equal(source, np.arange(old)) or (new == old and mapping == _CENTERS):
@@ -62,15 +68,16 @@ def _resize(
 
 
 def _upsample(x: Expr, scales: Static, *, mode: str = "nearest") -> Expr:
-    for axis, scale in zip(range(x.ndim), numbers(scales), strict=True):
+    """Before opset 11, the nearest element lies ahead on an axis that shrinks."""
+    factors = numbers(scales)
+    for rounding, bound in (("ceil", min), ("floor", max)):
         x = _resize(
             x,
-            scales=scale,
+            scales=[bound(factor, 1) for factor in factors],
             opset=11,
-            axes=[axis],
             coordinate_transformation_mode="asymmetric",
             mode=mode,
-            nearest_mode="ceil" if scale < 1 else "floor",
+            nearest_mode=rounding,
         )
     return x
 
@@ -106,6 +113,17 @@ def _source(old: int, new: int, scale: float | None, mapping: str, span: Sequenc
     if mapping == _CENTERS:
         return source_positions(old, new, "half_pixel", scale) + 0.5
     return source_positions(old, new, mapping, scale)
+
+
+def _in_single_precision(old: int, new: int, scale: float | None, mapping: str) -> Array:
+    """As `_source`, with ONNX Runtime's roundings, which decide what element is the nearest."""
+    if mapping == "pytorch_half_pixel" and new == 1:
+        return np.zeros(1)
+    half, ratio = np.float32(mapping != "asymmetric") / 2, np.float32(scale or new / old)
+    if mapping == _SYMMETRIC:
+        shift = np.float32(old / 2) * (1 - np.float32(new) / (ratio * old))
+        return (shift + (positions(new) + 0.5) / ratio - 0.5).astype(np.float32)
+    return (positions(new).astype(np.float32) + half) / ratio - half * (mapping != _CENTERS)
 
 
 def _filter(source: Array, size: int, width: float, cubic: float | None, inside: bool) -> Array:
