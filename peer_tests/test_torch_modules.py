@@ -267,7 +267,8 @@ def test_a_custom_backward_is_reported(caplog):
         forward = staticmethod(lambda context, x: x * 1)
         backward = staticmethod(lambda context, gradient: -gradient)
 
-    distrt.from_torch(nn.Sequential(nn.Linear(2, 2), Lambda(Reverse.apply)), torch.ones(3, 2))
+    with pytest.raises(ProgramError, match=r"the gradient of 0\.weight"):
+        distrt.from_torch(nn.Sequential(nn.Linear(2, 2), Lambda(Reverse.apply)), torch.ones(3, 2))
     assert "leaves out ReverseBackward" in caplog.text
 
 

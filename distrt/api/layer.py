@@ -313,11 +313,17 @@ def load(path: str | os.PathLike[str], place: Place = _CPU) -> Layer:
     return Layer(_supported(load_model(as_path(path)), str(path)), place)
 
 
-def from_torch(module: Any, example_inputs: Any, place: Place = _CPU) -> Layer:
-    """Export a torch module on a tensor, a tuple or a dict of keywords, and import it."""
+def from_torch(
+    module: Any, example_inputs: Any, place: Place = _CPU, *, check: bool = True
+) -> Layer:
+    """Export a torch module on a tensor, a tuple or a dict of keywords, and import it.
+
+    With `check`, each export is compared with the module on a small probe.
+    """
     from distrt.importers.torch.module import import_module
 
-    return Layer(_supported(import_module(module, example_inputs), type(module).__name__), place)
+    model = import_module(module, example_inputs, check)
+    return Layer(_supported(model, type(module).__name__), place)
 
 
 def _supported(model: Model, source: str) -> Model:

@@ -17,6 +17,9 @@ from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call, capture
 from distrt.importers.torch.fixed import frozen
+from distrt.importers.torch.guard.check import Export, Guard
+from distrt.importers.torch.guard.hooks import refuse_hooks
+from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.ir.modes import Modes
@@ -28,18 +31,20 @@ _log = logging.getLogger(__name__)
 _KEPT_EXPORTS = 32
 
 
-def import_module(module: Any, example_inputs: Any) -> Model:
+def import_module(module: Any, example_inputs: Any, check: bool = True) -> Model:
     """`example_inputs` is a tensor, a tuple of positional arguments, or a mapping of keywords."""
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ArgumentError(f"expected a torch.nn.Module in Python, got {type(module).__name__}")
-    call, types = _example_call(module, example_inputs)
+    call, types, examples = _example_call(module, example_inputs)
+    refuse_hooks(module)
     twin = _hollow_copy(module)
     tensors = [
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
     weights = weights_only(tensors, module.state_dict(), id)
-    function = _Exports(twin, replace(weights, parameters={}), call, types).function()
+    guard = Guard(module, call, examples) if check else None
+    function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(module)
     modes = Modes(module.training)
     return replace(weights, functions={"forward": function}, modes=modes, is_borrowed=True)
 
@@ -72,7 +77,7 @@ def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     return example if isinstance(example, tuple | list) else (example,), {}
 
 
-def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType]]:
+def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType], dict[str, Any]]:
     args, keywords = _split_example(example)
     signature = inspect.signature(module.forward)
     try:
@@ -94,10 +99,12 @@ def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType
             types[path] = TensorType.of(leaf)
         return trees.Slot(path) if path in types else frozen(leaf, path)
 
-    templates = trees.map_leaves(slot, dict(zip(names, args, strict=False)) | ordered)
+    arguments = dict(zip(names, args, strict=False)) | ordered
+    templates = trees.map_leaves(slot, arguments)
     defaults = {name: p.default for name, p in formal.items() if p.default is not p.empty}
     defaults |= {name: None for name in keywords if name not in formal}
-    return Call(templates, len(args), defaults), types
+    examples = {path: leaf for path, leaf in trees.leaves(arguments) if path in types}
+    return Call(templates, len(args), defaults), types, examples
 
 
 @dataclass(frozen=True)
@@ -115,10 +122,15 @@ class _Exports:
     """The module's graphs so far: one for each mode, set of inputs, and range of sizes."""
 
     def __init__(
-        self, module: Any, weights: Model, call: Call, types: Mapping[str, TensorType]
+        self,
+        module: Any,
+        weights: Model,
+        call: Call,
+        types: Mapping[str, TensorType],
+        guard: Guard | None,
     ) -> None:
         self._module, self._weights, self._call, self._examples = module, weights, call, types
-        self._label = type(module).__name__
+        self._label, self._guard = type(module).__name__, guard
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
         self._takes_symbols = True
@@ -126,12 +138,12 @@ class _Exports:
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
-    def function(self) -> Function:
+    def function(self, original: Any) -> Function:
         optional = set(
             trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])
         )
         return replace(
-            self._export(self._examples, self._set_modes(Modes(self._module.training))),
+            self._export(self._examples, self._set_modes(Modes(self._module.training)), original),
             inputs=[
                 InputSpec(name, (None,) * kind.ndim, kind.dtype, name in optional)
                 for name, kind in self._examples.items()
@@ -160,24 +172,30 @@ class _Exports:
             alike = variant.takes(types, training)
             if alike and variant.exported.objection(shapes, trusts_ones=False) is None:
                 return variant.function.body(trace, parameters, inputs)
-        return self._export(types, training).body(trace, parameters, inputs)
+        return self._export(types, training, self._module).body(trace, parameters, inputs)
 
-    def _export(self, types: Mapping[str, TensorType], training: tuple[bool, ...]) -> Function:
+    def _export(
+        self, types: Mapping[str, TensorType], training: tuple[bool, ...], reference: Any
+    ) -> Function:
+        """It is held against `reference`: the user's own module at first, and later the copy."""
         for name, kind in types.items():
             sizes = enumerate(zip(kind.shape, self._examples[name].shape, strict=True))
             self._free[name].update(axis for axis, (new, old) in sizes if new != old)
         listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
         what = f"{self._label} in {'train' if training[0] else 'eval'} mode for {listed}"
         _log.info("exporting %s", what)
+        variant = None
         if self._takes_symbols:
             # Code that cannot take symbols for sizes fails in any number of ways.
             with contextlib.suppress(DistrtError):
                 variant = self._capture(types, training, self._free, what)
-                if not variant.function.unsupported:
-                    return self._keep(variant)
-        variant = self._capture(types, training, {}, what)
-        _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
-        self._takes_symbols = False
+        if variant is None or variant.function.unsupported:
+            variant = self._capture(types, training, {}, what)
+            _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
+            self._takes_symbols = False
+        if self._guard and not variant.function.unsupported:
+            export = Export(variant.exported, variant.function, variant.results, types, what)
+            self._guard.check(reference, export)
         return self._keep(variant)
 
     def _capture(
@@ -188,7 +206,8 @@ class _Exports:
         what: str,
     ) -> _Variant:
         try:
-            exported, results = capture(self._module, self._call, types, free)
+            with undone(self._module):
+                exported, results = capture(self._module, self._call, types, free)
         except ArgumentError:
             raise
         except Exception as error:  # whatever the module's own code raises

@@ -1,0 +1,81 @@
+"""Places in the user's code, for errors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import sys
+import sysconfig
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+_STANDARD = sysconfig.get_path("stdlib")
+_OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+_MACHINERY = tuple(
+    folder + os.sep for folder in (_OURS, torch.__path__[0], os.path.dirname(np.__file__))
+)
+
+
+def _is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
+def _is_model_file(file: str) -> bool:
+    """The user's own code, or that of a library of models."""
+    is_standard = file.startswith((_STANDARD, "<frozen")) and not _is_installed(file)
+    return bool(file) and not is_standard and not file.startswith(_MACHINERY)
+
+
+def is_users_file(file: str) -> bool:
+    return _is_model_file(file) and not _is_installed(file)
+
+
+def current_line() -> str:
+    """The innermost line of the model that is running."""
+    frame: FrameType | None = sys._getframe()
+    while frame and not _is_model_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def definition(function: Any) -> str:
+    """A function's name and first line."""
+    while isinstance(function, functools.partial):
+        function = function.func
+    function = inspect.unwrap(function)
+    for candidate in (function, getattr(type(function), "__call__", None)):  # noqa: B004
+        if code := getattr(candidate, "__code__", None):
+            return f"{code.co_qualname} ({code.co_filename}:{code.co_firstlineno})"
+    return repr(function)
+
+
+def line_where(has_happened: Callable[[], bool], run: Callable[[], object]) -> str:
+    """The line of the model at which something first happens during `run`, if it does."""
+    last, found = "", ""
+
+    def watch(frame: FrameType, event: str, argument: object) -> Any:
+        nonlocal last, found
+        if found or not _is_model_file(frame.f_code.co_filename):
+            return None
+        if last and has_happened():
+            found = last
+        # After a return, the rest of the caller's line runs.
+        at = frame.f_back if event == "return" else frame
+        if at and _is_model_file(at.f_code.co_filename):
+            last = f"{at.f_code.co_filename}:{at.f_lineno}"
+        return watch
+
+    before = sys.gettrace()
+    sys.settrace(watch)
+    try:
+        with contextlib.suppress(Exception):  # whatever the module's own code raises
+            run()
+    finally:
+        sys.settrace(before)
+    return found

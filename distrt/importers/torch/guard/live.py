@@ -1,0 +1,216 @@
+"""Run the module's own code on a probe, and leave no trace of it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from distrt.importers.torch import trees
+from distrt.importers.torch.capture import Call
+from distrt.importers.torch.guard.draws import Pinned
+from distrt.importers.torch.guard.lines import current_line
+from distrt.importers.torch.guard.results import Results, head, projected, seed_for
+from distrt.importers.torch.guard.samples import SMALL
+from distrt.importers.torch.guard.state import Snapshot, undone
+from distrt.importers.torch.tensors import to_array
+from distrt.ir.types import BFLOAT16, Array
+
+_COPIED = 1 << 22  # elements of a tensor that the module only reaches, and is not its own
+
+
+@dataclass(frozen=True)
+class Subject:
+    module: Any
+    call: Call
+    results: Any  # the template of what the export returns
+
+
+@dataclass(frozen=True)
+class Probe:
+    weights: Mapping[str, Array]  # parameters and buffers
+    inputs: Mapping[str, Array]
+    wanted: Collection[str]  # gradients
+    updated: Collection[str]  # the state that the program carries from call to call
+
+
+@contextlib.contextmanager
+def running(subject: Subject, probe: Probe) -> Iterator[Live]:
+    """Within this, the module has the probe's weights. All that it changes is then undone."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        yield Live(subject, probe, stack.enter_context(undone(subject.module)))
+
+
+class Live:
+    def __init__(self, subject: Subject, probe: Probe, snapshot: Snapshot) -> None:
+        self._subject, self._probe = subject, probe
+        self.pins = Pinned()
+        self._calls = _Calls(self._stand_ins(snapshot))
+        self.hooks = self._calls.hooks
+        snapshot.substitute(self._calls.stand_ins)
+        self._state = _state(subject.module)
+
+    def _stand_ins(self, snapshot: Snapshot) -> dict[int, Any]:
+        module, made = self._subject.module, {}
+        for name, real in _state(module).items():
+            array, is_parameter = self._probe.weights[name], isinstance(real, torch.nn.Parameter)
+            is_shared = is_parameter and array.size > SMALL and name not in self._probe.updated
+            # As in the export, all that can have gradients do.
+            made[id(real)] = _like(
+                real, _tensor(array if is_shared else array.copy()), is_parameter
+            )
+        own = {id(value) for part in module.modules() for value in vars(part).values()}
+        for real in snapshot.tensors:
+            if id(real) not in made and not real.is_meta:
+                is_copied = id(real) in own or real.numel() <= _COPIED
+                values = real.detach().to("cpu", copy=is_copied)
+                made[id(real)] = _like(real, values, real.requires_grad)
+        return made
+
+    def run(self, inputs: Mapping[str, Array] | None = None, backward: bool = True) -> Results:
+        """One call. What the program carries starts afresh; all other state goes on."""
+        self._reset()
+        arrays = self._probe.inputs if inputs is None else inputs
+        leaves = {name: _tensor(array.copy()) for name, array in arrays.items()}
+        for name in leaves.keys() & self._probe.wanted:
+            leaves[name].requires_grad_()
+        before = {name: _head(tensor) for name, tensor in _state(self._subject.module).items()}
+        torch.default_generator.manual_seed(0)
+        # Copies, since the module may write to them.
+        arguments = self._subject.call.arguments({name: x.clone() for name, x in leaves.items()})
+        with self.pins, self._calls:
+            returned = self._subject.call.apply(self._subject.module, arguments)
+        outputs = self._named(returned)
+        results = Results({name: _array(value) for name, value in outputs.items()})
+        for name, tensor in _state(self._subject.module).items():
+            if name in before and (after := _head(tensor)).tobytes() != before[name].tobytes():
+                results.state[name] = before[name], after
+        if backward:
+            with contextlib.suppress(Exception):  # torch cannot, so there is nothing to compare
+                results.gradients = self._gradients(outputs, self._state | leaves)
+        return results
+
+    def _reset(self) -> None:
+        for name in self._probe.updated:
+            path, _, key = name.rpartition(".")
+            owner, tensor = self._subject.module.get_submodule(path), self._state[name]
+            tensor.data = _like(tensor, _tensor(self._probe.weights[name].copy()), False)
+            (owner._parameters if key in owner._parameters else owner._buffers)[key] = tensor
+
+    def _named(self, returned: Any) -> dict[str, Any]:
+        """The tensors and numbers, under the names that the export gave to those places."""
+        template = dict(trees.leaves(self._subject.results))
+        named = {}
+        for path, leaf in trees.leaves(returned):
+            if isinstance(slot := template.get(path), trees.Slot):
+                named[slot.name] = leaf
+            elif torch.is_tensor(leaf):
+                named[f"output.{path}"] = leaf
+        return named
+
+    def _gradients(self, outputs: Mapping[str, Any], leaves: Mapping[str, Any]) -> dict[str, Array]:
+        totals: dict[str, Array] = {}
+
+        def take(name: str, leaf: Any) -> None:
+            if name in self._probe.wanted:
+                term = projected(to_array(leaf.grad.to_dense(), name))
+                totals[name] = np.asarray(totals.get(name, 0) + term)
+            leaf.grad = None
+
+        roots = {n: y for n, y in outputs.items() if torch.is_tensor(y) and y.requires_grad}
+        seeds = [_tensor(seed_for(n, tuple(y.shape))).to(y.dtype) for n, y in roots.items()]
+        wanted = [leaves[name] for name in self._probe.wanted]
+        with contextlib.ExitStack() as stack:
+            for name, leaf in leaves.items():
+                if leaf.requires_grad:
+                    hook = functools.partial(take, name)
+                    stack.enter_context(leaf.register_post_accumulate_grad_hook(hook))
+            if roots and wanted:
+                only = None if _is_reentrant(roots.values()) else wanted
+                with self.pins:
+                    torch.autograd.backward(list(roots.values()), seeds, inputs=only)
+        return totals
+
+
+class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    """Swaps in the stand-ins that could not be put in place, as in a tuple, and notes hooks."""
+
+    def __init__(self, stand_ins: dict[int, Any]) -> None:
+        super().__init__()
+        self.stand_ins = stand_ins
+        self.hooks: list[tuple[Any, str]] = []  # each with the line that registered it
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given, name = (args, kwargs or {}), getattr(func, "__name__", "")
+        if any(id(leaf) in self.stand_ins for leaf in pytree.tree_leaves(given)):
+            given = pytree.tree_map(lambda leaf: self.stand_ins.get(id(leaf), leaf), given)
+        args, kwargs = given
+        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+            self.hooks.append((args[1], current_line()))
+        if isinstance(func, torch._ops.HigherOrderOperator) and name in _CONTROL:
+            with self:
+                return _CONTROL[name](*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _loop(condition: Any, body: Any, carried: Any, extra: Any) -> Any:
+    while condition(*carried, *extra):
+        carried = body(*carried, *extra)
+    return tuple(carried)
+
+
+# torch's own forms of these compile their functions, which is slow and hides them from the modes.
+_CONTROL: Mapping[str, Callable[..., Any]] = {
+    "cond": lambda flag, first, second, operands: (first if flag else second)(*operands),
+    "while_loop": _loop,
+}
+
+
+def _is_reentrant(roots: Collection[Any]) -> bool:
+    """Such a checkpoint refuses to give only some gradients."""
+    pending, seen = [root.grad_fn for root in roots], {None}
+    while pending:
+        if (step := pending.pop()) not in seen:
+            seen.add(step)
+            pending += [before for before, _ in step.next_functions]
+    return any("Checkpoint" in type(step).__name__ for step in seen)
+
+
+def _state(module: Any) -> dict[str, Any]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _like(real: Any, values: Any, takes_gradient: bool) -> Any:
+    """A tensor of the same class and attributes, since a subclass may compute otherwise."""
+    if real.is_complex() and not values.is_complex():
+        values = torch.view_as_complex(values).detach()
+    if type(real) is not torch.Tensor and type(values) is torch.Tensor:
+        values = torch.Tensor._make_subclass(type(real), values)
+    vars(values).update(vars(real))
+    return values.requires_grad_(takes_gradient and (real.is_floating_point() or real.is_complex()))
+
+
+def _tensor(array: Array) -> Any:
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def _array(value: Any) -> Array:
+    return to_array(value, "an output").copy() if torch.is_tensor(value) else np.array(value, float)
+
+
+def _head(tensor: Any) -> Array:
+    return head(to_array(tensor, "a buffer"))

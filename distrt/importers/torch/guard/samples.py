@@ -1,0 +1,212 @@
+"""The inputs and weights of a probe. None of them is as large as the model or the batch."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrt.importers.torch.tensors import HELD_AS, to_array
+from distrt.ir.types import FLOAT32, Array, DType, Shape, TensorType, is_float
+
+SMALL = 1 << 14  # elements of a tensor that is kept or compared whole
+_KEPT_INPUT = 1 << 16  # elements of an example
+_LARGE_TABLE = 1 << 22
+_PERIOD = 1_048_573  # of a pool; a prime, so that no two rows of a weight are alike
+_OFFSETS = 1 << 12  # at which weights begin in a pool
+
+
+def noise(shape: Shape, *key: object) -> Array:
+    generator = np.random.default_rng(zlib.crc32(repr(key).encode()))
+    return generator.standard_normal(shape, FLOAT32)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Says which of the possible values are wanted. `jitter` moves each by about that share."""
+
+    seed: int
+    jitter: float = 0.0
+
+    def shaken(self, values: Array, name: str, dtype: DType) -> Array:
+        if self.jitter and is_float(dtype):
+            values = values * (1 + self.jitter * noise(values.shape, "jitter", name).astype(float))
+        return np.array(values, dtype)
+
+
+class Inputs:
+    """Integers are the example's, since only those are known to be valid indices and masks."""
+
+    STYLES = ("varied", "as given", "positive")  # in the order in which to try them
+
+    def __init__(self, examples: Mapping[str, Any]) -> None:
+        self._corners = {name: _corner(example, name) for name, example in examples.items()}
+
+    def make(self, types: Mapping[str, TensorType], style: str, draw: Draw) -> dict[str, Array]:
+        return {
+            name: draw.shaken(self._values(name, kind, style, draw.seed), name, kind.dtype)
+            for name, kind in types.items()
+        }
+
+    def _values(self, name: str, kind: TensorType, style: str, seed: int) -> Array:
+        corner, fresh = self._corners[name], noise(kind.shape, name, seed)
+        if kind.is_float and style != "as given":
+            return fresh if style == "varied" else 1 / (1 + np.exp(fresh))
+        if corner is None:
+            return np.full(kind.shape, style == "positive")
+        if style == "varied" and not corner.any():  # zeros that only hold a place
+            return fresh > 0
+        places = (np.arange(new) % old for new, old in zip(kind.shape, corner.shape, strict=True))
+        return corner[np.ix_(*places)]
+
+
+def _corner(example: Any, name: str) -> Array | None:
+    """A copy of the first elements along each axis, if the example has any."""
+    shape = list(example.shape)
+    if not isinstance(example, np.ndarray | torch.Tensor) or getattr(example, "is_meta", False):
+        return None
+    while math.prod(shape) > _KEPT_INPUT:
+        # Rows go first, since a row that is cut short may lose what makes it valid.
+        axis = 0 if shape[0] > 4 else shape.index(max(shape))
+        shape[axis] = -(-shape[axis] // 2)
+    corner = example[tuple(map(slice, shape))]
+    return (
+        np.array(to_array(corner, name) if torch.is_tensor(corner) else corner)
+        if all(shape)
+        else None
+    )
+
+
+def smaller_sizes(
+    types: Mapping[str, TensorType],
+    accepts: Callable[[Mapping[str, Shape]], bool],
+    rows: int,
+    length: int,
+) -> Iterator[dict[str, TensorType]]:
+    """Types that one export holds for, from the smallest to `types`. Equal sizes stay equal."""
+    shapes = {name: kind.shape for name, kind in types.items()}
+    found = [shapes]
+    for least, axes in ((rows, slice(1)), (length, slice(1, None))):
+        for size in sorted({size for shape in shapes.values() for size in shape[axes]}):
+            attempts = (
+                _resized(shapes, size, new, where)
+                for new in (least, 16, 64, 256)
+                if new < size
+                for where in (slice(None), axes)
+            )
+            shapes = next(filter(accepts, attempts), shapes)
+        if shapes not in found:
+            found.insert(0, shapes)
+    return ({name: types[name].with_shape(one[name]) for name in types} for one in found)
+
+
+def _resized(shapes: Mapping[str, Shape], old: int, new: int, axes: slice) -> dict[str, Shape]:
+    return {
+        name: tuple(
+            new if size == old and axis in range(len(shape))[axes] else size
+            for axis, size in enumerate(shape)
+        )
+        for name, shape in shapes.items()
+    }
+
+
+class Weights:
+    """Stand-ins for a module's parameters.
+
+    A small one is near its real value, which may have to be positive, say. Large ones are
+    overlapping views of a few pools of noise, so that they cost about as much as the largest.
+    """
+
+    def __init__(self, module: Any) -> None:
+        parameters = dict(module.named_parameters())
+        self.types = {n: held_type(p) for n, p in parameters.items()}
+        self._real = {
+            name: to_array(parameter, name).copy()
+            for name, parameter in parameters.items()
+            if parameter.numel() <= SMALL and not parameter.is_meta
+        }
+        self._trained = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        self._tables = {
+            tuple(part.weight.shape)
+            for part in module.modules()
+            if isinstance(part, torch.nn.Embedding)
+            and part.num_embeddings * part.embedding_dim > _LARGE_TABLE
+        }
+
+    def compared(self) -> list[str]:
+        """Whose gradients to compare: every small one, and one of each kind of large one."""
+        kinds: dict[object, str] = {}
+        for name in self._trained:
+            kind = self.types[name]
+            unnumbered = "".join(letter for letter in name if not letter.isdigit())
+            if kind.shape not in self._tables:
+                kinds.setdefault(name if kind.size <= SMALL else (unnumbered, kind), name)
+        return list(kinds.values())
+
+    def make(self, draw: Draw, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        made, pools = {}, dict[tuple[DType, float, bool], Array]()
+        by_size = sorted(self.types.items(), key=lambda item: -item[1].size)
+        for place, (name, kind) in enumerate(by_size):
+            if kind.size <= SMALL:
+                made[name] = draw.shaken(self._small(name, kind, draw.seed), name, kind.dtype)
+                continue
+            is_table = kind.shape in self._tables
+            key = kind.dtype, _scale(kind.shape), is_table
+            if key not in pools:
+                pools[key] = _pool(kind, draw, is_table, inputs)
+            start = 0 if is_table else 16 * place % _OFFSETS
+            made[name] = pools[key][start : start + kind.size].reshape(kind.shape)
+        return made
+
+    def _small(self, name: str, kind: TensorType, seed: int) -> Array:
+        real, fresh = self._real.get(name), noise(kind.shape, name, seed)
+        if real is None or not np.isfinite(real).all():
+            return invented(name, kind, seed)
+        if not kind.is_float:
+            return real
+        if not real.any():  # such as an adapter's, which would hide all that lies behind it
+            return _scale(kind.shape) * fresh
+        return real * (1 + 0.1 * fresh) if name in self._trained else real
+
+
+def held_type(tensor: Any) -> TensorType:
+    return TensorType((*tensor.shape, *[2] * tensor.is_complex()), HELD_AS[tensor.dtype])
+
+
+def invented(name: str, kind: TensorType, seed: int) -> Array:
+    """For a tensor without values. A vector may be a gain or a variance, so it is near one."""
+    if not kind.is_float:
+        return np.zeros(kind.shape, kind.dtype)
+    values = _scale(kind.shape) * noise(kind.shape, name, seed) + (kind.ndim < 2)
+    return np.asarray(values, kind.dtype)
+
+
+def _scale(shape: Shape) -> float:
+    """The power of two at which a product with such a weight about keeps the size of its input."""
+    if len(shape) < 2:
+        return 0.125
+    terms = max(shape[1:]) if len(shape) == 3 else math.prod(shape[1:])
+    return 2.0 ** -round(math.log2(max(terms, 1)) / 2)
+
+
+def _pool(kind: TensorType, draw: Draw, is_table: bool, inputs: Mapping[str, Array]) -> Array:
+    """Of a large table, only the first rows and those that the inputs name are filled.
+
+    The rest are zeros that are never written, and such pages take no memory.
+    """
+    pool = np.zeros(kind.size + _OFFSETS, kind.dtype)
+    fresh = noise((min(pool.size, _PERIOD),), "pool", draw.seed)
+    fresh = draw.shaken(fresh * _scale(kind.shape) if kind.is_float else fresh > 0, "", kind.dtype)
+    for start in range(0, fresh.size if is_table else pool.size, fresh.size):
+        pool[start : start + fresh.size] = fresh[: pool.size - start]
+    if is_table:
+        table, filled = pool[: kind.size].reshape(kind.shape), fresh.size // kind.shape[1]
+        for ids in (x.astype(np.int64) for x in inputs.values() if x.dtype.kind in "iu"):
+            rows = ids[(ids >= filled) & (ids < len(table))]
+            table[rows] = table[rows % filled]
+    return pool
