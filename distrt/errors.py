@@ -22,6 +22,10 @@ class IndexRangeError(DistrtError, IndexError):
     """An index, token id or label lies outside its axis."""
 
 
+class CheckError(DistrtError, ValueError):
+    """A condition on values, which the model states or its import relies on, does not hold."""
+
+
 class ArgumentError(DistrtError, ValueError):
     """A call got a name or a value that it cannot use."""
 

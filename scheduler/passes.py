@@ -12,6 +12,7 @@ from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
+from distrt.transforms.checks import spread_checks
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
 from distrt.transforms.fusion.elementwise import fuse_elementwise
@@ -29,7 +30,7 @@ from distrt.transforms.wide_gradients import widen_gradients
 
 def optimize(program: Program, barriers: Sequence[int], precision: str | None) -> Program:
     """Rewrite a whole program. The operation indices in `barriers` stay places to cut."""
-    simple = match_experts(simplify(program))
+    simple = spread_checks(match_experts(simplify(program)))
     program = fuse_epilogues(match_patterns(simple, ()), ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}

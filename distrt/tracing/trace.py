@@ -23,6 +23,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, HIDDEN, Capture, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
 from distrt.ir.verify import verify
+from distrt.opset.checks import Check, Checked
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr
@@ -95,6 +96,7 @@ class Trace:
         self._inputs: list[Value] = []
         self._parameters: dict[str, Symbol] = {}
         self._updates: dict[Value, Symbol] = {}
+        self._passed: Expr | None = None  # the result of every check so far
         self._captured: dict[Tensor, Symbol] = {}
         self._varying, self._hidden_prefix = set(varying), HIDDEN + prefix
         self._hidden: list[Capture] = []
@@ -161,6 +163,12 @@ class Trace:
             raise ProgramError("running statistics must be among the layer's parameters")
         self._updates[target] = self.symbol(value)
 
+    def check(self, flags: Expr, message: str) -> None:
+        """Fail every call in which any of `flags` is false, or fail now if that is known."""
+        (passed,) = self.apply(Check(message), [flags])
+        if passed.known is None:
+            self._passed = passed if self._passed is None else self._passed & passed
+
     def notice(self, tensor: Tensor) -> None:
         if tensor not in self._read:
             self._read[tensor] = Capture(tensor, _watch(tensor, _value_stamp))
@@ -182,6 +190,8 @@ class Trace:
 
     def finish(self, outputs: Mapping[str, Expr]) -> Program:
         """The program that computes `outputs`, under their names, and nothing else."""
+        if self._passed is not None:
+            outputs = {n: self.apply(Checked(), [y, self._passed])[0] for n, y in outputs.items()}
         results = [self.symbol(output).value for output in outputs.values()]
         updates = [(state, symbol.value) for state, symbol in self._updates.items()]
         operations = list(needed_for(self.builder.operations, [*results, *(v for _, v in updates)]))

@@ -13,6 +13,7 @@ from distrt.ir.types import TensorType
 from distrt.opset import activations as act
 from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
 from distrt.opset import elementwise as ew
+from distrt.opset.checks import Check, Checked
 from distrt.opset.custom import Custom, OpMetaInfo
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.fused import Fused, Step
@@ -124,6 +125,8 @@ def _shapes():
     yield case(shape.Concat(1, 3), normal(3, 2), normal(3, 0), normal(3, 4))
     yield case(RowIndices(Shard(0, 2, 3), batch=5, rows=2), [7, 1])
     yield case(OnlyAt(1), normal(3), np.zeros(3), [7, 1])
+    yield case(Check("none may be set", expected=False), np.zeros((4, 3), bool))
+    yield case(Checked(), np.arange(12.0).reshape(4, 3), True)
 
 
 def _reductions():

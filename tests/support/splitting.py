@@ -21,9 +21,10 @@ def traced(function, inputs, parameters=(), **options):
         return trace.finish({f"y{n}": y for n, y in enumerate(results)}), arrays
 
 
-def in_microbatches(function, inputs, parameters=()):
+def in_microbatches(function, inputs, parameters=(), rewrite=lambda program: program):
     """The results of two micro-batches, joined. Every result must have rows."""
     program, arrays = traced(function, inputs, parameters)
+    program = rewrite(program)
     names = frozenset(value.name for value in program.inputs)
     batching, pieces = Batching(divide(len(inputs[0]), 2), names), []
     for span in batching.spans:

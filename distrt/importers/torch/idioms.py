@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from distrt.importers.torch.checks import keeping_checks
 from distrt.importers.torch.experts import grouping_experts
 
 # The name and the position of the hint without which these compare their mask with a causal one.
@@ -25,7 +26,7 @@ def exportable(module: Any) -> Iterator[None]:
             if hint := _CAUSAL_HINTS.get(type(part)):
                 hook = functools.partial(_read_the_mask, *hint)
                 stack.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
-        with _Calls():
+        with keeping_checks(), _Calls():
             yield
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import torch
 
 from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref, Table
+from distrt.importers.torch.checks import prepare_checks
 from distrt.importers.torch.converters.pairs import PREFIX, SAME_ON_PAIRS
 from distrt.importers.torch.table import complex_table, torch_table
 from distrt.importers.torch.tensors import HELD_AS, as_exported, is_complex, to_array
@@ -41,6 +42,7 @@ class Reader:
 
     def read(self, module: Any, arguments: Sequence[Key]) -> list[Key]:
         """Add the steps of a graph module, and return the variables that it returns."""
+        prepare_checks(module.graph)
         module.graph.eliminate_dead_code()
         self._keys.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
         for node in module.graph.nodes:

@@ -8,13 +8,14 @@ import numpy as np
 from distrt.errors import ShapeError, UnsupportedOpError
 from distrt.importers.constants import is_known, number, positions
 from distrt.importers.source import Row
-from distrt.ir.types import DType
+from distrt.ir.types import BOOL, DType
 from distrt.ops.arithmetic import stop_gradient, where
 from distrt.ops.scatter import set_item
 from distrt.ops.special import isfinite
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import evaluator
+from distrt.tracing.trace import Trace
 
 
 def _item(x: Expr) -> Any:
@@ -22,8 +23,12 @@ def _item(x: Expr) -> Any:
     return number(x) if is_known(x) else stop_gradient(x.reshape(()))
 
 
-def _assert(condition: Any, assert_msg: str) -> None:
-    if condition is False:
+def _assert(condition: Any, assert_msg: str = "an assertion failed") -> None:
+    if isinstance(condition, Expr):
+        trace = evaluator()
+        assert isinstance(trace, Trace)
+        trace.check(condition.astype(BOOL), assert_msg)
+    elif not condition:
         raise ShapeError(assert_msg)
 
 
@@ -54,12 +59,13 @@ ROWS: Mapping[str, Row] = {
     "sym_size": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: x.size,
     **dict.fromkeys(["item", "_local_scalar_dense"], _item),
-    "_assert_scalar": _assert,
-    # These check what tracing has settled already, or data, which no step stops to look at.
+    **dict.fromkeys(["_assert_scalar", "_assert_async"], _assert),
+    "_is_all_true": lambda x: x.all(),
+    "_is_any_true": lambda x: x.any(),
+    # These check what tracing has settled already, or what an assertion beside them checks.
     **dict.fromkeys(
         [
             "_assert_tensor_metadata",
-            "_assert_async",
             "sym_constrain_range",
             "sym_constrain_range_for_size",
         ],

@@ -26,20 +26,20 @@ def _is_installed(file: str) -> bool:
     return "site-packages" in file or "dist-packages" in file
 
 
-def _is_model_file(file: str) -> bool:
+def is_model_file(file: str) -> bool:
     """The user's own code, or that of a library of models."""
     is_standard = file.startswith((_STANDARD, "<frozen")) and not _is_installed(file)
     return bool(file) and not is_standard and not file.startswith(_MACHINERY)
 
 
 def is_users_file(file: str) -> bool:
-    return _is_model_file(file) and not _is_installed(file)
+    return is_model_file(file) and not _is_installed(file)
 
 
 def current_line() -> str:
     """The innermost line of the model that is running."""
     frame: FrameType | None = sys._getframe()
-    while frame and not _is_model_file(frame.f_code.co_filename):
+    while frame and not is_model_file(frame.f_code.co_filename):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
@@ -61,13 +61,13 @@ def line_where(has_happened: Callable[[], bool], run: Callable[[], object]) -> s
 
     def watch(frame: FrameType, event: str, argument: object) -> Any:
         nonlocal last, found
-        if found or not _is_model_file(frame.f_code.co_filename):
+        if found or not is_model_file(frame.f_code.co_filename):
             return None
         if last and has_happened():
             found = last
         # After a return, the rest of the caller's line runs.
         at = frame.f_back if event == "return" else frame
-        if at and _is_model_file(at.f_code.co_filename):
+        if at and is_model_file(at.f_code.co_filename):
             last = f"{at.f_code.co_filename}:{at.f_lineno}"
         return watch
 
