@@ -7,9 +7,9 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import click
 import numpy as np
@@ -18,13 +18,14 @@ from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
 from distrt.driver.cluster.resources import asks_for_gpu, devices_of, worker_specs
-from distrt.errors import ArgumentError, DistrtError
+from distrt.errors import ArgumentError, DistrtError, ImporterError, suggestion
 from distrt.host import usable_cores
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
-from distrt.importers.model import InputSpec
+from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.npz import read_inputs, write_arrays
-from distrt.ir.types import FLOAT32, Array
+from distrt.importers.survey import survey
+from distrt.ir.types import FLOAT32, Array, Shape, TensorType
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.report.plan import format_bytes
@@ -32,6 +33,7 @@ from distrt.tracing.tape import no_grad
 
 _MODEL = click.argument("model", type=click.Path(path_type=Path))
 _FUNCTION = click.option("--function", default="forward", show_default=True)
+_SHAPES = click.option("--input", "shapes", multiple=True, metavar="NAME=8x3x224x224[:DTYPE]")
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -39,6 +41,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except ImporterError:
+            raise  # a report of it needs the traceback
         except (DistrtError, OSError) as error:
             raise click.ClickException(str(error)) from error
 
@@ -76,20 +80,27 @@ def _setting(name: str, text: str) -> Any:
 
 @main.command()
 @_MODEL
-def inspect(model: Path) -> None:
-    """List the functions, inputs, parameters and operators, and any that are unsupported."""
+@_SHAPES
+def inspect(model: Path, shapes: Sequence[str]) -> None:
+    """List the functions, inputs, parameters and operators, and whatever `run` would refuse.
+
+    Each function's program is built for the inputs that you give, and for guesses at the others.
+    """
     loaded = load_model(model)
+    known = {spec.name: spec for one in loaded.functions.values() for spec in one.inputs}
+    for name in _given_types(known, shapes).keys() - known.keys():
+        raise ArgumentError(f"there is no input {name!r}; {suggestion(name, known)}")
     for function in loaded.functions.values():
         click.echo(f"function {function.name}")
         for spec in function.inputs:
-            click.echo(f"  input {spec.name}: {spec}")
+            click.echo(f"  input {spec.name}: {spec}" + " (has a default)" * spec.has_default)
         for name in function.output_names:
             click.echo(f"  output {name}")
         counts = Counter(function.source_ops)
         listed = ", ".join(f"{name} x{count}" for name, count in counts.most_common())
         click.echo(f"  {counts.total()} operators: {listed}")
-        for line in function.unsupported:
-            click.echo(f"  UNSUPPORTED {line}")
+        for line in _verdict(loaded, function, shapes):
+            click.echo(f"  {line}")
     arrays = loaded.parameters
     weights, nbytes = sum(a.size for a in arrays.values()), sum(a.nbytes for a in arrays.values())
     click.echo(f"{len(arrays)} parameters: {weights:,} weights, {format_bytes(nbytes)}")
@@ -98,10 +109,26 @@ def inspect(model: Path) -> None:
         click.echo(f"  {name}: {array.dtype.name}{list(array.shape)}{frozen}")
 
 
+def _verdict(model: Model, function: Function, shapes: Sequence[str]) -> Iterator[str]:
+    specs = {spec.name: spec for spec in function.inputs}
+    given = {name: kind for name, kind in _given_types(specs, shapes).items() if name in specs}
+    for name, kind in given.items():
+        specs[name].check(kind)
+    found = survey(model, function, given)
+    yield f"tried on {', '.join(f'{n}: {kind}' for n, kind in found.inputs.items()) or 'no inputs'}"
+    yield from (f"UNSUPPORTED {line}" for line in (*function.unsupported, *found.refused))
+    yield from (f"NOT TRIED with other inputs, and on these: {line}" for line in found.undecided)
+    if found.untried:
+        yield f"NOT TRIED {found.untried} operators that need the results of those"
+    if found.fixed:
+        names = ", ".join(sorted(found.fixed))
+        yield f"NOT TRIED values other than ones for {names}, which decide sizes or settings"
+
+
 @main.command()
 @_MODEL
 @_FUNCTION
-@click.option("--input", "shapes", multiple=True, metavar="NAME=8x3x224x224[:DTYPE]")
+@_SHAPES
 @click.option("--inference", is_flag=True, help="Plan the forward pass alone.")
 @click.option("--save-config", type=_FILE, help="Write the settings that repeat this plan.")
 @_with_settings
@@ -156,17 +183,22 @@ def _input_specs(layer: Layer, function: str) -> dict[str, InputSpec]:
 def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[str, Array]:
     """Arrays that take no memory. An input whose shape is fixed need not be given."""
     specs = _input_specs(layer, function)
-    kinds: dict[str, tuple[Any, Any]] = {
-        name: (spec.shape, spec.dtype)
+    kinds = {
+        name: TensorType(cast(Shape, spec.shape), spec.dtype or FLOAT32)
         for name, spec in specs.items()
         if spec.shape is not None and None not in spec.shape and not spec.optional
     }
+    kinds |= _given_types(specs, shapes)
+    return {name: np.broadcast_to(np.ones((), one.dtype), one.shape) for name, one in kinds.items()}
+
+
+def _given_types(specs: Mapping[str, InputSpec], shapes: Sequence[str]) -> dict[str, TensorType]:
+    kinds = {}
     for text in shapes:
         found = re.fullmatch(r"(.+)=((?:\d{1,18}[xX,]?)*)(?::(\w+))?", text.strip())
         if not found or (found[3] and found[3].lower() not in np.sctypeDict):
             raise ArgumentError(f"expected an input such as x=8x3x224x224, got {text!r}")
         dtype = (found[3] or "").lower() or getattr(specs.get(found[1]), "dtype", None)
-        kinds[found[1]] = list(map(int, re.findall(r"\d+", found[2]))), dtype
-    for shape, _ in kinds.values():
-        check_shape(shape)
-    return {n: np.broadcast_to(np.ones((), dtype or FLOAT32), s) for n, (s, dtype) in kinds.items()}
+        check_shape(shape := tuple(map(int, re.findall(r"\d+", found[2]))))
+        kinds[found[1]] = TensorType(shape, np.dtype(dtype or FLOAT32))
+    return kinds

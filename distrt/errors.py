@@ -46,6 +46,10 @@ class UnsupportedOpError(DistrtError):
     """A model uses operators, or attributes of them, that distrt does not have."""
 
 
+class ImporterError(DistrtError):
+    """distrt failed on a model, and nothing shows that the model is at fault."""
+
+
 class CustomOpError(DistrtError):
     """A custom operator is declared wrongly, its library cannot be used, or its kernel failed."""
 

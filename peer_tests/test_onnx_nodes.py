@@ -1,6 +1,7 @@
-"""ONNX's own node tests: each passes or is refused, and none gives a wrong answer."""
+"""ONNX's own node tests: each passes, but for those listed as refused."""
 
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -9,8 +10,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx.backend.test.loader import load_model_tests
 
 import distrt
+from distrt.errors import UnsupportedOpError
 
-LEAST_PASSING = 1850  # of the 2,228 in onnx 1.24
+REFUSED = Path(__file__).with_name("onnx_refusals.txt")
 
 
 def as_array(x):
@@ -33,18 +35,18 @@ def check(case, path):
 
 
 @pytest.mark.timeout(900)
-def test_each_node_test_passes_or_is_refused(tmp_path):
+def test_each_node_test_passes_or_is_listed_as_refused(tmp_path):
     with warnings.catch_warnings(action="ignore"):  # some expected values overflow on purpose
         cases = load_model_tests(kind="node")
-    passed, wrong = 0, {}
+    refused, wrong = set(), {}
     for case in cases:
         try:
             check(case, tmp_path / "case.onnx")
-            passed += 1
-        except distrt.DistrtError:
-            pass
-        except Exception as error:
+        except UnsupportedOpError:
+            refused.add(case.name)
+        except Exception as error:  # these files are sound, so no other error of ours is right
             wrong[case.name] = repr(error)[:300]
-    print(f"{passed} of {len(cases)} pass")
+    print(f"{len(cases) - len(refused) - len(wrong)} of {len(cases)} pass")
     assert wrong == {}
-    assert passed >= LEAST_PASSING
+    lines = REFUSED.read_text().splitlines()
+    assert refused == {name for line in lines for name in line.partition("#")[0].split()}

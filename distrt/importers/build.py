@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from distrt.errors import DistrtError, ModelFileError, UnsupportedOpError, extend_message
 from distrt.importers.flow import Flow, Variables, run_backward, run_branch, run_loop
-from distrt.importers.limits import MALFORMED, check_shape
+from distrt.importers.limits import MALFORMED, check_shape, own_failure
 from distrt.importers.model import Function
 from distrt.importers.source import (
     Backward,
@@ -19,36 +20,67 @@ from distrt.importers.source import (
     Step,
     Table,
     all_steps,
+    keys_assigned,
+    keys_in,
     keys_read,
     operator_counts,
 )
-from distrt.ir.modes import enclosing_paths
+from distrt.ir.modes import Modes, enclosing_paths
 from distrt.tracing.expr import Expr
 from distrt.tracing.tensor import evaluator
 from distrt.tracing.trace import Trace
 
 
-def build_function(name: str, graph: Graph, table: Table, file: str) -> Function:
-    """`file` is what errors blame when the graph makes no sense."""
+class Trial(Trace):
+    """A trace that goes on past a step that fails, with whatever does not need its results."""
+
+    def __init__(self, modes: Modes) -> None:
+        super().__init__(modes=modes)
+        self.errors: list[DistrtError] = []
+        self.untried = 0
+        self.is_incomplete = False
+
+    def walk(self, walk: Walk, steps: Sequence[Step], variables: Variables) -> None:
+        lost: set[Key] = set()
+        for step in steps:
+            if not lost.isdisjoint(keys_read([step])):
+                self.untried += 1
+            elif not walk.table.objects_to(step):  # which the function lists already
+                try:
+                    walk.run([step], variables)
+                    continue
+                except DistrtError as error:
+                    self.errors.append(error)
+            lost.update(keys_assigned([step]))
+            self.is_incomplete = True
+        if self.is_incomplete:
+            raise UnsupportedOpError("some steps cannot be translated")
+
+
+def build_function(name: str, graph: Graph, table: Table, source: Path | str) -> Function:
+    """`source` is the model's file, or the name of something that has none."""
     unsupported = table.unsupported(graph)
     read = frozenset([*keys_read(graph.steps), *graph.outputs.values()])
 
     def body(
         trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
     ) -> dict[str, Expr]:
-        if unsupported:
-            raise UnsupportedOpError(f"{file} needs operators: {'; '.join(unsupported)}")
+        if unsupported and not isinstance(trace, Trial):
+            raise UnsupportedOpError(f"{source} needs operators: {'; '.join(unsupported)}")
         variables: Variables = {key: inputs.get(spec.label) for key, spec in graph.inputs.items()}
         state = {k: parameters[n] for k, n in graph.parameters.items() if variables.get(k) is None}
         variables |= state
-        before = trace.origin
+        before, walk = trace.origin, Walk(table, read, source)
         try:
-            Walk(table, read, file).run(graph.steps, variables)
+            if isinstance(trace, Trial):
+                trace.walk(walk, graph.steps, variables)
+            else:
+                walk.run(graph.steps, variables)
         finally:
             trace.origin = before
         for output, key in graph.outputs.items():
             if not isinstance(variables.get(key), Expr):
-                raise UnsupportedOpError(f"{file}: expected the output {output!r} to be a tensor")
+                raise UnsupportedOpError(f"{source}: expected a tensor for the output {output!r}")
         for key, old in state.items():
             if variables[key] is not old:  # a buffer that the model writes to
                 trace.assign(old, variables[key])
@@ -64,8 +96,9 @@ def build_function(name: str, graph: Graph, table: Table, file: str) -> Function
 class Walk:
     """Applies the rows of a table, step by step, inside the active trace."""
 
-    def __init__(self, table: Table, read: frozenset[Key], file: str) -> None:
-        self._table, self._file = table, file
+    def __init__(self, table: Table, read: frozenset[Key], source: Path | str) -> None:
+        self.table, self._source = table, source
+        self._left_out: set[Key] = set()
         self._flow = Flow(self.run, read)
         self._blamed: BaseException | None = None
 
@@ -86,22 +119,26 @@ class Walk:
             except (DistrtError, *MALFORMED) as error:
                 if error is self._blamed:  # a step inside this one has been named already
                     raise
-                self._blamed = self._blame(error, step)
-                raise self._blamed from (None if isinstance(error, DistrtError) else error)
+                self._blamed = self._blame(error, step, variables)
+                raise self._blamed from _cause_of(error)
 
     def _apply(self, node: Node, variables: Variables) -> None:
         def value(ref: Ref) -> Any:
             if isinstance(ref, tuple):
                 return [variables.get(key) for key in ref]  # a branch not taken leaves gaps
             if ref is not None and ref not in variables:
-                raise ModelFileError(f"nothing that distrt computes gives the operand {ref!r}")
+                if ref in self._left_out:
+                    raise UnsupportedOpError(f"it reads {ref!r}, a result that distrt leaves out")
+                if isinstance(self._source, Path):
+                    raise ModelFileError(f"no input, parameter or earlier operator gives {ref!r}")
             return None if ref is None else variables[ref]
 
         named = {name: value(ref) for name, ref in node.named_operands.items()}
-        row = self._table.rows[node.kind]
-        made = row(*map(value, node.operands), **self._table.attributes_for(node) | named)
+        row = self.table.rows[node.kind]
+        made = row(*map(value, node.operands), **self.table.attributes_for(node) | named)
         # A row leaves out the trailing results that only the source's own backward pass reads.
         results = made if isinstance(made, tuple) else (made,)
+        self._left_out.update(keys_in(node.results[len(results) :]))
         for ref, result in zip(node.results, results, strict=False):
             if isinstance(result, Expr):
                 check_shape(result.shape)
@@ -110,12 +147,22 @@ class Walk:
             elif ref is not None:
                 variables[ref] = result
 
-    def _blame(self, error: Exception, step: Step) -> BaseException:
+    def _blame(self, error: Exception, step: Step, variables: Variables) -> BaseException:
+        """Python's own errors come from bugs too, so by themselves they say nothing of a file."""
+        has_file = isinstance(self._source, Path)
         if isinstance(error, ModelFileError):
-            return ModelFileError(f"{self._file}: {step.origin}: {error}")
+            kind = ModelFileError if has_file else UnsupportedOpError
+            return kind(f"{self._source}: {step.origin}: {error}")
         if isinstance(error, DistrtError):
-            return extend_message(error, f"\n  at {step.origin} in {self._file}")
-        return ModelFileError(
-            f"{self._file}: {step.origin} has operands or attributes that it cannot use "
-            f"({type(error).__name__}: {error!s:.200})"
-        )
+            return extend_message(error, f"\n  at {step.origin} in {self._source}")
+        if has_file and isinstance(step, Node):
+            operands = [
+                variables.get(ref) if isinstance(ref, Key) else None for ref in step.operands
+            ]
+            if fault := self.table.find_fault(step, operands):
+                return ModelFileError(f"{self._source}: {step.origin}: {fault}")
+        return own_failure(f"translate {step.origin} in {self._source}", error)
+
+
+def _cause_of(error: Exception) -> BaseException | None:
+    return error.__cause__ if isinstance(error, DistrtError) else error

@@ -45,7 +45,7 @@ def _load_onnx(path: Path) -> Model:
     return load_onnx(path)
 
 
-def read_state(path: str | os.PathLike[str], use_structured_name: bool) -> dict[str, Array]:
+def read_state(path: str | os.PathLike[str], use_structured_name: bool = True) -> dict[str, Array]:
     """The arrays of a `.pdparams` or `.safetensors` file, by key or by generated name."""
     path = Path(path)
     if path.suffix == ".pdparams":

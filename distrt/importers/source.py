@@ -147,6 +147,8 @@ class Table:
     rows: Mapping[str, Row]
     harmless: frozenset[str] = frozenset()  # attributes that never change a result
     inert: Mapping[str, Sequence[object]] = field(default_factory=dict)  # or not at these values
+    # Asked once a row has failed: what the format's own rules say is wrong, given the operands.
+    find_fault: Callable[[Node, Sequence[Any]], str | None] = lambda node, operands: None
 
     def attributes_for(self, node: Node) -> dict[str, Any]:
         names = _parameter_names(self.rows[node.kind])
@@ -168,6 +170,9 @@ class Table:
         ]
         unread += [f"the operand {name}" for name in node.named_operands if name not in names]
         return f"{node.origin.source} with {', '.join(unread)}" if unread else None
+
+    def objects_to(self, step: Step) -> bool:
+        return any(self.objection(one) for one in all_steps([step]) if isinstance(one, Node))
 
     def unsupported(self, graph: Graph) -> list[str]:
         """One line for each thing that is missing, with the first layer that needs it."""

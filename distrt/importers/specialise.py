@@ -52,11 +52,16 @@ def _traced(
             try:
                 return trace.finish(function.body(trace, symbols, arguments))
             except ValueNeededError as error:
-                is_ours = isinstance(error.value, Symbol) and error.value.trace is trace
-                roots = trace.roots(error.value) if is_ours else set()
+                roots = roots_of(error, trace)
                 if not roots or not all(can_fix(inputs.get(name)) for name in roots):
                     raise UnsupportedOpError(str(error)) from None
                 fixed |= roots
+
+
+def roots_of(error: ValueNeededError, trace: Trace) -> set[str]:
+    """The inputs and parameters that decide the value. None are known inside a branch or a loop."""
+    is_ours = isinstance(error.value, Symbol) and error.value.trace is trace
+    return trace.roots(error.value) if is_ours else set()
 
 
 def can_fix(tensor: Tensor | None) -> bool:

@@ -82,7 +82,8 @@ def promote_in(
     arrays = [x if isinstance(x, bool | int | float) else expr_in(evaluator, x) for x in operands]
     dtypes = [x.dtype for x in arrays if isinstance(x, Expr)]
     weak = [float(x) if isinstance(x, float) else x for x in scalars]  # np.float64 is a float
-    dtype = np.result_type(*([d for d in dtypes if is_float(d)] or dtypes), *weak)
+    # Beside a float, numbers are left out: NumPy would widen bfloat16 for one.
+    dtype = np.result_type(*([d for d in dtypes if is_float(d)] or [*dtypes, *weak]))
     if floats and not is_float(dtype):
         dtype = FLOAT64
     return [

@@ -39,6 +39,7 @@ CASES = {
     "mean of three": case("Mean", X, X[0], X[0, 0]),
     "range downwards": case("Range", np.int64(7), np.int64(-2), np.int64(-4)),
     "one hot from the end": case("OneHot", i64(0, -1, 2), np.int64(4), f32(-1, 5), axis=0),
+    "pad crops what it adds": case("Pad", i64(1, 2, 3), i64(-4, 2), np.int64(-1)),
     "nonzero": case("NonZero", X > 0),
     "reshape copies a zero": case("Reshape", X, i64(0, -1)),
     "flatten at the end": case("Flatten", X, axis=3),

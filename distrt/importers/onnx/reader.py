@@ -31,7 +31,15 @@ from distrt.importers.onnx.schemas import (
     has_body,
     is_too_new,
 )
-from distrt.importers.onnx.scope import Attributes, Scope, domain_name, in_order, read_opsets, text
+from distrt.importers.onnx.scope import (
+    Attributes,
+    Scope,
+    check_depth,
+    domain_name,
+    in_order,
+    read_opsets,
+    text,
+)
 from distrt.importers.onnx.table import RUNTIME_DOMAIN, TABLE
 from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
@@ -167,15 +175,17 @@ class Reader:
             steps += self._node(node, scope)
         return steps
 
-    def _size(self, nodes: Sequence[NodeProto]) -> int:
+    def _size(self, nodes: Sequence[NodeProto], depth: int = 0) -> int:
         """How many nodes these become, found without writing any function out."""
         total = len(nodes)
+        check_depth(depth if nodes else 0)
         for node in nodes:
             name = (domain_name(node.domain), node.op_type, node.overload)
             if name in self._functions and name not in self._sizes:
                 self._sizes[name] = 0  # ends a recursion, which the limit on nesting refuses
-                self._sizes[name] = self._size(self._functions[name].node)
-            total += self._sizes.get(name, 0) + sum(self._size(a.g.node) for a in node.attribute)
+                self._sizes[name] = self._size(self._functions[name].node, depth + 1)
+            total += self._sizes.get(name, 0)
+            total += sum(self._size(a.g.node, depth + 1) for a in node.attribute)
         return total
 
     def _node(self, node: NodeProto, scope: Scope) -> list[Step]:

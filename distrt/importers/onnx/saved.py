@@ -46,7 +46,7 @@ def load_onnx(path: Path) -> Model:
     outputs = {f"{n}.out" if n in taken else n: key for n, key in graph.outputs.items()}
     constants = reader.constants(but=names, inputs=graph.inputs)
     graph = Graph(graph.inputs, names, (*constants, *graph.steps), outputs)
-    function = build_function("forward", graph, TABLE, str(path))
+    function = build_function("forward", graph, TABLE, path)
     for key, name in names.items():
         _hollow(reader.stored[key].tensor, name)
     if store.has_files:

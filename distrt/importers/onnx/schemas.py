@@ -4,11 +4,24 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from onnx import FunctionProto, NodeProto, TypeProto, checker, defs, helper, shape_inference
+import numpy as np
+from onnx import (
+    FunctionProto,
+    NodeProto,
+    TensorProto,
+    TypeProto,
+    checker,
+    defs,
+    helper,
+    numpy_helper,
+    shape_inference,
+)
 
 from distrt.errors import ModelFileError, UnsupportedOpError
 from distrt.importers.onnx.dtypes import to_code
+from distrt.importers.source import Node
 from distrt.ir.types import TensorType
+from distrt.tracing.expr import Expr
 
 NEWEST_OPSET = 29  # a row says nothing of what a later opset makes of its operator
 
@@ -47,6 +60,42 @@ def check_signature(node: NodeProto, schema: defs.OpSchema) -> None:
             raise ModelFileError(f"expected the attribute {attribute.name} to be of type {kind}")
 
 
+def find_fault(node: Node, operands: Sequence[Any]) -> str | None:
+    """Why ONNX's own checks reject the node with these operands, if they do."""
+    opset = node.attributes.get("opset")
+    schema = find_schema(node.kind, opset) if opset else None
+    if schema is None or not all(isinstance(x, Expr | None) for x in operands):
+        return None
+    names = ["" if x is None else f"input {place}" for place, x in enumerate(operands)]
+    outputs = [f"output {place}" for place in range(len(node.results))]
+    proto = NodeProto(op_type=schema.name, input=names, output=outputs)
+    for name, declared in schema.attributes.items():
+        if (value := node.attributes.get(name)) is not None:
+            value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
+            proto.attribute.append(helper.make_attribute(name, value, attr_type=int(declared.type)))
+    given = {name: x for name, x in zip(names, operands, strict=True) if name}
+    known = {n: numpy_helper.from_array(x.known) for n, x in given.items() if x.known is not None}
+    return _rejection(schema, proto, {name: x.type for name, x in given.items()}, known)
+
+
+def _rejection(
+    schema: defs.OpSchema,
+    node: NodeProto,
+    types: Mapping[str, TensorType],
+    known: dict[str, TensorProto] | None = None,
+) -> str | None:
+    protos = {name: _type_proto(types.get(name)) for name in node.input}
+    try:
+        shape_inference.infer_node_outputs(schema, node, protos, known)
+    except (checker.ValidationError, shape_inference.InferenceError, ValueError) as error:
+        return f"{error!s:.300}"
+    return None
+
+
+def _type_proto(kind: TensorType | None) -> TypeProto:
+    return helper.make_tensor_type_proto(to_code(kind.dtype), kind.shape) if kind else TypeProto()
+
+
 def body_for(
     node: NodeProto, opset: int, types: Sequence[TensorType | None]
 ) -> tuple[FunctionProto, int]:
@@ -54,21 +103,16 @@ def body_for(
     schema = defs.get_schema(node.op_type, opset)
     versions = _body_opsets(schema)
     version = max((one for one in versions if one <= opset), default=min(versions))
-    protos = [
-        helper.make_tensor_type_proto(to_code(kind.dtype), kind.shape) if kind else TypeProto()
-        for kind in types
-    ]
-    try:  # the code that builds a body takes for granted that its node is valid
-        shape_inference.infer_node_outputs(schema, node, dict(zip(node.input, protos, strict=True)))
-    except (checker.ValidationError, shape_inference.InferenceError) as error:
-        raise ModelFileError(f"{error!s:.300}") from None
+    given = {name: kind for name, kind in zip(node.input, types, strict=True) if kind}
+    if fault := _rejection(schema, node, given):  # building a body takes a valid node for granted
+        raise ModelFileError(fault)
     if version in schema.function_opset_versions:  # type: ignore[attr-defined]
         data = schema.get_function_with_opset_version(version)  # type: ignore[attr-defined]
     else:
         data = schema.get_context_dependent_function_with_opset_version(  # type: ignore[attr-defined]
             version,
             node.SerializeToString(),
-            [proto.SerializeToString() for proto in protos],
+            [_type_proto(kind).SerializeToString() for kind in types],
         )
     body = FunctionProto.FromString(data)
     if not body.node:

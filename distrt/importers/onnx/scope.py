@@ -24,10 +24,7 @@ class Scope:
     depth: int = 0
 
     def inner(self, names: Mapping[str, Key | None], path: str) -> Scope:
-        if self.depth >= MAX_NESTING:
-            raise ModelFileError(
-                f"subgraphs and functions are nested past the limit of {MAX_NESTING}"
-            )
+        check_depth(self.depth + 1)
         return replace(self, names=self.names.new_child({**names}), path=path, depth=self.depth + 1)
 
     def lookup(self, name: str) -> Key | None:
@@ -48,6 +45,11 @@ class Scope:
 
 Attributes = Mapping[str, tuple[AttributeProto, Scope]]
 """Each with the scope in which it was written, since a subgraph reads the names around it."""
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ModelFileError(f"subgraphs and functions are nested past the limit of {MAX_NESTING}")
 
 
 def text(name: str | bytes) -> str:

@@ -16,6 +16,7 @@ from distrt.importers.onnx.converters import (
     resize,
     shapes,
 )
+from distrt.importers.onnx.schemas import find_fault
 from distrt.importers.source import Table
 
 SECTIONS = {
@@ -47,4 +48,4 @@ _ROWS |= {
     for name, row in rows.items()
 }
 
-TABLE = Table(_ROWS, _HARMLESS)
+TABLE = Table(_ROWS, _HARMLESS, find_fault=find_fault)

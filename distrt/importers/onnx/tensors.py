@@ -9,7 +9,7 @@ import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
 
 from distrt.errors import ModelFileError
-from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
+from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape, decoding
 from distrt.importers.onnx.dtypes import NARROW, to_dtype
 from distrt.importers.onnx.scope import text
 from distrt.ir.types import Array, TensorType
@@ -56,8 +56,9 @@ class Store:
         check_shape(shape, MAX_TABLE_ELEMENTS)
         values, indices = self.array(sparse.values), self.array(sparse.indices)
         array = np.zeros(shape, values.dtype)
-        coordinates = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
-        array[coordinates] = values
+        with decoding():
+            places = np.unravel_index(indices, shape) if indices.ndim == 1 else tuple(indices.T)
+            array[places] = values
         return array
 
     def close(self, still_needed: Iterable[TensorProto]) -> None:
@@ -80,7 +81,8 @@ class Store:
         return self._files[location][offset : offset + length]
 
     def _open(self, location: str) -> memoryview:
-        relative, path = Path(location), (self._folder / location).resolve()
+        with decoding():
+            relative, path = Path(location), (self._folder / location).resolve()
         if (
             relative.is_absolute()
             or ".." in relative.parts

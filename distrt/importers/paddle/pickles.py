@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from distrt.errors import ModelFileError
-from distrt.importers.limits import check_shape, reading
+from distrt.importers.limits import check_shape, decoding, reading
 from distrt.ir.types import BFLOAT16, Array
 
 _NAMES = "StructuredToParameterName@@"
@@ -37,6 +37,7 @@ class _StoredArray:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
+    @decoding()
     def array(self) -> Array:
         _, shape, stored, fortran, data = self.state
         if stored.code[:1] not in ("b", "i", "u", "f") or not stored.code[1:].isdigit():
@@ -72,6 +73,7 @@ class _Unpickler(pickle.Unpickler):
         return lambda *arguments: made(*arguments)  # so that the file cannot alter the class
 
 
+@decoding()
 def unpickle(data: bytes) -> Any:
     # The unpickler allocates what lengths and memo indices ask for, before it checks them.
     for opcode, argument, position in pickletools.genops(data):

@@ -20,6 +20,7 @@ from distrt.importers.paddle.pickles import unpickle
 from distrt.importers.paddle.pir import read_pir
 from distrt.importers.paddle.program import SavedProgram, text
 from distrt.importers.paddle.schema import SCHEMA
+from distrt.importers.paddle.structure import fault_in_json, fault_in_protobuf
 from distrt.importers.paddle.table import paddle_table
 from distrt.importers.paddle.tensors import Declared, read_tensors, write_tensors
 from distrt.ir.types import Array
@@ -51,7 +52,7 @@ def load_paddle(path: Path) -> Model:
         raise ModelFileError(f"{error.filename or path}: {error.strerror}") from None
     files, table = export.files, paddle_table()
     functions = {
-        name: build_function(name, program.graph, table, str(files.file(files.suffix, name)))
+        name: build_function(name, program.graph, table, files.file(files.suffix, name))
         for name, program in export.programs.items()
     }
     return Model(
@@ -86,7 +87,7 @@ def _read_function(export: _Export, name: str) -> None:
     path, notes = (export.files.file(end, name) for end in (export.files.suffix, ".pdiparams.info"))
     data = export.verbatim[path] = read_program(path)
     if export.files.suffix == ".json":
-        with reading(path, "a Paddle program in JSON"):
+        with reading(path, "a Paddle program in JSON", lambda: fault_in_json(data)):
             export.programs[name] = read_pir(data)
         return
     layers, frozen = {}, set()
@@ -99,7 +100,7 @@ def _read_function(export: _Export, name: str) -> None:
                     export.structured_names[note["structured_name"]] = key
                 if note.get("stop_gradient") or not note.get("trainable", True):
                     frozen.add(key)
-    with reading(path, "a Paddle program in protobuf"):
+    with reading(path, "a Paddle program in protobuf", lambda: fault_in_protobuf(data)):
         export.programs[name] = read_legacy(data, layers, frozen)
 
 

@@ -74,6 +74,9 @@ def _pad(
     for axis, before, after in zip(chosen, flat[: len(chosen)], flat[len(chosen) :], strict=True):
         widths[normalize_axis(axis, x.ndim)] = (before, after)
     mode = choice("mode", mode, "constant", "reflect", "edge", "wrap")
+    if mode == "constant" and min(flat, default=0) < 0:  # one end may crop what the other adds
+        x = pad(x, np.maximum(widths, 0).tolist(), mode, 0 if value is None else value)
+        widths = np.minimum(widths, 0).tolist()
     return pad(x, widths, mode, 0 if value is None else value)
 
 
