@@ -83,7 +83,8 @@ def promote_in(
     dtypes = [x.dtype for x in arrays if isinstance(x, Expr)]
     weak = [float(x) if isinstance(x, float) else x for x in scalars]  # np.float64 is a float
     # Beside a float, numbers are left out: NumPy would widen bfloat16 for one.
-    dtype = np.result_type(*([d for d in dtypes if is_float(d)] or [*dtypes, *weak]))
+    deciding: list[Any] = [d for d in dtypes if is_float(d)] or [*dtypes, *weak]
+    dtype = np.result_type(*deciding)
     if floats and not is_float(dtype):
         dtype = FLOAT64
     return [

@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from distrt import errors, ops
+from distrt.ir.types import BFLOAT16
 from distrt.tracing.tape import no_grad
 from distrt.tracing.tensor import Tensor
 
@@ -93,6 +94,7 @@ def test_tensors_serve_where_python_and_numpy_want_numbers():
     [
         (lambda: Tensor(np.float32([1])) * 2.5 + np.float64(1) + [1], np.float32([4.5])),
         (lambda: Tensor(np.float32([1])) + np.ones(1), np.float64([2])),
+        (lambda: Tensor(np.ones(1, BFLOAT16)) * 2.5, np.full(1, 2.5, BFLOAT16)),
         (lambda: Tensor(np.uint8([200])) + 1, np.uint8([201])),
         (lambda: Tensor(np.uint8([200])) / 400, np.float64([0.5])),
         (lambda: Tensor(np.uint8([200, 200])).sum(), np.int64(400)),

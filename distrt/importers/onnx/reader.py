@@ -190,6 +190,8 @@ class Reader:
 
     def _node(self, node: NodeProto, scope: Scope) -> list[Step]:
         domain, kind = domain_name(node.domain), text(node.op_type)
+        if not kind:
+            raise ModelFileError("expected every node to name its operator")
         origin = Origin(f"{domain}.{kind}" if domain else kind, _layer_path(node, scope))
         operands, attributes = tuple(map(scope.lookup, node.input)), scope.attributes(node)
         results = tuple(self._define(name, scope) if name else None for name in node.output)

@@ -69,7 +69,8 @@ def find_fault(node: Node, operands: Sequence[Any]) -> str | None:
     names = ["" if x is None else f"input {place}" for place, x in enumerate(operands)]
     outputs = [f"output {place}" for place in range(len(node.results))]
     proto = NodeProto(op_type=schema.name, input=names, output=outputs)
-    for name, declared in schema.attributes.items():
+    attributes: Mapping[str, Any] = schema.attributes
+    for name, declared in attributes.items():
         if (value := node.attributes.get(name)) is not None:
             value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             proto.attribute.append(helper.make_attribute(name, value, attr_type=int(declared.type)))

@@ -12,7 +12,7 @@ _ATTRIBUTES = [{"N": str, "AT": {"#": str}}]
 _REGIONS = [{"blocks": [{"args": [{"#": int}], "ops": [{"#": str}]}]}]
 _DOCUMENT = {"base_code": {"version": int}, "program": {"regions": _REGIONS}}
 _PARAMETER = {"A": list, "O": {"%": int, "TT": {"#": str, "D": list}}, "OA?": [int]}
-_OPERATOR = {"A": _ATTRIBUTES, "I": [_VALUE], "O": [_VALUE], "OA?": _ATTRIBUTES}
+_OPERATOR: dict[str, Any] = {"A": _ATTRIBUTES, "I": [_VALUE], "O": [_VALUE], "OA?": _ATTRIBUTES}
 _OPERATOR |= {"regions?": _REGIONS}
 _CONTENTS = {"0.a_str": str, "0.a_bool": bool, "0.a_i32": int, "0.a_i64": int, "1.a_dtype": str}
 _CONTENTS_IN_LISTS = {"0.a_array": [{"#": str}], "1.a_intarray": [int], "1.a_scalar": list}
@@ -72,7 +72,7 @@ def _faults_in_type(kind: Any, place: str) -> Iterator[str]:
 
 
 def _departures(value: Any, form: Any, place: str) -> Iterator[str]:
-    kind = form if isinstance(form, type) else type(form)
+    kind: Any = form if isinstance(form, type) else type(form)
     if not isinstance(value, kind):
         yield f"{place} is {value!r:.40}, not of type {kind.__name__}"
     elif isinstance(form, list):

@@ -19,7 +19,7 @@ from distrt.tracing.expr import Expr
 def _through(function: Callable[..., Expr], operands: Sequence[Any]) -> Expr:
     """Each tensor comes with its scale and its zero point, and those of the result come last."""
     count = (len(operands) - 1) // 3
-    scale, zero = [*operands[3 * count :], None][:2]
+    scale, zero = operands[3 * count], operands[-1] if len(operands) % 3 == 2 else None
     y = function(*(dequantize(*operands[3 * place : 3 * place + 3]) for place in range(count)))
     return quantize(y, scale, operands[0].scalar(0) if zero is None else zero)
 

@@ -122,10 +122,10 @@ def _scaled_conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Expr:
-    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, bias = [*operands, None][:9]
+    x, x_scale, x_zero, weight, weight_scale, weight_zero, scale, zero, *bias = operands
     window: Any = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
     sums = _conv(x, weight, x_zero, weight_zero, group=group, **window)
-    sums = sums if bias is None else sums + _aligned(bias, sums, 1)
+    sums = sums + _aligned(bias[0], sums, 1) if bias and bias[0] is not None else sums
     factor = _aligned(x_scale * weight_scale / scale, sums, 1)
     return _rounded(sums.astype(FLOAT32) * factor, _aligned(zero, sums, 1), zero.dtype)
 
