@@ -88,8 +88,8 @@ def inspect(model: Path, shapes: Sequence[str]) -> None:
     """
     loaded = load_model(model)
     known = {spec.name: spec for one in loaded.functions.values() for spec in one.inputs}
-    for name in _given_types(known, shapes).keys() - known.keys():
-        raise ArgumentError(f"there is no input {name!r}; {suggestion(name, known)}")
+    if unknown := [name for name in _given_types(known, shapes) if name not in known]:
+        raise ArgumentError(f"there is no input {unknown[0]!r}; {suggestion(unknown[0], known)}")
     for function in loaded.functions.values():
         click.echo(f"function {function.name}")
         for spec in function.inputs:
@@ -117,7 +117,9 @@ def _verdict(model: Model, function: Function, shapes: Sequence[str]) -> Iterato
     found = survey(model, function, given)
     yield f"tried on {', '.join(f'{n}: {kind}' for n, kind in found.inputs.items()) or 'no inputs'}"
     yield from (f"UNSUPPORTED {line}" for line in (*function.unsupported, *found.refused))
-    yield from (f"NOT TRIED with other inputs, and on these: {line}" for line in found.undecided)
+    yield from (
+        f"NOT TRIED past an error that a guess may have caused: {line}" for line in found.undecided
+    )
     if found.untried:
         yield f"NOT TRIED {found.untried} operators that need the results of those"
     if found.fixed:

@@ -37,7 +37,7 @@ class Trial(Trace):
     def __init__(self, modes: Modes) -> None:
         super().__init__(modes=modes)
         self.errors: list[DistrtError] = []
-        self.untried = 0
+        self.translated = self.untried = 0
         self.is_incomplete = False
 
     def walk(self, walk: Walk, steps: Sequence[Step], variables: Variables) -> None:
@@ -48,6 +48,7 @@ class Trial(Trace):
             elif not walk.table.objects_to(step):  # which the function lists already
                 try:
                     walk.run([step], variables)
+                    self.translated += 1
                     continue
                 except DistrtError as error:
                     self.errors.append(error)

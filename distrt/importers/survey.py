@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,29 +17,32 @@ from distrt.ir.types import FLOAT32, TensorType
 from distrt.tracing.expr import Expr
 
 # For the free sizes: that of a first axis, and that of any other.
-_GUESSES = ((2, 32), (1, 224), (3, 3), (32, 32), (1, 1))
+_GUESSES = ((2, 32), (1, 224), (3, 3), (8, 8), (32, 32), (1, 1))
 _CERTAIN = (UnsupportedOpError, MismatchError, ImporterError)  # whatever the sizes are
 
 
-@dataclass
+@dataclass(frozen=True)
 class Survey:
     """`refused` adds to the function's own list of operators that have no translation."""
 
     inputs: Mapping[str, TensorType]
-    refused: list[str] = field(default_factory=list)
-    undecided: list[str] = field(default_factory=list)  # errors that a guess may have caused
-    untried: int = 0  # steps that need the result of one that failed
-    fixed: set[str] = field(default_factory=set)  # inputs whose values decide sizes or settings
+    refused: Sequence[str]
+    undecided: Sequence[str]  # errors that a guess may have caused
+    translated: int  # steps
+    untried: int  # steps that need the result of one that failed
+    fixed: Set[str]  # inputs whose values decide sizes or settings
 
 
 def survey(model: Model, function: Function, given: Mapping[str, TensorType]) -> Survey:
     """Of the guesses at the inputs that are not `given`, the one that gets furthest."""
+    free = [spec for spec in function.inputs if spec.shape is None or None in spec.shape]
+    guessed = {spec.label for spec in free if not spec.optional and spec.name not in given}
     surveys = []
     for inputs in _candidates(function, given):
-        surveys.append(_attempt(model, function, inputs, given))
+        surveys.append(_attempt(model, function, inputs, guessed))
         if not surveys[-1].undecided:
             return surveys[-1]
-    return min(surveys, key=lambda one: one.untried)
+    return max(surveys, key=lambda one: one.translated)
 
 
 def _candidates(
@@ -57,41 +60,34 @@ def _candidates(
 
 
 def _attempt(
-    model: Model,
-    function: Function,
-    inputs: Mapping[str, TensorType],
-    given: Mapping[str, TensorType],
+    model: Model, function: Function, inputs: Mapping[str, TensorType], guessed: Set[str]
 ) -> Survey:
-    """As in a call, an input that decides a size becomes a constant, here of ones."""
-    result = Survey(inputs)
-    guessed = {
-        spec.label
-        for spec in function.inputs
-        if spec.name not in given and (spec.shape is None or None in spec.shape)
+    """As in a call, a small input that decides a size becomes a constant, here of ones."""
+    # A vector of a free length is taken for a list of sizes.
+    small = {
+        name
+        for name, kind in inputs.items()
+        if (kind.ndim == 1 if name in guessed else kind.size <= MAX_FIXED_ELEMENTS)
     }
+    fixed: set[str] = set()
     while True:
-        trial, known = _build(model, function, inputs, result.fixed), len(result.fixed)
-        errors = []
-        for error in trial.errors:
-            roots = roots_of(error, trial) if isinstance(error, ValueNeededError) else set()
-            if not roots or not roots <= inputs.keys():
-                errors.append((error, ""))
-            elif all(inputs[name].size <= MAX_FIXED_ELEMENTS for name in roots - guessed):
-                if all(inputs[name].ndim <= 1 for name in roots & guessed):  # a list of sizes
-                    result.fixed |= roots
-                else:
-                    limit = f"at most {MAX_FIXED_ELEMENTS:,} elements"
-                    errors.append((error, f", unless {' and '.join(sorted(roots))} has {limit}"))
-            else:
-                errors.append((error, ""))
-        if len(result.fixed) == known:
+        trial = _build(model, function, inputs, fixed)
+        roots = [
+            roots_of(e, trial) if isinstance(e, ValueNeededError) else set() for e in trial.errors
+        ]
+        if not (needed := {name for some in roots if some <= small for name in some}):
             break
-    is_exact = not result.fixed and guessed.isdisjoint(inputs)
-    for error, exception in errors:
-        lines = result.refused if is_exact or isinstance(error, _CERTAIN) else result.undecided
-        lines.append(" ".join(str(error).split()) + exception)
-    result.untried = trial.untried
-    return result
+        fixed |= needed
+    refused: list[str] = []
+    undecided: list[str] = []
+    for error, deciding in zip(trial.errors, roots, strict=True):
+        line = " ".join(str(error).split())
+        if deciding and deciding <= small | guessed:
+            names = " and ".join(sorted(deciding & guessed))
+            line += f", unless {names} has at most {MAX_FIXED_ELEMENTS:,} elements"
+        is_certain = isinstance(error, _CERTAIN) or not (guessed or fixed)
+        (refused if is_certain else undecided).append(line)
+    return Survey(inputs, refused, undecided, trial.translated, trial.untried, fixed)
 
 
 def _build(
