@@ -16,12 +16,13 @@ def recurrent_layers(
     bidirectional: bool,
     dropout: float,
     lengths: Expr | None = None,
+    training: bool | None = None,
 ) -> tuple[Expr, list[Expr]]:
     """The outputs and the last states. A cell is its two weights, then any two biases."""
     directions = 2 if bidirectional else 1
     last: list[list[Expr]] = []
     for first in range(0, len(cells), directions):
-        x = layers.dropout(x, dropout) if first else x
+        x = layers.dropout(x, dropout, training) if first else x
         outputs = []
         for cell in range(first, first + directions):
             w_ih, w_hh, *biases = cells[cell]

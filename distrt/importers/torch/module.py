@@ -17,10 +17,11 @@ from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call, capture
 from distrt.importers.torch.fixed import frozen
-from distrt.importers.torch.guard.check import Export, Guard
+from distrt.importers.torch.guard.check import Guard
 from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.guard.state import undone
-from distrt.importers.torch.program import Exported, function_of, weights_only
+from distrt.importers.torch.guard.trials import Export
+from distrt.importers.torch.program import function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
@@ -108,11 +109,8 @@ def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType
 
 
 @dataclass(frozen=True)
-class _Variant:
+class _Variant(Export):
     training: tuple[bool, ...]  # for each submodule
-    exported: Exported
-    function: Function
-    results: Any  # the template
 
     def takes(self, names: Iterable[str], training: tuple[bool, ...]) -> bool:
         return (self.training, self.exported.inputs) == (training, list(names))
@@ -169,8 +167,7 @@ class _Exports:
         shapes = {name: kind.shape for name, kind in types.items()}
         training = self._set_modes(trace.modes)
         for variant in self._variants:
-            alike = variant.takes(types, training)
-            if alike and variant.exported.objection(shapes, trusts_ones=False) is None:
+            if variant.takes(types, training) and variant.accepts(shapes):
                 return variant.function.body(trace, parameters, inputs)
         return self._export(types, training, self._module).body(trace, parameters, inputs)
 
@@ -194,8 +191,9 @@ class _Exports:
             _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
             self._takes_symbols = False
         if self._guard and not variant.function.unsupported:
-            export = Export(variant.exported, variant.function, variant.results, types, what)
-            self._guard.check(reference, export)
+            self._guard.check(
+                reference, variant, lambda small: self._capture(small, training, {}, what), what
+            )
         return self._keep(variant)
 
     def _capture(
@@ -215,7 +213,7 @@ class _Exports:
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
             raise (ShapeError if only_sizes_differ else ProgramError)(message) from error
         function = function_of(*exported.read(self._weights), self._label)
-        return _Variant(training, exported, function, results)
+        return _Variant(exported, function, results, types, training)
 
     def _keep(self, variant: _Variant) -> Function:
         self._results[tuple(variant.function.output_names)] = variant.results

@@ -209,7 +209,9 @@ def _recurrent(
         raise UnsupportedOpError("expected an LSTM without proj_size")
     first_states = [hx] if isinstance(hx, Expr) else hx
     x = x.swapaxes(0, 1) if batch_first else x
-    y, states = recurrent_layers(kind, x, first_states, cells, bidirectional, dropout * train)
+    y, states = recurrent_layers(
+        kind, x, first_states, cells, bidirectional, dropout, training=train
+    )
     return [y.swapaxes(0, 1) if batch_first else y, *states]
 
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from distrt.errors import ProgramError
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program
@@ -20,6 +21,16 @@ from distrt.ir.types import Array
 from distrt.opset.dropout import Dropout, Uniform
 
 _T = TypeVar("_T")
+
+SEED = 0x5EED_D157  # of torch's generator in a probe. Any other was set by the module itself
+
+
+def draw_refusal(label: str, source: str, line: str) -> ProgramError:
+    return ProgramError(
+        f"{label} draws from {source} at {line}, and an export would repeat one draw at every "
+        "call. Draw with torch, as in torch.where(torch.rand(()) < p, ...), or pass the draw as "
+        "an input"
+    )
 
 
 def _pattern(shape: Sequence[int]) -> Array:
@@ -100,6 +111,8 @@ class Pinned(TorchDispatchMode):  # type: ignore[misc]
         name, kwargs = func.__name__.partition(".")[0], dict(kwargs or {})
         if name == "topk" and not kwargs:
             return _topk(*args)
+        if _may_draw(func) and torch.initial_seed() != SEED:  # the module wants these very numbers
+            return func(*args, **kwargs)
         if name == "native_dropout" and args[2] is not False:
             x, p = args[:2]
             kept = _uniform(x) < 1 - p

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from distrt.errors import ProgramError
+from distrt.importers.torch.guard.draws import draw_refusal
 from distrt.importers.torch.guard.lines import line_where
 from distrt.importers.torch.guard.live import Live, Probe, Subject, running
 from distrt.importers.torch.guard.results import Results, differences
@@ -41,18 +42,14 @@ class Effects:
         with running(subject, probe) as live:
             snapshot = Snapshot(subject.module)
             self._first = live.run()
-            changes = snapshot.changes()
+            changes = [one for one in snapshot.changes() if not probe.carries(one)]
         self._draws = [one for one in changes if isinstance(one.holder.target, GENERATORS)]
         self._changed = list(dict.fromkeys(str(one) for one in changes if one not in self._draws))
 
     def check(self) -> None:
         for draw in self._draws:
             if self._draw_matters(draw.holder.target):
-                raise ProgramError(
-                    f"{self._label} draws from {draw} at {self._line(str(draw))}, and an export "
-                    "would repeat one draw at every call. Draw with torch, as in "
-                    "torch.where(torch.rand(()) < p, ...), or pass the draw as an input"
-                )
+                raise draw_refusal(self._label, str(draw), self._line(str(draw)))
         if self._differs(self._after_a_call):
             blamed = (
                 name
@@ -116,8 +113,7 @@ class Effects:
         live.run(backward=False)
         snapshot = Snapshot(self._subject.module)
         live.run(backward=False)
-        carried = {f"self.{name}" for name in self._probe.updated}
-        return [one for one in snapshot.changes() if str(one) not in carried and _leap(one)]
+        return [one for one in snapshot.changes() if not self._probe.carries(one) and _leap(one)]
 
     def _check_later_calls(self) -> None:
         """A count may matter only after thousands of calls."""
@@ -173,7 +169,7 @@ def _leap(change: Change) -> Callable[[_Unknown], object] | None:
     """A function that takes the state to where it may be many calls on, if it advances."""
     target, before, now = change.holder.target, change.before, change.now
     if isinstance(target, torch.Tensor | np.ndarray):  # written in place
-        values = target.data if torch.is_tensor(target) else target
+        values: Any = target.data if torch.is_tensor(target) else target
         return lambda _: values.__setitem__(..., _far(values))
     if isinstance(target, list) and len(change.holder.saved) == change.key:
         return lambda _: target.extend([now] * (_FAR >> 8))

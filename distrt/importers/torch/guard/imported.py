@@ -6,14 +6,15 @@ import contextlib
 import math
 from collections.abc import Collection, Iterator, Mapping
 
-import ml_dtypes
 import numpy as np
+import torch
 
 from distrt.errors import GradientError
 from distrt.importers.model import Function
 from distrt.importers.specialise import specialise
 from distrt.importers.torch.guard.draws import pinned
 from distrt.importers.torch.guard.results import Results, head, projected, seed_for
+from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.ir.arrays import HOST
 from distrt.ir.modes import EVAL
 from distrt.ir.program import CONTEXT, Operation, Program, Value
@@ -40,14 +41,14 @@ class Imported:
         dtypes = {
             value.type.dtype for value in (*self.program.inputs, *results) if value.type.is_float
         }
-        return max([1e-6, *(math.sqrt(ml_dtypes.finfo(dtype).eps) for dtype in dtypes)])
+        return max([1e-6, *(math.sqrt(torch.finfo(TORCH_DTYPES[dtype]).eps) for dtype in dtypes)])
 
-    def bytes_made(self) -> int:
-        return sum(
-            value.type.nbytes
-            for operation in self.program.operations
-            if not isinstance(operation.op, Rearrangement)
-            for value in operation.results
+    def cost(self) -> tuple[int, int]:
+        """The arithmetic of a forward pass, and the bytes that it writes."""
+        operations = [o for o in self.program.operations if not isinstance(o.op, Rearrangement)]
+        return (
+            sum(one.op.flops(*(value.type for value in one.operands)) for one in operations),
+            sum(value.type.nbytes for one in operations for value in one.results),
         )
 
     def random_results(self) -> set[str]:

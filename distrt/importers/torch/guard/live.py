@@ -4,26 +4,33 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
+import random
+import threading
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
+from distrt.errors import ProgramError
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call
-from distrt.importers.torch.guard.draws import Pinned
+from distrt.importers.torch.guard import hooks
+from distrt.importers.torch.guard.draws import SEED, Pinned, draw_refusal
 from distrt.importers.torch.guard.lines import current_line
 from distrt.importers.torch.guard.results import Results, head, projected, seed_for
 from distrt.importers.torch.guard.samples import SMALL
-from distrt.importers.torch.guard.state import Snapshot, undone
+from distrt.importers.torch.guard.state import Change, Snapshot, undone
 from distrt.importers.torch.tensors import to_array
 from distrt.ir.types import BFLOAT16, Array
 
 _COPIED = 1 << 22  # elements of a tensor that the module only reaches, and is not its own
+_MOST_TURNS = 10_000  # of a loop, which may never end on made-up inputs
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,9 @@ class Probe:
     wanted: Collection[str]  # gradients
     updated: Collection[str]  # the state that the program carries from call to call
 
+    def carries(self, change: Change) -> bool:
+        return str(change).removeprefix("self.") in self.updated
+
 
 @contextlib.contextmanager
 def running(subject: Subject, probe: Probe) -> Iterator[Live]:
@@ -49,18 +59,27 @@ def running(subject: Subject, probe: Probe) -> Iterator[Live]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
         yield Live(subject, probe, stack.enter_context(undone(subject.module)))
 
 
 class Live:
     def __init__(self, subject: Subject, probe: Probe, snapshot: Snapshot) -> None:
         self._subject, self._probe = subject, probe
+        self._label, self._thread = type(subject.module).__name__, threading.get_ident()
         self.pins = Pinned()
-        self._calls = _Calls(self._stand_ins(snapshot))
-        self.hooks = self._calls.hooks
+        self.refusals: list[ProgramError] = []  # of what the module was seen to do
+        self._calls = _Calls(self._stand_ins(snapshot), self._note_hook)
         snapshot.substitute(self._calls.stand_ins)
         self._state = _state(subject.module)
+
+    def _note_hook(self, hook: Any) -> None:
+        self.refusals.append(hooks.refusal(self._label, hook, f"from {current_line()}"))
+
+    def _entropy(self, count: int) -> bytes:
+        """Python and NumPy ask for this to seed a new generator."""
+        if threading.get_ident() == self._thread:
+            self.refusals.append(draw_refusal(self._label, "a new generator", current_line()))
+        return os.urandom(count)
 
     def _stand_ins(self, snapshot: Snapshot) -> dict[int, Any]:
         module, made = self._subject.module, {}
@@ -72,8 +91,13 @@ class Live:
                 real, _tensor(array if is_shared else array.copy()), is_parameter
             )
         own = {id(value) for part in module.modules() for value in vars(part).values()}
+        trained = {_memory(p): p for p in module.parameters() if p.requires_grad and _is_whole(p)}
         for real in snapshot.tensors:
-            if id(real) not in made and not real.is_meta:
+            if id(real) in made or real.is_meta:
+                continue
+            if (owner := trained.get(_memory(real))) is not None:
+                made[id(real)] = _view_like(real, made[id(owner)])
+            else:
                 is_copied = id(real) in own or real.numel() <= _COPIED
                 values = real.detach().to("cpu", copy=is_copied)
                 made[id(real)] = _like(real, values, real.requires_grad)
@@ -87,10 +111,10 @@ class Live:
         for name in leaves.keys() & self._probe.wanted:
             leaves[name].requires_grad_()
         before = {name: _head(tensor) for name, tensor in _state(self._subject.module).items()}
-        torch.default_generator.manual_seed(0)
+        torch.default_generator.manual_seed(SEED)
         # Copies, since the module may write to them.
         arguments = self._subject.call.arguments({name: x.clone() for name, x in leaves.items()})
-        with self.pins, self._calls:
+        with self.pins, self._calls, mock.patch.object(random, "_urandom", self._entropy):
             returned = self._subject.call.apply(self._subject.module, arguments)
         outputs = self._named(returned)
         results = Results({name: _array(value) for name, value in outputs.items()})
@@ -116,7 +140,7 @@ class Live:
         for path, leaf in trees.leaves(returned):
             if isinstance(slot := template.get(path), trees.Slot):
                 named[slot.name] = leaf
-            elif torch.is_tensor(leaf):
+            elif torch.is_tensor(leaf) or (isinstance(slot, int | float) and slot != leaf):
                 named[f"output.{path}"] = leaf
         return named
 
@@ -147,10 +171,9 @@ class Live:
 class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Swaps in the stand-ins that could not be put in place, as in a tuple, and notes hooks."""
 
-    def __init__(self, stand_ins: dict[int, Any]) -> None:
+    def __init__(self, stand_ins: dict[int, Any], note_hook: Callable[[Any], None]) -> None:
         super().__init__()
-        self.stand_ins = stand_ins
-        self.hooks: list[tuple[Any, str]] = []  # each with the line that registered it
+        self.stand_ins, self._note_hook = stand_ins, note_hook
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given, name = (args, kwargs or {}), getattr(func, "__name__", "")
@@ -158,7 +181,7 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             given = pytree.tree_map(lambda leaf: self.stand_ins.get(id(leaf), leaf), given)
         args, kwargs = given
         if name in ("register_hook", "register_post_accumulate_grad_hook"):
-            self.hooks.append((args[1], current_line()))
+            self._note_hook(args[1])
         if isinstance(func, torch._ops.HigherOrderOperator) and name in _CONTROL:
             with self:
                 return _CONTROL[name](*args, **kwargs)
@@ -166,9 +189,11 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 def _loop(condition: Any, body: Any, carried: Any, extra: Any) -> Any:
-    while condition(*carried, *extra):
+    for _ in range(_MOST_TURNS):
+        if not condition(*carried, *extra):
+            return tuple(carried)
         carried = body(*carried, *extra)
-    return tuple(carried)
+    raise TimeoutError("a loop does not end")
 
 
 # torch's own forms of these compile their functions, which is slow and hides them from the modes.
@@ -190,6 +215,25 @@ def _is_reentrant(roots: Collection[Any]) -> bool:
 
 def _state(module: Any) -> dict[str, Any]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _memory(tensor: Any) -> tuple[int, Any] | None:
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
+    is_plain = is_plain and tensor.layout == torch.strided and tensor.numel()
+    return (tensor.untyped_storage().data_ptr(), tensor.dtype) if is_plain else None
+
+
+def _is_whole(tensor: Any) -> bool:
+    """Whether it is all of its memory, in order."""
+    is_dense = _memory(tensor) is not None and tensor.is_contiguous()
+    return is_dense and tensor.untyped_storage().nbytes() == tensor.nbytes
+
+
+def _view_like(view: Any, stand_in: Any) -> Any:
+    """A view of a parameter follows it through training, where a copy would not."""
+    start = stand_in.storage_offset() + view.storage_offset()
+    source = stand_in if view.requires_grad else stand_in.detach()
+    return source.as_strided(view.shape, view.stride(), start)
 
 
 def _like(real: Any, values: Any, takes_gradient: bool) -> Any:

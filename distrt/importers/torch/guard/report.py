@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,20 +15,15 @@ from distrt.importers.torch import trees
 from distrt.importers.torch.guard.imported import Imported
 from distrt.importers.torch.guard.lines import definition
 from distrt.importers.torch.guard.live import Probe, Subject, running
-from distrt.importers.torch.guard.results import GRADIENT, OUTPUT, error
+from distrt.importers.torch.guard.results import GRADIENT, OUTPUT, Differences, error
+from distrt.importers.torch.guard.trials import Trial
 from distrt.importers.torch.tensors import to_array
 from distrt.ir.types import Array
 
 _LISTED = 3
 
 
-def report(
-    description: str,
-    found: Mapping[tuple[str, str], float],
-    subject: Subject,
-    probe: Probe,
-    imported: Imported,
-) -> str:
+def report(description: str, found: Differences, trial: Trial) -> str:
     """The gradients in `found` are in the order in which the backward pass reached them."""
     lines = [
         f"  {kind} {name}" + ("" if math.isinf(share) else f", by {100 * share:.2g}%")
@@ -40,8 +34,8 @@ def report(
     kind, name = next(iter(found))
     place = ""
     if kind == OUTPUT:
-        path = _first_to_differ(subject, probe, imported)
-        forward = definition(subject.module.get_submodule(path).forward)
+        path = _first_to_differ(trial.subject, trial.probe, trial.imported)
+        forward = definition(trial.subject.module.get_submodule(path).forward)
         place = f"The difference begins in {path or 'the module itself'}, at {forward}.\n"
     elif kind == GRADIENT:
         place = f"The outputs agree. The backward pass goes astray before it reaches {name}.\n"
@@ -49,7 +43,8 @@ def report(
         f"the export of {description} does not compute what the module does. "
         "On a small probe, these differ:\n" + "\n".join(lines) + f"\n{place}"
         "torch.export records only torch's own operators on plain tensors. Look for code that goes "
-        "through NumPy or .data, for tensor subclasses, and for code that asks whether it is traced"
+        "through NumPy or .data, seeds torch's generator or asks whether it is being traced, and "
+        "for tensor subclasses and views of parameters that are kept"
     )
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from distrt.ir.types import FLOAT32, HALVES, Array, Shape
 _MASKED = 1e8  # a value past this stands for infinity, and says nothing of the scale of the rest
 
 OUTPUT, GRADIENT, CHANGE = "the output", "the gradient of", "the change to"
+Differences: TypeAlias = dict[tuple[str, str], float]  # by one of those kinds, and a name
 
 
 @dataclass
@@ -43,9 +45,7 @@ def head(array: Array) -> Array:
     return array.reshape(-1)[:SMALL].copy()
 
 
-def differences(
-    actual: Results, expected: Results, tolerance: float
-) -> dict[tuple[str, str], float]:
+def differences(actual: Results, expected: Results, tolerance: float) -> Differences:
     """How far off each result is, as a share of its size. Those within `tolerance` are left out."""
     with np.errstate(all="ignore"):
         found = {
@@ -58,15 +58,13 @@ def differences(
                 ends = [end.astype(float) - before.astype(float) for end in ends]
             # A change that is small beside the value is mostly rounding.
             floor = 8 * tolerance * _typical(before) if before.dtype.kind not in "biu" else 0.0
-            found[CHANGE, name] = error(*ends, floor)
+            found[CHANGE, name] = error(ends[0], ends[1], floor)
         if actual.gradients is not None and expected.gradients is not None:
             found |= _of_gradients(actual.gradients, expected.gradients)
     return {key: share for key, share in found.items() if share > tolerance}
 
 
-def _of_gradients(
-    actual: Mapping[str, Array], expected: Mapping[str, Array]
-) -> dict[tuple[str, str], float]:
+def _of_gradients(actual: Mapping[str, Array], expected: Mapping[str, Array]) -> Differences:
     # One that is zero but for rounding, such as a key's bias has, needs the scale of the others.
     sizes = [size for gradient in expected.values() if (size := _typical(gradient))]
     floor = 0.01 * float(np.median(sizes)) if sizes else 1e-3

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,7 +30,7 @@ def noise(shape: Shape, *key: object) -> Array:
 class Draw:
     """Says which of the possible values are wanted. `jitter` moves each by about that share."""
 
-    seed: int
+    seed: int = 0
     jitter: float = 0.0
 
     def shaken(self, values: Array, name: str, dtype: DType) -> Array:
@@ -82,39 +82,6 @@ def _corner(example: Any, name: str) -> Array | None:
     )
 
 
-def smaller_sizes(
-    types: Mapping[str, TensorType],
-    accepts: Callable[[Mapping[str, Shape]], bool],
-    rows: int,
-    length: int,
-) -> Iterator[dict[str, TensorType]]:
-    """Types that one export holds for, from the smallest to `types`. Equal sizes stay equal."""
-    shapes = {name: kind.shape for name, kind in types.items()}
-    found = [shapes]
-    for least, axes in ((rows, slice(1)), (length, slice(1, None))):
-        for size in sorted({size for shape in shapes.values() for size in shape[axes]}):
-            attempts = (
-                _resized(shapes, size, new, where)
-                for new in (least, 16, 64, 256)
-                if new < size
-                for where in (slice(None), axes)
-            )
-            shapes = next(filter(accepts, attempts), shapes)
-        if shapes not in found:
-            found.insert(0, shapes)
-    return ({name: types[name].with_shape(one[name]) for name in types} for one in found)
-
-
-def _resized(shapes: Mapping[str, Shape], old: int, new: int, axes: slice) -> dict[str, Shape]:
-    return {
-        name: tuple(
-            new if size == old and axis in range(len(shape))[axes] else size
-            for axis, size in enumerate(shape)
-        )
-        for name, shape in shapes.items()
-    }
-
-
 class Weights:
     """Stand-ins for a module's parameters.
 
@@ -124,7 +91,7 @@ class Weights:
 
     def __init__(self, module: Any) -> None:
         parameters = dict(module.named_parameters())
-        self.types = {n: held_type(p) for n, p in parameters.items()}
+        self.types = {n: _held_type(p) for n, p in parameters.items()}
         self._real = {
             name: to_array(parameter, name).copy()
             for name, parameter in parameters.items()
@@ -148,7 +115,8 @@ class Weights:
                 kinds.setdefault(name if kind.size <= SMALL else (unnumbered, kind), name)
         return list(kinds.values())
 
-    def make(self, draw: Draw, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def make(self, module: Any, draw: Draw, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """With the module's own buffers, since few values are valid for those."""
         made, pools = {}, dict[tuple[DType, float, bool], Array]()
         by_size = sorted(self.types.items(), key=lambda item: -item[1].size)
         for place, (name, kind) in enumerate(by_size):
@@ -161,12 +129,17 @@ class Weights:
                 pools[key] = _pool(kind, draw, is_table, inputs)
             start = 0 if is_table else 16 * place % _OFFSETS
             made[name] = pools[key][start : start + kind.size].reshape(kind.shape)
+        for name, buffer in module.named_buffers():
+            is_blank = buffer.is_meta
+            made[name] = (
+                _invented(name, _held_type(buffer), 0) if is_blank else to_array(buffer, name)
+            )
         return made
 
     def _small(self, name: str, kind: TensorType, seed: int) -> Array:
         real, fresh = self._real.get(name), noise(kind.shape, name, seed)
         if real is None or not np.isfinite(real).all():
-            return invented(name, kind, seed)
+            return _invented(name, kind, seed)
         if not kind.is_float:
             return real
         if not real.any():  # such as an adapter's, which would hide all that lies behind it
@@ -174,11 +147,11 @@ class Weights:
         return real * (1 + 0.1 * fresh) if name in self._trained else real
 
 
-def held_type(tensor: Any) -> TensorType:
+def _held_type(tensor: Any) -> TensorType:
     return TensorType((*tensor.shape, *[2] * tensor.is_complex()), HELD_AS[tensor.dtype])
 
 
-def invented(name: str, kind: TensorType, seed: int) -> Array:
+def _invented(name: str, kind: TensorType, seed: int) -> Array:
     """For a tensor without values. A vector may be a gain or a variance, so it is near one."""
     if not kind.is_float:
         return np.zeros(kind.shape, kind.dtype)

@@ -27,6 +27,7 @@ from distrt.importers.torch.tensors import to_array
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 _PLAIN = (bool, int, float, str, bytes, types.NoneType)
+_LARGEST_ARRAY = 1 << 22  # elements; a larger one is taken for data that nothing writes to
 _MISSING = object()
 _WHOLE = "..."  # the key of what has no items
 
@@ -163,7 +164,8 @@ class Snapshot:
             if not isinstance(value, torch.nn.Parameter):
                 self._hold(value, name)
         elif isinstance(value, (*GENERATORS, np.ndarray)):
-            if not isinstance(value, random.SystemRandom | np.memmap):
+            is_data = isinstance(value, np.ndarray) and value.size > _LARGEST_ARRAY
+            if not is_data and not isinstance(value, random.SystemRandom):
                 self._hold(value, name)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value)
@@ -190,7 +192,7 @@ class Snapshot:
                     self._hold_items(vars(source), f"{name}.", names)
 
     def _visit_class(self, kind: type) -> None:
-        """The methods that a call can reach by name, and the class attributes that they name."""
+        """Its attributes, and the methods that a call can reach by name."""
         owners = [one for one in kind.__mro__ if _is_users(sys.modules.get(one.__module__))]
         names, pending = set[str](), ["forward", "__call__", "backward"]
         while pending:
@@ -201,17 +203,21 @@ class Snapshot:
                         if isinstance(function, types.FunctionType):
                             pending += _names_in(function.__code__)
         for owner in owners:
-            self._hold_items(owner, f"{owner.__name__}.", sorted(names))
+            holder = self._hold(owner, f"{owner.__name__}.")
+            for name, member in holder.saved.items():
+                if name in names or not (name.startswith("__") or hasattr(member, "__get__")):
+                    self._add(member, holder.name_of(name))
 
 
 @contextlib.contextmanager
 def undone(module: Any) -> Iterator[Snapshot]:
     """Put back all that changes within this."""
-    snapshot = Snapshot(module)
+    snapshot, generator = Snapshot(module), torch.get_rng_state()
     try:
         yield snapshot
     finally:
         snapshot.restore()
+        torch.set_rng_state(generator)
 
 
 def _is_users(source: Any) -> bool:
@@ -225,6 +231,7 @@ def _is_open(value: Any) -> bool:
         return True
     package = str(type(value).__module__).partition(".")[0]
     is_machinery = package in sys.stdlib_module_names or package in ("torch", "distrt")
+    is_machinery = is_machinery or isinstance(value, types.ModuleType)
     return not is_machinery and isinstance(getattr(value, "__dict__", None), dict)
 
 

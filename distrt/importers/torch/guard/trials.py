@@ -1,0 +1,174 @@
+"""Find a probe that the module takes and that the driver can afford, and run the module on it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from distrt.errors import DistrtError
+from distrt.importers.model import Function
+from distrt.importers.torch.capture import Call
+from distrt.importers.torch.guard.imported import Imported
+from distrt.importers.torch.guard.live import Probe, Subject, running
+from distrt.importers.torch.guard.results import Results, differences
+from distrt.importers.torch.guard.samples import Draw, Inputs, Weights
+from distrt.importers.torch.guard.sizes import Types, cropped_sizes, smaller_sizes
+from distrt.importers.torch.guard.state import Snapshot
+from distrt.importers.torch.program import Exported
+from distrt.ir.types import Array, Shape
+
+_LARGE_MODEL = 1 << 22  # weights
+# Of a forward pass, besides a share for each weight. Past these, another export is the cheaper.
+_CHEAP_FLOPS, _CHEAP_BYTES = 1 << 35, 1 << 29
+_DEAR = 4  # times as much is spent if there is no other way
+
+
+@dataclass(frozen=True)
+class Export:
+    """One graph of a module, which was made for inputs of these `types`."""
+
+    exported: Exported
+    function: Function
+    results: Any  # the template
+    types: Types
+
+    def accepts(self, shapes: Mapping[str, Shape]) -> bool:
+        return self.exported.objection(shapes, trusts_ones=False) is None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a probe."""
+
+    export: Export
+    types: Types
+    style: str = Inputs.STYLES[0]
+    draw: Draw = field(default_factory=Draw)
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: Recipe
+    subject: Subject
+    probe: Probe
+    imported: Imported
+    actual: Results
+    expected: Results
+    drew_freely: bool
+    has_effects: bool  # whether a call may differ from the one before
+
+
+class NoProbeError(Exception):
+    """Says why the module and the program cannot both be run."""
+
+
+class _TooLargeError(NoProbeError):
+    def __str__(self) -> str:
+        return "the smallest inputs that it takes are too large for the driver"
+
+
+class Trials:
+    """It keeps the small parameters and a corner of each example, and nothing of the module."""
+
+    def __init__(self, module: Any, call: Call, examples: Mapping[str, Any]) -> None:
+        self._call, self._weights, self.inputs = call, Weights(module), Inputs(examples)
+        self._size = sum(kind.size for kind in self._weights.types.values())
+        self._shapes = {name: tuple(example.shape) for name, example in examples.items()}
+
+    def first(self, module: Any, export: Export, export_for: Callable[[Types], Export]) -> Trial:
+        failure, too_large = NoProbeError(), []
+        for recipe in self._recipes(export):
+            try:
+                return self._without_nan(module, recipe, 1)
+            except _TooLargeError:
+                too_large.append(recipe)
+            except NoProbeError as error:
+                failure = error
+        for recipe in too_large[:1]:
+            for types in cropped_sizes(recipe.types):
+                with contextlib.suppress(DistrtError, NoProbeError):
+                    return self._without_nan(module, Recipe(export_for(types), types), _DEAR)
+            return self._without_nan(module, recipe, _DEAR)
+        raise failure
+
+    def _recipes(self, export: Export) -> Iterator[Recipe]:
+        """Smallest first. The example's values are most likely to be valid at its own sizes."""
+        rows, length = (2, 8) if self._size > _LARGE_MODEL else (4, 32)
+        *smaller, whole = smaller_sizes(export.types, export.accepts, rows, length)
+        example = {name: kind.with_shape(self._shapes[name]) for name, kind in whole.items()}
+        fits = example != whole and export.accepts({name: self._shapes[name] for name in whole})
+        for types in itertools.chain(smaller, [example] * fits, [whole]):
+            yield Recipe(export, types)
+
+    def _without_nan(self, module: Any, recipe: Recipe, budget: int) -> Trial:
+        """With the first style of inputs that the module answers with numbers, if there is one."""
+        failure, fallback = NoProbeError(), None
+        for style in Inputs.STYLES:
+            try:
+                trial = self.run(module, replace(recipe, style=style), budget)
+            except _TooLargeError:
+                raise
+            except NoProbeError as error:
+                failure = error
+                continue
+            if not any(np.isnan(y).any() for y in trial.expected.outputs.values()):
+                return trial
+            fallback = fallback or trial
+        if fallback is None:
+            raise failure
+        return fallback
+
+    def arrays(self, module: Any, recipe: Recipe) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The weights and the inputs."""
+        inputs = self.inputs.make(recipe.types, recipe.style, recipe.draw)
+        return self._weights.make(module, recipe.draw, inputs), inputs
+
+    def run(self, module: Any, recipe: Recipe, budget: int = _DEAR) -> Trial:
+        if sum(kind.nbytes for kind in recipe.types.values()) > budget * _CHEAP_BYTES // 16:
+            raise _TooLargeError
+        weights, inputs = self.arrays(module, recipe)
+        with _or_no_probe("the program", DistrtError):
+            imported = Imported(recipe.export.function, weights, inputs)
+        flops, made = imported.cost()
+        if flops > budget * (_CHEAP_FLOPS + 64 * self._size):
+            raise _TooLargeError
+        if made > budget * (_CHEAP_BYTES + self._size // 16):
+            raise _TooLargeError
+        floats = [name for name, kind in recipe.types.items() if kind.is_float]
+        wanted = [n for n in (*self._weights.compared(), *floats) if n not in imported.fixed]
+        subject = Subject(module, self._call, recipe.export.results)
+        probe = Probe(weights, inputs, wanted, imported.updated)
+        expected, drew_freely, has_effects = _observed(subject, probe, imported.tolerance())
+        with _or_no_probe("the program", DistrtError, np.linalg.LinAlgError):
+            actual = imported.run(wanted)
+        return Trial(recipe, subject, probe, imported, actual, expected, drew_freely, has_effects)
+
+
+@contextlib.contextmanager
+def _or_no_probe(who: str, *errors: type[Exception]) -> Iterator[None]:
+    """A call with such inputs would raise too, so it cannot be wrong in silence."""
+    try:
+        yield
+    except errors as error:
+        raise NoProbeError(f"{who} raised {type(error).__name__}: {error!s:.200}") from None
+
+
+def _observed(subject: Subject, probe: Probe, tolerance: float) -> tuple[Results, bool, bool]:
+    with running(subject, probe) as live:
+        snapshot = Snapshot(subject.module)
+        with _or_no_probe("the module", Exception):
+            expected = live.run()
+        for refusal in live.refusals:
+            raise refusal
+        try:  # state that no snapshot reaches shows when the call is repeated
+            has_effects = not all(map(probe.carries, snapshot.changes())) or bool(
+                differences(live.run(backward=False), expected, tolerance)
+            )
+        except Exception:  # whatever the module's own code raises
+            has_effects = True
+    return expected, live.pins.drew_freely, has_effects
