@@ -70,11 +70,19 @@ def read_or_map(path: Path) -> bytes | mmap.mmap:
     return mapping
 
 
+def is_mapped(array: Array) -> bool:
+    return _mapping_of(array) is not None
+
+
 def place_of(array: Array) -> FilePlace | None:
     """Where the elements lie, if they are one after another in a file from `read_or_map`."""
-    owner: object = array
+    mapping = _mapping_of(array)
+    if mapping is None or not array.flags.c_contiguous or not array.size:
+        return None
+    return FilePlace(mapping.file, array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data)
+
+
+def _mapping_of(owner: object) -> _Mapping | None:
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not isinstance(owner, _Mapping) or not array.flags.c_contiguous or not array.size:
-        return None
-    return FilePlace(owner.file, array.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data)
+    return owner if isinstance(owner, _Mapping) else None

@@ -25,7 +25,7 @@ from distrt.files import drafted
 from distrt.importers.model import Model
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, TensorType, is_float
-from distrt.mapped import place_of
+from distrt.mapped import is_mapped, place_of
 from distrt.tracing.tensor import Tensor
 
 _MOST_LISTED = 5
@@ -48,8 +48,10 @@ def store_of(model: Model) -> Store:
         if place := place_of(array):  # not through the mapping, which would hide a change
             span = FileRange(opened(place.file), place.offset, TensorSlice.whole(array.shape))
             source: Source = FileSource(TensorType.of(array), (span,))
+        elif model.is_borrowed or is_mapped(array):
+            source = spools[kind].keep(array)
         else:
-            source = spools[kind].keep(array) if model.is_borrowed else np.asarray(array)
+            source = np.asarray(array)
         store.add(name, source, kind)
     return store
 

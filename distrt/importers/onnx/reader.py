@@ -45,7 +45,7 @@ from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
 from distrt.ir.program import Origin
 from distrt.ir.types import BOOL, FLOAT32, INT64, Array, DType
-from distrt.mapped import place_of
+from distrt.mapped import is_mapped
 from distrt.tracing.expr import Expr
 
 MAX_NODES = 250_000  # with every call of a function written out
@@ -304,7 +304,7 @@ def _declared_shape(value: ValueInfoProto) -> tuple[int | None, ...] | None:
 
 def _own(array: Array) -> Array:
     """So that no later change to a file reaches it."""
-    return array.copy() if place_of(array) else array
+    return array.copy() if is_mapped(array) else array
 
 
 def _refusal(what: str, path: str, *results: Key | None) -> Node:
