@@ -32,7 +32,7 @@ def load_model(path: str | os.PathLike[str]) -> Model:
 def _load_pt2(path: Path) -> Model:
     if importlib.util.find_spec("torch") is None:
         raise ModelFileError(f"{path}: reading a .pt2 needs `pip install 'distrt[torch]'`")
-    from distrt.importers.torch.saved import load_pt2
+    from distrt.importers.torch.pt2.saved import load_pt2
 
     return load_pt2(path)
 

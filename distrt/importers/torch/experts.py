@@ -39,12 +39,12 @@ def _grouped_mm(
 ) -> Any:
     is_by_rows = (input.ndim, mat2.ndim) == (2, 3) and offs is not None and bias is None
     if is_by_rows and out_dtype in (None, input.dtype):
-        return _operator()(input, mat2, offs)
+        return grouped_operator()(input, mat2, offs)
     return torch._grouped_mm(input, mat2, offs, bias, out_dtype)
 
 
 @functools.cache
-def _operator() -> Any:
+def grouped_operator() -> Any:
     operator = torch.library.custom_op(
         "distrt::grouped_mm",
         lambda x, mat2, offs: torch._grouped_mm(x, mat2, offs),

@@ -1,21 +1,20 @@
 """An `ExportedProgram`: its graph, its weights, and the sizes that it holds for."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
 from distrt.errors import ProgramError, UnsupportedOpError
 from distrt.importers.build import build_function
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.source import Graph, Key
-from distrt.importers.torch import trees
 from distrt.importers.torch.decompose import decompose
 from distrt.importers.torch.reader import Reader
+from distrt.importers.torch.sizes import Sizes
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import dtype_of, to_array
 from distrt.ir.types import Shape
@@ -42,14 +41,6 @@ def weights_only(
         aliases=aliases,
         unsaved=frozenset([*owned, *aliases]).difference(saved),
     )
-
-
-class _Arguments(dict[Any, Any]):
-    """Guards reach some arguments through `*args`, whose items are args_0 and on, or `**kwargs`."""
-
-    def __missing__(self, group: str) -> dict[Any, Any]:
-        names = {place: f"{group}_{place}" for place in range(len(self))}
-        return self | {place: self[name] for place, name in names.items() if name in self}
 
 
 @dataclass(frozen=True)
@@ -80,32 +71,15 @@ class Exported:
         }
 
     def objection(self, shapes: Mapping[str, Shape], trusts_ones: bool) -> str | None:
-        """Which of the exporter's assumptions about sizes these inputs break, if any.
-
-        It takes free sizes to be above one, yet lets users run the program at zero and one.
-        """
-        bound: dict[Any, int] = {}
-        derived = []
-        for name, example in self.examples().items():
-            for axis, (size, actual) in enumerate(zip(example.shape, shapes[name], strict=True)):
-                symbol = size if isinstance(size, int) else size.node.expr
-                place = f"axis {axis} of {name!r}"
-                if limits := self.program.range_constraints.get(symbol):
-                    lowest = 0 if trusts_ones and limits.lower <= 2 else limits.lower
-                    if not lowest <= actual <= limits.upper:
-                        return f"{place} to be from {lowest} to {float(limits.upper):.0f}"
-                if getattr(symbol, "is_Symbol", False):
-                    bound.setdefault(symbol, actual)
-                derived.append((place, symbol, actual))
-        for place, symbol, actual in derived:
-            expected = symbol if isinstance(symbol, int) else symbol.subs(bound)
-            if getattr(expected, "is_number", True) and expected != actual:
-                return f"{place} to be {expected}"
-        blanks = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-        scope = {**SYMPY_INTERP, "math": math, "inf": math.inf}
-        scope["L"] = _Arguments(trees.fill(self.arguments, blanks))
-        # torch keeps the remaining conditions as Python expressions, and runs them just so.
-        return next((code for code in self.program._guards_code if not eval(code, scope)), None)
+        """Which of the exporter's assumptions about sizes these inputs break, if any."""
+        axes = {
+            name: [str(s) if isinstance(s, int) else sympy.srepr(s.node.expr) for s in x.shape]
+            for name, x in self.examples().items()
+        }
+        limits = self.program.range_constraints.items()
+        ranges = {str(symbol): (float(one.lower), float(one.upper)) for symbol, one in limits}
+        sizes = Sizes(axes, ranges, self.program._guards_code, self.arguments)
+        return sizes.objection(shapes, trusts_ones)
 
     def read(self, weights: Model) -> tuple[Graph, Mapping[str, int]]:
         """The graph, and how often it uses each operator."""

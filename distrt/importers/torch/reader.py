@@ -187,6 +187,10 @@ class Reader:
             dtype = HELD_AS[value.dtype]
             steps.append(self.tape.node("@settle", key, dtype=dtype, detached=self._detached))
             key = self.tape.add(steps[-1])
+            if "no_gradient" in node.meta:
+                why, sources = node.meta["no_gradient"]
+                steps.append(self.tape.node("@no_gradient", key, self._ref(sources), why=why))
+                key = self.tape.add(steps[-1])
         if is_view:
             self.tape.mark_view(self._key(node.args[0]), steps)
         return key

@@ -101,7 +101,7 @@ class Tape:
             return self.emit("@unpermute", value, dims=taking.attributes["dims"])
         # Any other view of an array of positions tells where its elements came from.
         places = self.emit("@places", parent)
-        for step in (step for step in view.steps if step.kind != "@settle"):
+        for step in (step for step in view.steps if step.kind not in ("@settle", "@no_gradient")):
             operands_after = (places, *step.operands[1:])
             places = self.add(replace(step, operands=operands_after, results=(self.key(),)))
         return self.emit("@put", parent, places, value)

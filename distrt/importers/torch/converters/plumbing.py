@@ -12,6 +12,7 @@ from distrt.ir.types import BOOL, DType
 from distrt.ops.arithmetic import stop_gradient, where
 from distrt.ops.scatter import set_item
 from distrt.ops.special import isfinite
+from distrt.tracing.custom_gradient import without_gradients
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import evaluator
@@ -42,6 +43,10 @@ def _result(results: Sequence[Expr | None], index: int) -> Expr:
 def _settle(value: Any, dtype: DType, detached: bool = False) -> Expr:
     tensor = as_expr(value).astype(dtype)
     return stop_gradient(tensor) if detached and tensor.type.is_float else tensor
+
+
+def _no_gradient(y: Expr, sources: Sequence[Expr], why: str) -> Expr:
+    return without_gradients([y], sources, why)[0] if y.type.is_float and sources else y
 
 
 def _overwrite(old: Expr, new: Expr) -> Expr:
@@ -79,6 +84,7 @@ INTERNAL: Mapping[str, Row] = {
     "@call": lambda *values, function: function(*values),
     "@result": _result,
     "@settle": _settle,
+    "@no_gradient": _no_gradient,
     "@tensor": as_expr,
     "@places": lambda x: as_expr(positions(x.size).reshape(x.shape)),
     "@put": _put,

@@ -1,0 +1,1 @@
+"""`.pt2` files, which `torch.export.save` writes, read as data."""
