@@ -167,6 +167,8 @@ def plan(
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
     config, layer = _config(**flags), load(model)
+    if layer.training:  # as a .pt2 may be
+        layer.eval()
     arrays = read_inputs(inputs, _input_specs(layer, function))
     layer.function(function)._program((), arrays)  # so that bad input starts no cluster
     if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():

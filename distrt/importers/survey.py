@@ -93,7 +93,7 @@ def _attempt(
 def _build(
     model: Model, function: Function, inputs: Mapping[str, TensorType], fixed: set[str]
 ) -> Trial:
-    with Trial(model.modes) as trial:
+    with Trial(model.modes.for_inference()) as trial:
         parameters = {n: trial.parameter(n, TensorType.of(x)) for n, x in model.parameters.items()}
         arguments: dict[str, Expr] = {name: trial.input(name, x) for name, x in inputs.items()}
         arguments |= {n: trial.constant(np.ones(inputs[n].shape, inputs[n].dtype)) for n in fixed}

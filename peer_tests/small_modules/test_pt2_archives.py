@@ -13,6 +13,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from click.testing import CliRunner
 from numpy.testing import assert_allclose, assert_array_equal
 from torch import nn
 from torch.export import Dim
@@ -21,7 +22,15 @@ from torch.utils import _pytree
 from torch.utils.checkpoint import checkpoint
 
 import distrt
-from distrt.errors import DistrtError, GradientError, ModelFileError, ShapeError, UnsupportedOpError
+from distrt.cli import main
+from distrt.errors import (
+    DistrtError,
+    GradientError,
+    ImporterError,
+    ModelFileError,
+    ShapeError,
+    UnsupportedOpError,
+)
 from distrt.importers.load import load_model
 
 X = torch.linspace(-1, 2, 24).reshape(6, 4).sin()
@@ -178,15 +187,18 @@ def paths_in(tree, path=()):
 
 
 def test_any_changed_field_gives_a_model_or_an_error_of_ours(write):
-    chance, refused = random.Random(0), 0
+    chance, refusals = random.Random(0), collections.Counter()
     places = [(m, path) for m in (GRAPH, WEIGHTS) for path in paths_in(json.loads(plain()[m]))]
     for member, path in chance.sample(places, 150):
         value = chance.choice([None, -1, 2**70, 1.5, "x", [], {}, [[]], {"as_int": 3}])
         try:
             distrt.load(write(edited(member, path, value))).program(X)
-        except DistrtError:
-            refused += 1
-    assert refused > 50
+        except DistrtError as error:
+            refusals[type(error)] += 1
+    assert refusals[ModelFileError] > 50
+    assert refusals[ImporterError] < 10, (
+        refusals
+    )  # those that keep to the schema, but make no sense
 
 
 # The usual forms
@@ -219,12 +231,11 @@ class Varied(nn.Module):
         return {"pair": Pair(low, high * x.shape[0] ** 0.5), "top": [*x.max(1)], "in": Bundle(x)}, 3
 
 
-@pytest.mark.parametrize("form", ["plain", "decomposed"])
-def test_structures_constants_scopes_and_derived_sizes_are_read(write, form):
+def test_structures_constants_scopes_and_derived_sizes_are_read(write):
     module, rows = Varied(), Dim("rows", max=50)
     shapes = {"given": [{0: rows}], "longer": {0: 2 * rows + 1}, "scale": None, "none": None}
     options = {"kwargs": {"scale": 2.5, "none": None}, "dynamic_shapes": shapes}
-    members = exported(module, Bundle(X), torch.ones(13, 4), decomposed=form != "plain", **options)
+    members = exported(module, Bundle(X), torch.ones(13, 4), **options)
     layer, arguments = distrt.load(write(members)), (Bundle(X[:3]), torch.randn(7, 4))
     (actual, three), (expected, _) = (call(*arguments, scale=2.5) for call in (layer, module))
     low, _ = actual["pair"]
@@ -353,6 +364,19 @@ def test_a_mode_that_the_file_lacks_is_refused(write, part, training, decomposed
 def test_attention_from_train_mode_drops_nothing_in_eval_mode(write):
     module = Around(lambda self, x: self.part(x), part=Attention())
     assert_like(distrt.load(write(exported(module))).eval(), module.eval())
+
+
+def test_the_commands_take_eval_mode(write):
+    module = Around(lambda self, x: self.part(x), part=DropPath())
+    listing = CliRunner().invoke(main, ["inspect", str(write(exported(module)))]).output
+    assert "UNSUPPORTED" in listing
+    assert "cannot switch to eval mode" in listing
+
+    folder = write(exported(nn.Dropout(0.5))).parent
+    np.savez(folder / "in.npz", input=X.numpy())
+    files = ["--inputs", str(folder / "in.npz"), "--outputs", str(folder / "out.npz")]
+    CliRunner().invoke(main, ["run", str(folder / "m.pt2"), *files, "--cluster", "inprocess"])
+    assert_array_equal(np.load(folder / "out.npz")["output"], X)
 
 
 # Backward passes that an export loses

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import sympy
@@ -133,5 +134,5 @@ class Exported:
         return Graph(inputs, parameters, tuple(tape.steps), outputs), reader.counts
 
 
-def function_of(graph: Graph, counts: Mapping[str, int], label: str) -> Function:
+def function_of(graph: Graph, counts: Mapping[str, int], label: Path | str) -> Function:
     return replace(build_function("forward", graph, torch_table(), label), source_ops=dict(counts))

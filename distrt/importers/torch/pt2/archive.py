@@ -9,11 +9,15 @@ from typing import Any
 
 from distrt.errors import ModelFileError
 from distrt.host import usable_memory
-from distrt.importers.limits import MAX_PROGRAM_BYTES
+from distrt.importers.limits import MAX_PROGRAM_BYTES, decoding
 from distrt.mapped import read_or_map
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")  # its signature, and the lengths of a name and of extras
 EXPORT_AGAIN = "Load it in torch 2.9 or later if you trust it, and save it again"
+
+
+def damaged(fault: str) -> ModelFileError:
+    return ModelFileError(f"it is damaged or cut short ({fault:.300})")
 
 
 class Archive:
@@ -21,10 +25,10 @@ class Archive:
 
     def __init__(self, path: Path) -> None:
         try:
-            with zipfile.ZipFile(path) as archive:
+            with decoding(), zipfile.ZipFile(path) as archive:
                 members = [one for one in archive.infolist() if not one.is_dir()]
-        except (zipfile.BadZipFile, NotImplementedError) as error:
-            raise ValueError(error) from None
+        except NotImplementedError as error:
+            raise damaged(str(error)) from None
         self._data = memoryview(read_or_map(path))
         self._members = {one.filename.partition("/")[2]: one for one in members}
         if any(one.filename == "serialized_exported_program.json" for one in members):
@@ -52,13 +56,9 @@ class Archive:
         start = member.header_offset + _LOCAL_HEADER.size + sum(lengths)
         content = self._data[start : start + member.compress_size]
         if member.compress_type == zipfile.ZIP_DEFLATED:
-            try:
-                inflated = zlib.decompressobj(-15).decompress(content, member.file_size + 1)
-            except zlib.error as error:
-                raise ValueError(f"{name}: {error}") from None
-            content = memoryview(inflated)
+            content = memoryview(zlib.decompressobj(-15).decompress(content, member.file_size + 1))
         if signature != b"PK\x03\x04" or len(content) != member.file_size:
-            raise ValueError(f"{name} does not hold the {member.file_size} bytes that it declares")
+            raise damaged(f"{name} does not hold the {member.file_size} bytes that it declares")
         return content
 
     def text(self, name: str) -> str:
@@ -69,19 +69,20 @@ class Archive:
             )
         content = self.content(name)
         if member.CRC and zlib.crc32(content) != member.CRC:  # torch can be told to leave it out
-            raise ValueError(f"{name} fails its checksum")
+            raise damaged(f"{name} fails its checksum")
         return str(content, "utf-8")
 
     def json(self, name: str) -> Any:
-        return json.loads(self.text(name))
+        with decoding():
+            return json.loads(self.text(name))
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         if name not in self._members:
-            raise ValueError(f"there is no {name}")
+            raise damaged(f"there is no {name}")
         member = self._members[name]
         is_plain = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
         if member.flag_bits & 1 or not is_plain:
             raise ModelFileError(f"{name} is encrypted, or compressed in a way that torch is not")
-        if member.header_offset < 0:
-            raise ValueError(f"{name} lies before the file's start")
+        if not 0 <= member.header_offset < len(self._data):
+            raise damaged(f"{name} lies outside the file")
         return member

@@ -22,12 +22,12 @@ _ADVICE = (
 )
 
 
-def mark_lost_gradients(module: Any, label: str) -> None:
+def mark_lost_gradients(module: Any, path: Path) -> None:
     """Give each call that lost its backward pass a `no_gradient`: why, and for which nodes."""
     is_past_checkpoint = False
     for node in nodes_in(module):
         if lost := _lost_function(node):
-            _mark(node, label, lost)
+            _mark(node, path, lost)
         is_past_checkpoint |= lost == _CHECKPOINT
         if _is_without_gradients(node):
             # A strict export turns gradients off inside a function. After reentrant
@@ -37,17 +37,17 @@ def mark_lost_gradients(module: Any, label: str) -> None:
             if lost := _CHECKPOINT if is_past_checkpoint else next(filter(None, functions), None):
                 node.update_arg(0, True)  # or no gradient would come as far as the refusal
                 for one in inside:
-                    _mark(one, label, lost)
+                    _mark(one, path, lost)
 
 
-def _mark(node: Any, label: str, lost: str) -> None:
+def _mark(node: Any, path: Path, lost: str) -> None:
     sources: dict[Any, None] = {}
     for one in node.all_input_nodes:
         if torch.is_tensor(value := one.meta.get("val")) and value.is_floating_point():
             sources[one] = None
         elif "no_gradient" in one.meta:  # the backward pass may reach past a comparison
             sources.update(dict.fromkeys(one.meta["no_gradient"][1][:_MOST_SOURCES]))
-    why = f"{label} does not hold the backward pass of {lost}. {_ADVICE}"
+    why = f"{path} does not hold the backward pass of {lost}. {_ADVICE}"
     node.meta["no_gradient"] = why, list(sources)
 
 

@@ -24,6 +24,7 @@ from distrt.errors import ModelFileError, UnsupportedOpError
 from distrt.importers.limits import check_nesting, check_shape
 from distrt.importers.torch import formulas
 from distrt.importers.torch.experts import grouped_operator
+from distrt.importers.torch.pt2.archive import damaged
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import as_exported
 
@@ -180,6 +181,8 @@ class _GraphReader:
         for table, kind in _NUMBERS.items():
             if name in self._document.get(table, ()):
                 return self._examples.number(kind, self._document[table][name])
+        if name not in self._document["tensor_values"]:
+            raise damaged(f"{name!r} has no type")
         return self._examples.tensor(self._document["tensor_values"][name])
 
     def _argument(self, kind: str, content: Any) -> Any:
@@ -188,7 +191,9 @@ class _GraphReader:
         if kind in _UNIONS:
             return self._argument(*only_item(content))
         if kind in ("as_tensor", "as_name"):
-            return self._nodes[content["name"] if kind == "as_tensor" else content]
+            if (name := content["name"] if kind == "as_tensor" else content) not in self._nodes:
+                raise damaged(f"no input or earlier operator gives {name!r}")
+            return self._nodes[name]
         if kind == "as_graph":
             name = f"graph{len(vars(self.module))}"
             inner = _GraphReader(content["graph"], self._examples, self._depth + 1)
@@ -251,7 +256,7 @@ def _arranged(
     """A call's arguments by position, and those by name."""
     values = tuple(value for _, value in given)
     if name in _ON_NUMBERS and not all(isinstance(v, int | float | torch.fx.Node) for v in values):
-        raise ValueError(f"{name} takes numbers")
+        raise damaged(f"{name} takes numbers")
     if not isinstance(target, torch._ops.OpOverload) or target.namespace == "distrt":
         return values, {}
     named, args = {one["name"]: value for one, value in given}, []

@@ -52,10 +52,7 @@ class FileModes:
 
     def switch(self, module: Any, modes: Modes, counters: Mapping[str, Any]) -> None:
         """Put a fresh graph into `modes`. `counters` are its batch counts, by path."""
-        for training, obstacles in self._obstacles.items():
-            for path, reason in obstacles:
-                if _chosen(modes, path) is training and self._mode_of(path) is not training:
-                    raise _refusal(path, reason, training)
+        self._check(modes)
         nodes, stopped = list(nodes_in(module)), set()
         for node in filter(_flag, nodes):
             path = _path(node)
@@ -73,6 +70,12 @@ class FileModes:
             if _path(node) in stopped and _counts_batch(node):
                 node.replace_all_uses_with(node.args[0])
                 node.graph.erase_node(node)
+
+    def _check(self, modes: Modes) -> None:
+        for training, obstacles in self._obstacles.items():
+            for path, reason in obstacles:
+                if _chosen(modes, path) is training and self._mode_of(path) is not training:
+                    raise _refusal(path, reason, training)
 
     def _mode_of(self, path: str) -> bool | None:
         """What the flags nearest to `path` show, if there are any."""

@@ -23,10 +23,11 @@ from distrt.importers.model import Function, Model
 from distrt.importers.source import keys_assigned
 from distrt.importers.torch import trees
 from distrt.importers.torch.program import Exported, function_of
-from distrt.importers.torch.pt2.archive import Archive
+from distrt.importers.torch.pt2.archive import Archive, damaged
 from distrt.importers.torch.pt2.gradients import mark_lost_gradients
 from distrt.importers.torch.pt2.graph import constant, only_item, read_graph
 from distrt.importers.torch.pt2.modes import FileModes
+from distrt.importers.torch.pt2.schema import find_fault
 from distrt.importers.torch.pt2.structures import nested
 from distrt.importers.torch.pt2.weights import read_tensors, weights_of
 from distrt.importers.torch.sizes import Sizes
@@ -53,13 +54,15 @@ _COUNTER = "num_batches_tracked"
 
 def load_pt2(path: Path) -> Model:
     with reading(path, _EXPECTED):
+        archive = Archive(path)
+    with reading(path, _EXPECTED, functools.partial(find_fault, archive)):
         try:
-            return _load(Archive(path), str(path))
+            return _load(archive, path)
         except (RuntimeError, AssertionError) as error:  # how torch objects to a size or a call
             raise ValueError(error) from error
 
 
-def _load(archive: Archive, label: str) -> Model:
+def _load(archive: Archive, path: Path) -> Model:
     name = _model_name(archive)
     document = archive.json(f"models/{name}.json")
     if (version := document["schema_version"]["major"]) != SCHEMA_VERSION[0]:
@@ -67,6 +70,8 @@ def _load(archive: Archive, label: str) -> Model:
     stored, signature = read_tensors(archive, name), document["graph_module"]["signature"]
     inputs = [_input_spec(*only_item(one)) for one in signature["input_specs"]]
     outputs = [_output_spec(*only_item(one)) for one in signature["output_specs"]]
+    if lost := [one.target for one in inputs if one.target and one.target not in stored]:
+        raise damaged(f"the tensor {lost[0]!r} is missing")
     state = [one.target for one in inputs if one.kind in (InputKind.PARAMETER, InputKind.BUFFER)]
     weights = weights_of(archive, name, stored, state)
     constants = {
@@ -74,7 +79,7 @@ def _load(archive: Archive, label: str) -> Model:
         for one in inputs
         if one.kind == InputKind.CONSTANT_TENSOR
     }
-    program = _Program(document, inputs, outputs, constants, weights, label)
+    program = _Program(document, inputs, outputs, constants, weights, path)
     return replace(weights, functions={"forward": program.function()}, modes=program.modes)
 
 
@@ -125,9 +130,9 @@ class _Program:
         outputs: list[Any],
         constants: Mapping[str, Any],
         weights: Model,
-        label: str,
+        path: Path,
     ) -> None:
-        self._document, self._constants, self._label = document["graph_module"], constants, label
+        self._document, self._constants, self._path = document["graph_module"], constants, path
         self._signature = SimpleNamespace(input_specs=inputs, output_specs=outputs)
         self._weights = replace(weights, parameters={})  # a layer's store takes them over
         self._name_leaves(weights)
@@ -135,7 +140,7 @@ class _Program:
         self._sizes.check()
         module = self._module()
         graph, counts = self._exported(module).read(weights)
-        self._as_exported = function_of(graph, counts, label)
+        self._as_exported = function_of(graph, counts, path)
         written = set(keys_assigned(graph.steps)).intersection(graph.parameters)
         self._parts = [str(one["fqn"]) for one in self._document["module_call_graph"]]
         state = [*weights.parameters, *weights.aliases]
@@ -190,7 +195,7 @@ class _Program:
 
     def _module(self) -> Any:
         module = read_graph(self._document["graph"])
-        mark_lost_gradients(module, self._label)
+        mark_lost_gradients(module, self._path)
         return module
 
     def _exported(self, module: Any) -> Exported:
@@ -213,8 +218,8 @@ class _Program:
         try:
             self._file_modes.switch(module, modes, counters)
         except UnsupportedOpError as error:
-            raise UnsupportedOpError(f"{self._label}: {error}") from None
-        return function_of(*self._exported(module).read(self._weights), self._label)
+            raise UnsupportedOpError(f"{self._path}: {error}") from None
+        return function_of(*self._exported(module).read(self._weights), self._path)
 
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
@@ -223,7 +228,7 @@ class _Program:
         if objection := self._sizes.objection(shapes, trusts_ones=True):
             listed = ", ".join(f"{name}: {value.type}" for name, value in inputs.items())
             raise ShapeError(
-                f"{self._label}: expected {objection}, as when it was exported, got {listed}"
+                f"{self._path}: expected {objection}, as when it was exported, got {listed}"
             )
         function = self._in_modes(trace.modes) if trace.modes.choices else self._as_exported
         return function.body(trace, parameters, inputs)

@@ -8,6 +8,8 @@ from typing import Any
 from torch.utils._pytree import SERIALIZED_TYPE_TO_PYTHON_TYPE
 
 from distrt.errors import ModelFileError
+from distrt.importers.limits import decoding
+from distrt.importers.torch.pt2.archive import damaged
 from distrt.importers.torch.trees import Record
 
 _LISTS = ("builtins.list", "collections.deque", "torch.fx.immutable_collections.immutable_list")
@@ -19,7 +21,14 @@ _DICTS = (
 
 def nested(text: str, leaves: Sequence[Any], tuples: Mapping[str, Any], are_results: bool) -> Any:
     """`leaves` in the structure that `text` describes. `tuples` has the fields of named ones."""
-    protocol, root = json.loads(text)
+    with decoding():  # the schema has this only as text
+        return _nested(json.loads(text), leaves, tuples, are_results)
+
+
+def _nested(
+    document: Any, leaves: Sequence[Any], tuples: Mapping[str, Any], are_results: bool
+) -> Any:
+    protocol, root = document
     if protocol != 1:
         raise ModelFileError(f"expected version 1 of its structures, got {protocol!r:.20}")
 
@@ -38,7 +47,7 @@ def nested(text: str, leaves: Sequence[Any], tuples: Mapping[str, Any], are_resu
         return _record(kind, keys, items, are_results)
 
     if _leaf_count(root) != len(leaves):
-        raise ValueError("its structures do not fit its inputs and outputs")
+        raise damaged("its structures do not fit its inputs and outputs")
     return build(root, iter(leaves))
 
 
@@ -67,7 +76,7 @@ def _record(kind: str, keys: Any, items: list[Any], is_result: bool) -> Any:
 def _named_tuple(fields: Sequence[str], items: Sequence[Any]) -> Any:
     """`collections.namedtuple` would compile the names."""
     if len(fields) != len(items) or not all(isinstance(field, str) for field in fields):
-        raise ValueError("a named tuple has other fields than items")
+        raise damaged("a named tuple has other fields than items")
 
     class Fields(tuple[Any, ...]):
         __slots__ = ()

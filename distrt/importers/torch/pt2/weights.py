@@ -16,7 +16,7 @@ from distrt.errors import ModelFileError
 from distrt.files import replacing
 from distrt.importers.limits import check_shape
 from distrt.importers.model import Model
-from distrt.importers.torch.pt2.archive import EXPORT_AGAIN, Archive
+from distrt.importers.torch.pt2.archive import EXPORT_AGAIN, Archive, damaged
 from distrt.importers.torch.tensors import HELD_AS
 from distrt.ir.types import Array
 
@@ -91,7 +91,7 @@ def _view(name: str, entry: Mapping[str, Any], content: memoryview) -> Array:
         raise ModelFileError(f"{name!r} has no values, as when a module is on the meta device")
     last = offset + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     if min((offset, *strides)) < 0 or (last + 1) * kind.itemsize > len(content):
-        raise ValueError(f"{name!r} reaches outside its {len(content)} bytes")
+        raise damaged(f"{name!r} reaches outside its {len(content)} bytes")
     steps = [stride * kind.itemsize for stride in strides] + [dtype.itemsize] * len(pair)
     whole = np.frombuffer(content, np.uint8)
     return np.ndarray((*shape, *pair), dtype, whole, offset * kind.itemsize, steps)
