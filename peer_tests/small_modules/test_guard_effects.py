@@ -204,6 +204,7 @@ def caches(self, x):
 
 def counts(self, x):
     self.count += 1
+    self.share = x.detach().sum() / self.count
     if self.count % 100 == 0:
         self.notes["said"] = f"{self.count:,} calls"
     return x

@@ -186,7 +186,7 @@ def _far(values: Any) -> Any:
 
 
 class _Unknown:
-    """A number that could have any value. It can be counted on, compared and printed, no more."""
+    """A number that could have any value. So could all that is computed from it."""
 
     __array_ufunc__ = None
 
@@ -195,8 +195,6 @@ class _Unknown:
         self.asked_at: set[object] = set()
 
     def _combined(self, *others: object) -> _Unknown:
-        if not all(isinstance(other, numbers.Number | _Unknown) for other in others):
-            raise TypeError("the value is needed")
         return self
 
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = _combined

@@ -12,9 +12,8 @@ import torch
 
 from distrt.errors import DistrtError
 from distrt.importers.torch import trees
-from distrt.importers.torch.guard.imported import Imported
 from distrt.importers.torch.guard.lines import definition
-from distrt.importers.torch.guard.live import Probe, Subject, running
+from distrt.importers.torch.guard.live import running
 from distrt.importers.torch.guard.results import GRADIENT, OUTPUT, Differences, error
 from distrt.importers.torch.guard.trials import Trial
 from distrt.importers.torch.tensors import to_array
@@ -34,7 +33,7 @@ def report(description: str, found: Differences, trial: Trial) -> str:
     kind, name = next(iter(found))
     place = ""
     if kind == OUTPUT:
-        path = _first_to_differ(trial.subject, trial.probe, trial.imported)
+        path = _first_to_differ(trial)
         forward = definition(trial.subject.module.get_submodule(path).forward)
         place = f"The difference begins in {path or 'the module itself'}, at {forward}.\n"
     elif kind == GRADIENT:
@@ -48,8 +47,9 @@ def report(description: str, found: Differences, trial: Trial) -> str:
     )
 
 
-def _first_to_differ(subject: Subject, probe: Probe, imported: Imported) -> str:
+def _first_to_differ(trial: Trial) -> str:
     """The first submodule to return something that is no value of the program."""
+    subject, imported = trial.subject, trial.imported
     returned: list[tuple[str, Array]] = []
 
     def note(path: str, part: Any, inputs: Any, output: Any) -> None:
@@ -60,7 +60,8 @@ def _first_to_differ(subject: Subject, probe: Probe, imported: Imported) -> str:
 
     # The program has no values for a submodule whose result is not used.
     used = {operation.origin.path for operation in imported.program.operations}
-    with running(subject, probe) as live:
+    used.update(trial.expected.gradients or ())
+    with running(subject, trial.probe) as live:
         for path, part in subject.module.named_modules():
             if any(f"{one}.".startswith(f"{path}.") for one in used):
                 part.register_forward_hook(functools.partial(note, path))
