@@ -193,6 +193,7 @@ SOUND = {
     "cancellation": lambda: between(lambda self, x: ((x / 3 + 1e4).square() - 1e8) / 1e4),
     "chaos": lambda: between(lambda self, x: (1e4 * (1e3 * x.exp()).sin()).sin()),
     "a narrow domain": lambda: Step(lambda self, x: x.log() + x.acos()),
+    "probabilities": lambda: Step(lambda self, x: functional.binary_cross_entropy(x, x.flip(0))),
     "weights in a tuple": lambda: between(
         lambda self, x: x * self.pair[0], gain=(gain := nn.Parameter(torch.ones(4))), pair=(gain,)
     ),

@@ -42,7 +42,7 @@ class Draw:
 class Inputs:
     """Integers are the example's, since only those are known to be valid indices and masks."""
 
-    STYLES = ("varied", "as given", "positive")  # in the order in which to try them
+    STYLES = ("varied", "positive", "as given")  # in the order in which to try them
 
     def __init__(self, examples: Mapping[str, Any]) -> None:
         self._corners = {name: _corner(example, name) for name, example in examples.items()}
