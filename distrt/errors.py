@@ -14,6 +14,10 @@ class ShapeError(DistrtError, ValueError):
     """An array has the wrong shape."""
 
 
+class VaryingShapeError(ShapeError):
+    """A shape would depend on data."""
+
+
 class DTypeError(DistrtError, TypeError):
     """An array has the wrong element type."""
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from distrt.errors import ModelFileError, ShapeError
+from distrt.errors import ModelFileError, ShapeError, VaryingShapeError
 from distrt.importers.constants import ValueNeededError
 from distrt.importers.limits import MAX_UNROLLED_TURNS
 from distrt.importers.source import (
@@ -33,7 +33,7 @@ Variables: TypeAlias = dict[Key, Any]
 _NO_VALUE = 1.77113e27  # what Paddle fills a variable with before its first assignment
 
 
-class MismatchError(ShapeError):
+class _MismatchError(VaryingShapeError):
     """The two sides disagree, perhaps only because one held a placeholder."""
 
 
@@ -85,7 +85,7 @@ def run_branch(flow: Flow, step: Branch, variables: Variables) -> None:
     try:
         with _or_decided(step, flag):
             leaves = attempt()
-    except MismatchError:  # by now `models` has what the second branch gives
+    except _MismatchError:  # by now `models` has what the second branch gives
         flow.count_turn()
         leaves = attempt()
     variables.update(zip(targets, _regrouped(leaves, sides[0]), strict=True))
@@ -115,7 +115,7 @@ def run_loop(flow: Flow, step: Loop, variables: Variables) -> None:
         try:
             with _or_decided(step, _leaves(state)[0]):
                 leaves = while_loop(lambda again, *_: again, body, _leaves(state))
-        except MismatchError:
+        except _MismatchError:
             state = list(map(_fitted, state, models))
             leaves = while_loop(lambda again, *_: again, body, _leaves(state))
         state = _regrouped(leaves, state)
@@ -188,7 +188,7 @@ def _describe(value: Any) -> str:
 def _require_alike(what: str, first: Sequence[Any], second: Sequence[Any]) -> None:
     for one, other in zip(map(_describe, first), map(_describe, second), strict=True):
         if one != other:
-            raise MismatchError(
+            raise _MismatchError(
                 f"expected {what} the same shapes, got {one:.100} and {other:.100}; "
                 "a shape must not depend on data"
             )

@@ -7,10 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from distrt.errors import DistrtError, ImporterError, UnsupportedOpError
+from distrt.errors import (
+    DistrtError,
+    DTypeError,
+    ProgramError,
+    UnsupportedOpError,
+    VaryingShapeError,
+)
 from distrt.importers.build import Trial
 from distrt.importers.constants import ValueNeededError
-from distrt.importers.flow import MismatchError
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.specialise import MAX_FIXED_ELEMENTS, roots_of
 from distrt.ir.types import FLOAT32, TensorType
@@ -18,7 +23,7 @@ from distrt.tracing.expr import Expr
 
 # For the free sizes: that of a first axis, and that of any other.
 _GUESSES = ((2, 32), (1, 224), (3, 3), (8, 8), (32, 32), (1, 1))
-_CERTAIN = (UnsupportedOpError, MismatchError, ImporterError)  # whatever the sizes are
+_CERTAIN = (UnsupportedOpError, VaryingShapeError, ProgramError, DTypeError)  # at any sizes
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from distrt.errors import ShapeError
+from distrt.errors import ShapeError, VaryingShapeError
 from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops.arithmetic import where
 from distrt.opset.index import Take
@@ -112,7 +112,7 @@ def repeat(x: Operand, repeats: Operand, axis: int | None = None) -> Expr:
     x, axis = (x.reshape(x.size), 0) if axis is None else (x, normalize_axis(axis, x.ndim))
     counts.type.require_integer()
     if counts.known is None:
-        raise ShapeError("repeat: traced counts would give a shape that depends on data")
+        raise VaryingShapeError("repeat: traced counts would give a shape that depends on data")
     if counts.size == 1:
         return _copies(x, axis, counts.known.item(), inner=True)
     if counts.shape != (x.shape[axis],) or (counts.known < 0).any():

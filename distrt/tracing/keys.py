@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from distrt.errors import DTypeError, IndexRangeError, ShapeError
+from distrt.errors import DTypeError, IndexRangeError, VaryingShapeError
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import BOOL, INT64, Shape, broadcast_shapes
 from distrt.opset.index import Take, TakeAlong
@@ -156,7 +156,7 @@ def _item(x: TensorLike, item: Any) -> Any:
 def _bound(bound: Any) -> int | None:
     if _is_tensor(bound):
         if bound.known is None:
-            raise ShapeError("a traced slice bound would give a shape that depends on data")
+            raise VaryingShapeError("a traced slice bound would give a shape that depends on data")
         bound = bound.known
     try:
         return None if bound is None else operator.index(bound)
@@ -187,7 +187,7 @@ def _positions(mask: T, shape: Shape) -> list[T]:
     if mask.shape != shape:
         raise IndexRangeError(f"expected a mask of shape {list(shape)}, got {mask.type}")
     if mask.known is None:
-        raise ShapeError(
+        raise VaryingShapeError(
             "indexing by a traced mask would give a shape that depends on data. "
             "Use ops.where, or multiply by the mask."
         )

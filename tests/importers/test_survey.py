@@ -5,6 +5,11 @@ import pytest
 from click.testing import CliRunner
 
 from distrt.cli import main
+from distrt.importers.build import build_function
+from distrt.importers.model import InputSpec, Model
+from distrt.importers.source import Graph, Node, Table
+from distrt.importers.survey import survey
+from distrt.ir.program import Origin
 from support.onnx_models import model, node, normal, write
 from support.paddle_programs import operator, write_program
 from support.paddle_records import ZOO
@@ -57,6 +62,14 @@ def test_a_paddle_size_that_depends_on_data_is_marked(tmp_path):
     steps = [operator("1.nonzero", [1], [2])]
     (refused,), _ = marks(write_program(tmp_path / "m.json", [np.ones((40, 40), "f")], steps, 2))
     assert "pd_op.nonzero" in refused
+
+
+def test_a_shape_error_that_no_size_would_mend_is_marked():
+    pick = Node("pick", Origin("pick"), ("x",), ("y",))
+    graph = Graph({"x": InputSpec("x", (None, None))}, {}, (pick,), {"y": "y"})
+    function = build_function("forward", graph, Table({"pick": lambda x: x[x > 0]}), "Net")
+    (refused,) = survey(Model({}, {}), function, {}).refused
+    assert "depends on data" in refused
 
 
 @pytest.mark.parametrize("name", ["lenet", "loop", "multi", "legacy/branch"])
