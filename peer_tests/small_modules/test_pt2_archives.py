@@ -113,6 +113,7 @@ def structure(kind, context):
         (GRAPH, [*NODE, "target"], "torch.ops.debugprims.load_tensor.default", "load_tensor"),
         (GRAPH, RESULTS, structure("this.Class", "null"), r"is a this\.Class"),
         (GRAPH, RESULTS, structure("builtins.dict", '[{"__enum__": 1, "fqn": "this:d"}]'), "names"),
+        (GRAPH, [*NODE, "metadata"], {"nn_module_stack": f"k,{'a.' * 999},T"}, "past the limit"),
         (GRAPH, ["schema_version", "major"], 7, "got 7"),
         (WEIGHTS, [*BIAS, "use_pickle"], True, "'first.bias' is a subclass of tensor"),
         (WEIGHTS, BIAS, {"use_pickle": True, "tensor_meta": None}, "is a custom object"),

@@ -28,6 +28,7 @@ from distrt.importers.torch.pt2.archive import damaged
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import as_exported
 
+_MOST_DEPTH = 256  # of submodules
 _ARITHMETIC = "abs add and_ eq floordiv ge gt le lt mod ne neg or_ pos rshift sub truediv xor"
 _ON_NUMBERS: Mapping[str, Any] = {
     **{f"_operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
@@ -69,6 +70,13 @@ def only_item(union: Mapping[str, Any]) -> tuple[str, Any]:
     """The kind and the content of one of the file's unions."""
     ((kind, content),) = union.items()
     return kind, content
+
+
+def checked_path(path: str) -> str:
+    """A submodule's or a tensor's dotted name. Listing what encloses one takes quadratic time."""
+    if path.count(".") > _MOST_DEPTH:
+        raise ModelFileError(f"submodules are nested past the limit of {_MOST_DEPTH}")
+    return path
 
 
 def read_graph(document: Mapping[str, Any]) -> Any:
@@ -273,7 +281,7 @@ def _metadata(texts: Mapping[str, str]) -> dict[str, Any]:
     """Each module that a call is in has a key, a path and a class. Keys may have commas."""
     entries = (one.rsplit(",", 2) for one in texts.get("nn_module_stack", "").split(";") if one)
     return {
-        "nn_module_stack": {key: (path, kind) for key, path, kind in entries},
+        "nn_module_stack": {key: (checked_path(path), kind) for key, path, kind in entries},
         "stack_trace": str(texts.get("stack_trace", "")),
         "function_name": str(texts.get("torch_fn", "")).rpartition(".")[2],
         "strict_functions": str(texts.get("source_fn_stack", "")),

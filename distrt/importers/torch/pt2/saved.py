@@ -25,7 +25,7 @@ from distrt.importers.torch import trees
 from distrt.importers.torch.program import Exported, function_of
 from distrt.importers.torch.pt2.archive import Archive, damaged
 from distrt.importers.torch.pt2.gradients import mark_lost_gradients
-from distrt.importers.torch.pt2.graph import constant, only_item, read_graph
+from distrt.importers.torch.pt2.graph import checked_path, constant, only_item, read_graph
 from distrt.importers.torch.pt2.modes import FileModes
 from distrt.importers.torch.pt2.schema import find_fault
 from distrt.importers.torch.pt2.structures import nested
@@ -142,8 +142,8 @@ class _Program:
         graph, counts = self._exported(module).read(weights)
         self._as_exported = function_of(graph, counts, path)
         written = set(keys_assigned(graph.steps)).intersection(graph.parameters)
-        self._parts = [str(one["fqn"]) for one in self._document["module_call_graph"]]
-        state = [*weights.parameters, *weights.aliases]
+        self._parts = [checked_path(one["fqn"]) for one in self._document["module_call_graph"]]
+        state = list(map(checked_path, [*weights.parameters, *weights.aliases]))
         self._file_modes = FileModes(module, self._parts, state, sorted(map(str, written)))
         self.modes = Modes(self._file_modes.initial)
         self._in_modes = functools.lru_cache(4)(self._switched)
