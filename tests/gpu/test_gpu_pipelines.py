@@ -66,6 +66,28 @@ def test_dropout_drops_the_same_elements_as_on_the_cpu(cuda):
     assert_array_equal(masks(device="gpu", stages=2, microbatches=4), on_cpu)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bfloat16", 0.05)])
+def test_a_mixture_of_experts_trains_as_on_the_cpu(cuda, precision, tolerance):
+    def forward(p, x, choices):
+        hidden = ops.tanh(x[:, None] @ p["up"][choices])
+        return (hidden @ p["down"][choices])[:, 0]
+
+    def trained(**settings):
+        random = np.random.default_rng(0)
+        shapes = {"up": (5, 8, 16), "down": (5, 16, 3)}
+        weights = {name: random.random(shape, np.float32) - 0.5 for name, shape in shapes.items()}
+        layer = distrt.trace(forward, weights)
+        with training(layer, **settings) as pipeline:
+            batches = (
+                ((random.random((9, 8), np.float32), random.integers(5, size=9)), np.arange(9) % 3)
+                for _ in range(4)
+            )
+            return [pipeline.train_step(*batch).loss for batch in batches]
+
+    on_gpu = trained(device="gpu", stages=2, microbatches=2, precision=precision)
+    assert_allclose(on_gpu, trained(device="cpu", stages=1, microbatches=1), rtol=tolerance)
+
+
 def test_batch_norm_keeps_its_running_statistics(cuda):
     def forward(p, x):
         return ops.relu(ops.batch_norm(x @ p["first"], p["mean"], p["variance"])) @ p["last"]

@@ -22,6 +22,7 @@ from distrt.kernels.cpu.jit.compiler import direct
 from distrt.opset.activations import ActivationGrad, Epilogue, Gelu, Sigmoid, Tanh
 from distrt.opset.conv import Conv, ConvWeightGrad
 from distrt.opset.elementwise import Add, Elementwise
+from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNorm
@@ -219,3 +220,19 @@ def test_a_loop_that_is_called_directly_has_had_its_arguments_checked():
     for wrong in [(values[::2],), (values.astype(np.float64),), (values.reshape(2, 3),), ()]:
         with pytest.raises(TypeError):
             direct(partial(total, *wrong))()
+
+
+def test_a_group_longer_than_one_product_takes_several():
+    random = np.random.default_rng(0)
+    x, matrices = (random.random(shape, np.float32) for shape in [(5000, 3), (2, 3, 4)])
+    groups = (random.random(5000) < 0.9).astype(np.int64)
+    y = np.einsum("ik,ikj->ij", x, matrices[groups])
+    sums = np.einsum("ig,ik,ij->gkj", np.eye(2)[groups], x, y)
+    np.testing.assert_allclose(fast(GroupedMatMul(), x, matrices, groups), y, rtol=1e-5)
+    np.testing.assert_allclose(fast(GroupedOuter(2), x, y, groups), sums, rtol=1e-4)
+
+
+@pytest.mark.parametrize("bad", [-1, 3, 2**40])
+def test_a_group_out_of_range_raises_the_plain_error(bad):
+    with pytest.raises(IndexRangeError, match="from 0 to 2"):
+        fast(GroupedMatMul(), ones(2, 3), ones(2, 3, 4), np.array([0, bad]))
