@@ -262,16 +262,6 @@ def test_layers_stay_whole_and_programs_hold_nothing_of_torch():
     assert len(WithoutTorch(io.BytesIO(cloudpickle.dumps(operations))).load()) == len(operations)
 
 
-def test_a_custom_backward_is_reported(caplog):
-    class Reverse(torch.autograd.Function):
-        forward = staticmethod(lambda context, x: x * 1)
-        backward = staticmethod(lambda context, gradient: -gradient)
-
-    with pytest.raises(ProgramError, match=r"the gradient of 0\.weight"):
-        distrt.from_torch(nn.Sequential(nn.Linear(2, 2), Lambda(Reverse.apply)), torch.ones(3, 2))
-    assert "leaves out ReverseBackward" in caplog.text
-
-
 def test_all_unknown_operators_are_named_together():
     module = nn.Sequential(Lambda(torch.lgamma), Lambda(lambda x: torch.fft.fft(x).real))
     with pytest.raises(UnsupportedOpError, match=r"(?s)aten.lgamma in 0.*aten.fft_fft .* in 1"):

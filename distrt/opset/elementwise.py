@@ -76,6 +76,21 @@ class StopGradient(Identity):
         return (None,)
 
 
+class GradientGate(Op):
+    """The first operand. It takes a gradient only in calls in which one of the others needs one."""
+
+    widens = False
+
+    def infer(self, x: TensorType, *conditions: TensorType) -> TensorType:
+        return x
+
+    def compute(self, xp: ArrayModule, x: Array, *conditions: Array) -> Array:
+        return x
+
+    def vjp(self, dy: TensorLike, y: TensorLike, *operands: TensorLike) -> list[TensorLike | None]:
+        return [dy, *[None] * (len(operands) - 1)]
+
+
 @dataclass(frozen=True)
 class Cast(Elementwise):
     dtype: DType

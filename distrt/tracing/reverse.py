@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from distrt.errors import GradientError
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Value
-from distrt.opset.elementwise import Stepwise, StopGradient
+from distrt.opset.elementwise import GradientGate, Stepwise, StopGradient
 from distrt.tracing.expr import Expr
 
 
@@ -44,6 +44,8 @@ def influenced_by(operations: Iterable[Operation], sources: Iterable[Value]) -> 
     active = {value for value in sources if value.type.is_float}
     for operation in operations:
         blocks = isinstance(operation.op, StopGradient | Stepwise)
+        if isinstance(operation.op, GradientGate):
+            blocks = active.isdisjoint(operation.operands[1:])
         if not blocks and not active.isdisjoint(operation.operands):
             active.update(value for value in operation.results if value.type.is_float)
     return active

@@ -4,7 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from distrt.ir.program import Operation, Program, Value
-from distrt.opset.elementwise import Identity, StopGradient
+from distrt.opset.elementwise import GradientGate, Identity, StopGradient
 from distrt.tracing.custom_gradient import CustomGradient, backward_program
 from distrt.tracing.reverse import influenced_by
 
@@ -13,8 +13,9 @@ def drop_unwanted_gradients(program: Program, wanted: Set[str]) -> Program:
     """Keep of each custom gradient only what leads to the `wanted` parameters and inputs.
 
     The rest would keep values alive, and might couple rows in a call that has no backward pass.
+    Each gate is settled as open or shut.
     """
-    if not any(isinstance(operation.op, CustomGradient) for operation in program.operations):
+    if not any(isinstance(one.op, CustomGradient | GradientGate) for one in program.operations):
         return program
     sources = (value for value in (*program.inputs, *program.parameters) if value.name in wanted)
     active = influenced_by(program.operations, sources)
@@ -24,6 +25,9 @@ def drop_unwanted_gradients(program: Program, wanted: Set[str]) -> Program:
 
 def _only_for(operation: Operation, active: Set[Value]) -> list[Operation]:
     op = operation.op
+    if isinstance(op, GradientGate):
+        plain = Identity() if operation.results[0] in active else StopGradient()
+        return [replace(operation, op=plain, operands=operation.operands[:1])]
     if not isinstance(op, CustomGradient):
         return [operation]
     values, sources, _ = op.parts(operation.operands)

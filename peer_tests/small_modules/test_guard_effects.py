@@ -41,12 +41,9 @@ def halve(*gradients):
     return gradients[-1] / 2
 
 
-@pytest.mark.parametrize(
-    "register", [torch.Tensor.register_hook, torch.Tensor.register_post_accumulate_grad_hook]
-)
-def test_a_hook_on_a_parameter_is_refused(register):
+def test_a_hook_on_a_parameters_accumulated_gradient_is_refused():
     module = nn.Sequential(nn.Linear(4, 4))
-    handle = register(module[0].bias, halve)
+    handle = module[0].bias.register_post_accumulate_grad_hook(halve)
     with pytest.raises(ProgramError, match=rf"halve \({place_of(halve)}\) on the parameter 0.bias"):
         distrt.from_torch(module, X)
     handle.remove()
@@ -67,15 +64,6 @@ def test_a_backward_hook_on_a_module_is_refused(register, monkeypatch):
     module = nn.Sequential(nn.Linear(4, 4))
     with register(module[0], halve), pytest.raises(ProgramError, match=place_of(halve)):
         distrt.from_torch(module, X)
-
-
-def test_a_hook_on_an_activation_is_refused_even_if_it_seldom_acts():
-    def clipped(self, x):
-        x.register_hook(lambda gradient: gradient.clamp(-1e3, 1e3))
-        return x
-
-    with pytest.raises(ProgramError, match=f"gradient hook .* from {place_of(clipped, 1)}"):
-        distrt.from_torch(Net(clipped), X)
 
 
 DRAWS = {

@@ -113,12 +113,6 @@ def _subclass():
     return module
 
 
-def _kept_view():
-    module = between(lambda self, x: x @ self.turned)
-    module[1].turned = module[0].weight.detach().t()
-    return module
-
-
 def _node_hook(self, x):
     x = x * 1
     x.grad_fn.register_hook(lambda to_inputs, _: (-to_inputs[0], None))
@@ -144,7 +138,6 @@ def _written_unseen(self, x):
 
 TRICKS = {
     "a tensor subclass": _subclass,
-    "a kept view of a weight": _kept_view,
     "a hook on a node of the graph": lambda: between(_node_hook),
     "saved tensors that are compressed": lambda: between(_packed),
     "a draw that is seeded": lambda: between(_seeded),

@@ -1,8 +1,7 @@
 """Run `torch.export` on a module whose arguments and results may have any structure."""
 
-import logging
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,13 @@ import torch
 
 from distrt.errors import ArgumentError
 from distrt.importers.torch import trees
+from distrt.importers.torch.carrying import run_carrying
 from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
 from distrt.importers.torch.tensors import TORCH_DTYPES
+from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.types import TensorType
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -53,9 +52,9 @@ class Call:
 class _Flat(torch.nn.Module):  # type: ignore[misc]
     """Takes tensors by name and returns a list of them. `results` is the structure they had."""
 
-    def __init__(self, module: Any, call: Call, taken: Collection[str]) -> None:
+    def __init__(self, twin: Twin, call: Call, taken: Collection[str], excuse: str) -> None:
         super().__init__()
-        self.module = module
+        module = self.module = twin.module
         results: list[Any] = []  # in a closure, since the exporter undoes changes to attributes
 
         def run(tensors: Mapping[str, Any]) -> list[Any]:
@@ -71,53 +70,37 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
             with exportable(module):
                 returned = call.apply(module, call.arguments(tensors))
             results[:] = [trees.map_leaves(slot, returned, records=True)]
-            _warn_of_custom_gradients(outputs.values())
             return list(outputs.values())
 
-        self.run = run
+        self.run: Callable[[Any], list[Any]] = lambda x: run_carrying(twin, run, x, excuse)
         self.results: Callable[[], Any] = lambda: results[0]
 
     def forward(self, tensors: Mapping[str, Any]) -> list[Any]:
         return self.run(tensors)
 
 
-def _warn_of_custom_gradients(outputs: Iterable[Any]) -> None:
-    """The exporter records only the forward pass of a `torch.autograd.Function`."""
-    pending: list[Any] = [getattr(output, "grad_fn", None) for output in outputs]
-    seen: set[Any] = {None}
-    while pending:
-        if (step := pending.pop()) not in seen:
-            seen.add(step)
-            pending += [before for before, _ in step.next_functions]
-    custom = torch.autograd.function.BackwardCFunction
-    names = {type(step).__name__ for step in seen if isinstance(step, custom)}
-    # A generated one belongs to a library's operator, which has a row or is refused.
-    for name in sorted(name for name in names if not name.startswith("GeneratedBackwardFor")):
-        _log.warning(
-            "torch.export leaves out %s: gradients follow the function's forward code instead", name
-        )
-
-
 def capture(
-    module: Any,
+    twin: Twin,
     call: Call,
     types: Mapping[str, TensorType],
     free: Mapping[str, Collection[int]],
+    excuse: str = "",
 ) -> tuple[Exported, Any]:
     """The program and the template of its results.
 
-    The `free` axes stay symbols as far as the module allows, which may be not at all.
+    The `free` axes stay symbols as far as the module allows, which may be not at all. An
+    `excuse` says why the module's own backward passes are left out.
     """
-    state = dict(module.named_parameters()) | dict(module.named_buffers())
-    flat = _Flat(module, call, [*trees.slots(call.templates), *state])
+    state = state_of_module(twin.module)
+    flat = _Flat(twin, call, [*trees.slots(call.templates), *state], excuse)
     axes = {  # torch fixes a size of zero or one anyway, and warns if it was asked not to
         name: {axis: torch.export.Dim.AUTO for axis in free.get(name, ()) if kind.shape[axis] > 1}
         for name, kind in types.items()
     }
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         blanks = {n: torch.zeros(t.shape, dtype=TORCH_DTYPES[t.dtype]) for n, t in types.items()}
-        # torch's own recurrent layers do this, and it is harmless there.
-        warnings.filterwarnings("ignore", r"The tensor attributes? \S*_flat_weights")
+        # Pruning and recurrent layers do this harmlessly. The guard refuses it where it matters.
+        warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
         program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
     arguments = {"tensors": {name: trees.Slot(name) for name in types}}
     outputs = list(trees.slots(flat.results()))

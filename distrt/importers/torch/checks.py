@@ -14,7 +14,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 from distrt.importers.constants import is_known, number
-from distrt.importers.torch.guard.lines import is_model_file
+from distrt.importers.torch.lines import is_model_file
 from distrt.ir.types import BOOL, FLOAT64, INT64, broadcast_shapes
 from distrt.ops.arithmetic import maximum, minimum, where
 from distrt.tracing.expr import Expr

@@ -1,7 +1,7 @@
 """Import a live module. A private copy of it is exported again whenever a call needs that."""
 
 import contextlib
-import copy
+import functools
 import inspect
 import logging
 from collections import deque
@@ -21,8 +21,10 @@ from distrt.importers.torch.guard.check import Guard
 from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.guard.trials import Export
+from distrt.importers.torch.markers import SEEDS
 from distrt.importers.torch.program import function_of, weights_only
 from distrt.importers.torch.tensors import dtype_of, without_torch
+from distrt.importers.torch.twin import Twin
 from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
 from distrt.tracing.expr import Expr
@@ -38,38 +40,16 @@ def import_module(module: Any, example_inputs: Any, check: bool = True) -> Model
         raise ArgumentError(f"expected a torch.nn.Module in Python, got {type(module).__name__}")
     call, types, examples = _example_call(module, example_inputs)
     refuse_hooks(module)
-    twin = _hollow_copy(module)
+    twin = Twin(module)
     tensors = [
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
     weights = weights_only(tensors, module.state_dict(), id)
-    guard = Guard(module, call, examples) if check else None
+    guard = Guard(module, twin, call, examples) if check else None
     function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(module)
     modes = Modes(module.training)
     return replace(weights, functions={"forward": function}, modes=modes, is_borrowed=True)
-
-
-def _hollow_copy(module: Any) -> Any:
-    """A copy on the CPU whose parameters are never filled, so that they take no memory."""
-    name, copies = type(module).__name__, {}
-    for part in module.modules():
-        for tensor in (*part.parameters(False), *part.buffers(False), *vars(part).values()):
-            if not torch.is_tensor(tensor) or id(tensor) in copies:
-                continue
-            if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
-                raise ArgumentError(f"{name} has weights without values; load or initialise them")
-            with torch.inference_mode(False):
-                if isinstance(tensor, torch.nn.Parameter):
-                    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                    # All that can have gradients do, so that the user may thaw any of them.
-                    copies[id(tensor)] = torch.nn.Parameter(blank, blank.is_floating_point())
-                else:
-                    copies[id(tensor)] = tensor.detach().to("cpu", copy=True)
-    try:
-        return copy.deepcopy(module, copies)
-    except (TypeError, RuntimeError) as error:
-        raise ArgumentError(f"expected a module that can be copied; {name}: {error}") from error
 
 
 def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -121,13 +101,14 @@ class _Exports:
 
     def __init__(
         self,
-        module: Any,
+        twin: Twin,
         weights: Model,
         call: Call,
         types: Mapping[str, TensorType],
         guard: Guard | None,
     ) -> None:
-        self._module, self._weights, self._call, self._examples = module, weights, call, types
+        self._twin, self._weights, self._call, self._examples = twin, weights, call, types
+        module = self._module = twin.module
         self._label, self._guard = type(module).__name__, guard
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
@@ -181,7 +162,7 @@ class _Exports:
         listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
         what = f"{self._label} in {'train' if training[0] else 'eval'} mode for {listed}"
         _log.info("exporting %s", what)
-        variant = None
+        variant, excuse = None, ""
         if self._takes_symbols:
             # Code that cannot take symbols for sizes fails in any number of ways.
             with contextlib.suppress(DistrtError):
@@ -190,10 +171,15 @@ class _Exports:
             variant = self._capture(types, training, {}, what)
             _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
             self._takes_symbols = False
+        if (missing := variant.function.unsupported) and SEEDS in variant.function.source_ops:
+            # If only backward passes need them, all that takes no gradient there can still run.
+            excuse = f"the module's backward passes need operators: {'; '.join(missing)}"
+            variant = self._capture(types, training, {}, what, excuse)
         if self._guard and not variant.function.unsupported:
-            self._guard.check(
-                reference, variant, lambda small: self._capture(small, training, {}, what), what
+            again = functools.partial(
+                self._capture, training=training, free={}, what=what, excuse=excuse
             )
+            self._guard.check(reference, variant, again, what)
         return self._keep(variant)
 
     def _capture(
@@ -202,11 +188,12 @@ class _Exports:
         training: tuple[bool, ...],
         free: Mapping[str, Set[int]],
         what: str,
+        excuse: str = "",
     ) -> _Variant:
         try:
             with undone(self._module):
-                exported, results = capture(self._module, self._call, types, free)
-        except ArgumentError:
+                exported, results = capture(self._twin, self._call, types, free, excuse)
+        except DistrtError:
             raise
         except Exception as error:  # whatever the module's own code raises
             only_sizes_differ = any(one.takes(types, training) for one in self._variants)

@@ -12,16 +12,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 from distrt.errors import ProgramError, UnsupportedOpError
 from distrt.importers.build import build_function
 from distrt.importers.model import Function, InputSpec, Model
-from distrt.importers.source import Graph, Key
+from distrt.importers.source import Graph, Key, all_steps, keys_in
 from distrt.importers.torch.decompose import decompose
 from distrt.importers.torch.reader import Reader
 from distrt.importers.torch.sizes import Sizes
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import dtype_of, to_array
+from distrt.importers.torch.writes import input_written
 from distrt.ir.types import Shape
 
 _STATE = (InputKind.PARAMETER, InputKind.BUFFER)
-_IGNORED_OUTPUTS = (OutputKind.USER_INPUT_MUTATION, OutputKind.TOKEN)
 
 
 def weights_only(
@@ -125,8 +125,13 @@ class Exported:
                     if torch.is_tensor(value := node.meta.get("val")):
                         dtype_of(value, name)  # which refuses a complex one
                     outputs[name] = tape.emit("@tensor", key)
-            elif spec.kind not in _IGNORED_OUTPUTS:
+            elif spec.kind == OutputKind.USER_INPUT_MUTATION:
+                raise input_written(spec.target, "its end")
+            elif spec.kind != OutputKind.TOKEN:
                 tape.assign(state(spec.target), key)
+        for step in all_steps(tape.steps):
+            for written in inputs.keys() & keys_in(step.results):
+                raise input_written(inputs[written].name, step.origin)
         if not outputs:
             raise ProgramError(
                 "expected forward to return tensors, bare or in tuples, lists, dicts or dataclasses"

@@ -39,6 +39,7 @@ class Reader:
         self._decompose, self._prefix, self._origin = decompose, prefix, origin
         self._keys: dict[Any, Any] = {}  # by FX node: a key, a list of keys, or a subgraph
         self._detached = False
+        self._pathless: set[Key] = set()  # made with autograd off, so no gradient's path to keep
 
     def read(self, module: Any, arguments: Sequence[Key]) -> list[Key]:
         """Add the steps of a graph module, and return the variables that it returns."""
@@ -113,7 +114,9 @@ class Reader:
         owner = self.tape.owner(target)
         if owner in self.parameters:
             return self._refuse(f"writing to the parameter {owner}")
-        unseen = self._detached and owner not in self.buffers
+        unseen = self._detached and owner not in self.buffers and owner not in self._pathless
+        if not self._detached:
+            self._pathless.discard(owner)
         self.tape.write(target, self._apply(node, step, False), unseen)
         return target
 
@@ -193,6 +196,8 @@ class Reader:
                 key = self.tape.add(steps[-1])
         if is_view:
             self.tape.mark_view(self._key(node.args[0]), steps)
+        elif self._detached:
+            self._pathless.add(key)
         return key
 
     def _higher_order(self, node: Any) -> list[Key] | Key:

@@ -7,6 +7,7 @@ from distrt.importers.source import Table
 from distrt.importers.torch.converters import (
     creation,
     elementwise,
+    gradients,
     images,
     indexing,
     layers,
@@ -38,7 +39,9 @@ _INERT = {"scale_grad_by_freq": (False,)}
 def torch_table() -> Table:
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
     rows |= {pairs.PREFIX + name: pairs.on_pairs(row) for name, row in pairs.ROWS.items()}
-    return Table(rows | dict(plumbing.INTERNAL), frozenset(_HARMLESS.split()), _INERT)
+    return Table(
+        rows | {**plumbing.INTERNAL, **gradients.INTERNAL}, frozenset(_HARMLESS.split()), _INERT
+    )
 
 
 @functools.cache

@@ -19,6 +19,7 @@ from distrt.importers.torch.guard.results import Differences, differences
 from distrt.importers.torch.guard.samples import Draw
 from distrt.importers.torch.guard.sizes import Types
 from distrt.importers.torch.guard.trials import Export, NoProbeError, Trial, Trials
+from distrt.importers.torch.twin import Twin
 
 _log = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ _MARGIN = 8  # times what the jitter does to the module's own results
 
 
 class Guard:
-    def __init__(self, module: Any, call: Call, examples: Mapping[str, Any]) -> None:
-        self._trials = Trials(module, call, examples)
+    def __init__(self, module: Any, twin: Twin, call: Call, examples: Mapping[str, Any]) -> None:
+        self._trials = Trials(module, twin, call, examples)
 
     def check(
         self, module: Any, export: Export, export_for: Callable[[Types], Export], description: str

@@ -16,10 +16,10 @@ import torch
 
 from distrt.errors import ProgramError
 from distrt.importers.torch.guard.draws import draw_refusal
-from distrt.importers.torch.guard.lines import line_where
 from distrt.importers.torch.guard.live import Live, Probe, Subject, running
 from distrt.importers.torch.guard.results import Results, differences
 from distrt.importers.torch.guard.state import GENERATORS, Change, Snapshot
+from distrt.importers.torch.lines import line_where
 from distrt.ir.types import Array
 
 # Words that make the Mersenne Twister give nearly 0 and nearly 1, if they fill its state.

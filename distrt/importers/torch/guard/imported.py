@@ -22,6 +22,7 @@ from distrt.ir.types import INT64, Array
 from distrt.opset.shape import Rearrangement
 from distrt.tracing.tensor import Tensor
 from distrt.transforms.autodiff import differentiate, gradient_name
+from distrt.transforms.custom_gradients import drop_unwanted_gradients
 
 
 class Imported:
@@ -31,7 +32,8 @@ class Imported:
         tensors = [{n: Tensor._adopt(x) for n, x in one.items()} for one in (weights, inputs)]
         # An export holds one mode, whatever the trace's.
         program, self.fixed = specialise(function, tensors[0], tensors[1], EVAL)
-        self.program = pinned(program)
+        # In the module's run, all that can have gradients do.
+        self.program = pinned(drop_unwanted_gradients(program, {*weights, *inputs}))
         self.updated = {state.name for state, _ in program.updates}
         self._arrays = {**weights, **inputs, CONTEXT.name: np.zeros(2, INT64)}
 

@@ -20,13 +20,14 @@ from torch.utils import _pytree as pytree
 from distrt.errors import ProgramError
 from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call
-from distrt.importers.torch.guard import hooks
+from distrt.importers.torch.gradient_hooks import refusal
 from distrt.importers.torch.guard.draws import SEED, Pinned, draw_refusal
-from distrt.importers.torch.guard.lines import current_line
 from distrt.importers.torch.guard.results import Results, head, projected, seed_for
 from distrt.importers.torch.guard.samples import SMALL
 from distrt.importers.torch.guard.state import Change, Snapshot, undone
+from distrt.importers.torch.lines import current_line
 from distrt.importers.torch.tensors import to_array
+from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.types import BFLOAT16, Array
 
 _COPIED = 1 << 22  # elements of a tensor that the module only reaches, and is not its own
@@ -36,6 +37,7 @@ _MOST_TURNS = 10_000  # of a loop, which may never end on made-up inputs
 @dataclass(frozen=True)
 class Subject:
     module: Any
+    twin: Twin  # which knows the other ways to its weights
     call: Call
     results: Any  # the template of what the export returns
 
@@ -70,10 +72,10 @@ class Live:
         self.refusals: list[ProgramError] = []  # of what the module was seen to do
         self._calls = _Calls(self._stand_ins(snapshot), self._note_hook)
         snapshot.substitute(self._calls.stand_ins)
-        self._state = _state(subject.module)
+        self._state = state_of_module(subject.module)
 
     def _note_hook(self, hook: Any) -> None:
-        self.refusals.append(hooks.refusal(self._label, hook, f"from {current_line()}"))
+        self.refusals.append(refusal(self._label, hook, f"from {current_line()}"))
 
     def _entropy(self, count: int) -> bytes:
         """Python and NumPy ask for this to seed a new generator."""
@@ -83,21 +85,18 @@ class Live:
 
     def _stand_ins(self, snapshot: Snapshot) -> dict[int, Any]:
         module, made = self._subject.module, {}
-        for name, real in _state(module).items():
+        for name, real in state_of_module(module).items():
             array, is_parameter = self._probe.weights[name], isinstance(real, torch.nn.Parameter)
             is_shared = is_parameter and array.size > SMALL and name not in self._probe.updated
             # As in the export, all that can have gradients do.
             made[id(real)] = _like(
                 real, _tensor(array if is_shared else array.copy()), is_parameter
             )
+            for hook in (real._backward_hooks or {}).values():
+                made[id(real)].register_hook(hook)
         own = {id(value) for part in module.modules() for value in vars(part).values()}
-        trained = {_memory(p): p for p in module.parameters() if p.requires_grad and _is_whole(p)}
         for real in snapshot.tensors:
-            if id(real) in made or real.is_meta:
-                continue
-            if (owner := trained.get(_memory(real))) is not None:
-                made[id(real)] = _view_like(real, made[id(owner)])
-            else:
+            if id(real) not in made and not real.is_meta and not self._subject.twin.owner(real):
                 is_copied = id(real) in own or real.numel() <= _COPIED
                 values = real.detach().to("cpu", copy=is_copied)
                 made[id(real)] = _like(real, values, real.requires_grad)
@@ -110,15 +109,21 @@ class Live:
         leaves = {name: _tensor(array.copy()) for name, array in arrays.items()}
         for name in leaves.keys() & self._probe.wanted:
             leaves[name].requires_grad_()
-        before = {name: _head(tensor) for name, tensor in _state(self._subject.module).items()}
+        module = self._subject.module
+        before = {name: _head(tensor) for name, tensor in state_of_module(module).items()}
         torch.default_generator.manual_seed(SEED)
         # Copies, since the module may write to them.
         arguments = self._subject.call.arguments({name: x.clone() for name, x in leaves.items()})
-        with self.pins, self._calls, mock.patch.object(random, "_urandom", self._entropy):
+        with (
+            self.pins,
+            self._calls,
+            self._subject.twin.standing_in(module),
+            mock.patch.object(random, "_urandom", self._entropy),
+        ):
             returned = self._subject.call.apply(self._subject.module, arguments)
         outputs = self._named(returned)
         results = Results({name: _array(value) for name, value in outputs.items()})
-        for name, tensor in _state(self._subject.module).items():
+        for name, tensor in state_of_module(self._subject.module).items():
             if name in before and (after := _head(tensor)).tobytes() != before[name].tobytes():
                 results.state[name] = before[name], after
         if backward:
@@ -180,7 +185,7 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if any(id(leaf) in self.stand_ins for leaf in pytree.tree_leaves(given)):
             given = pytree.tree_map(lambda leaf: self.stand_ins.get(id(leaf), leaf), given)
         args, kwargs = given
-        if name in ("register_hook", "register_post_accumulate_grad_hook"):
+        if name == "register_post_accumulate_grad_hook":
             self._note_hook(args[1])
         if isinstance(func, torch._ops.HigherOrderOperator) and name in _CONTROL:
             with self:
@@ -211,29 +216,6 @@ def _is_reentrant(roots: Collection[Any]) -> bool:
             seen.add(step)
             pending += [before for before, _ in step.next_functions]
     return any("Checkpoint" in type(step).__name__ for step in seen)
-
-
-def _state(module: Any) -> dict[str, Any]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
-
-
-def _memory(tensor: Any) -> tuple[int, Any] | None:
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta
-    is_plain = is_plain and tensor.layout == torch.strided and tensor.numel()
-    return (tensor.untyped_storage().data_ptr(), tensor.dtype) if is_plain else None
-
-
-def _is_whole(tensor: Any) -> bool:
-    """Whether it is all of its memory, in order."""
-    is_dense = _memory(tensor) is not None and tensor.is_contiguous()
-    return is_dense and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def _view_like(view: Any, stand_in: Any) -> Any:
-    """A view of a parameter follows it through training, where a copy would not."""
-    start = stand_in.storage_offset() + view.storage_offset()
-    source = stand_in if view.requires_grad else stand_in.detach()
-    return source.as_strided(view.shape, view.stride(), start)
 
 
 def _like(real: Any, values: Any, takes_gradient: bool) -> Any:

@@ -12,10 +12,10 @@ import torch
 
 from distrt.errors import DistrtError
 from distrt.importers.torch import trees
-from distrt.importers.torch.guard.lines import definition
 from distrt.importers.torch.guard.live import running
 from distrt.importers.torch.guard.results import GRADIENT, OUTPUT, Differences, error
 from distrt.importers.torch.guard.trials import Trial
+from distrt.importers.torch.lines import definition
 from distrt.importers.torch.tensors import to_array
 from distrt.ir.types import Array
 

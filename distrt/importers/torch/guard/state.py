@@ -21,8 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from distrt.importers.torch.guard.lines import is_users_file
 from distrt.importers.torch.guard.samples import SMALL
+from distrt.importers.torch.lines import is_users_file
 from distrt.importers.torch.tensors import to_array
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -161,6 +161,7 @@ class Snapshot:
             self._hold_items(value, name)
         elif isinstance(value, torch.Tensor):
             self.tensors.append(value)
+            self._add(value._backward_hooks, f"a hook on {name}")
             if not isinstance(value, torch.nn.Parameter):
                 self._hold(value, name)
         elif isinstance(value, (*GENERATORS, np.ndarray)):

@@ -20,6 +20,7 @@ from distrt.importers.torch.guard.samples import Draw, Inputs, Weights
 from distrt.importers.torch.guard.sizes import Types, cropped_sizes, smaller_sizes
 from distrt.importers.torch.guard.state import Snapshot
 from distrt.importers.torch.program import Exported
+from distrt.importers.torch.twin import Twin
 from distrt.ir.types import Array, Shape
 
 _LARGE_MODEL = 1 << 22  # weights
@@ -75,7 +76,8 @@ class _TooLargeError(NoProbeError):
 class Trials:
     """It keeps the small parameters and a corner of each example, and nothing of the module."""
 
-    def __init__(self, module: Any, call: Call, examples: Mapping[str, Any]) -> None:
+    def __init__(self, module: Any, twin: Twin, call: Call, examples: Mapping[str, Any]) -> None:
+        self._twin = twin
         self._call, self._weights, self.inputs = call, Weights(module), Inputs(examples)
         self._size = sum(kind.size for kind in self._weights.types.values())
         self._shapes = {name: tuple(example.shape) for name, example in examples.items()}
@@ -141,7 +143,7 @@ class Trials:
             raise _TooLargeError
         floats = [name for name, kind in recipe.types.items() if kind.is_float]
         wanted = [n for n in (*self._weights.compared(), *floats) if n not in imported.fixed]
-        subject = Subject(module, self._call, recipe.export.results)
+        subject = Subject(module, self._twin, self._call, recipe.export.results)
         probe = Probe(weights, inputs, wanted, imported.updated)
         expected, drew_freely, has_effects = _observed(subject, probe, imported.tolerance())
         with _or_no_probe("the program", DistrtError, np.linalg.LinAlgError):

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 _STANDARD = sysconfig.get_path("stdlib")
-_OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+_OURS = os.path.abspath(os.path.join(__file__, *[os.pardir] * 3))
 _MACHINERY = tuple(
     folder + os.sep for folder in (_OURS, torch.__path__[0], os.path.dirname(np.__file__))
 )

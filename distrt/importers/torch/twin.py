@@ -1,0 +1,144 @@
+"""A private copy of a module, without the values of its parameters, to export again and again."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from distrt.errors import ArgumentError
+from distrt.importers.torch.references import copy_with_functions, owned
+from distrt.importers.torch.substitution import storage_of, substituting
+
+_OPAQUE = (torch.Tensor, torch.export.ExportedProgram, torch.fx.Graph, logging.Logger)
+
+
+def state_of_module(module: Any) -> dict[str, Any]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a tensor lies in its storage."""
+
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    start: int
+
+    @classmethod
+    def of(cls, tensor: Any) -> Self:
+        return cls(tensor.dtype, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+    @property
+    def last(self) -> int:
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.start + sum((size - 1) * stride for size, stride in steps)
+
+    def covers(self, other: Self) -> bool:
+        return self.dtype == other.dtype and self.start <= other.start <= other.last <= self.last
+
+
+class Twin:
+    """`module` is on the CPU, and its parameters are never filled, so they take no memory.
+
+    Some code reaches a weight by another way than as an attribute: through a list, a view, or a
+    global that holds the original. `standing_in` leads all of those to the copy.
+    """
+
+    def __init__(self, original: Any) -> None:
+        self._label = type(original).__name__
+        self._weights = WeakIdKeyDictionary()  # by storage: the name and the place of each
+        self._note_weights(original)
+        try:
+            both = [original, _parameter_hooks(original)]
+            self.module, self.hooks = copy_with_functions(
+                both, self._tensor_copies(original), _OPAQUE
+            )
+        except (TypeError, RuntimeError) as error:
+            message = f"expected a module that can be copied; {self._label}: {error}"
+            raise ArgumentError(message) from error
+        for name, hooks in self.hooks.items():
+            for hook in hooks:
+                self.module.get_parameter(name).register_hook(hook)
+        self._note_weights(self.module)
+        self._paths = WeakIdKeyDictionary({part: path for path, part in original.named_modules()})
+
+    def _note_weights(self, module: Any) -> None:
+        for name, tensor in state_of_module(module).items():
+            self._require_values(tensor)
+            if tensor.layout == torch.strided:
+                self._weights.setdefault(storage_of(tensor), {})[name] = _Place.of(tensor)
+
+    def _require_values(self, tensor: Any) -> None:
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise ArgumentError(
+                f"{self._label} has weights without values; load or initialise them"
+            )
+
+    def _tensor_copies(self, original: Any) -> dict[int, Any]:
+        state = set(map(id, state_of_module(original).values()))
+        copies = {}
+        for tensor in filter(torch.is_tensor, owned(original, _OPAQUE)):
+            self._require_values(tensor)
+            with torch.inference_mode(False):
+                if id(tensor) in state and isinstance(tensor, torch.nn.Parameter):
+                    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    # All that can have gradients do, so that the user may thaw any of them.
+                    made = torch.nn.Parameter(blank, blank.is_floating_point())
+                elif id(tensor) not in state and self.owner(tensor):
+                    made = tensor  # only its place is read
+                else:
+                    made = tensor.detach().to("cpu", copy=True)
+                    made.requires_grad_(tensor.requires_grad and tensor.is_leaf)
+            copies[id(tensor)] = made
+        return copies
+
+    def owner(self, tensor: Any) -> tuple[str, _Place] | None:
+        """The weight whose memory a tensor lies in, if there is one."""
+        places: Mapping[str, _Place] = self._weights.get(storage_of(tensor), {})
+        same = (one for one in places.items() if one[1] == _Place.of(tensor))
+        around = (one for one in places.items() if one[1].covers(_Place.of(tensor)))
+        return next(same, None) or next(around, None)
+
+    @contextlib.contextmanager
+    def standing_in(self, module: Any) -> Iterator[None]:
+        """`module` is the copy or the original, and by now has the tensors that it runs with."""
+        state, call = state_of_module(module), torch.nn.Module.__call__
+
+        def weight_for(tensor: Any) -> Any:
+            if isinstance(tensor, FakeTensor) or not (owner := self.owner(tensor)):
+                return tensor
+            name, place = owner
+            is_attached = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
+            weight = state[name]
+            weight = weight.detach() if weight.requires_grad and not is_attached else weight
+            return _view(weight, place, _Place.of(tensor))
+
+        def call_its_own(part: Any, *args: Any, **kwargs: Any) -> Any:
+            part = module.get_submodule(self._paths[part]) if part in self._paths else part
+            return call(part, *args, **kwargs)
+
+        mode = substituting(weight_for)
+        with mode, mode.replacing(torch.nn.Module, "__call__", call_its_own):
+            yield
+
+
+def _parameter_hooks(module: Any) -> dict[str, list[Any]]:
+    hooks = {name: one._backward_hooks for name, one in module.named_parameters()}
+    return {name: list(found.values()) for name, found in hooks.items() if found}
+
+
+def _view(weight: Any, whole: _Place, part: _Place) -> Any:
+    """The same part of `weight`, whatever the order of its elements in memory."""
+    if part == whole:
+        return weight
+    order = sorted(range(len(whole.shape)), key=lambda axis: -whole.strides[axis])
+    flat = weight.permute(order).reshape(-1)
+    if flat.numel() != whole.last - whole.start + 1:
+        raise ArgumentError("expected a weight without gaps in memory, since a view of it is kept")
+    return flat.as_strided(part.shape, part.strides, part.start - whole.start)
