@@ -1,7 +1,8 @@
 """Links between GPUs, by NCCL's sends and receives on a stream of their own.
 
 NCCL has no tags, and a transfer holds its stream until the peer's matching one runs. Plans
-therefore give all workers one order, and a watchdog aborts whatever can no longer be matched.
+therefore give all workers one order, which events keep on the device too, and a watchdog aborts
+whatever can no longer be matched.
 Each pair has its own communicator, so that it can be formed again without the other workers.
 """
 
@@ -92,8 +93,7 @@ class Communicator:
         if is_locked:
             self._lock.release()
         if handle is not None:
-            self._gpu.activate()
-            handle.abort()
+            handle.abort()  # which frees the waiting kernels first, then selects the device
 
     def _use(self, call: Callable[[Any], object]) -> None:
         try:
@@ -147,6 +147,7 @@ class NcclLink:
         self._rank, self._peer, self._watch, self._gpu = int(index > peer), peer, watch, backend.gpu
         self._notes, self._communicator = Notes(peer, watch, connection), communicator
         self._buffers = {method: collections.deque[_Buffer]() for method in ("send", "recv")}
+        self._last_transfer = backend.last_transfer
         self._attempt = -1
         self._is_busy = False  # whether transfers may be unfinished
         self._judging = threading.Lock()
@@ -161,7 +162,6 @@ class NcclLink:
         for buffer, piece in self._pieces("send", tag, arrays):
             compute.wait_event(buffer.event)
             gather(self._gpu, arrays, buffer.memory.ptr, piece)
-            compute.record(buffer.event)
             self._transfer("send", buffer, len(piece))
 
     def receive(self, tag: Tag, into: Sequence[Array]) -> None:
@@ -170,7 +170,6 @@ class NcclLink:
             self._transfer("recv", buffer, len(piece))
             compute.wait_event(buffer.event)
             scatter(self._gpu, into, buffer.memory.ptr, piece)
-            compute.record(buffer.event)
         self._require_working()
 
     def finish(self) -> None:
@@ -200,10 +199,14 @@ class NcclLink:
             yield buffers[-1], whole[start : start + PIECE_BYTES]
 
     def _transfer(self, method: str, buffer: _Buffer, nbytes: int) -> None:
+        """It starts after all that was queued before it, since it spins on the card as it waits."""
         stream = self._communicator.stream
+        self._gpu.compute.record(buffer.event)
         stream.wait_event(buffer.event)
+        stream.wait_event(self._last_transfer)
         self._communicator.queue(method, buffer.memory.ptr, nbytes)
         stream.record(buffer.event)
+        stream.record(self._last_transfer)
 
     def _meet(self, attempt: int) -> None:
         with self._judging:
