@@ -7,7 +7,7 @@ import torch
 
 def test_the_readmes_code_trains_as_torch_does(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
-    page, scope = (Path(__file__).parents[1] / "README.md").read_text(), {}
+    page, scope = (Path(__file__).parents[2] / "README.md").read_text(), {}
     torch.manual_seed(0)
     exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), scope)
 
