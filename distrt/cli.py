@@ -14,6 +14,7 @@ from typing import Any, cast
 import click
 import numpy as np
 
+from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
@@ -71,7 +72,7 @@ def _setting(name: str, text: str) -> Any:
     """A value as YAML writes it, except that it needs no outer brackets or quotes."""
     if name in ("checkpoint_dir", "cluster"):
         return text
-    is_bare_mapping = name == "resources" and ":" in text and "{" not in text
+    is_bare_mapping = name in ("resources", "batch_axis") and ":" in text and "{" not in text
     value = parse_yaml(f"{{{text}}}" if is_bare_mapping else f"[{text}]")
     if not isinstance(value, list) or len(value) != 1:
         return value
@@ -145,6 +146,7 @@ def plan(
     """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
     config, layer = _config(**flags), load(model)
     program = layer.function(function)._program((), _placeholders(layer, function, shapes))
+    AxisNames(layer, config.batch_axis).check(program)
     request = CallSpec(program)
     if not inference:
         wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
@@ -170,7 +172,8 @@ def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -
     if layer.training:  # as a .pt2 may be
         layer.eval()
     arrays = read_inputs(inputs, _input_specs(layer, function))
-    layer.function(function)._program((), arrays)  # so that bad input starts no cluster
+    program = layer.function(function)._program((), arrays)  # so that bad input starts no cluster
+    AxisNames(layer, config.batch_axis).check(program)
     if not outputs.parent.is_dir() or outputs.resolve() == inputs.resolve():
         raise ArgumentError(f"{outputs}: expected a new file in a folder that exists")
     with no_grad(), Pipeline(layer, config):

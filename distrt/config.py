@@ -17,6 +17,7 @@ from distrt.settings import MAX_STAGES, STAGES_PER_WORKER, parse_setting
 _MAX_FILE_BYTES = 1 << 20
 
 Auto: TypeAlias = Literal["auto"]
+BatchAxis: TypeAlias = Auto | int | Mapping[str, int | None] | None
 
 
 @dataclass(frozen=True, init=False)
@@ -39,6 +40,7 @@ class Config:
     precision: str | None = None
     clip_norm: float | None = None
     seed: int = 0
+    batch_axis: BatchAxis = "auto"
     batch_coupling: str = "refuse"
     checkpoint_dir: str | None = None
     checkpoint_every: int = 100

@@ -18,6 +18,7 @@ _MAX_MICROBATCHES = 4096
 _MAX_THREADS = 1024
 _MAX_ACTIONS = 100_000  # in a custom schedule
 _MAX_BYTES = 1 << 63
+_MAX_AXES = 64  # of a NumPy array
 
 STAGES_PER_WORKER = {"gpipe": 1, "1f1b": 1, "zero_bubble": 1, "interleaved": 2, "zero_bubble_v": 2}
 
@@ -166,6 +167,24 @@ def _schedule(value: Any) -> str | Schedule:
     return str(_choice("auto", *STAGES_PER_WORKER)(name))
 
 
+def _axis(value: Any) -> int:
+    try:
+        return _whole(value, -_MAX_AXES, _MAX_AXES - 1)
+    except ValueError:
+        raise ValueError("an axis such as 1") from None
+
+
+def _axes_by_name(value: Any) -> Mapping[str, int | None]:
+    def axis(one: Any) -> int | None:
+        is_none = one is None or (isinstance(one, str) and one.strip().lower() == "none")
+        return None if is_none else _axis(one)
+
+    with contextlib.suppress(ValueError):
+        if isinstance(value, Mapping) and all(type(name) in (str, int) for name in value):
+            return {_text(str(name)): axis(one) for name, one in value.items()}
+    raise ValueError("one for each input by name, such as {'x': 1, 'mask': None}")
+
+
 def _location(value: Any) -> str:
     return _text(os.fspath(value) if isinstance(value, os.PathLike) else value)
 
@@ -192,6 +211,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "precision": _optional(_choice("bfloat16", "float16")),
         "clip_norm": _optional(_positive),
         "seed": lambda value: _whole(value, 0),
+        "batch_axis": _optional(_either(_axis, _axes_by_name, _AUTO)),
         "batch_coupling": _choice("refuse", "per_microbatch"),
         "checkpoint_dir": _optional(_location),
         "checkpoint_every": _whole,

@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
 
-from distrt.ir.program import HIDDEN, Program
+from distrt.ir.program import Program
 from distrt.schedule import Schedule
 from distrt.scheduler.cost import Costs, Device
 
@@ -17,7 +16,7 @@ class CallSpec:
     wanted: frozenset[str] = frozenset()  # parameters and inputs that get gradients
     seeded: frozenset[str] = frozenset()  # outputs whose gradients the driver supplies
     pauses: bool = False  # between the forward and the backward passes, as eager calls do
-    unbatched: frozenset[str] = frozenset()  # inputs that are known to have no batch axis
+    unbatched: frozenset[str] = frozenset()  # inputs that are parameters, and so have no rows
     moments: int = 0  # arrays of optimizer state for each weight
     accumulates: bool = False  # adds to the gradients that earlier calls have left
 
@@ -25,19 +24,6 @@ class CallSpec:
     def is_scheduled(self) -> bool:
         """Whether forward and backward passes may mix. Other calls fill and drain."""
         return bool(self.seeded) and not self.pauses
-
-    @cached_property
-    def rows(self) -> dict[str, int]:
-        """The inputs whose first axis is as long as the first one's, which is the batch."""
-        inputs = [v for v in self.program.inputs if v.type.ndim and v.name not in self.unbatched]
-        inputs = [v for v in inputs if not v.name.startswith(HIDDEN)]
-        return {
-            v.name: v.type.shape[0] for v in inputs if v.type.shape[0] == inputs[0].type.shape[0]
-        }
-
-    @property
-    def batch(self) -> int:
-        return max([1, *self.rows.values()])
 
 
 @dataclass(frozen=True)

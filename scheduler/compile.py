@@ -6,7 +6,7 @@ from typing import NamedTuple
 from distrt.config import Config
 from distrt.errors import PlanError
 from distrt.executable import Executable
-from distrt.scheduler.choice import CallSpec, Choice, Target
+from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.cuts import resolve_cuts
 from distrt.scheduler.lowering.assemble import assemble
 from distrt.scheduler.passes import PassManager
@@ -26,16 +26,23 @@ class Planned(NamedTuple):
 
 
 def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
-    cuts = target.placement.cuts if target.placement else None
-    if cuts is None and config.cuts is not None:
-        cuts = resolve_cuts(spec.program, config.cuts)
-    passes = PassManager(spec, config, cuts if cuts and config.cuts else ())
+    return compile_passes(passes_for(spec, config, target.placement), config, target)
+
+
+def passes_for(spec: CallSpec, config: Config, placement: Placement | None) -> PassManager:
+    """The first half of `compile_call`, after which the batch is known."""
+    cuts = _fixed_cuts(spec, config, placement)
+    return PassManager(spec, config, cuts if cuts and config.cuts else ())
+
+
+def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:
+    cuts = _fixed_cuts(passes.spec, config, target.placement)
     tried: dict[Choice, list[str]] = {}
     for choice in _choices(Search(passes, config, target, cuts), target.hint):
         if choice is None or choice in tried:
             continue
         assembly = assemble(passes, choice, target)
-        summary = summarize(assembly, config)
+        summary = summarize(assembly, config, passes.batch)
         needs = zip(summary.peak_bytes, choice.placement.devices, strict=False)
         tried[choice] = shortfalls = [
             f"\n  worker {worker} needs {format_bytes(need)} "
@@ -55,6 +62,14 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
         f"micro-batches on {len(choice.placement.owners)} stages:{''.join(tried[choice])}\n"
         "Use more workers, a smaller batch, a lower precision or a higher memory_limit."
     )
+
+
+def _fixed_cuts(
+    spec: CallSpec, config: Config, placement: Placement | None
+) -> tuple[int, ...] | None:
+    if placement is not None:
+        return placement.cuts
+    return None if config.cuts is None else resolve_cuts(spec.program, config.cuts)
 
 
 def _choices(search: Search, hint: Choice | None) -> Iterator[Choice | None]:

@@ -1,17 +1,19 @@
 """Every pass between a traced program and its stages, in the order in which they run.
 
-`optimize` rewrites the whole program, `microbatch` narrows it to a micro-batch's rows, and
-`make_stages` cuts and differentiates that. The search and the assembly both come this way.
+`optimize` rewrites the whole program, `find_batch` finds its rows, `microbatch` narrows it to some
+of them, and `make_stages` cuts and differentiates that. The search and the assembly come this way.
 """
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from distrt.config import Config
+from distrt.errors import BatchCoupledError
 from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
+from distrt.transforms.batch.find import BatchAxes, Outcome, find_batch
 from distrt.transforms.checks import spread_checks
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
@@ -75,19 +77,29 @@ class PassManager:
         self.program = optimize(program, barriers, config.precision)
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
+        self.batch = find_batch(
+            self.program, config.batch_axis, spec.unbatched, self._attempt, self._accept_coupling
+        )
+        self.rows = max(1, self.batch.rows)
 
     def spans(self, count: int) -> tuple[range, ...]:
         """The rows of each micro-batch. None is empty, so there may be fewer than `count`."""
-        return divide(self.spec.batch, min(count, self.spec.batch))
+        return divide(self.rows, min(count, self.rows))
 
     def microbatched(self, count: int, rows: int | None = None) -> Microbatched:
         """The program for a micro-batch of `rows`, by default the largest."""
-        spec, spans = self.spec, self.spans(count)
+        spans = self.spans(count)
         key = len(spans), rows or len(spans[0])
+        if len(spans) > 1:
+            self.batch.require_settled()
         if key not in self._microbatched:
-            batching = Batching(spans, frozenset(spec.rows), self._accept_coupling)
-            self._microbatched[key] = microbatch(self.program, batching, key[1], spec.wanted)
+            self._microbatched[key] = self._narrowed(self.batch, spans, key[1])
         return self._microbatched[key]
+
+    def repeats_work(self, count: int) -> bool:
+        """Whether much is done again in each micro-batch, as for an input that goes whole."""
+        divided = len(self.spans(count)) * _flops(self.microbatched(count).program)
+        return divided > 2 * _flops(self.program)
 
     def outputs(self, count: int) -> dict[str, str]:
         """From the names of the program's outputs to their names in a micro-batch."""
@@ -101,3 +113,19 @@ class PassManager:
         program, outputs = self.microbatched(count, rows).program, self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed)
+
+    def _narrowed(self, batch: BatchAxes, spans: tuple[range, ...], rows: int) -> Microbatched:
+        batching = Batching(spans, batch.inputs, self._accept_coupling)
+        return microbatch(self.program, batching, rows, self.spec.wanted)
+
+    def _attempt(self, batch: BatchAxes) -> Outcome:
+        spans = divide(batch.rows, 2)
+        try:
+            is_exact = self._narrowed(batch, spans, len(spans[0])).is_exact
+        except BatchCoupledError:
+            return Outcome.REFUSED
+        return Outcome.EXACT if is_exact else Outcome.COUPLED
+
+
+def _flops(program: Program) -> int:
+    return sum(one.op.flops(*(v.type for v in one.operands)) for one in program.operations)

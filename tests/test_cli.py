@@ -37,6 +37,17 @@ def test_plan_draws_the_schedule_and_writes_its_settings(layer, tmp_path):
     assert len(distrt.Config.from_yaml(tmp_path / "plan.yaml").cuts) == 2
 
 
+@pytest.mark.parametrize("text", ["{name}: 0", "{{'{name}': -4}}", "0", "auto"])
+def test_plan_shows_the_batch_and_keeps_the_setting(layer, tmp_path, text):
+    (name,) = layer.function_info().input_names()
+    flags = ["--batch-axis", text.format(name=name), "--save-config", tmp_path / "plan.yaml"]
+    flags += ["--stages", 1, "--microbatches", 2, "--inference"]
+    output = invoke("plan", MODEL, "--input", f"{name}=8x1x28x28", *flags).output
+    assert f"batch of 8 rows; on axis 0: {name}" in output
+    saved = distrt.Config.from_yaml(tmp_path / "plan.yaml")
+    assert saved.batch_axis == _config(None, batch_axis=flags[1]).batch_axis
+
+
 def test_flags_need_no_brackets_or_quotes():
     config = _config(None, resources="CPU: 1, GPU: 0.5", threads="1, 2", checkpoint_dir="2024")
     expected = {"resources": {"CPU": 1, "GPU": 0.5}, "threads": [1, 2], "checkpoint_dir": "2024"}
@@ -58,6 +69,7 @@ def test_run_writes_what_the_layer_gives(layer, tmp_path, flags):
     [
         (["inspect", "nothing.json"], "nothing"),
         (["plan", MODEL], "expected the input"),
+        (["plan", MODEL, "--batch-axis", "x: first"], "batch_axis: expected an axis"),
         (["plan", MODEL, "--input", "x:8"], "such as x=8x3"),
         (["plan", MODEL, "--stages", "two"], "stages: expected"),
         (["plan", MODEL, "--stages", "2]: ["], "stages: expected"),

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
+from distrt.config import BatchAxis
 from distrt.errors import ArgumentError
 from distrt.ir.modes import Modes
 from distrt.ir.program import Program
@@ -17,6 +19,7 @@ from distrt.tracing.captures import hidden_inputs, is_stale, retrace
 from distrt.tracing.expr import numeric_array
 from distrt.tracing.tape import Source, layers_behind, leaves_behind
 from distrt.tracing.tensor import Tensor, TensorLeaf
+from distrt.transforms.batch.find import has_no_rows
 
 _CACHED_LOSSES = 32
 
@@ -25,21 +28,21 @@ class Batch(NamedTuple):
     spec: CallSpec
     arrays: Mapping[str, Array]  # the user's own, good only until the user's call returns
     sources: Mapping[str, Source]  # of the inputs that get gradients
-
-    @property
-    def is_empty(self) -> bool:
-        return 0 in self.spec.rows.values()
+    is_empty: bool = False
 
 
 class Batches:
-    def __init__(self, layer: Layer, loss: Callable[..., Any] | None) -> None:
-        self._layer, self._loss = layer, loss
+    def __init__(self, layer: Layer, loss: Callable[..., Any] | None, axis: BatchAxis) -> None:
+        self._layer, self._loss, self._axis = layer, loss, axis
+        self.names = AxisNames(layer, axis)
         self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], Program]
         self._with_loss = LRUCache(_CACHED_LOSSES)
         self._last_spec: CallSpec | None = None
+        self._last_is_empty = False
 
     def inference(self, inputs: Any, modes: Modes) -> Batch:
         program, tensors = self._bind(inputs, modes)
+        self.names.check(program)
         return Batch(CallSpec(program), {name: one.known for name, one in tensors.items()}, {})
 
     def training(
@@ -65,9 +68,12 @@ class Batches:
         wanted = frozenset([*self._trained(only), *sources])
         spec = self._last_spec  # one that is used again finds its plan at once
         if spec is None or spec.program is not program or spec.wanted != wanted:
+            self.names.check(program, has_loss=True)
+            self._last_is_empty = has_no_rows(program, self._axis)
             moments = optimizer._state.rule.moments if optimizer else 0
             spec = self._last_spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
-        return Batch(spec, {name: one.known for name, one in tensors.items()} | labels, sources)
+        arrays = {name: one.known for name, one in tensors.items()} | labels
+        return Batch(spec, arrays, sources, self._last_is_empty)
 
     def _trained(self, only: Optimizer | None) -> Sequence[str]:
         if only is None:

@@ -9,7 +9,7 @@ from typing import Any
 from distrt.errors import ArgumentError, DistrtError, ShapeError, extend_message
 from distrt.ir.builder import needed_for
 from distrt.ir.modes import Modes
-from distrt.ir.program import Program
+from distrt.ir.program import TARGET, Program
 from distrt.ir.types import TensorType
 from distrt.ir.verify import verify
 from distrt.tracing.expr import Expr
@@ -21,7 +21,7 @@ _FIRST_LOSS_SITE = 1 << 20  # past every dropout of a model
 
 
 def target_name(position: int) -> str:
-    return f"@target{position}"
+    return f"{TARGET}{position}"
 
 
 def with_loss(

@@ -76,7 +76,8 @@ class Pipeline:
         if isinstance(self.config.schedule, Schedule):
             validate(self.config.schedule)
         self._layer, self._loss, self._optimizer = layer, loss, optimizer
-        self._batches, state = Batches(layer, loss), optimizer._state if optimizer else None
+        self._batches = Batches(layer, loss, self.config.batch_axis)
+        state = optimizer._state if optimizer else None
         self._session = layer._attach(self, self._new_session)
         self._session.moments = state.rule.moments if state else 0
         self._monitor = Monitor(self._session)
@@ -144,6 +145,7 @@ class Pipeline:
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
         """As an `Engine`."""
+        self._batches.names.check(program)
         return run_on(self._session, program, inputs, parameters)
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:

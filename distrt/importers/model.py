@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.modes import EVAL, Modes
+from distrt.ir.program import OVERRIDE
 from distrt.ir.types import Array, DType, TensorType
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
@@ -27,7 +28,7 @@ class InputSpec:
     @property
     def label(self) -> str:
         """Its name in a program, where a name stands for one value."""
-        return f"{self.name}.in" if self.has_default else self.name
+        return self.name + OVERRIDE if self.has_default else self.name
 
     def check(self, kind: TensorType) -> None:
         if self.dtype is not None and kind.dtype != self.dtype:

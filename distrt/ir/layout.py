@@ -75,6 +75,7 @@ class Axes:
 
     operands: Sequence[Labels]
     results: Sequence[Labels]
+    within_rows: bool = False  # the op knows its batch, so no axis that it sees whole is that
 
     @staticmethod
     def broadcast(operands: Sequence[Shape], result: Shape, whole: Sequence[int] = ()) -> Axes:
@@ -99,6 +100,10 @@ class Axes:
             tuple(sharding(labels, REPLICATE) for labels in self.operands),
             tuple(sharding(labels, PARTIAL) for labels in self.results),
         )
+
+    def reversed(self) -> Axes:
+        """The rule that leads from the results to the operands."""
+        return Axes(self.results, self.operands)
 
 
 def broadcast_labels(shape: Shape, result: Shape, whole: Sequence[int] = ()) -> list[int | None]:
@@ -128,6 +133,9 @@ class Regroup:
             if not spill_left and not spill_right:
                 return Split((rows,), (Shard(axis, outer, inner),))
         return None
+
+    def reversed(self) -> Regroup:
+        return Regroup(self.after, self.before)
 
 
 SplitRule: TypeAlias = Axes | Regroup

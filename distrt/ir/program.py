@@ -60,6 +60,17 @@ class Operation:
 HIDDEN = "@captured"
 """Begins the name of each input that is fed from a captured tensor. These have no batch axis."""
 
+TARGET = "@target"
+"""Begins the name of each of a loss's targets. Its position follows."""
+
+OVERRIDE = ".in"
+"""Ends the name of an input that stands in for a stored value of the same name."""
+
+
+def public_name(name: str) -> str:
+    """What users call the input that a program calls `name`."""
+    return name[1:] if name.startswith(TARGET) else name.removesuffix(OVERRIDE)
+
 
 class Capture(NamedTuple):
     """An eager tensor that a traced function read from around it."""

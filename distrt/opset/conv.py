@@ -50,7 +50,7 @@ class Conv(Op):
 
     def split(self, x: TensorType, weight: TensorType) -> Axes:
         inputs, filters, outputs = self.labels()
-        return Axes([inputs, filters], [outputs])
+        return Axes([inputs, filters], [outputs], within_rows=True)
 
     def flops(self, x: TensorType, weight: TensorType) -> int:
         return 2 * self.infer(x, weight).size * math.prod(weight.shape[1:])
@@ -106,7 +106,7 @@ class ConvInputGrad(Op):
 
     def split(self, dy: TensorType, weight: TensorType) -> Axes:
         inputs, filters, outputs = self.conv.labels()
-        return Axes([outputs, filters], [inputs])
+        return Axes([outputs, filters], [inputs], within_rows=True)
 
     def flops(self, dy: TensorType, weight: TensorType) -> int:
         return 2 * dy.size * math.prod(weight.shape[1:])

@@ -19,7 +19,7 @@ from distrt.opset.window import Window
 
 def _per_channel(window: Window, operands: int) -> Axes:
     labels = [0, 1, *[None] * window.rank]
-    return Axes([labels] * operands, [labels])
+    return Axes([labels] * operands, [labels], within_rows=True)
 
 
 @dataclass(frozen=True)

@@ -132,7 +132,8 @@ class Recurrence(Op):
 
     def split(self, x: TensorType, *operands: TensorType) -> Axes:
         sequence, states = [None, 0, None], [[0, None]] * (len(operands) - 3)
-        return Axes([sequence, [None, None], [None], [0], *states], [sequence, *states])
+        weights = [None, None], [None]
+        return Axes([sequence, *weights, [0], *states], [sequence, *states], within_rows=True)
 
     def flops(self, x: TensorType, weight: TensorType, *operands: TensorType) -> int:
         return x.size * (2 * weight.shape[1] + 20)

@@ -232,7 +232,8 @@ class Attention(Op):
         queries, keys = [0, 1, None if self.causal else 2, None], [0, 1, None, None]
         scores, whole = (*q.shape[:3], k.shape[2]), [2, 3] if self.causal else [3]
         masks = [broadcast_labels(term.shape, scores, whole) for term in mask]
-        return Axes([queries, keys, keys, *masks, *[[None]] * len(context)], [queries])
+        operands = [queries, keys, keys, *masks, *[[None]] * len(context)]
+        return Axes(operands, [queries], within_rows=True)
 
     def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Attention:
         if not self.dropout:

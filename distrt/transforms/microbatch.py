@@ -15,10 +15,11 @@ from distrt.errors import BatchCoupledError, ShapeError
 from distrt.ir.builder import Builder, free_values, needed_for
 from distrt.ir.layout import PARTIAL, REPLICATE, Shard, Sharding, Split, gradient_sharding
 from distrt.ir.op import Op
-from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
+from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value, public_name
 from distrt.opset.elementwise import Identity, Multiply
 from distrt.opset.index import Take
 from distrt.opset.pieces import OnlyAt, RowIndices
+from distrt.opset.reduce import Cumsum
 from distrt.opset.shape import Constant
 from distrt.tracing.custom_gradient import CustomGradient, backward_program
 from distrt.transforms.custom_gradients import unfolded
@@ -29,7 +30,7 @@ class Batching:
     """How one call's batch is divided."""
 
     spans: tuple[range, ...]  # the rows of each micro-batch
-    inputs: frozenset[str]  # those whose first axis is the batch
+    inputs: Mapping[str, Shard]  # where each has its rows; the others go whole
     accept_coupling: bool = False
 
     @property
@@ -52,6 +53,7 @@ class Microbatched:
     prologue: Program
     shardings: Mapping[str, Sharding]  # of the inputs and outputs
     chained: frozenset[str] = frozenset()  # statistics that each micro-batch moves on by its rows
+    is_exact: bool = True  # unless an op that couples rows sees only this micro-batch's
 
 
 def microbatch(
@@ -83,10 +85,11 @@ class _Splitter:
         self.origin = Origin()
         self.pieces = {value: _Piece(value, REPLICATE) for value in (CONTEXT, *program.parameters)}
         for value in program.inputs:
-            self._define(value, Shard(0) if value.name in batching.inputs else REPLICATE)
+            self._define(value, batching.inputs.get(value.name, REPLICATE))
         # Values that depend on the inputs alone, so that the prologue can supply them whole.
         self.early = {value for value in program.inputs if value.name not in differentiated}
         self.hoisted: dict[Value, Value] = {}
+        self.is_exact = True
         self.unfolded: list[Operation] = []  # the backward passes of custom gradients
 
     def run(self) -> Microbatched:
@@ -113,7 +116,7 @@ class _Splitter:
         prologue = Program(free_values(before, hoisted), (), before, tuple(hoisted))
         shardings = {piece.value.name: piece.sharding for piece in (*inputs, *outputs)}
         chained = (state.name for state, new in self.program.updates if self.pieces[new].local)
-        return Microbatched(rewritten, prologue, shardings, frozenset(chained))
+        return Microbatched(rewritten, prologue, shardings, frozenset(chained), self.is_exact)
 
     def _visit(self, operation: Operation) -> None:
         if isinstance(operation.op, CustomGradient):
@@ -132,7 +135,9 @@ class _Splitter:
         if early:
             self.early.update(operation.results)
         accept = self.batching.accept_coupling
-        if early and (PARTIAL in split.results if split else not accept):
+        # Sums over the inputs stay the whole batch's. A running one may number a whole input.
+        is_sum = PARTIAL in split.results if split else isinstance(operation.op, Cumsum)
+        if early and (is_sum or not (split or accept)):
             for value in operation.results:
                 self.pieces[value] = self._whole(value)
         elif split:
@@ -208,6 +213,7 @@ class _Splitter:
 
     def _rewrite_locally(self, operation: Operation) -> None:
         """Let an op that couples rows see only this micro-batch's, as a loop over them would."""
+        self.is_exact = False
         pieces = [self.pieces[value] for value in operation.operands]
         shardings, batch = [piece.sharding for piece in pieces], self.batching.batch
         operands = tuple(
@@ -296,8 +302,14 @@ class _Splitter:
             )
         return BatchCoupledError(
             f"cannot split the batch into {len(self.batching.spans)} micro-batches: "
-            f"{operation.describe()} {reason}.\n{advice}."
+            f"{operation.describe()} {reason}.\n{advice}. If the batch is not "
+            f"{describe_axis(self.batching.inputs)}, give batch_axis."
         )
+
+
+def describe_axis(inputs: Mapping[str, Shard]) -> str:
+    name, place = next(iter(inputs.items()))
+    return f"axis {place.axis} of {public_name(name)!r}"
 
 
 def whole_name(value: Value) -> str:

@@ -8,6 +8,8 @@ from distrt.config import Config
 from distrt.executable import Span
 from distrt.scheduler.report import pictures
 
+_MOST_NAMES = 6
+
 
 @dataclass(frozen=True)
 class StageSummary:
@@ -27,6 +29,8 @@ class Plan:
     """How one kind of call will run, and what it is expected to take."""
 
     stage_summaries: tuple[StageSummary, ...]
+    rows: int  # of the batch
+    batch_axes: Mapping[str, int | None]  # of each input and target; None if it goes whole
     microbatches: int  # for each replica
     schedule: str
     replicas: int
@@ -60,7 +64,8 @@ class Plan:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        return "\n".join([self._title(), *rows, *pictures.as_text(self._spans), *self.notes])
+        picture = pictures.as_text(self._spans)
+        return "\n".join([self._title(), *rows, *picture, self._batch(), *self.notes])
 
     def _repr_html_(self) -> str:
         return self._html({"predicted": self._spans})
@@ -69,7 +74,7 @@ class Plan:
         costliest = [(name, pictures.format_seconds(seconds)) for name, seconds in self.costliest]
         parts = [f"<p><b>{html.escape(self._title())}</b></p>", pictures.as_svg(timelines)]
         parts += map(_html_table, (self._table(), *tables))
-        parts += [f"<p>{html.escape(note)}</p>" for note in self.notes]
+        parts += [f"<p>{html.escape(note)}</p>" for note in (self._batch(), *self.notes)]
         return "\n".join([*parts, _html_table([("costliest ops", "time in a call"), *costliest])])
 
     def _title(self) -> str:
@@ -81,6 +86,17 @@ class Plan:
             f"and {self.idle_share:.0%} idle, "
             f"by {'measured' if self.is_measured else 'estimated'} costs"
         )
+
+    def _batch(self) -> str:
+        groups: dict[int | None, list[str]] = {}
+        for name, axis in self.batch_axes.items():
+            groups.setdefault(axis, []).append(name)
+        parts = (
+            f"{'whole' if axis is None else f'on axis {axis}'}: {', '.join(names[:_MOST_NAMES])}"
+            + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+            for axis, names in groups.items()
+        )
+        return "; ".join([f"batch of {self.rows} row{'s' * (self.rows != 1)}", *parts])
 
     def _table(self) -> list[Sequence[str]]:
         work = sum(stage.seconds for stage in self.stage_summaries)

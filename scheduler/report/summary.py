@@ -3,17 +3,21 @@
 from collections import Counter
 
 from distrt.config import Config
+from distrt.ir.program import public_name
+from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import CALL_SECONDS
 from distrt.scheduler.lowering.assemble import Assembly
 from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.lowering.lower import message_bytes
 from distrt.scheduler.report.plan import Plan, StageSummary
+from distrt.transforms.batch.find import BatchAxes
+from distrt.transforms.batch.survey import data_inputs
 from distrt.transforms.cut import computing
 
 _COSTLIEST = 10
 
 
-def summarize(assembly: Assembly, config: Config) -> Plan:
+def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
     choice, placement, target = assembly.choice, assembly.choice.placement, assembly.target
     microbatches = max(len(plan.spans) for plan in assembly.executable.workers.values())
     seconds: Counter[str] = Counter()
@@ -30,6 +34,8 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
         stage_summaries=tuple(
             _stage(assembly, i, microbatches) for i in range(len(assembly.graph.used))
         ),
+        rows=batch.rows,
+        batch_axes=_axes(assembly.spec, batch),
         microbatches=microbatches,
         schedule=choice.name,
         replicas=placement.replicas,
@@ -41,6 +47,11 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
         _spans=tuple(assembly.timeline),
         notes=(fewer,) if used < available else (),
     )
+
+
+def _axes(spec: CallSpec, batch: BatchAxes) -> dict[str, int | None]:
+    names = (value.name for value in data_inputs(spec.program, spec.unbatched))
+    return {public_name(n): batch.inputs[n].axis if n in batch.inputs else None for n in names}
 
 
 def _stage(assembly: Assembly, index: int, microbatches: int) -> StageSummary:

@@ -150,7 +150,7 @@ class Search:
 
     def _rows(self, mesh: _Mesh) -> int:
         """Of the replica that has the most."""
-        return -(-self._spec.batch // mesh.replicas)
+        return -(-self._passes.rows // mesh.replicas)
 
     def _required_count(self, mesh: _Mesh) -> int | None:
         """The count that the settings call for, or None if speed may decide."""
@@ -175,16 +175,20 @@ class Search:
         if not self._can_split(counts[0] * mesh.replicas):
             yield 1
             return
+        if counts[0] > 1 and self._passes.repeats_work(counts[0] * mesh.replicas):
+            counts.insert(0, 1)
         yield from (count for count in counts if self._can_split(count * mesh.replicas))
 
     def _can_split(self, total: int) -> bool:
         """Whether the batch can be divided into `total` micro-batches, over all replicas."""
-        if min(total, self._spec.batch) == 1:
+        if min(total, self._passes.rows) == 1:
             return True
         if not self._is_coupled:
             try:
                 self._passes.microbatched(total)
             except BatchCoupledError as error:
+                if self._passes.batch.doubt:  # one micro-batch would be a guess as well
+                    raise
                 if self._config.microbatches == "auto":
                     logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
                 self._is_coupled = True
@@ -240,7 +244,7 @@ class Search:
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[: mesh.size])
 
     def _estimator(self, mesh: _Mesh, schedule: Schedule) -> Estimator:
-        total = min(schedule.microbatches * mesh.replicas, self._spec.batch)
+        total = min(schedule.microbatches * mesh.replicas, self._passes.rows)
         costs = self._target.costs
         if total not in self._op_costs:
             self._op_costs[total] = OpCosts(self._passes, total, costs)

@@ -16,6 +16,7 @@ from support.random_programs import (
     custom_settings,
     dropout,
     named_settings,
+    permuted_case,
     random_batch,
     random_cuts,
 )
@@ -104,6 +105,25 @@ def test_training_equals_that_of_one_stage_on_whole_batches(seed):
 
     settings = random_settings(random, program.layer(program.logits), batches[0][0])
     assert_same(train(**settings), train(stages=1, microbatches=1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_inputs_in_any_order_of_axes_and_of_equal_sizes_give_the_same_result(seed):
+    random = np.random.default_rng([5, seed])
+    program = RandomProgram(random, (*STEPS, dropout))
+    case = permuted_case(random, program)
+    settings = named_settings(random, most_replicas=2)
+    settings |= {"microbatches": int(random.integers(2, 5)), "workers": int(random.integers(1, 3))}
+
+    def run(**settings):
+        layer, (state, *rest) = case.layer(), case.inputs
+        state = distrt.Tensor(state, stop_gradient=False)
+        with case.pipeline(layer, **settings) as pipeline:
+            loss = pipeline.forward_backward((state, *rest), case.targets).loss
+            assert pipeline._session.recent_plan.rows > 1
+        return loss, state.grad.numpy(), gradients(layer.parameters())
+
+    assert_same(run(**settings), run(stages=1, microbatches=1))
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,6 +8,7 @@ import numpy as np
 import distrt
 from distrt import ops
 from distrt.scheduler.schedules import SCHEDULES
+from support.models import Case
 
 CLASSES = 7
 STATISTICS = ("mean", "variance")
@@ -110,6 +111,28 @@ def random_batch(random, shape=None):
     labels[random.random(shape) < 0.3] = -100
     labels[-1, -1] = 0
     return ids, labels
+
+
+def permuted_case(random, program):
+    """Each input has its axes in an order of its own, and most sizes are equal by chance."""
+    width = len(program.weights["b0"])
+    rows, length = random.choice([width, width, CLASSES, 3], 2)
+    ids, labels = random_batch(random, (rows, length))
+    state, mask = random.normal(size=(rows, 2, width)), random.normal(size=(length, length))
+    orders = [random.permutation(one.ndim) for one in (state, mask, ids, labels)]
+    state, mask, ids, labels = map(np.transpose, (state, mask, ids, labels), orders)
+
+    def fn(p, state, mask, ids):
+        pairs = zip((state, mask, ids), orders, strict=False)
+        state, mask, ids = (one.transpose(*np.argsort(order).tolist()) for one, order in pairs)
+        first = (state[:, :1] * state[:, 1:]) @ p["table"].T
+        return ops.softmax(mask, -1) @ program.logits(p, ids) + first
+
+    def loss(logits, labels, weights):
+        return ops.cross_entropy(logits * weights, labels.transpose(*orders[3].tolist()))
+
+    targets = labels, random.uniform(size=CLASSES)
+    return Case(fn, program.weights, (state, mask, ids), targets, loss)
 
 
 def random_cuts(random, layer, ids, settings):

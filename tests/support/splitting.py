@@ -26,7 +26,7 @@ def in_microbatches(function, inputs, parameters=(), rewrite=lambda program: pro
     program, arrays = traced(function, inputs, parameters)
     program = rewrite(program)
     names = frozenset(value.name for value in program.inputs)
-    batching, pieces = Batching(divide(len(inputs[0]), 2), names), []
+    batching, pieces = Batching(divide(len(inputs[0]), 2), dict.fromkeys(names, Shard(0))), []
     for span in batching.spans:
         split = microbatch(program, batching, len(span), differentiated=names)
         rows = {name: arrays[name][span.start : span.stop] for name in names}

@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 from distrt import ops
 from distrt.errors import BatchCoupledError, IndexRangeError
 from distrt.ir.evaluate import evaluate
+from distrt.ir.layout import Shard
 from distrt.ir.types import BFLOAT16
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
 from distrt.scheduler.passes import make_stages, optimize
@@ -72,7 +73,8 @@ def operands(count=4):
 
 def split(program):
     names = frozenset(value.name for value in program.inputs)
-    return microbatch(program, Batching(divide(ROWS, ROWS), names), 1, names).program
+    batching = Batching(divide(ROWS, ROWS), dict.fromkeys(names, Shard(0)))
+    return microbatch(program, batching, 1, names).program
 
 
 RESTORERS = [by_writing, by_inverting, by_sorting_again, by_adding_rows, by_adding_elements]

@@ -17,7 +17,7 @@ from distrt.executable import Executable
 from distrt.ir.slices import TensorSlice
 from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
-from distrt.scheduler.compile import compile_call
+from distrt.scheduler.compile import compile_passes, passes_for
 from distrt.scheduler.cost import Costs
 from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.report.plan import Plan
@@ -82,13 +82,14 @@ class PlanCache:
         return prepared.installed
 
     def _compile(self, spec: CallSpec) -> Prepared:
-        kind = bool(spec.seeded), spec.pauses, spec.batch.bit_length()
+        passes = interrupts.interruptible(lambda: passes_for(spec, self.config, self.placement))
+        kind = bool(spec.seeded), spec.pauses, passes.rows.bit_length()
         hint = self._hints.get(kind)
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
         costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
         target = replace(self._target(costs), hint=hint)
         choice, executable, summary, readers = interrupts.interruptible(
-            lambda: compile_call(spec, self.config, target)
+            lambda: compile_passes(passes, self.config, target)
         )
         self._hints[kind] = choice
         for name, stages in readers.items():

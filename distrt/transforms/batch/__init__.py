@@ -1,0 +1,1 @@
+"""Find the batch among the axes of a program's inputs."""
