@@ -215,3 +215,22 @@ def test_what_cannot_matter_is_allowed(function, caplog):
     for x in (X, -X):
         assert_allclose(layer(x), module(x).detach(), atol=1e-6)
     assert "not compared" not in caplog.text
+
+
+def test_state_and_draws_that_only_the_backward_pass_has_are_refused():
+    class Fading(torch.autograd.Function):
+        steps = 0
+        forward = staticmethod(lambda context, x: x.clone())
+
+        @staticmethod
+        def backward(context, gradient):
+            Fading.steps += 1
+            return gradient * (Fading.steps < 1000)
+
+    with pytest.raises(ProgramError, match=f"Fading.steps at {place_of(Fading.backward, 2)}"):
+        distrt.from_torch(Net(lambda self, x: Fading.apply(x)), X)
+    module = nn.Linear(4, 4)
+    module.bias.register_hook(lambda gradient: gradient * (random.random() < 0.999))
+    with pytest.raises(ProgramError, match="draws from Python's generator"):
+        distrt.from_torch(module, X)
+    assert Fading.steps == 0

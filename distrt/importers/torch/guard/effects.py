@@ -100,9 +100,9 @@ class Effects:
     def _after_a_call(self, live: Live, undone: str = "") -> Results:
         snapshot = Snapshot(self._subject.module)
         try:
-            live.run(self._earlier, backward=False)
+            live.run(self._earlier)
         except Exception:  # the other inputs may not be valid
-            live.run(backward=False)
+            live.run()
         for change in snapshot.changes():
             if str(change) == undone:
                 change.holder.restore()
@@ -110,9 +110,9 @@ class Effects:
 
     def _advancing(self, live: Live) -> list[Change]:
         """What still changes when a call is repeated, unlike a cache."""
-        live.run(backward=False)
+        live.run()
         snapshot = Snapshot(self._subject.module)
-        live.run(backward=False)
+        live.run()
         return [one for one in snapshot.changes() if not self._probe.carries(one) and _leap(one)]
 
     def _check_later_calls(self) -> None:
@@ -130,7 +130,7 @@ class Effects:
             for change in self._advancing(live):
                 if str(change) in names and (leap := _leap(change)):
                     leap(unknown)
-            live.run(backward=False)
+            live.run()
             return live.run()
 
         pending: list[frozenset[object]] = [frozenset()]
