@@ -45,7 +45,7 @@ def import_module(module: Any, example_inputs: Any, check: bool = True) -> Model
         *module.named_parameters(remove_duplicate=False),
         *module.named_buffers(remove_duplicate=False),
     ]
-    weights = weights_only(tensors, module.state_dict(), id)
+    weights = weights_only(tensors, module.state_dict())
     guard = Guard(module, twin, call, examples) if check else None
     function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(module)
     modes = Modes(module.training)

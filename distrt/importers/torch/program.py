@@ -1,6 +1,6 @@
 """An `ExportedProgram`: its graph, its weights, and the sizes that it holds for."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,14 +24,12 @@ from distrt.ir.types import Shape
 _STATE = (InputKind.PARAMETER, InputKind.BUFFER)
 
 
-def weights_only(
-    tensors: Iterable[tuple[str, Any]], saved: Iterable[str], identity: Callable[[Any], Any]
-) -> Model:
-    """A model without functions. Of tensors with one `identity`, the first gives the name."""
-    first: dict[Any, str] = {}
+def weights_only(tensors: Iterable[tuple[str, Any]], saved: Iterable[str]) -> Model:
+    """A model without functions. A tensor that has several names goes by the first."""
+    first: dict[int, str] = {}
     owned, aliases = {}, {}
     for name, tensor in tensors:
-        if (owner := first.setdefault(identity(tensor), name)) == name:
+        if (owner := first.setdefault(id(tensor), name)) == name:
             owned[name] = tensor
         else:
             aliases[name] = owner
