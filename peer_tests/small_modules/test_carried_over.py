@@ -155,7 +155,7 @@ def test_a_backward_pass_over_the_whole_batch_is_not_split():
     ("backward", "why"),
     [
         (lambda self, dy: dy if dy.sum() > 0 else -dy, "without values"),
-        (lambda self, dy: self.mid.kept.add_(1) * dy, f"writes to mid.kept at .*{HERE}"),
+        (lambda self, dy: self.mid.kept.mul_(1) * dy, f"writes to mid.kept at .*{HERE}"),
         (lambda self, dy: torch.autograd.grad(dy, dy, dy), "another backward pass"),
         (lambda self, dy: torch.special.airy_ai(dy), "need operators: aten.special_airy_ai"),
     ],

@@ -114,6 +114,9 @@ class Assignments:
             old, line = self._before.get((part, name)), self._lines.get((part, name), "some line")
             if (new := self._latest(tensor)) is old:
                 continue
+            is_cache = old is None or name in part._non_persistent_buffers_set
+            if is_cache and _kind(old) != _kind(new):
+                continue  # like other Python state, which the guard refuses where it matters
             what = f"{paths[part]}.{name}".lstrip(".")
             self._require_alike(what, old, new, line)
             if any(now.get(slot) is not tensor for slot in self._slots_of[id(old)]):
@@ -129,11 +132,14 @@ class Assignments:
         return outputs
 
     def _require_alike(self, what: str, old: Any, new: Any, line: str) -> None:
-        kinds = [None if one is None else (one.dtype, list(one.shape)) for one in (old, new)]
+        kinds = _kind(old), _kind(new)
         if kinds[0] != kinds[1]:
             was, becomes = (f"{kind[0]}{kind[1]}" if kind else "None" for kind in kinds)
             raise ProgramError(
                 f"{self._label} changes {what} from {was} to {becomes} at {line}, but a layer's "
-                "tensors keep their shapes and dtypes. If it is a cache, call the module once on "
-                "the largest inputs before the import"
+                "tensors keep their shapes and dtypes. Register a cache with persistent=False"
             )
+
+
+def _kind(tensor: Any) -> tuple[Any, list[Any]] | None:
+    return None if tensor is None else (tensor.dtype, list(tensor.shape))
