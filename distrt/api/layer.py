@@ -47,6 +47,7 @@ from distrt.tracing.tensor import Tensor
 
 Item = TypeVar("Item")
 _CPU = CPUPlace()
+_OTHER_FORMATS = (".onnx", ".pt2", ".pt", ".pth", ".npz", ".json", ".pdmodel", ".pdparams")
 _GENERATED_NAMES = (
     "A Paddle export holds generated names, not a state dict's keys. They count layers in the "
     "order in which they were made. If that was the same for the export and for this file, pass "
@@ -143,7 +144,7 @@ class Layer:
         target, save = Path(as_path(path)), self._model.save
         if target.suffix.lower() == ".safetensors":
             save = None
-        elif save is None:
+        elif save is None and target.suffix.lower() in _OTHER_FORMATS:
             raise ModelFileError(
                 f"{target}: expected a name that ends in .safetensors. Only the weights can be "
                 "saved, since this layer was not loaded from a model's file."

@@ -52,7 +52,7 @@ def store_of(model: Model) -> Store:
             source = spools[kind].keep(array)
         else:
             source = np.asarray(array)
-        store.add(name, source, kind)
+        store.add(name, source, kind, is_optional=name in model.optional)
     return store
 
 
@@ -64,7 +64,7 @@ def match_keys(
     others = model.structured_names if use_structured_name else model.generated_names
     known = {**own, **model.aliases, **others}
     matched = {key: known[key] for key in keys if key in known}
-    given = {*matched.values(), *model.unsaved}
+    given = {*matched.values(), *model.unsaved, *model.optional}
     missing = [name for name in own if name not in given]
     return matched, IncompatibleKeys(missing, [key for key in keys if key not in known])
 

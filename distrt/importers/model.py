@@ -87,6 +87,8 @@ class Model:
     is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
     unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state
+    # Earlier releases took these for constants, so a stored state may lack them.
+    optional: frozenset[str] = frozenset()
     # Paddle has two names for a parameter. These lead to it from the one that it is not under.
     structured_names: Mapping[str, str] = field(default_factory=dict)  # such as head.weight
     generated_names: Mapping[str, str] = field(default_factory=dict)  # such as linear_1.w_0

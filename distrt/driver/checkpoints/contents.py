@@ -88,6 +88,7 @@ def check_same_model(store: Store, checkpoint: Checkpoint) -> None:
         for key, source in checkpoint.arrays.items()
         if key.startswith("parameter/")
     }
+    saved = {name: ours[name] for name in store if store[name].default is not None} | saved
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):
             raise CheckpointError(
@@ -101,9 +102,8 @@ def take_up(session: Session, checkpoint: Checkpoint) -> None:
     store = session.store
     sources: dict[Buffer, Source | None] = dict.fromkeys(store.buffers(store))
     for name in store:
-        sources |= {
-            (name, kind): checkpoint.arrays.get(f"{k}/{name}") for k, kind in _KINDS.items()
-        }
+        sources[name, Role.VALUE] = checkpoint.arrays.get(f"parameter/{name}", store[name].default)
+        sources[name, Role.MASTER] = checkpoint.arrays.get(f"master/{name}")
     steps = {(name, optimizer): 0 for name in store for optimizer in store[name].steps}
     session.guard(partial(session.apply, Assign(sources, steps)))
     counters = Counters(**checkpoint.state["counters"])

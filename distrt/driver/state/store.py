@@ -44,6 +44,7 @@ class Entry:
     placement: dict[int, TensorSlice] = field(default_factory=dict)  # by worker
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
+    default: Source | None = None  # its value where a checkpoint has none, if that is allowed
 
     def __post_init__(self) -> None:
         self.is_half = self.type.dtype in HALVES
@@ -92,8 +93,9 @@ class Store:
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
-    def add(self, name: str, source: Source, kind: Kind) -> None:
-        self._entries[name] = Entry(type_of(source), kind, {Role.VALUE: source})
+    def add(self, name: str, source: Source, kind: Kind, is_optional: bool = False) -> None:
+        default = source if is_optional else None
+        self._entries[name] = Entry(type_of(source), kind, {Role.VALUE: source}, default=default)
 
     def entries(self, names: Iterable[str]) -> Iterator[Entry]:
         return map(self._entries.__getitem__, names)

@@ -39,7 +39,7 @@ def load_onnx(path: Path) -> Model:
         reader, scope = Reader(store, model.functions), Scope(read_opsets(model.opset_import))
         # Before version 4 of the format, every initializer had to be listed as an input.
         graph = reader.read(model.graph, scope, has_defaults=model.ir_version >= 4)
-        keys, frozen = choose_parameters(graph, reader.stored, model)
+        keys, frozen, only_by_label = choose_parameters(graph, reader.stored, model)
     names = {key: str(key) for key in keys}
     # In a program a name stands for one value, but ONNX lets an input be an output too.
     taken = {*names, *(spec.label for spec in graph.inputs.values())}
@@ -58,6 +58,7 @@ def load_onnx(path: Path) -> Model:
         frozenset(map(str, frozen)),
         {entry.key: entry.value for entry in model.metadata_props},
         save=functools.partial(_save, model.SerializeToString(), store),
+        optional=frozenset(map(str, only_by_label)),
     )
 
 

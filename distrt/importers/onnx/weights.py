@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -64,10 +65,13 @@ _MOST_CONSTANT_BYTES = 1024  # more than this in 8-bit integers is a quantised w
 _HIDDEN = -1e4  # what an additive mask hides a position with, or less
 
 
-def choose_parameters(
-    graph: Graph, stored: Mapping[Key, Stored], model: ModelProto
-) -> tuple[list[Key], frozenset[Key]]:
-    """The stored values that are parameters, and those of them that are never trained."""
+class Choice(NamedTuple):
+    parameters: list[Key]
+    frozen: frozenset[Key]
+    only_by_label: frozenset[Key]  # which their use alone would not have made parameters
+
+
+def choose_parameters(graph: Graph, stored: Mapping[Key, Stored], model: ModelProto) -> Choice:
     nodes = [step for step in all_steps(graph.steps) if isinstance(step, Node)]
     outputs = set(graph.outputs.values())
     producers = {key: node for node in nodes for key in keys_in(node.results)}
@@ -93,10 +97,10 @@ def choose_parameters(
     # torch writes every parameter as an initializer, and its other tensors as Constant nodes.
     constants_too = model.producer_name != "pytorch"
 
-    def is_parameter(key: Key, value: Stored) -> bool:
+    def is_parameter(key: Key, value: Stored, is_learned: bool) -> bool:
         if value.tensor is None or key in settings or key in packed:
             return key in packed
-        if labels.get(str(key)) and is_float(value.array.dtype):
+        if is_learned and is_float(value.array.dtype):
             return True
         if key in bounds or value.array.ndim == 0:
             return False
@@ -106,12 +110,13 @@ def choose_parameters(
             value.array.size <= 1 or key in outputs or _is_mask(value.array)
         )
 
-    chosen = [key for key, value in stored.items() if is_parameter(key, value)]
+    chosen = [key for key in stored if is_parameter(key, stored[key], labels.get(str(key), False))]
+    only_by_label = frozenset(key for key in chosen if not is_parameter(key, stored[key], False))
     frozen = {*integers, *packed, *map(source, _filling(_STATISTICS | _SCALES, nodes))}
     # Among labelled tensors, one without a label is a weight only if the optimiser fused a layer.
     trusts_use = not is_labelled(model.graph)
     frozen |= {key for key in chosen if not labels.get(str(key), trusts_use or key in weights)}
-    return chosen, frozenset(chosen) & frozen
+    return Choice(chosen, frozenset(chosen) & frozen, only_by_label)
 
 
 def _packed_weights(nodes: Sequence[Node], stored: Mapping[Key, Stored]) -> Iterator[Key]:

@@ -53,14 +53,39 @@ def test_old_files_list_initializers_as_inputs_and_mean_nothing_by_it(tmp_path):
         load(proto, tmp_path)(X, gain=GAIN)
 
 
-def test_labels_decide_what_is_trained(tmp_path):
+def labelled(**kinds):
     nodes = [node("Sub", "x mean", "a"), node("MatMul", "a w", "b"), node("Mul", "b heat", "y")]
     proto = model(nodes, {"x": X}, stored={"mean": normal(4), "w": W, "heat": np.float32(2)})
-    for name, kind in {"mean": "BUFFER", "w": "BUFFER", "heat": "PARAMETER"}.items():
+    for name, kind in kinds.items():
         notes = proto.graph.value_info.add(name=name).metadata_props
         notes.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value=kind)
+    return proto
+
+
+def test_labels_decide_what_is_trained(tmp_path):
+    proto = labelled(mean="BUFFER", w="BUFFER", heat="PARAMETER")
     frozen = {name: one.stop_gradient for name, one in load(proto, tmp_path).parameters().items()}
     assert frozen == {"mean": True, "w": True, "heat": False}
+
+
+def test_what_was_stored_when_a_labelled_scalar_was_a_constant_still_opens(tmp_path):
+    def training(layer):
+        optimizer = distrt.optim.Adam(layer.parameters(), 0.1)
+        return distrt.Pipeline(
+            layer, loss=lambda y: y.sum(), optimizer=optimizer, cluster="inprocess"
+        )
+
+    with training(earlier := load(labelled(), tmp_path)) as run:
+        run.train_step(X)
+        run.save(tmp_path / "checkpoint")
+        state, expected = earlier.state_dict(), run.train_step(X).loss
+    assert "heat" not in state
+    with training(layer := load(labelled(heat="PARAMETER"), tmp_path)) as run:
+        run.train_step(X)
+        run.restore(tmp_path / "checkpoint")
+        assert run.train_step(X).loss == pytest.approx(expected)
+    assert_allclose(layer.state_dict()["w"], earlier.state_dict()["w"], rtol=1e-6)
+    assert layer.set_state_dict(state) == ([], [])
 
 
 def narrow(dtype, *shape):
