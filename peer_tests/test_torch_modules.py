@@ -277,7 +277,6 @@ def test_all_unknown_operators_are_named_together():
         (nn.Linear(2, 2, device="meta"), torch.ones(2), ArgumentError, "weights without values"),
         (Lambda(lambda x: None), torch.ones(2), ProgramError, "to return tensors"),
         (nn.Linear(3, 2), torch.ones(2, 2), ProgramError, "torch.export failed on Linear"),
-        (Lambda(lambda x: x if x.sum() > 0 else -x), torch.ones(2), ProgramError, "data-dependent"),
     ],
 )
 def test_what_cannot_be_imported_is_refused_with_the_reason(module, example, error, message):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from cachetools import LRUCache
 
@@ -19,6 +19,8 @@ from distrt.tracing.expr import Expr, numeric_array
 from distrt.tracing.tensor import Tensor
 
 _CACHED_PROGRAMS = 32
+
+_Built: TypeAlias = tuple[model.Function, Program]
 
 
 class FunctionInfo:
@@ -48,7 +50,7 @@ class Programs:
         self._parameters = parameters
         self._specs = {spec.name: spec for spec in source.inputs}
         self._labels = {spec.name: spec.label for spec in source.inputs}
-        self._cache: LRUCache[tuple[Any, ...], Program] = LRUCache(_CACHED_PROGRAMS)
+        self._cache: LRUCache[tuple[Any, ...], list[_Built]] = LRUCache(_CACHED_PROGRAMS, len)
         self._fixed: frozenset[str] = frozenset()  # inputs whose values are part of the signature
         self._lock = threading.RLock()
 
@@ -73,13 +75,15 @@ class Programs:
 
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
-            program = self._cache.get(key())
+            known = self._cache.get(key(), [])
+            program = next((p for function, p in known if function.holds(inputs)), None)
             if program is None or is_stale(program):
-                program, fixed = specialise(
-                    self.source, self._parameters, inputs, modes, fixed, program
-                )
+                choose, stale = self.source.choose, program
+                function = choose(inputs, modes) if choose else self.source
+                program, fixed = specialise(function, self._parameters, inputs, modes, fixed, stale)
                 self._fixed |= fixed
-                self._cache[key()] = program
+                others = [built for built in self._cache.get(key(), []) if built[1] is not stale]
+                self._cache[key()] = [(function, program), *others][:_CACHED_PROGRAMS]
             self.info._outputs = [value.name for value in program.outputs]
             if inputs.keys() - self._labels.values():
                 self.info._inputs = list(inputs)

@@ -61,6 +61,9 @@ class Function:
 
     `arrange(args, kwargs)` turns a call with nested arguments into inputs by name, and
     `pack(outputs)` turns the outputs by name, eager or traced, into what the caller gets.
+
+    If the source's code branches on the inputs' values, `choose(inputs, modes)` gives the function
+    to trace for a call. That one serves only calls whose inputs meet its `assumptions`.
     """
 
     name: str
@@ -72,6 +75,11 @@ class Function:
     arrange: Callable[[Sequence[Any], Mapping[str, Any]], Mapping[str, Any]] | None = None
     pack: Callable[[Mapping[str, Expr]], Any] | None = None
     parts: frozenset[str] = frozenset()  # the paths whose mode can be set
+    choose: Callable[[Mapping[str, Expr], Modes], Function] | None = None
+    assumptions: Sequence[Callable[[Mapping[str, Any]], bool]] = ()
+
+    def holds(self, inputs: Mapping[str, Any]) -> bool:
+        return all(assumption(inputs) for assumption in self.assumptions)
 
 
 @dataclass(frozen=True)

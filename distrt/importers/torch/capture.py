@@ -13,6 +13,7 @@ from distrt.importers.torch.carrying import run_carrying
 from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
+from distrt.importers.torch.questions import Questions
 from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.types import TensorType
@@ -52,7 +53,9 @@ class Call:
 class _Flat(torch.nn.Module):  # type: ignore[misc]
     """Takes tensors by name and returns a list of them. `results` is the structure they had."""
 
-    def __init__(self, twin: Twin, call: Call, taken: Collection[str], excuse: str) -> None:
+    def __init__(
+        self, twin: Twin, call: Call, taken: Collection[str], questions: Questions, excuse: str
+    ) -> None:
         super().__init__()
         module = self.module = twin.module
         results: list[Any] = []  # in a closure, since the exporter undoes changes to attributes
@@ -67,7 +70,7 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                     return trees.Slot(name)
                 return leaf if isinstance(leaf, bool | int | float | str) else None
 
-            with exportable(module):
+            with questions.answering(module, tensors), exportable(module):
                 returned = call.apply(module, call.arguments(tensors))
             results[:] = [trees.map_leaves(slot, returned, records=True)]
             return list(outputs.values())
@@ -84,6 +87,7 @@ def capture(
     call: Call,
     types: Mapping[str, TensorType],
     free: Mapping[str, Collection[int]],
+    questions: Questions,
     excuse: str = "",
 ) -> tuple[Exported, Any]:
     """The program and the template of its results.
@@ -92,7 +96,7 @@ def capture(
     `excuse` says why the module's own backward passes are left out.
     """
     state = state_of_module(twin.module)
-    flat = _Flat(twin, call, [*trees.slots(call.templates), *state], excuse)
+    flat = _Flat(twin, call, [*trees.slots(call.templates), *state], questions, excuse)
     axes = {  # torch fixes a size of zero or one anyway, and warns if it was asked not to
         name: {axis: torch.export.Dim.AUTO for axis in free.get(name, ()) if kind.shape[axis] > 1}
         for name, kind in types.items()

@@ -1,6 +1,7 @@
 """A module's assertions about values, which stay in its program as checks."""
 
 import contextlib
+import dis
 import inspect
 import os
 import re
@@ -43,6 +44,18 @@ def user_line() -> str:
         f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}"
         for frame in dict.fromkeys([*frames[:1], *forwards[:1]])
     )
+
+
+def raised_at(error: BaseException) -> str:
+    """The line, if it was a statement of the module's own that raised the error."""
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    assert trace is not None
+    code = trace.tb_frame.f_code
+    is_raise = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
+    is_own = is_raise and is_model_file(code.co_filename)
+    return f"{os.path.basename(code.co_filename)}:{trace.tb_lineno}" if is_own else ""
 
 
 def keep_check(flag: Any, detail: str = "") -> None:

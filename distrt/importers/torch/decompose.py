@@ -15,6 +15,7 @@ from distrt.errors import UnsupportedOpError
 from distrt.importers.build import Walk
 from distrt.importers.flow import Variables
 from distrt.importers.source import Graph, Key, keys_read
+from distrt.importers.torch.mapped import Mapped
 from distrt.importers.torch.reader import Reader
 from distrt.importers.torch.table import torch_table
 from distrt.importers.torch.tensors import TORCH_DTYPES, as_exported
@@ -48,9 +49,7 @@ class _Expansion:
 
 def decompose(op: Any, node: Any, origin: Origin, depth: int = 0) -> Callable[..., Any] | None:
     """A function of the node's inputs, or None unless everything that it needs has a row."""
-    if op is None or depth > _MAX_DEPTH or op._schema.is_mutable:
-        return None
-    rule = op.decompose if op._can_decompose() else torch._decomp.decomposition_table.get(op)
+    rule = None if op is None or depth > _MAX_DEPTH else _rule(op)
     if rule is None:
         return None
     inputs = node.all_input_nodes
@@ -74,6 +73,14 @@ def decompose(op: Any, node: Any, origin: Origin, depth: int = 0) -> Callable[..
         return results if expansion.gives_list else results[0]
 
     return apply
+
+
+def _rule(op: Any) -> Any:
+    if isinstance(op, Mapped):
+        return op
+    if op._schema.is_mutable:
+        return None
+    return op.decompose if op._can_decompose() else torch._decomp.decomposition_table.get(op)
 
 
 def _example(value: Any) -> Any:

@@ -22,7 +22,9 @@ from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.guard.trials import Export
 from distrt.importers.torch.markers import SEEDS
-from distrt.importers.torch.program import function_of, weights_only
+from distrt.importers.torch.program import Exported, function_of, weights_only
+from distrt.importers.torch.questions import Questions
+from distrt.importers.torch.recipes import Inputs
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.importers.torch.twin import Twin
 from distrt.ir.modes import Modes
@@ -47,7 +49,9 @@ def import_module(module: Any, example_inputs: Any, check: bool = True) -> Model
     ]
     weights = weights_only(tensors, module.state_dict())
     guard = Guard(module, twin, call, examples) if check else None
-    function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(module)
+    function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(
+        module, examples
+    )
     modes = Modes(module.training)
     return replace(weights, functions={"forward": function}, modes=modes, is_borrowed=True)
 
@@ -117,17 +121,21 @@ class _Exports:
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
-    def function(self, original: Any) -> Function:
+    def function(self, original: Any, examples: Inputs) -> Function:
         optional = set(
             trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])
         )
         return replace(
-            self._export(self._examples, self._set_modes(Modes(self._module.training)), original),
+            self._export(
+                self._examples, examples, self._set_modes(Modes(self._module.training)), original
+            ),
             inputs=[
                 InputSpec(name, (None,) * kind.ndim, kind.dtype, name in optional)
                 for name, kind in self._examples.items()
             ],
             body=self._body,
+            choose=self._choose,
+            assumptions=(),
             arrange=self._arrange,
             pack=self._pack,
             parts=frozenset(dict(self._module.named_modules(remove_duplicate=False))),
@@ -144,16 +152,27 @@ class _Exports:
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
     ) -> Mapping[str, Expr]:
+        return self._choose(inputs, trace.modes).body(trace, parameters, inputs)
+
+    def _choose(self, inputs: Mapping[str, Expr], modes: Modes) -> Function:
         types = {name: inputs[name].type for name in self._examples if name in inputs}
         shapes = {name: kind.shape for name, kind in types.items()}
-        training = self._set_modes(trace.modes)
+        training = self._set_modes(modes)
         for variant in self._variants:
-            if variant.takes(types, training) and variant.accepts(shapes):
-                return variant.function.body(trace, parameters, inputs)
-        return self._export(types, training, self._module).body(trace, parameters, inputs)
+            if (
+                variant.takes(types, training)
+                and variant.accepts(shapes)
+                and variant.function.holds(inputs)
+            ):
+                return variant.function
+        return self._export(types, inputs, training, self._module)
 
     def _export(
-        self, types: Mapping[str, TensorType], training: tuple[bool, ...], reference: Any
+        self,
+        types: Mapping[str, TensorType],
+        inputs: Inputs,
+        training: tuple[bool, ...],
+        reference: Any,
     ) -> Function:
         """It is held against `reference`: the user's own module at first, and later the copy."""
         for name, kind in types.items():
@@ -166,33 +185,41 @@ class _Exports:
         if self._takes_symbols:
             # Code that cannot take symbols for sizes fails in any number of ways.
             with contextlib.suppress(DistrtError):
-                variant = self._capture(types, training, self._free, what)
+                variant = self._capture(types, inputs, training, self._free, what)
         if variant is None or variant.function.unsupported:
-            variant = self._capture(types, training, {}, what)
+            variant = self._capture(types, inputs, training, {}, what)
             _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
             self._takes_symbols = False
         if (missing := variant.function.unsupported) and SEEDS in variant.function.source_ops:
             # If only backward passes need them, all that takes no gradient there can still run.
             excuse = f"the module's backward passes need operators: {'; '.join(missing)}"
-            variant = self._capture(types, training, {}, what, excuse)
+            variant = self._capture(types, inputs, training, {}, what, excuse)
         if self._guard and not variant.function.unsupported:
             again = functools.partial(
                 self._capture, training=training, free={}, what=what, excuse=excuse
             )
+            if variant.function.assumptions:  # which only values like these meet
+                self._guard.take_examples(inputs)
             self._guard.check(reference, variant, again, what)
         return self._keep(variant)
 
     def _capture(
         self,
         types: Mapping[str, TensorType],
+        inputs: Inputs,
         training: tuple[bool, ...],
         free: Mapping[str, Set[int]],
         what: str,
         excuse: str = "",
     ) -> _Variant:
-        try:
+        questions = Questions(dict(self._module.named_buffers()), inputs)
+
+        def export() -> tuple[Exported, Any]:
             with undone(self._module):
-                exported, results = capture(self._twin, self._call, types, free, excuse)
+                return capture(self._twin, self._call, types, free, questions, excuse)
+
+        try:
+            exported, results = questions.settle(export)
         except DistrtError:
             raise
         except Exception as error:  # whatever the module's own code raises
@@ -200,10 +227,17 @@ class _Exports:
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
             raise (ShapeError if only_sizes_differ else ProgramError)(message) from error
         function = function_of(*exported.read(self._weights), self._label)
+        function = replace(function, assumptions=tuple(one.holds for one in questions.assumptions))
         return _Variant(exported, function, results, types, training)
 
     def _keep(self, variant: _Variant) -> Function:
-        self._results[tuple(variant.function.output_names)] = variant.results
+        names = tuple(variant.function.output_names)
+        is_other = repr(self._results.get(names, variant.results)) != repr(variant.results)
+        if is_other and variant.function.assumptions:
+            raise ProgramError(
+                f"{self._label} returns Python values that depend on its inputs; return tensors"
+            )
+        self._results[names] = variant.results
         self._variants.appendleft(variant)
         return variant.function
 

@@ -12,6 +12,7 @@ import torch
 from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref, Table
 from distrt.importers.torch.checks import prepare_checks
 from distrt.importers.torch.converters.pairs import PREFIX, SAME_ON_PAIRS
+from distrt.importers.torch.mapped import Mapped, fold_maps
 from distrt.importers.torch.table import complex_table, torch_table
 from distrt.importers.torch.tensors import HELD_AS, as_exported, is_complex, to_array
 from distrt.importers.torch.views import Tape
@@ -43,6 +44,7 @@ class Reader:
 
     def read(self, module: Any, arguments: Sequence[Key]) -> list[Key]:
         """Add the steps of a graph module, and return the variables that it returns."""
+        fold_maps(module.graph)
         prepare_checks(module.graph)
         module.graph.eliminate_dead_code()
         self._keys.update(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
@@ -94,6 +96,10 @@ class Reader:
             return self._operator(node)
         if isinstance(target, torch._ops.HigherOrderOperator):
             return self._higher_order(node)
+        if isinstance(target, Mapped) and (
+            whole := self._decompose(target, node, self.tape.origin)
+        ):
+            return self.tape.emit("@call", *map(self._key, node.all_input_nodes), function=whole)
         if target.__module__ in _PYTHON_MODULES or "sym_" in target.__name__:
             return self.tape.emit("@call", *map(self._ref, node.args), function=target)
         return self.tape.emit(_name(target))

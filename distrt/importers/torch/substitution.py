@@ -60,4 +60,4 @@ def substituted(tensor: Any) -> Any:
 def storage_of(tensor: Any) -> Any:
     """One object for all the tensors that share memory."""
     with torch._C.DisableTorchFunction():
-        return tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        return tensor.untyped_storage() if torch._C._has_storage(tensor) else tensor

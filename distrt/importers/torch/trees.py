@@ -19,6 +19,9 @@ class Slot:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def __repr__(self) -> str:
+        return f"Slot({self.name!r})"
+
 
 class Record(dict[str, Any]):
     """What a dataclass of outputs becomes. As in transformers, keys and positions work too."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +17,7 @@ from distrt.importers.torch.guard.live import running
 from distrt.importers.torch.guard.report import report
 from distrt.importers.torch.guard.results import Differences, differences
 from distrt.importers.torch.guard.samples import Draw
-from distrt.importers.torch.guard.sizes import Types
-from distrt.importers.torch.guard.trials import Export, NoProbeError, Trial, Trials
+from distrt.importers.torch.guard.trials import Export, ExportFor, NoProbeError, Trial, Trials
 from distrt.importers.torch.twin import Twin
 
 _log = logging.getLogger(__name__)
@@ -34,9 +33,11 @@ class Guard:
     def __init__(self, module: Any, twin: Twin, call: Call, examples: Mapping[str, Any]) -> None:
         self._trials = Trials(module, twin, call, examples)
 
-    def check(
-        self, module: Any, export: Export, export_for: Callable[[Types], Export], description: str
-    ) -> None:
+    def take_examples(self, examples: Mapping[str, Any]) -> None:
+        """Later probes follow these."""
+        self._trials.take_examples(examples)
+
+    def check(self, module: Any, export: Export, export_for: ExportFor, description: str) -> None:
         """`export_for` makes another in the same way, if this one holds only for large inputs."""
         try:
             trial = self._trials.first(module, export, export_for)

@@ -13,6 +13,7 @@ import torch
 
 from distrt.importers.torch.tensors import HELD_AS, to_array
 from distrt.ir.types import FLOAT32, Array, DType, Shape, TensorType, is_float
+from distrt.tracing.tensor import Tensor
 
 SMALL = 1 << 14  # elements of a tensor that is kept or compared whole
 _KEPT_INPUT = 1 << 16  # elements of an example
@@ -46,6 +47,10 @@ class Inputs:
 
     def __init__(self, examples: Mapping[str, Any]) -> None:
         self._corners = {name: _corner(example, name) for name, example in examples.items()}
+
+    def update(self, examples: Mapping[str, Any]) -> None:
+        arrays = {name: x.known if isinstance(x, Tensor) else x for name, x in examples.items()}
+        self._corners |= {name: _corner(x, name) for name, x in arrays.items()}
 
     def make(self, types: Mapping[str, TensorType], style: str, draw: Draw) -> dict[str, Array]:
         return {

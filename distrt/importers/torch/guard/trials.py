@@ -6,7 +6,7 @@ import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -40,6 +40,9 @@ class Export:
 
     def accepts(self, shapes: Mapping[str, Shape]) -> bool:
         return self.exported.objection(shapes, trusts_ones=False) is None
+
+
+ExportFor: TypeAlias = Callable[[Types, Mapping[str, Array]], Export]
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,11 @@ class Trials:
         self._size = sum(kind.size for kind in self._weights.types.values())
         self._shapes = {name: tuple(example.shape) for name, example in examples.items()}
 
-    def first(self, module: Any, export: Export, export_for: Callable[[Types], Export]) -> Trial:
+    def take_examples(self, examples: Mapping[str, Any]) -> None:
+        self.inputs.update(examples)
+        self._shapes |= {name: tuple(example.shape) for name, example in examples.items()}
+
+    def first(self, module: Any, export: Export, export_for: ExportFor) -> Trial:
         failure, too_large = NoProbeError(), []
         for recipe in self._recipes(export):
             try:
@@ -94,7 +101,8 @@ class Trials:
         for recipe in too_large[:1]:
             for types in cropped_sizes(recipe.types):
                 with contextlib.suppress(DistrtError, NoProbeError):
-                    return self._without_nan(module, Recipe(export_for(types), types), _DEAR)
+                    smaller = export_for(types, self.inputs.make(types, "as given", Draw()))
+                    return self._without_nan(module, Recipe(smaller, types), _DEAR)
             return self._without_nan(module, recipe, _DEAR)
         raise failure
 
@@ -134,6 +142,8 @@ class Trials:
         if sum(kind.nbytes for kind in recipe.types.values()) > budget * _CHEAP_BYTES // 16:
             raise _TooLargeError
         weights, inputs = self.arrays(module, recipe)
+        if not recipe.export.function.holds(inputs):
+            raise NoProbeError("no probe takes the same branches as the call")
         with _or_no_probe("the program", DistrtError):
             imported = Imported(recipe.export.function, weights, inputs)
         flops, made = imported.cost()

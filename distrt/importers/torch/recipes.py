@@ -1,0 +1,163 @@
+"""Work out a value in the middle of an export, if it follows from the inputs alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import _disable_current_modes
+
+from distrt.importers.torch.tensors import TORCH_DTYPES
+from distrt.tracing.tensor import Tensor
+
+Inputs: TypeAlias = Mapping[str, Any]
+"""A call's tensors or arrays by name. Those that are being traced have only shapes."""
+
+_PYTHON_MODULES = ("_operator", "math", "builtins")
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+@dataclass(frozen=True)
+class _Result:
+    step: int
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Steps that end in one value. A step without arguments is a function of the inputs."""
+
+    steps: tuple[tuple[Callable[..., Any], Any], ...]
+    result: int
+    reads: frozenset[str]  # the inputs whose elements it needs
+    reads_state: bool  # as it was when the module was imported
+
+    def run(self, inputs: Inputs) -> Any:
+        """None if an input that it needs has no elements."""
+        if not all(_has_elements(inputs[name]) for name in self.reads):
+            return None
+        made: list[Any] = []
+        with _for_real():
+            for function, arguments in self.steps:
+                if arguments is None:
+                    made.append(function(inputs))
+                    continue
+                args, kwargs = torch.fx.node.map_aggregate(
+                    arguments, lambda one: made[one.step] if isinstance(one, _Result) else one
+                )
+                made.append(function(*args, **kwargs))
+        return made[self.result]
+
+
+def _has_elements(x: Any) -> bool:
+    return not x.is_meta if torch.is_tensor(x) else isinstance(x, np.ndarray | Tensor)
+
+
+def _copied(x: Any) -> Any:
+    """A step may write to it."""
+    if torch.is_tensor(x):
+        return x.detach().to("cpu", copy=True)
+    array = np.array(x.known if isinstance(x, Tensor) else x, order="C")
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TORCH_DTYPES[array.dtype])
+
+
+@contextlib.contextmanager
+def _for_real() -> Iterator[None]:
+    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def listed(tensor: Any) -> Any:
+    """The elements of a real tensor, even while an export is under way."""
+    with _for_real():
+        return tensor.tolist()
+
+
+class Recipes:
+    """For the graph that is being traced. `state` pairs each buffer's stand-in with its value."""
+
+    def __init__(self, inputs: Mapping[str, Any], state: list[tuple[Any, Any]]) -> None:
+        self.tracer = get_proxy_mode().tracer
+        self._inputs = {self.node(x): name for name, x in inputs.items()}
+        self._state = {self.node(x): real for x, real in state if not real.is_meta}
+        self._axes = {
+            size.node._expr: (name, axis)
+            for name, x in inputs.items()
+            for axis, size in enumerate(x.shape)
+            if isinstance(size, torch.SymInt)
+        }
+
+    def node(self, tensor: Any) -> Any:
+        return get_proxy_slot(tensor, self.tracer, None, lambda slot: slot.proxy.node)
+
+    def of(self, last: Any) -> Recipe | None:
+        """None if the node's value takes weights or chance."""
+        nodes = self._needed(last)
+        if nodes is None:
+            return None
+        places = {node: _Result(place) for place, node in enumerate(nodes)}
+        steps = tuple(
+            (source, None)
+            if (source := self._source(node))
+            else (node.target, torch.fx.map_arg((node.args, node.kwargs), places.__getitem__))
+            for node in nodes
+        )
+        reads = frozenset(self._inputs[node] for node in nodes if node in self._inputs)
+        return Recipe(steps, places[last].step, reads, not self._state.keys().isdisjoint(nodes))
+
+    def _needed(self, last: Any) -> list[Any] | None:
+        """In order, and with the writes that reach them through other views of their memory."""
+        wanted, memory, nodes = {last}, {_memory(last)}, []
+        for node in reversed(self.tracer.graph.nodes):
+            if node in wanted or (_is_write(node) and _memory(node) in memory):
+                nodes.append(node)
+                if self._source(node):
+                    continue
+                if not _is_plain(node):
+                    return None
+                wanted.update(node.all_input_nodes)
+                memory.update(map(_memory, node.all_input_nodes))
+        return nodes[::-1] or None
+
+    def _source(self, node: Any) -> Callable[[Inputs], Any] | None:
+        """How to get a value that no step computes."""
+        value = node.meta.get("val")
+        if name := self._inputs.get(node):
+            return lambda inputs: _copied(inputs[name])
+        if isinstance(value, _SYMBOLS) and not free_unbacked_symbols(value.node._expr):
+            formula, kind = value.node._expr, value.node.pytype
+            axes = {symbol: self._axes[symbol] for symbol in formula.free_symbols}
+            return lambda inputs: kind(
+                formula.subs({symbol: inputs[x].shape[axis] for symbol, (x, axis) in axes.items()})
+            )
+        if node.op == "get_attr":
+            held = getattr(self.tracer.root, node.target, None)
+        else:
+            held = self._state.get(node)
+        return (lambda inputs: held.clone()) if type(held) is torch.Tensor else None
+
+
+def _is_plain(node: Any) -> bool:
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload):
+        is_random = torch.Tag.nondeterministic_seeded in target.tags
+        return target.namespace == "aten" and not is_random
+    return node.op == "call_function" and (
+        target.__module__ in _PYTHON_MODULES or target.__name__.startswith("sym_")
+    )
+
+
+def _is_write(node: Any) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _memory(node: Any) -> Any:
+    value = node.meta.get("val")
+    is_stored = torch.is_tensor(value) and torch._C._has_storage(value)
+    return StorageWeakRef(value.untyped_storage()) if is_stored else node

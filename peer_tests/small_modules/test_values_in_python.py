@@ -1,0 +1,183 @@
+"""Python code in `forward` that looks at values: checks stay, and branches go as in torch."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import distrt
+from distrt.errors import CheckError, UnsupportedOpError
+from peer_tests.torch_cases.compare import arrays, assert_same_gradients, assert_same_outputs
+
+
+class Net(nn.Module):
+    """`middle(hidden, n)` runs between two layers. `n` is an input with a number for each row."""
+
+    def __init__(self, middle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.middle = nn.Linear(3, 3), nn.Linear(3, 2), middle
+        self.register_buffer("limit", torch.tensor(5))
+
+    def forward(self, x, n):
+        hidden = self.first(x)
+        changed = self.middle(hidden, n)
+        return self.last(hidden if changed is None else changed)
+
+
+def batch(*n, last=0.5):
+    x = torch.linspace(-1, 1, 3 * len(n)).reshape(-1, 3)
+    x[-1] = last
+    return x, torch.tensor(n)
+
+
+def raises_on_weights(h, n):
+    if (h.abs() > 50).any():
+        raise ValueError("too large")
+
+
+def raises_on_a_number(h, n):
+    if h.abs().max().item() > 50:
+        raise ValueError("too large")
+
+
+def asks_twice(h, n):
+    if h.min() < -50 or h.max() > 50:
+        raise ValueError("too large")
+
+
+def asserts(h, n):
+    assert h.max() < 50, "too large"
+
+
+def raises_on_inputs(h, n):
+    if (n > 5).any():
+        raise ValueError("too large")
+
+
+def counts_a_selection(h, n):
+    if h[n <= 5].numel() != h.numel():
+        raise ValueError("too large")
+
+
+CHECKS = [
+    raises_on_weights,
+    raises_on_a_number,
+    asks_twice,
+    asserts,
+    raises_on_inputs,
+    counts_a_selection,
+    lambda h, n: torch._check(h.abs().max().item() < 50.0, lambda: "too large"),
+    lambda h, n: torch._check((h.abs() < 50).all().item(), lambda: "too large"),
+    lambda h, n: torch._check_tensor_all(h.abs() < 50, lambda: "too large"),
+    lambda h, n: torch._assert_async((h.abs() < 50).all(), "too large"),
+]
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_a_check_splits_and_fails_for_one_bad_row(check):
+    module = Net(check)
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_gradients(layer, module, batch(1, 2, 3, 4), stages=2, microbatches=2)
+    settings = {"stages": 2, "microbatches": 2, "cluster": "inprocess"}
+    with (
+        distrt.Pipeline(layer, loss=lambda y: y.sum(), **settings) as pipeline,
+        pytest.raises(CheckError, match=r"(?s)test_values_in_python.py:\d+.*too large"),
+    ):
+        pipeline.forward_backward(arrays(batch(1, 2, 3, 9, last=1e4)))
+
+
+def test_a_check_on_the_size_of_a_selection_is_kept():
+    module = Net(lambda h, n: torch._check(h[n <= 5].numel() == h.numel()))
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_gradients(layer, module, batch(1, 2, 3, 4), stages=2, microbatches=2)
+    with pytest.raises(CheckError, match=r"test_values_in_python.py:\d+"):
+        layer(*arrays(batch(1, 2, 9)))
+
+
+def test_a_check_on_the_loss_is_kept():
+    def finite(y):
+        loss = y.square().mean()
+        if not torch.isfinite(loss):
+            raise FloatingPointError("diverged")
+        return loss
+
+    module = Net(lambda h, n: None)
+    module.register_forward_hook(lambda module, inputs, y: finite(y))
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_outputs(layer, module, batch(1, 2, 3, 4))
+    with pytest.raises(CheckError, match="diverged"):
+        layer(*arrays(batch(1, 2, 3, 4, last=np.nan)))
+
+
+def written_through_a_view(h, n):
+    marks = torch.zeros(2, len(n))
+    marks[1] += n
+    return h.sin() if marks.max() > 5 else h
+
+
+def repeated(h, n):
+    for _ in range(n.max().item() // 4):
+        h = h.tanh()
+    return h
+
+
+BRANCHES = [
+    lambda h, n: h.sin() if (n > 5).any() else h,
+    lambda h, n: h.sin() if n.max().item() > 5 else h,
+    lambda h, n: h.sin() if 9 in n else h,
+    lambda h, n: h.sin() if torch.equal(n, n.clamp(max=5)) else h,
+    lambda h, n: h * max(n.tolist()),
+    lambda h, n: h / float(n.max()),
+    written_through_a_view,
+    repeated,
+]
+
+
+@pytest.mark.parametrize("middle", BRANCHES)
+def test_a_branch_on_the_inputs_follows_each_call(middle, caplog):
+    module = Net(middle)
+    layer = distrt.from_torch(module, batch(1, 2, 3, 4))
+    # Only the second micro-batch has the row that decides for both.
+    assert_same_gradients(layer, module, batch(1, 2, 3, 9), stages=2, microbatches=2)
+    with caplog.at_level(logging.INFO, "distrt.importers"):
+        for n in [(1, 2, 3, 4), (1, 2, 3, 9), (1, 2, 3, 4)]:
+            assert_same_outputs(layer, module, batch(*n))
+    assert "exporting" not in caplog.text
+
+
+def test_a_branch_on_a_tensor_of_sizes_follows_the_sizes():
+    module = Net(lambda h, n: h.sin() if torch.arange(h.shape[0]).max() > 3 else h)
+    layer = distrt.from_torch(module, batch(1, 2))
+    for rows in (3, 6, 4, 5):
+        assert_same_outputs(layer, module, batch(*range(rows)))
+
+
+def test_a_branch_on_a_buffer_is_held():
+    class Limited(Net):
+        def forward(self, x, n):
+            return super().forward(x.sin() if self.limit > 3 else x, n)
+
+    module = Limited(lambda h, n: None)
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_outputs(layer, module, batch(1, 2, 3))
+    layer.set_state_dict(layer.state_dict() | {"limit": np.array(0)})
+    with pytest.raises(CheckError, match="a buffer that decided"):
+        layer(*arrays(batch(1, 2, 3)))
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [lambda h, n: h if h.sum() > 0 else -h, lambda h, n: h if torch.rand(()) < 0.5 else -h],
+)
+def test_a_branch_on_weights_or_chance_is_refused_with_its_line(middle):
+    with pytest.raises(UnsupportedOpError, match=r"test_values_in_python.py:\d+"):
+        distrt.from_torch(Net(middle), batch(1, 2))
+
+
+def test_vmap_is_written_out():
+    module = Net(lambda h, n: torch.vmap(lambda row, k: torch.outer(row, row).sum(0) * k)(h, n))
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_gradients(layer, module, batch(1, 2, 3, 9), stages=2, microbatches=2)
