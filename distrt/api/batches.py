@@ -101,8 +101,8 @@ class Batches:
 
     def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
         if (program := self._with_loss.get((model, targets))) is None or is_stale(program):
-            layer, pack = self._layer, self._layer._programs["forward"].pack
-            arguments = model, self._loss, pack, targets, layer._parameters, layer._modes
+            layer, forward = self._layer, self._layer._programs["forward"]
+            arguments = model, self._loss, forward, targets, layer._parameters, layer._modes
             program = retrace(program, lambda varying: with_loss(*arguments, varying))
             self._with_loss[model, targets] = program
         return program

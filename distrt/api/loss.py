@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
+from distrt.api.programs import Programs
 from distrt.errors import ArgumentError, DistrtError, ShapeError, extend_message
 from distrt.ir.builder import needed_for
 from distrt.ir.modes import Modes
@@ -27,7 +28,7 @@ def target_name(position: int) -> str:
 def with_loss(
     program: Program,
     loss: Callable[..., Any] | None,
-    pack: Callable[[Mapping[str, Expr]], Any],
+    forward: Programs,
     targets: Sequence[TensorType],
     parameters: Mapping[str, Tensor],
     modes: Modes,
@@ -38,7 +39,7 @@ def with_loss(
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
         outputs = {v.name: trace.input(v.name, v.type) for v in program.outputs}
-        output = pack(outputs)
+        output = forward.pack(outputs)
         if loss is None and isinstance(output, Mapping):
             output = output.get("loss")
         labels = [trace.input(target_name(index), kind) for index, kind in enumerate(targets)]
@@ -47,7 +48,7 @@ def with_loss(
                 "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
                 "or a layer whose one output is the loss"
             )
-        value = output if loss is None else _called(trace, loss, pack, outputs, labels)
+        value = output if loss is None else _called(trace, loss, forward, outputs, labels)
         if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:
             got = value.type if isinstance(value, Expr) else type(value).__name__
             raise ShapeError(f"expected the loss to be one floating-point number, got {got}")
@@ -73,7 +74,7 @@ def with_loss(
 def _called(
     trace: Trace,
     loss: Callable[..., Any],
-    pack: Callable[[Mapping[str, Expr]], Any],
+    forward: Programs,
     outputs: Mapping[str, Expr],
     targets: Sequence[Expr],
 ) -> Any:
@@ -84,7 +85,7 @@ def _called(
     failure = None
     if not is_module:
         try:
-            return loss(pack(outputs), *targets)
+            return loss(forward.pack(outputs), *targets)
         except (TypeError, AttributeError) as error:
             if torch is None or isinstance(error, DistrtError):
                 raise
@@ -92,7 +93,7 @@ def _called(
     from distrt.importers.torch.loss import trace_loss
 
     try:
-        return trace_loss(trace, loss, pack, outputs, targets)
+        return trace_loss(trace, loss, forward.pack, forward.source.weight_in, outputs, targets)
     except DistrtError as error:
         if failure:
             extend_message(error, f"\nThe loss was taken for torch code, after {failure!r:.200}")

@@ -75,6 +75,8 @@ class Function:
     arrange: Callable[[Sequence[Any], Mapping[str, Any]], Mapping[str, Any]] | None = None
     pack: Callable[[Mapping[str, Expr]], Any] | None = None
     parts: frozenset[str] = frozenset()  # the paths whose mode can be set
+    # For a tensor of the source framework: the parameter that began as its copy, if any.
+    weight_in: Callable[[Any], str | None] = lambda tensor: None
     choose: Callable[[Mapping[str, Expr], Modes], Function] | None = None
     assumptions: Sequence[Callable[[Mapping[str, Any]], bool]] = ()
 

@@ -74,3 +74,35 @@ def test_a_loss_with_weights_of_its_own_is_refused():
     with training(mlp(), nn.Bilinear(6, 6, 1).double()) as pipeline:  # noqa: SIM117
         with pytest.raises(ArgumentError, match="the loss has the parameter 'weight'"):
             pipeline.train_step(X, Y)
+
+
+@pytest.mark.parametrize("changed", ["gains", "factor"])
+def test_a_change_to_what_a_function_reads_counts(changed):
+    settings = {"gains": WEIGHTS.clone(), "factor": 1.0}
+
+    def loss(out, y):
+        return settings["factor"] * functional.mse_loss(out * settings["gains"], y)
+
+    def change():
+        settings[changed] *= 2
+
+    assert_trains_alike(loss, Y, change)
+
+
+def test_a_loss_may_call_a_teacher():
+    teacher = mlp()
+    assert_trains_alike(lambda out, y: functional.mse_loss(out, teacher(y).detach()), Y)
+
+
+@pytest.mark.parametrize(
+    "read", [lambda module: module[0].weight.pow(2), lambda module: module(X).detach()]
+)
+def test_a_loss_that_reads_the_untrained_module_is_refused(read):
+    module = mlp()
+
+    def loss(out, y):
+        return functional.mse_loss(out, y.to(module[2].bias.dtype)) + read(module).sum()
+
+    with training(module, loss) as pipeline:  # noqa: SIM117
+        with pytest.raises(ArgumentError, match=r"reads 0.weight .*test_torch_losses.py:\d+"):
+            pipeline.train_step(X, Y)

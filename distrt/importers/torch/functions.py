@@ -100,7 +100,8 @@ class _Application:
 
     def _gradients(self, outputs: Sequence[Any], seeds: Mapping[int, Any]) -> list[Any]:
         context = self._context
-        vars(context).update({n: self._backwards.private(one) for n, one in vars(context).items()})
+        for name, kept in list(vars(context).items()):
+            setattr(context, name, self._backwards.private(kept))
         absent = torch.zeros_like if context.materialize_grads else lambda y: None
         given = [
             seeds[place] if place in seeds else absent(y) if torch.is_tensor(y) else None

@@ -139,8 +139,8 @@ class _Unavailable:
 
 
 class _Handle:
-    def __init__(self, *facts: Any) -> None:
-        self._facts = facts
+    def __init__(self, label: str, hook: Any, place: str) -> None:
+        self._facts = label, hook, place
 
     def remove(self) -> NoReturn:
         raise refusal(*self._facts, f"{current_line()} removes it again")

@@ -37,4 +37,4 @@ def _alike(values: Sequence[Any], *others: Any) -> list[Any]:
 
 def takes_gradient(value: Any) -> bool:
     """By its dtype alone, since which weights and inputs are trained is settled at each call."""
-    return torch.is_tensor(value) and (value.is_floating_point() or value.is_complex())
+    return bool(torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()))

@@ -21,14 +21,17 @@ from distrt.importers.torch.guard.check import Guard
 from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.guard.trials import Export
+from distrt.importers.torch.guard.watch import Watch
 from distrt.importers.torch.markers import SEEDS
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.questions import Questions
 from distrt.importers.torch.recipes import Inputs
 from distrt.importers.torch.tensors import dtype_of, without_torch
+from distrt.importers.torch.train_method import Setting, in_modes
 from distrt.importers.torch.twin import Twin
 from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
+from distrt.ops.arithmetic import stop_gradient
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
 
@@ -94,10 +97,10 @@ def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType
 
 @dataclass(frozen=True)
 class _Variant(Export):
-    training: tuple[bool, ...]  # for each submodule
+    setting: Setting
 
-    def takes(self, names: Iterable[str], training: tuple[bool, ...]) -> bool:
-        return (self.training, self.exported.inputs) == (training, list(names))
+    def takes(self, names: Iterable[str], setting: Setting) -> bool:
+        return (self.setting, self.exported.inputs) == (setting, list(names))
 
 
 class _Exports:
@@ -117,7 +120,7 @@ class _Exports:
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
         self._takes_symbols = True
-        self._initial_modes = {part: part.training for part in module.modules()}
+        self._watch = Watch(module, twin.holds)
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
@@ -126,9 +129,7 @@ class _Exports:
             trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])
         )
         return replace(
-            self._export(
-                self._examples, examples, self._set_modes(Modes(self._module.training)), original
-            ),
+            self._export(self._examples, examples, Setting(), original),
             inputs=[
                 InputSpec(name, (None,) * kind.ndim, kind.dtype, name in optional)
                 for name, kind in self._examples.items()
@@ -138,16 +139,9 @@ class _Exports:
             assumptions=(),
             arrange=self._arrange,
             pack=self._pack,
+            weight_in=self._twin.name_of,
             parts=frozenset(dict(self._module.named_modules(remove_duplicate=False))),
         )
-
-    def _set_modes(self, modes: Modes) -> tuple[bool, ...]:
-        """Through the module's own `train`, which may keep some of its parts in eval mode."""
-        for part, training in self._initial_modes.items():
-            part.training = training
-        for path, training in modes.choices:
-            self._module.get_submodule(path).train(training)
-        return tuple(part.training for part in self._initial_modes)
 
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
@@ -157,21 +151,23 @@ class _Exports:
     def _choose(self, inputs: Mapping[str, Expr], modes: Modes) -> Function:
         types = {name: inputs[name].type for name in self._examples if name in inputs}
         shapes = {name: kind.shape for name, kind in types.items()}
-        training = self._set_modes(modes)
-        for variant in self._variants:
-            if (
-                variant.takes(types, training)
-                and variant.accepts(shapes)
-                and variant.function.holds(inputs)
-            ):
-                return variant.function
-        return self._export(types, inputs, training, self._module)
+        if self._watch.has_changed():
+            self._variants.clear()
+            self._watch = Watch(self._module, self._twin.holds)
+        with in_modes(self._module, modes, self._weights.frozen) as setting:
+            fitting = (
+                one.function
+                for one in self._variants
+                if one.takes(types, setting) and one.accepts(shapes) and one.function.holds(inputs)
+            )
+            function = next(fitting, None) or self._export(types, inputs, setting, self._module)
+        return replace(function, body=functools.partial(_run, function, setting, self._watch))
 
     def _export(
         self,
         types: Mapping[str, TensorType],
         inputs: Inputs,
-        training: tuple[bool, ...],
+        setting: Setting,
         reference: Any,
     ) -> Function:
         """It is held against `reference`: the user's own module at first, and later the copy."""
@@ -179,24 +175,24 @@ class _Exports:
             sizes = enumerate(zip(kind.shape, self._examples[name].shape, strict=True))
             self._free[name].update(axis for axis, (new, old) in sizes if new != old)
         listed = ", ".join(f"{name}: {kind}" for name, kind in types.items())
-        what = f"{self._label} in {'train' if training[0] else 'eval'} mode for {listed}"
+        what = f"{self._label} in {'train' if self._module.training else 'eval'} mode for {listed}"
         _log.info("exporting %s", what)
         variant, excuse = None, ""
         if self._takes_symbols:
             # Code that cannot take symbols for sizes fails in any number of ways.
             with contextlib.suppress(DistrtError):
-                variant = self._capture(types, inputs, training, self._free, what)
+                variant = self._capture(types, inputs, setting, self._free, what)
         if variant is None or variant.function.unsupported:
-            variant = self._capture(types, inputs, training, {}, what)
+            variant = self._capture(types, inputs, setting, {}, what)
             _log.info("%s needs fixed sizes, so each new shape is exported again", self._label)
             self._takes_symbols = False
         if (missing := variant.function.unsupported) and SEEDS in variant.function.source_ops:
             # If only backward passes need them, all that takes no gradient there can still run.
             excuse = f"the module's backward passes need operators: {'; '.join(missing)}"
-            variant = self._capture(types, inputs, training, {}, what, excuse)
+            variant = self._capture(types, inputs, setting, {}, what, excuse)
         if self._guard and not variant.function.unsupported:
             again = functools.partial(
-                self._capture, training=training, free={}, what=what, excuse=excuse
+                self._capture, setting=setting, free={}, what=what, excuse=excuse
             )
             if variant.function.assumptions:  # which only values like these meet
                 self._guard.take_examples(inputs)
@@ -207,7 +203,7 @@ class _Exports:
         self,
         types: Mapping[str, TensorType],
         inputs: Inputs,
-        training: tuple[bool, ...],
+        setting: Setting,
         free: Mapping[str, Set[int]],
         what: str,
         excuse: str = "",
@@ -223,12 +219,12 @@ class _Exports:
         except DistrtError:
             raise
         except Exception as error:  # whatever the module's own code raises
-            only_sizes_differ = any(one.takes(types, training) for one in self._variants)
+            only_sizes_differ = any(one.takes(types, setting) for one in self._variants)
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
             raise (ShapeError if only_sizes_differ else ProgramError)(message) from error
         function = function_of(*exported.read(self._weights), self._label)
         function = replace(function, assumptions=tuple(one.holds for one in questions.assumptions))
-        return _Variant(exported, function, results, types, training)
+        return _Variant(exported, function, results, types, setting)
 
     def _keep(self, variant: _Variant) -> Function:
         names = tuple(variant.function.output_names)
@@ -246,3 +242,16 @@ class _Exports:
 
     def _pack(self, outputs: Mapping[str, Expr]) -> Any:
         return trees.fill(self._results[tuple(outputs)], outputs)
+
+
+def _run(
+    function: Function,
+    setting: Setting,
+    watch: Watch,
+    trace: Trace,
+    parameters: Mapping[str, Expr],
+    inputs: Mapping[str, Expr],
+) -> Mapping[str, Expr]:
+    trace.watch(watch.has_changed)
+    frozen = {name: stop_gradient(parameters[name]) for name in setting.frozen}
+    return function.body(trace, {**parameters, **frozen}, inputs)

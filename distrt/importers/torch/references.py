@@ -156,15 +156,15 @@ def _attributes(one: Any) -> dict[str, Any]:
 
 def _named_globals(function: types.FunctionType) -> dict[str, Any]:
     """There are none for a function that assigns to a global, since others must see that."""
-    read, assigns = _global_names(function.__code__)
+    read, assigns = global_names(function.__code__)
     scope = {} if assigns else function.__globals__
     return {name: scope[name] for name in read if name in scope}
 
 
 @functools.lru_cache(maxsize=1024)
-def _global_names(code: types.CodeType) -> tuple[frozenset[str], bool]:
+def global_names(code: types.CodeType) -> tuple[frozenset[str], bool]:
     """Those that the code reads, and whether it assigns to any."""
-    inner = [_global_names(one) for one in code.co_consts if isinstance(one, types.CodeType)]
+    inner = [global_names(one) for one in code.co_consts if isinstance(one, types.CodeType)]
     uses = [one for one in dis.get_instructions(code) if one.opname.endswith("_GLOBAL")]
     read = frozenset(one.argval for one in uses).union(*(names for names, _ in inner))
     return read, any(one.opname != "LOAD_GLOBAL" for one in uses) or any(a for _, a in inner)

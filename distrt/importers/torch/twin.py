@@ -56,9 +56,8 @@ class Twin:
         self._note_weights(original)
         try:
             both = [original, _parameter_hooks(original)]
-            self.module, self.hooks = copy_with_functions(
-                both, self._tensor_copies(original), _OPAQUE
-            )
+            copies = self._tensor_copies(original)
+            self.module, self.hooks = copy_with_functions(both, copies, _OPAQUE)
         except (TypeError, RuntimeError) as error:
             message = f"expected a module that can be copied; {self._label}: {error}"
             raise ArgumentError(message) from error
@@ -66,6 +65,8 @@ class Twin:
             for hook in hooks:
                 self.module.get_parameter(name).register_hook(hook)
         self._note_weights(self.module)
+        self._private = {id(one): one for one in owned(self.module, _OPAQUE)}
+        self._private |= {id(vars(part)): vars(part) for part in self.module.modules()}
         self._paths = WeakIdKeyDictionary({part: path for path, part in original.named_modules()})
 
     def _note_weights(self, module: Any) -> None:
@@ -98,12 +99,19 @@ class Twin:
             copies[id(tensor)] = made
         return copies
 
+    def holds(self, value: Any) -> bool:
+        """Whether this is a part of the copy, which the user's script cannot reach."""
+        return id(value) in self._private
+
     def owner(self, tensor: Any) -> tuple[str, _Place] | None:
         """The weight whose memory a tensor lies in, if there is one."""
         places: Mapping[str, _Place] = self._weights.get(storage_of(tensor), {})
         same = (one for one in places.items() if one[1] == _Place.of(tensor))
         around = (one for one in places.items() if one[1].covers(_Place.of(tensor)))
         return next(same, None) or next(around, None)
+
+    def name_of(self, tensor: Any) -> str | None:
+        return owner[0] if (owner := self.owner(tensor)) else None
 
     @contextlib.contextmanager
     def standing_in(self, module: Any) -> Iterator[None]:

@@ -40,7 +40,7 @@ def written(function: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 def _sets_data(function: Any) -> bool:
-    return bool(function == torch.Tensor.data.__set__)  # type: ignore[attr-defined]
+    return bool(function == torch.Tensor.data.__set__)
 
 
 def input_written(name: str, place: object) -> ArgumentError:

@@ -23,6 +23,7 @@ import torch
 
 from distrt.importers.torch.guard.samples import SMALL
 from distrt.importers.torch.lines import is_users_file
+from distrt.importers.torch.references import global_names
 from distrt.importers.torch.tensors import to_array
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
@@ -36,7 +37,7 @@ class Holder:
     """One mutable object, as a dict of its items. Only the `keys` count, if there are any."""
 
     def __init__(self, target: Any, name: str, keys: Collection[str] | None = None) -> None:
-        self.target, self._name, self._keys = target, name, keys
+        self.target, self.name, self._keys = target, name, keys
         self.saved = self.read()
 
     def read(self) -> dict[Any, Any]:
@@ -85,9 +86,9 @@ class Holder:
 
     def name_of(self, key: Any) -> str:
         """A name that is empty or ends in a dot is that of a namespace."""
-        if not self._name or self._name.endswith("."):
-            return f"{self._name}{key}"
-        return f"{self._name}[{key!r}]" if isinstance(self.target, dict) else self._name
+        if not self.name or self.name.endswith("."):
+            return f"{self.name}{key}"
+        return f"{self.name}[{key!r}]" if isinstance(self.target, dict) else self.name
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ class Snapshot:
     def __init__(self, module: Any) -> None:
         self.holders: list[Holder] = []
         self.tensors: list[Any] = []
+        self.names: set[str] = set()  # of the attributes and keys in the user's code
         self._seen: dict[int, Any] = {}  # with the objects, so that no id is used again
         self._pending: deque[tuple[Any, str]] = deque()
         self._add(vars(random)["_inst"], "Python's generator")
@@ -185,9 +187,10 @@ class Snapshot:
             self._add(cell, name)
         self._add(function.__defaults__, f"a default of {function.__name__}")
         if is_users_file(code.co_filename):
-            names = _names_in(code)
-            self._hold_items(function.__globals__, "", names)
-            for name in names:
+            names, (in_globals, _) = _names_in(code), global_names(code)
+            self.names.update(names)
+            self._hold_items(function.__globals__, "", in_globals)
+            for name in in_globals:
                 source = function.__globals__.get(name)
                 if isinstance(source, types.ModuleType) and _is_users(source):
                     self._hold_items(vars(source), f"{name}.", names)
@@ -252,7 +255,8 @@ def _parts(value: Any) -> Iterator[Any]:
 
 def _names_in(code: types.CodeType) -> list[str]:
     inner = (one for one in code.co_consts if isinstance(one, types.CodeType))
-    return [*code.co_names, *(name for one in inner for name in _names_in(one))]
+    texts = (one for one in code.co_consts if isinstance(one, str))
+    return [*code.co_names, *texts, *(name for one in inner for name in _names_in(one))]
 
 
 def _contents(target: Any) -> Any:
