@@ -71,8 +71,8 @@ def test_sizes_that_the_export_ruled_out_are_refused(saved, shapes, message):
 
 
 def test_an_unknown_operator_is_named_with_its_file(saved):
-    with pytest.raises(UnsupportedOpError, match=r"(?s)m\.pt2.*aten\.lgamma"):
-        distrt.load(saved(Lambda(torch.lgamma), (torch.ones(2),)))
+    with pytest.raises(UnsupportedOpError, match=r"(?s)m\.pt2.*aten\.special_airy_ai"):
+        distrt.load(saved(Lambda(torch.special.airy_ai), (torch.ones(2),)))
 
 
 def test_the_code_in_the_docs_runs(tmp_path, monkeypatch):

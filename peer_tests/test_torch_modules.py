@@ -263,8 +263,10 @@ def test_layers_stay_whole_and_programs_hold_nothing_of_torch():
 
 
 def test_all_unknown_operators_are_named_together():
-    module = nn.Sequential(Lambda(torch.lgamma), Lambda(lambda x: torch.fft.fft(x).real))
-    with pytest.raises(UnsupportedOpError, match=r"(?s)aten.lgamma in 0.*aten.fft_fft .* in 1"):
+    module = nn.Sequential(Lambda(torch.special.airy_ai), Lambda(lambda x: torch.fft.fft(x).real))
+    with pytest.raises(
+        UnsupportedOpError, match=r"(?s)aten.special_airy_ai in 0.*aten.fft_fft .* in 1"
+    ):
         distrt.from_torch(module, torch.ones(2, 2))
 
 

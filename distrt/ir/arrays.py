@@ -1,5 +1,6 @@
 """The array library that plain op definitions are written against."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ class ArrayModule:
     """
 
     module: Any = np
+    special_module = "scipy.special"
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.module, name)
@@ -21,10 +23,11 @@ class ArrayModule:
     def activate(self) -> None:
         """Direct this thread's array operations to this device."""
 
-    def erf(self, x: Array) -> Array:
-        from scipy.special import erf  # slow to import, and most programs never need it
-
-        return erf(x).astype(x.dtype, copy=False)
+    def special(self, name: str, *operands: Any) -> Array:
+        """A function of `scipy.special`, in the dtype of its last operand."""
+        # That is slow to import, and most programs never need it.
+        function = getattr(importlib.import_module(self.special_module), name)
+        return function(*operands).astype(operands[-1].dtype, copy=False)
 
     def scatter_add(self, target: Array, index: Any, values: Array) -> None:
         """`target[index] += values`, counting every repeat of an index."""

@@ -70,11 +70,11 @@ class Silu(Activation):
 
 class Gelu(Activation):
     def function(self, xp: ArrayModule, x: Array) -> Array:
-        return 0.5 * x * (1 + xp.erf(x * math.sqrt(0.5)))
+        return 0.5 * x * (1 + xp.special("erf", x * math.sqrt(0.5)))
 
     def slope(self, xp: ArrayModule, x: Array) -> Array:
         density = xp.exp(-0.5 * x * x) / math.sqrt(2 * math.pi)
-        return 0.5 * (1 + xp.erf(x * math.sqrt(0.5))) + x * density
+        return 0.5 * (1 + xp.special("erf", x * math.sqrt(0.5))) + x * density
 
 
 class GeluTanh(Activation):

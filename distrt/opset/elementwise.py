@@ -293,7 +293,7 @@ class Erf(Elementwise):
     floats_only = True
 
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
-        return xp.erf(*operands)
+        return xp.special("erf", *operands)
 
     def vjp(self, dy: TensorLike, y: TensorLike, x: TensorLike) -> tuple[TensorLike]:
         return (dy * (2 / math.sqrt(math.pi)) * Exp()(-(x * x)),)

@@ -42,6 +42,14 @@ def copied_back(module, tokens, shares, keys):
     return y.view(-1, CHOICES, WIDTH).sum(1)
 
 
+def assigned_back(module, tokens, shares, keys):
+    order = keys.argsort()
+    y = module.sorted_outputs(tokens, keys, order)
+    back = torch.empty_like(y)
+    back[order] = y
+    return (back * shares[:, None]).view(-1, CHOICES, WIDTH).sum(1)
+
+
 def scattered_back(module, tokens, shares, keys):
     order = keys.argsort(stable=True)
     y = module.sorted_outputs(tokens, keys, order) * shares[order, None]
@@ -68,7 +76,7 @@ def assert_trains_alike(module, **settings):
         assert_allclose(layer.parameters()[name].grad.numpy(), gradient, atol=1e-5 * scale)
 
 
-@pytest.mark.parametrize("spelling", [copied_back, scattered_back, batched])
+@pytest.mark.parametrize("spelling", [copied_back, assigned_back, scattered_back, batched])
 def test_a_mixture_splits_into_stages_microbatches_and_replicas(spelling):
     torch.manual_seed(0)
     assert_trains_alike(Mixture(spelling), stages=2, microbatches=2, replicas=2)

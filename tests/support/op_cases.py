@@ -11,7 +11,18 @@ from distrt.ir.layout import Shard
 from distrt.ir.op import Op
 from distrt.ir.types import TensorType
 from distrt.opset import activations as act
-from distrt.opset import conv, index, norms, ordering, pool, reduce, shape, softmax, special
+from distrt.opset import (
+    conv,
+    index,
+    norms,
+    ordering,
+    pool,
+    reduce,
+    shape,
+    softmax,
+    special,
+    transcendental,
+)
 from distrt.opset import elementwise as ew
 from distrt.opset.checks import Check, Checked
 from distrt.opset.custom import Custom, OpMetaInfo
@@ -88,6 +99,9 @@ def _elementwise():
         yield case(kind(), between(-0.9, 0.9, 3, 4))
     for kind in (ew.Log, ew.Sqrt, special.Arccosh):
         yield case(kind(), between(1.1, 4, 3, 4))
+    for function in transcendental.SLOPES:
+        yield case(transcendental.Special(function), between(0.1, 0.9, 3, 4))
+    yield case(transcendental.Zeta(3), between(1.1, 4, 3, 4))
     binary = [ew.Add, ew.Subtract, ew.Multiply, ew.Divide, ew.FloorDivide, ew.Remainder]
     for kind in (*binary, ew.Maximum, ew.Minimum, special.Arctan2, special.Logaddexp):
         yield case(kind(), normal(3, 1, 4), between(0.5, 2, 2, 1) * [[1], [-1]])

@@ -7,9 +7,9 @@ import numpy as np
 from distrt.importers.constants import choice, positions
 from distrt.ir.types import INT64, normalize_axis
 from distrt.ops import scatter
-from distrt.ops.arithmetic import where
+from distrt.ops.arithmetic import minimum, where
 from distrt.tracing.expr import Expr
-from distrt.tracing.indexing import take_along_axis
+from distrt.tracing.indexing import take, take_along_axis
 from distrt.tracing.keys import is_mask
 from distrt.tracing.operands import as_expr
 
@@ -61,6 +61,14 @@ def index_put(
 
 
 def searchsorted(ordered: Expr, values: Expr, out_int32: bool = False, right: bool = False) -> Expr:
-    edges = ordered if ordered.ndim == 1 else ordered[..., None, :]
-    passed = edges <= values[..., None] if right else edges < values[..., None]
-    return passed.sum(-1).astype(np.int32 if out_int32 else INT64)
+    """By bisection, step for step as Paddle and torch do it. NaN comes after everything."""
+    size = ordered.shape[-1]
+    low = as_expr(0).broadcast_to(values.shape)
+    high = low + size
+    for _ in range(size.bit_length()):
+        middle = (low + high) // 2
+        place = minimum(middle, size - 1)
+        edge = take(ordered, place) if ordered.ndim == 1 else take_along_axis(ordered, place, -1)
+        before = edge > values if right else edge >= values
+        low, high = where(before, low, minimum(middle + 1, high)), where(before, middle, high)
+    return low.astype(np.int32 if out_int32 else INT64)

@@ -9,6 +9,7 @@ from distrt.importers.constants import positions
 from distrt.ir.types import normalize_axis
 from distrt.ops import arithmetic, shapes, sorting
 from distrt.ops.arithmetic import where
+from distrt.ops.special import isnan
 from distrt.tracing.expr import AxisLike, Expr
 from distrt.tracing.indexing import slice_axis, take_along_axis
 
@@ -20,7 +21,11 @@ def vector_norm(x: Expr, order: float, axis: AxisLike, keepdim: bool) -> Expr:
         return abs(x).max(axis, keepdim) if order > 0 else abs(x).min(axis, keepdim)
     if order == 1:
         return abs(x).sum(axis, keepdim)
-    total = (x * x if order == 2 else abs(x) ** order).sum(axis, keepdim)
+    if order < 1:  # where a power's slope at zero is infinite
+        powers = where(x == 0, 0 if order > 0 else math.inf, abs(where(x == 0, 1, x)) ** order)
+    else:
+        powers = x * x if order == 2 else abs(x) ** order
+    total = powers.sum(axis, keepdim)
     safe = where(total == 0, 1, total)  # the root's slope at zero is infinite
     return where(total == 0, 0, arithmetic.sqrt(safe) if order == 2 else safe ** (1 / order))
 
@@ -51,6 +56,6 @@ def running_extreme(x: Expr, axis: int, pick: Callable[[Expr, Expr], Expr]) -> t
     """The extreme so far, and the last position that holds it."""
     axis = normalize_axis(axis, x.ndim)
     places = positions(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
-    records = where(x == scan(x, axis, pick), places, np.int64(0))
+    records = where((x == scan(x, axis, pick)) | isnan(x), places, np.int64(0))
     indices = scan(records, axis, arithmetic.maximum)
     return take_along_axis(x, indices, axis), indices

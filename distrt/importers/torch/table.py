@@ -11,8 +11,10 @@ from distrt.importers.torch.converters import (
     images,
     indexing,
     layers,
+    losses,
     pairs,
     plumbing,
+    quantised,
     reductions,
     shapes,
 )
@@ -24,7 +26,9 @@ SECTIONS = {
     "Indexing": indexing.ROWS,
     "Products and reductions": reductions.ROWS,
     "Images": images.ROWS,
-    "Layers and losses": layers.ROWS,
+    "Layers": layers.ROWS,
+    "Losses": losses.ROWS,
+    "Fake quantisation": quantised.ROWS,
     "Sizes and assertions": plumbing.ROWS,
 }
 

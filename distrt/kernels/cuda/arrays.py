@@ -1,7 +1,6 @@
 """CuPy as the array library of plain ops, with checks that wait until the step has ended."""
 
 import copy
-import importlib
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,8 @@ from distrt.kernels.cuda.walks import copy_now
 
 class CudaArrays(ArrayModule):
     """`failure` holds the number of the first check that failed on the device, or 0."""
+
+    special_module = "cupyx.scipy.special"
 
     def __init__(self, gpu: Gpu) -> None:
         self.module, self.gpu, self.blas = gpu.cupy, gpu, Blas(gpu)
@@ -32,9 +33,6 @@ class CudaArrays(ArrayModule):
 
     def copyto(self, target: Array, source: Array, casting: str = "same_kind") -> None:
         copy_now(self.gpu, target, source, casting)
-
-    def erf(self, x: Array) -> Array:
-        return importlib.import_module("cupyx.scipy.special").erf(x).astype(x.dtype, copy=False)
 
     def scatter_add(self, target: Array, index: Any, values: Array) -> None:
         if target.itemsize >= 4:

@@ -35,7 +35,7 @@ SURFACE = {
     "cupy.cuda.nccl": _chosen(nccl, _NCCL),
     "cupyx": {},
     "cupyx.scipy": {},
-    "cupyx.scipy.special": {"erf": arrays.erf},
+    "cupyx.scipy.special": arrays.SPECIAL,
     "nvmath": {},
     "nvmath.bindings": {},
     "nvmath.bindings.cublasLt": cublas.NAMESPACE,

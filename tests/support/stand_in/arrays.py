@@ -232,7 +232,8 @@ def _add_operators():
 
 
 _add_operators()
-erf = _lifted("erf", scipy.special.erf)
+_SPECIAL = "erf erfc erfcx erfinv ndtri log_ndtr gammaln digamma zeta i0 i1 i0e i1e"
+SPECIAL = {name: _lifted(name, getattr(scipy.special, name)) for name in _SPECIAL.split()}
 LINALG = {name: _lifted(name, getattr(np.linalg, name)) for name in ("det", "inv")}
 NAMESPACE = {
     **{name: _ufunc(name) for name in UFUNCS},

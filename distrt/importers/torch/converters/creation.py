@@ -10,7 +10,7 @@ from distrt.importers.decompositions import noise
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.elementwise import Term, filler
-from distrt.ir.types import FLOAT32, FLOAT64, DType
+from distrt.ir.types import FLOAT32, FLOAT64, INT64, DType, broadcast_shapes
 from distrt.ops import shapes
 from distrt.ops.arithmetic import floor, stop_gradient
 from distrt.tracing.expr import Expr
@@ -38,7 +38,10 @@ def _filled(name: str, value: float) -> dict[str, Row]:
 
 def _arange(start: Static, end: Static, dtype: DType, step: Static = 1) -> Expr:
     start, end, step = map(number, (start, end, step))
-    return as_expr((start + positions(math.ceil((end - start) / step)) * step).astype(dtype))
+    count = (int(end) - int(start)) / int(step) if dtype == INT64 else (end - start) / step
+    if dtype.kind in "iu":
+        start, step = int(start), int(step)
+    return as_expr((start + positions(math.ceil(count)) * step).astype(dtype))
 
 
 def _linspace(start: Static, end: Static, steps: Static, dtype: DType) -> Expr:
@@ -52,6 +55,14 @@ def _eye(n: int, dtype: DType, m: int | None = None) -> Expr:
 
 def _randint(low: int, high: int, size: Static, dtype: DType) -> Expr:
     return (low + floor(noise.uniform(ints(size), FLOAT64) * (high - low))).astype(dtype)
+
+
+def _normal(mean: Term, std: Term, dtype: DType, size: Static = None) -> Expr:
+    """A draw that no gradient passes through."""
+    sizes = [term.shape for term in (mean, std) if isinstance(term, Expr)]
+    return stop_gradient(
+        mean + std * noise.normal(broadcast_shapes(tuple(ints(size)), *sizes), dtype)
+    )
 
 
 def _bernoulli(x: Expr, p: Term = None) -> Expr:
@@ -96,7 +107,9 @@ ROWS: Mapping[str, Row] = {
     **_family("randn", noise.normal),
     "randint": lambda high, size, dtype: _randint(0, high, size, dtype),
     "randint.low": _randint,
+    "randint_like": lambda x, high, dtype, low=0: _randint(low, high, x.shape, dtype),
     "uniform": lambda x, from_, to: from_ + (to - from_) * noise.uniform(x.shape, x.dtype),
     "normal.default": lambda x, mean, std: mean + std * noise.normal(x.shape, x.dtype),
+    "normal": _normal,
     "bernoulli": _bernoulli,
 }

@@ -7,15 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from distrt.importers.constants import choice
-from distrt.importers.decompositions import activations
+from distrt.importers.constants import choice, is_known, positions
+from distrt.importers.decompositions import activations, gamma, noise
 from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.source import Row
+from distrt.importers.torch.converters.scalars import for_scalars_too
 from distrt.ir.types import BOOL
 from distrt.ops import arithmetic, layers, shapes, special
-from distrt.ops.arithmetic import clip, where
+from distrt.ops.arithmetic import clip, stop_gradient, where
+from distrt.opset.transcendental import Special
+from distrt.tracing.custom_gradient import seeds_for, with_gradients
 from distrt.tracing.expr import Expr
-from distrt.tracing.operands import as_expr
+from distrt.tracing.operands import as_expr, elementwise, promote
 
 Term = Any  # a tensor or a Python number
 
@@ -47,14 +50,51 @@ def _divide(x: Expr, other: Expr | float, rounding_mode: str | None = None) -> E
 
 def _fmod(x: Expr, other: Expr | float) -> Expr:
     size = abs(other) if isinstance(other, Expr) else max(other, -other)
-    return arithmetic.sign(x) * (abs(x) % size)
+    rest = where(x < 0, -(-x % size), x % size)
+    if not isinstance(other, Expr) or not other.type.is_float or is_known(other):
+        return rest
+    # torch counts the multiples with a rounded quotient, which may be one more than there are.
+    dividend, (seed,) = x.astype(rest.dtype), seeds_for([rest])
+    return with_gradients([seed], [dividend, other], [seed, -seed * special.trunc(x / other)])[0]
 
 
 def _power(x: Term, exponent: Term) -> Expr:
     if not isinstance(exponent, Expr) and exponent == 0.5:
         return arithmetic.sqrt(x)
+    if isinstance(exponent, Expr) and promote(x, exponent)[0].dtype.kind == "i":
+        # The inverse of a whole number is cut off.
+        whole = x ** where(exponent < 0, exponent % 2, exponent)
+        return where((exponent < 0) & (abs(x) != 1), 0, whole)
     power: Expr = x**exponent
     return power
+
+
+def _hypot(x: Expr, other: Expr) -> Expr:
+    """In units of the longer side, so that no square overflows."""
+    longer = stop_gradient(arithmetic.maximum(abs(x), abs(other)))
+    unit = where(special.isfinite(longer) & (longer > 0), longer, 1)
+    length = unit * arithmetic.sqrt((x / unit) ** 2 + (other / unit) ** 2)
+    return where(special.isinf(x) | special.isinf(other), math.inf, length)
+
+
+def _elu(x: Expr, alpha: float, scale: float, input_scale: float) -> Expr:
+    inner = x if input_scale == 1 else where(x > 0, x, x * input_scale)
+    y: Expr = scaled(activations.elu(inner, alpha), scale)
+    return y
+
+
+def _random_relu(x: Expr, lower: float, upper: float, training: bool) -> Expr:
+    share = noise.uniform(x.shape, x.dtype) if training else 0.5
+    return activations.prelu(x, lower + (upper - lower) * share)
+
+
+def _special(function: str) -> Row:
+    return lambda x: elementwise(Special(function), x)
+
+
+def _multivariate_lgamma(x: Expr, p: int) -> Expr:
+    halves = promote(x, floats=True)[0][..., None] - (positions(p) / 2).astype(np.float32)
+    return gamma.lgamma(halves).sum(-1) + p * (p - 1) / 4 * math.log(math.pi)
 
 
 def _sign_bit(x: Expr) -> Expr:
@@ -86,9 +126,7 @@ def _glu(x: Expr, dim: int) -> Expr:
 
 
 def _along(function: Callable[[Expr, int], Expr]) -> Row:
-    return lambda x, dim, dtype, half_to_float=False: function(
-        x.astype(dtype).reshape(x.shape or (1,)), dim
-    ).reshape(x.shape)
+    return lambda x, dim, dtype, half_to_float=False: function(x.astype(dtype), dim)
 
 
 def safe_softmax(x: Expr, axis: int) -> Expr:
@@ -122,7 +160,7 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(["bitwise_left_shift", "__lshift__"], lambda x, other: x * 2**other),
     **dict.fromkeys(["bitwise_right_shift", "__rshift__"], lambda x, other: x // 2**other),
     "atan2": _binary(special.arctan2),
-    "hypot": lambda x, other: arithmetic.sqrt(x * x + other * other),
+    "hypot": _hypot,
     "logaddexp": _binary(special.logaddexp),
     "lerp": lambda x, end, weight: x + weight * (end - x),
     "addcmul": lambda x, tensor1, tensor2, value: x + scaled(tensor1 * tensor2, value),
@@ -144,7 +182,8 @@ ROWS: Mapping[str, Row] = {
     "isfinite": special.isfinite,
     "neg": lambda x: -x,
     "abs": arithmetic.abs,
-    **dict.fromkeys(["sign", "sgn"], arithmetic.sign),
+    **dict.fromkeys(["sign", "sgn"], lambda x: (x > 0).astype(np.int8) - (x < 0)),
+    "angle": lambda x: where(special.isnan(x), stop_gradient(x), (x < 0) * math.pi),
     "floor": arithmetic.floor,
     "ceil": special.ceil,
     "round": _round,
@@ -156,7 +195,15 @@ ROWS: Mapping[str, Row] = {
     "log2": lambda x: arithmetic.log(x) / math.log(2),
     "log10": lambda x: arithmetic.log(x) / math.log(10),
     "exp2": lambda x: 2.0**x,
-    "erfc": lambda x: 1 - arithmetic.erf(x),
+    **{name: _special(name) for name in ("erfc", "erfinv", "i0")},
+    **{
+        f"special_{name}": _special(name)
+        for name in ("erfcx", "ndtri", "log_ndtr", "i1", "i0e", "i1e")
+    },
+    "lgamma": gamma.lgamma,
+    "digamma": gamma.digamma,
+    "polygamma": lambda n, self: gamma.polygamma(self, n),
+    "mvlgamma": _multivariate_lgamma,
     **{name: getattr(arithmetic, name) for name in ("exp", "log", "sin", "cos", "erf")},
     **{name: getattr(special, name) for name in ("expm1", "log1p", "tan", "sinh", "cosh")},
     **{
@@ -174,17 +221,22 @@ ROWS: Mapping[str, Row] = {
     "prelu": lambda x, weight: activations.prelu(
         x, weight.reshape(()) if weight.size == 1 else per_axis(weight, x, 1)
     ),
-    "elu": activations.elu,
+    "elu": _elu,
+    "rrelu": _random_relu,
     "celu": activations.celu,
     "selu": activations.selu,
     "mish": activations.mish,
     "softplus": activations.softplus,
     "log_sigmoid": activations.log_sigmoid,
-    "threshold": activations.thresholded_relu,
-    "hardshrink": lambda x, lambd: activations.hard_shrink(x, lambd),
+    "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
+    "hardshrink": lambda x, lambd: where(abs(x) <= lambd, 0, x),
     "softshrink": lambda x, lambd: activations.soft_shrink(x, lambd),
     "glu": _glu,
-    **dict.fromkeys(["softmax", "_softmax"], _along(layers.softmax)),
-    **dict.fromkeys(["log_softmax", "_log_softmax"], _along(layers.log_softmax)),
-    "_safe_softmax": _along(safe_softmax),
+    **for_scalars_too(
+        {
+            **dict.fromkeys(["softmax", "_softmax"], _along(layers.softmax)),
+            **dict.fromkeys(["log_softmax", "_log_softmax"], _along(layers.log_softmax)),
+            "_safe_softmax": _along(safe_softmax),
+        }
+    ),
 }

@@ -10,9 +10,9 @@ from distrt.importers.constants import Static, choice, ints, positions
 from distrt.importers.decompositions import images
 from distrt.importers.decompositions.gathers import move_axis
 from distrt.importers.source import Row
-from distrt.ops import convolution
+from distrt.ir.types import INT64, Array
+from distrt.ops import convolution, special
 from distrt.ops.convolution import Padding, Sizes
-from distrt.ops.padding import pad
 from distrt.ops.resize import cubic_kernel, resize
 from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
@@ -69,21 +69,26 @@ def _max_pool_with_indices(
     ceil_mode: bool,
 ) -> list[Expr]:
     y = _max_pool(rank, x, kernel_size, stride, padding, dilation, ceil_mode)
-    lead, sizes = x.shape[:-rank], x.shape[-rank:]
+    sizes = x.shape[-rank:]
     kernel, steps, margins, gaps = (
         np.broadcast_to(one, rank)
         for one in (kernel_size, stride or kernel_size, padding, dilation)
     )
     reach = (np.array(y.shape[-rank:]) - 1) * steps + (kernel - 1) * gaps + 1
     widths = np.stack([margins, np.maximum(reach - margins - sizes, 0)], 1)
-    # Places in the padding point past the image, at an element that is never the largest.
     count = math.prod(sizes)
     places = np.pad(positions(count).reshape(sizes), widths, constant_values=count)
     patches = images.patch_positions(reach.tolist(), *(v.tolist() for v in (kernel, steps, gaps)))
     table = places[tuple(map(slice, reach))].ravel()[patches]
-    flat = pad(x.reshape(*lead, count), [*[(0, 0)] * len(lead), (0, 1)], value=-math.inf)
-    winners = take(flat, table, -1).argmax(-2, keepdims=True)
-    return [y, take_along_axis(table[(None,) * len(lead)], winners, -2).reshape(y.shape)]
+    # The first element of a window stands in for its padding.
+    return [y, _winners(x, rank, np.where(table < count, table, table.min(0))).reshape(y.shape)]
+
+
+def _winners(x: Expr, rank: int, table: Array) -> Expr:
+    """Of each column of places in the flattened image, the first that holds the largest element."""
+    lead = x.shape[:-rank]
+    turns = take(x.reshape(*lead, math.prod(x.shape[-rank:])), table, -1).argmax(-2, keepdims=True)
+    return take_along_axis(table[(None,) * len(lead)], turns, -2)
 
 
 def _avg_pool(
@@ -94,9 +99,25 @@ def _avg_pool(
     padding: Sizes,
     ceil_mode: bool,
     count_include_pad: bool,
+    divisor_override: int | None = None,
 ) -> Expr:
     window = (kernel_size, stride or None, padding, ceil_mode, count_include_pad)
-    return _batched(x, rank, lambda x: convolution.avg_pool(x, *window))
+    y = _batched(x, rank, lambda x: convolution.avg_pool(x, *window))
+    if divisor_override is None:
+        return y
+    kernel, steps, margins = (
+        np.broadcast_to(one, rank) for one in (kernel_size, stride or kernel_size, padding)
+    )
+    counts = np.ones((), INT64)
+    for axis in range(-rank, 0):
+        starts, extra = (
+            positions(y.shape[axis]) * steps[axis] - margins[axis],
+            margins[axis] * count_include_pad,
+        )
+        ends = np.minimum(starts + kernel[axis], x.shape[axis] + extra)
+        counts = counts[..., None] * (ends - np.maximum(starts, -extra))
+    total = y * counts
+    return (total if x.type.is_float else special.round(total)) / divisor_override
 
 
 def _adaptive_average(rank: int, x: Expr, output_size: Static) -> Expr:
@@ -104,7 +125,13 @@ def _adaptive_average(rank: int, x: Expr, output_size: Static) -> Expr:
 
 
 def _adaptive_largest(rank: int, x: Expr, output_size: Static) -> list[Expr]:
-    return [_batched(x, rank, lambda x: convolution.adaptive_max_pool(x, ints(output_size)))]
+    y = _batched(x, rank, lambda x: convolution.adaptive_max_pool(x, ints(output_size)))
+    table = np.zeros((1, 1), INT64)
+    for old, new in zip(x.shape[-rank:], y.shape[-rank:], strict=True):
+        starts, ends = positions(new) * old // new, -(-(positions(new) + 1) * old // new)
+        line = np.minimum(starts + positions((ends - starts).max())[:, None], ends - 1)
+        table = (table[:, None, :, None] * old + line[:, None]).reshape(len(table) * len(line), -1)
+    return [y, _winners(x, rank, table).reshape(y.shape)]
 
 
 def _upsample(
@@ -123,9 +150,13 @@ def _upsample(
     factors = {axis: factor for axis, factor in enumerate(scale_factors or named, 2) if factor}
     sizes = ints(output_size) or [int(x.shape[axis] * f) for axis, f in factors.items()]
     for axis, size in enumerate(sizes, 2):
-        if size == x.shape[axis]:
-            continue
         scale = factors.get(axis)
+        # Only some of torch's kernels ignore the scale of an axis that stays or doubles.
+        is_small_image = x.ndim == 4 and sum(sizes) <= 128
+        if mode == "nearest" and is_small_image and size in (x.shape[axis], 2 * x.shape[axis]):
+            scale = None
+        if size == x.shape[axis] and (scale in (None, 1) or mode == "linear" or antialias):
+            continue
         if mode in ("nearest", "exact"):
             x = images.nearest(x, axis, size, scale, centres=mode == "exact")
         elif antialias:

@@ -1,4 +1,4 @@
-"""Normalisation, embeddings, dropout, attention, recurrence and the losses."""
+"""Normalisation, embeddings, dropout, attention and recurrence."""
 
 import functools
 import math
@@ -8,21 +8,17 @@ import numpy as np
 
 from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import Static, ints, is_known, number, positions
-from distrt.importers.decompositions import losses
-from distrt.importers.decompositions.gathers import move_axis, per_axis
 from distrt.importers.decompositions.lookups import searchsorted
 from distrt.importers.decompositions.sequences import recurrent_layers
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, broadcast_shapes
 from distrt.ops import layers, shapes, special
-from distrt.ops.arithmetic import maximum, stop_gradient, where
+from distrt.ops.arithmetic import maximum, sqrt, stop_gradient, where
 from distrt.ops.scatter import put_along_axis
 from distrt.opset.recurrent import Kind
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import evaluator
-
-_REDUCTIONS = ("none", "mean", "sum")
 
 
 def _batch_norm(
@@ -82,6 +78,20 @@ def _layer_norm(
     x: Expr, normalized_shape: Static, weight: Expr | None, bias: Expr | None, eps: float
 ) -> Expr:
     return layers.layer_norm(x, _scale_of(x, weight, normalized_shape), bias, eps)
+
+
+def _statistics(x: Expr, shape: Sequence[int], eps: float) -> list[Expr]:
+    """The mean and the inverse deviation of as many equal pieces as `shape` has elements."""
+    pieces = x.reshape(*shape, x.size // max(math.prod(shape), 1))
+    return [pieces.mean(-1), 1 / sqrt(special.var(pieces, -1) + eps)]
+
+
+def _native_layer_norm(
+    x: Expr, normalized_shape: Static, weight: Expr | None, bias: Expr | None, eps: float
+) -> list[Expr]:
+    axes = len(ints(normalized_shape))
+    statistics = _statistics(stop_gradient(x), (*x.shape[:-axes], *[1] * axes), eps)
+    return [_layer_norm(x, normalized_shape, weight, bias, eps), *statistics]
 
 
 def _rms_norm(x: Expr, normalized_shape: Static, weight: Expr | None, eps: float | None) -> Expr:
@@ -215,44 +225,6 @@ def _recurrent(
     return [y.swapaxes(0, 1) if batch_first else y, *states]
 
 
-def _cross_entropy(
-    x: Expr,
-    target: Expr,
-    weight: Expr | None,
-    reduction: int,
-    ignore_index: int,
-    label_smoothing: float,
-) -> Expr:
-    """Classes are on the second axis. The target is labels, or a probability for each class."""
-    axis, how = min(1, x.ndim - 1), _REDUCTIONS[reduction]
-    if weight is None and not label_smoothing and not target.type.is_float:
-        each = layers.cross_entropy(move_axis(x, axis, -1), target, ignore_index, reduction="none")
-        return _weighted_mean(each, target != ignore_index, how)
-    scores = layers.log_softmax(x, axis)
-    weighted = scores if weight is None else scores * per_axis(weight, x, axis)
-    uniform = -weighted.mean(axis) * label_smoothing
-    if target.type.is_float:
-        return losses.reduce(uniform - (weighted * target).sum(axis) * (1 - label_smoothing), how)
-    each, weights = losses.negative_log_likelihood(scores, target, weight, ignore_index, axis)
-    smoothed = each * (1 - label_smoothing) + where(target != ignore_index, uniform, 0)
-    return _weighted_mean(smoothed, weights, how)
-
-
-def _nll_loss(
-    x: Expr, target: Expr, weight: Expr | None, reduction: int, ignore_index: int
-) -> Expr:
-    each = losses.negative_log_likelihood(x, target, weight, ignore_index, min(1, x.ndim - 1))
-    return _weighted_mean(*each, _REDUCTIONS[reduction])
-
-
-def _weighted_mean(each: Expr, weights: Expr, how: str) -> Expr:
-    return each.sum() / weights.sum() if how == "mean" else losses.reduce(each, how)
-
-
-def _reduced(each: Expr, reduction: int, weight: Expr | None = None) -> Expr:
-    return losses.reduce(each if weight is None else each * weight, _REDUCTIONS[reduction])
-
-
 _CELLS: Mapping[str, Kind] = {"lstm": "lstm", "gru": "gru", "rnn_tanh": "tanh", "rnn_relu": "relu"}
 _NATIVE_BATCH_NORMS = [
     "native_batch_norm",
@@ -266,15 +238,14 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(_NATIVE_BATCH_NORMS, _native_batch_norm),
     "instance_norm": _instance_norm,
     "layer_norm": _layer_norm,
-    "native_layer_norm": lambda x, normalized_shape, weight, bias, eps: [
-        _layer_norm(x, normalized_shape, weight, bias, eps)
-    ],
+    "native_layer_norm": _native_layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": lambda x, num_groups, weight, bias, eps: layers.group_norm(
         x, num_groups, weight, bias, eps
     ),
     "native_group_norm": lambda x, weight, bias, N, C, HxW, group, eps: [
-        layers.group_norm(x, group, weight, bias, eps)
+        layers.group_norm(x, group, weight, bias, eps),
+        *_statistics(x, (len(x), group), eps),
     ],
     "embedding": _embedding,
     **dict.fromkeys(
@@ -285,17 +256,4 @@ ROWS: Mapping[str, Row] = {
     "feature_dropout": _feature_dropout,
     "scaled_dot_product_attention": _attention,
     **{f"{name}.input": functools.partial(_recurrent, kind) for name, kind in _CELLS.items()},
-    "cross_entropy_loss": _cross_entropy,
-    **dict.fromkeys(["nll_loss", "nll_loss_nd", "nll_loss2d"], _nll_loss),
-    "mse_loss": lambda x, target, reduction: _reduced((x - target) ** 2, reduction),
-    "l1_loss": lambda x, target, reduction: _reduced(abs(x - target), reduction),
-    "huber_loss": lambda x, target, reduction, delta: _reduced(
-        losses.huber(x, target, delta), reduction
-    ),
-    "binary_cross_entropy": lambda x, target, weight, reduction: _reduced(
-        losses.binary_cross_entropy(x, target), reduction, weight
-    ),
-    "binary_cross_entropy_with_logits": lambda x, target, weight, pos_weight, reduction: _reduced(
-        losses.binary_cross_entropy_with_logits(x, target, pos_weight), reduction, weight
-    ),
 }

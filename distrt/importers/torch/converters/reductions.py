@@ -1,16 +1,23 @@
 """Products, reductions, running totals and sorting."""
 
+import math
 from collections.abc import Callable, Mapping
 
-from distrt.importers.constants import Static, integer, ints
+import numpy as np
+
+from distrt.importers.constants import Static, integer, ints, is_known, positions
 from distrt.importers.decompositions import ranks
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.elementwise import Term, scaled
-from distrt.ir.types import DType
+from distrt.importers.torch.converters.scalars import for_scalars_too
+from distrt.ir.types import DType, normalize_axis
 from distrt.ops import arithmetic, shapes, sorting, special
+from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
 from distrt.opset.grouped import GroupedMatMul, GroupsEndingAt
+from distrt.tracing.custom_gradient import seeds_for, with_gradients
 from distrt.tracing.expr import AxisLike, Expr
+from distrt.tracing.indexing import take, take_along_axis
 
 
 def _linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
@@ -19,6 +26,8 @@ def _linear(x: Expr, weight: Expr, bias: Expr | None) -> Expr:
 
 def _add_product(term: Expr, x: Expr, y: Expr, beta: Term, alpha: Term) -> Expr:
     """With a `beta` of zero, even a NaN in `term` is ignored."""
+    if not x.type.is_float:
+        beta, alpha = int(beta), int(alpha)
     product: Expr = scaled(x @ y, alpha)
     return product if beta == 0 else product + scaled(term, beta)
 
@@ -38,6 +47,11 @@ def _reduction(function: Callable[[Expr, AxisLike, bool], Expr]) -> Row:
     return lambda x, dtype, dim=None, keepdim=False: function(
         x.astype(dtype), _axes(x, dim), keepdim
     )
+
+
+def _truth(function: Callable[[Expr, AxisLike, bool], Expr]) -> Row:
+    """Unlike the other reductions, these take no axes to mean none."""
+    return lambda x, dim=None, keepdim=False: function(x, dim if x.ndim else None, keepdim)
 
 
 def _spread(function: Callable[..., Expr], with_mean: bool = False) -> Row:
@@ -64,13 +78,34 @@ def _with_index(function: Callable[[Expr, int, bool], Expr]) -> Row:
 
 
 def _running(function: Callable[[Expr, int], Expr]) -> Row:
-    return lambda x, dim, dtype: function(x.astype(dtype).reshape(x.shape or (1,)), dim).reshape(
-        x.shape
-    )
+    return lambda x, dim, dtype: function(x.astype(dtype), dim)
+
+
+def _middle(x: Expr, dim: int, skips_nan: bool) -> Expr:
+    """The position of the lower median. Unless they are skipped, that of the first NaN."""
+    count = (~special.isnan(x)).sum(dim, True)
+    rank = arithmetic.maximum(count - 1, 0) // 2
+    rank = rank if skips_nan else where(count < x.shape[dim], count, rank)
+    return take_along_axis(sorting.argsort(x, dim), rank, dim)
+
+
+def _median(x: Expr, skips_nan: bool) -> Expr:
+    """Its gradient is shared by all elements of that value."""
+    if not x.size:
+        return x.scalar(math.nan if x.type.is_float else np.iinfo(x.dtype).min)
+    flat = x.reshape(x.size)
+    middle = take(flat, _middle(flat, 0, skips_nan)).reshape(())
+    if not x.type.is_float or is_known(x):
+        return middle
+    seeds = seeds_for([middle])
+    ties = (x == middle) | (special.isnan(x) & special.isnan(middle))
+    return with_gradients(seeds, [x], [where(ties, seeds[0] / ties.sum(), 0)])[0]
 
 
 def _weight_norm(v: Expr, g: Expr, dim: int) -> Expr:
-    others = None if dim == -1 else [axis for axis in range(v.ndim) if axis != dim]
+    """A `dim` of -1, and no other, stands for the whole tensor."""
+    kept = None if dim == -1 else normalize_axis(dim, v.ndim)
+    others = [axis for axis in range(v.ndim) if axis != kept]
     return v * (g / ranks.vector_norm(v, 2, others, True))
 
 
@@ -81,6 +116,31 @@ def _cross(x: Expr, other: Expr, dim: int) -> Expr:
 def _distances(x1: Expr, x2: Expr, p: float, compute_mode: int | None) -> Expr:
     return ranks.vector_norm(x1[..., :, None, :] - x2[..., None, :, :], p, -1, False)
 
+
+def _pair_distances(x: Expr, p: float) -> Expr:
+    first, second = np.nonzero(positions(len(x))[:, None] < positions(len(x)))
+    return ranks.vector_norm(take(x, first) - take(x, second), p, -1, False)
+
+
+_ALONG_AN_AXIS: Mapping[str, Row] = {
+    "argmax": lambda x, dim, keepdim: x.argmax(dim, keepdim),
+    "argmin": lambda x, dim, keepdim: x.argmin(dim, keepdim),
+    "max.dim": _with_index(Expr.argmax),
+    "min.dim": _with_index(Expr.argmin),
+    "argsort": lambda x, dim, descending, stable=True: sorting.argsort(x, dim, descending),
+    "sort": lambda x, dim, descending, stable=True: list(
+        ranks.picked(x, sorting.argsort(x, dim, descending), dim, keepdim=True)
+    ),
+    "topk": lambda x, k, dim, largest, sorted: list(sorting.topk(x, integer(k), dim, largest)),
+    "kthvalue": lambda x, k, dim, keepdim: list(ranks.kthvalue(x, k, dim, keepdim)),
+    "median.dim": _with_index(lambda x, dim, _: _middle(x, dim, skips_nan=False)),
+    "nanmedian.dim": _with_index(lambda x, dim, _: _middle(x, dim, skips_nan=True)),
+    "cumsum": _running(arithmetic.cumsum),
+    "cumprod": _running(special.cumprod),
+    "logcumsumexp": _running(lambda x, dim: ranks.scan(x, dim % x.ndim, special.logaddexp)),
+    "cummax": lambda x, dim: list(ranks.running_extreme(x, dim, arithmetic.maximum)),
+    "cummin": lambda x, dim: list(ranks.running_extreme(x, dim, arithmetic.minimum)),
+}
 
 ROWS: Mapping[str, Row] = {
     "linear": _linear,
@@ -101,6 +161,7 @@ ROWS: Mapping[str, Row] = {
     **dict.fromkeys(["_grouped_mm", "distrt.grouped_mm"], _grouped_product),
     "transformers.grouped_mm_fallback": lambda x, weight, offs: _grouped_product(x, weight, offs),
     "linalg_cross": _cross,
+    "pdist": _pair_distances,
     "cdist": _distances,
     "sum": _reduction(Expr.sum),
     "mean": _reduction(Expr.mean),
@@ -111,8 +172,8 @@ ROWS: Mapping[str, Row] = {
         x.min(_axes(x, dim), keepdim),
         x.max(_axes(x, dim), keepdim),
     ],
-    "any": _reduction(Expr.any),
-    "all": _reduction(Expr.all),
+    "any": _truth(Expr.any),
+    "all": _truth(Expr.all),
     "logsumexp": _reduction(special.logsumexp),
     "var": _spread(special.var),
     "std": _spread(special.std),
@@ -121,23 +182,7 @@ ROWS: Mapping[str, Row] = {
     "linalg_vector_norm": lambda x, ord, dim, keepdim, dtype: _norm(x, ord, dim, keepdim, dtype),
     "norm": lambda x, p, dtype, dim=None, keepdim=False: _norm(x, p, dim, keepdim, dtype),
     "_weight_norm": _weight_norm,
-    "argmax": lambda x, dim, keepdim: x.argmax(dim, keepdim),
-    "argmin": lambda x, dim, keepdim: x.argmin(dim, keepdim),
-    "max.dim": _with_index(Expr.argmax),
-    "min.dim": _with_index(Expr.argmin),
-    "argsort": lambda x, dim, descending, stable=True: sorting.argsort(x, dim, descending),
-    "sort": lambda x, dim, descending, stable=True: list(
-        ranks.picked(x, sorting.argsort(x, dim, descending), dim, keepdim=True)
-    ),
-    "topk": lambda x, k, dim, largest, sorted: list(sorting.topk(x, integer(k), dim, largest)),
-    "kthvalue": lambda x, k, dim, keepdim: list(ranks.kthvalue(x, k, dim, keepdim)),
-    "median": lambda x: ranks.kthvalue(x.reshape(x.size), (x.size + 1) // 2)[0],
-    "median.dim": lambda x, dim, keepdim: list(
-        ranks.kthvalue(x, (x.shape[dim] + 1) // 2, dim, keepdim)
-    ),
-    "cumsum": _running(arithmetic.cumsum),
-    "cumprod": _running(special.cumprod),
-    "logcumsumexp": _running(lambda x, dim: ranks.scan(x, dim % x.ndim, special.logaddexp)),
-    "cummax": lambda x, dim: list(ranks.running_extreme(x, dim, arithmetic.maximum)),
-    "cummin": lambda x, dim: list(ranks.running_extreme(x, dim, arithmetic.minimum)),
+    "median": lambda x: _median(x, skips_nan=False),
+    "nanmedian": lambda x: _median(x, skips_nan=True),
+    **for_scalars_too(_ALONG_AN_AXIS),
 }

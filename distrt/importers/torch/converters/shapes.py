@@ -51,7 +51,15 @@ def _split(x: Expr, split_size: Static, dim: int) -> list[Expr]:
     return shapes.split(x, range(size, x.shape[dim], size), dim)
 
 
+def _narrow(x: Expr, dim: int, start: Static, length: Static) -> Expr:
+    axis, first = normalize_axis(dim, x.ndim), integer(start)
+    first += x.shape[axis] * (first < 0)
+    return slice_axis(x, axis, slice(first, first + integer(length)))
+
+
 def _unfold(x: Expr, dimension: int, size: int, step: int) -> Expr:
+    if not x.ndim:
+        return x.reshape(1)[:size]
     axis = normalize_axis(dimension, x.ndim)
     starts = positions((x.shape[axis] - size) // step + 1) * step
     return gathers.move_axis(take(x, starts[:, None] + positions(size), axis), axis + 1, -1)
@@ -62,7 +70,10 @@ def _pad(x: Expr, widths: Static, mode: str = "constant", value: float | None = 
     flat = ints(widths)
     pairs = list(zip(flat[::2], flat[1::2], strict=True))[::-1]
     every = [(0, 0)] * (x.ndim - len(pairs)) + pairs
-    return pad(x, every, _PAD_MODES[choice("mode", mode, *_PAD_MODES)], value or 0)
+    ours = _PAD_MODES[choice("mode", mode, *_PAD_MODES)]
+    if mode in ("reflect", "replicate"):  # which may copy elements that they then crop
+        return pad(pad(x, np.maximum(every, 0), ours), np.minimum(every, 0))
+    return pad(x, every, ours, value or 0)
 
 
 def _diff(x: Expr, n: int, dim: int, prepend: Expr | None, append: Expr | None) -> Expr:
@@ -127,11 +138,7 @@ ROWS: Mapping[str, Row] = {
         ["chunk", "unsafe_chunk"], lambda x, chunks, dim: _split(x, -(-x.shape[dim] // chunks), dim)
     ),
     "unbind": lambda x, dim: [shapes.squeeze(part, dim) for part in _split(x, 1, dim)],
-    "narrow": lambda x, dim, start, length: slice_axis(
-        x,
-        normalize_axis(dim, x.ndim),
-        slice(integer(start), integer(start) + integer(length) or (None if length else 0)),
-    ),
+    **dict.fromkeys(["narrow", "narrow_copy"], _narrow),
     "flip": lambda x, dims: shapes.flip(x, dims),
     "roll": lambda x, shifts, dims: shapes.roll(x, ints(shifts), dims or None),
     "tril": lambda x, diagonal: shapes.tril(x, diagonal),

@@ -1,0 +1,54 @@
+"""Of values that are written to one place the last counts, but torch gives each its gradient."""
+
+from collections.abc import Callable
+from typing import Any
+
+from distrt.importers.constants import is_known
+from distrt.importers.decompositions import lookups
+from distrt.ir.types import BOOL
+from distrt.ops.scatter import set_item
+from distrt.opset.ordering import Argsort
+from distrt.tracing.custom_gradient import seeds_for, with_gradients
+from distrt.tracing.expr import Expr
+from distrt.tracing.trace import Symbol
+
+
+def assign_at(x: Expr, key: tuple[Any, ...], values: Expr) -> Expr:
+    indices = [one for one in key if isinstance(one, Expr) and one.dtype != BOOL]
+    if all(map(_is_order, indices)):
+        return set_item(x, key, values)
+    return _assign(x, values, lambda x, new: set_item(x, key, new), lambda y: y[key])
+
+
+def assign_along(x: Expr, index: Expr, values: Expr, axis: int) -> Expr:
+    return _assign(
+        x,
+        values,
+        lambda x, new: lookups.scatter_along(x, index, new, axis),
+        lambda y: lookups.gather_along(y, index, axis),
+    )
+
+
+def _assign(
+    x: Expr, values: Expr, write: Callable[[Expr, Expr], Expr], read: Callable[[Expr], Expr]
+) -> Expr:
+    y = write(x, values)
+    if not y.type.is_float or is_known(values):
+        return y
+    (seed,) = seeds_for([y])
+    picked = read(seed)
+    picked = picked.reshape((1,) * (values.ndim - picked.ndim) + picked.shape)
+    return with_gradients([seed], [x, values], [write(seed, y.scalar(0)), picked])[0]
+
+
+def _is_order(index: Expr) -> bool:
+    """Whether it is the order that sorts a vector, and so has no repeats.
+
+    A mixture of experts splits only if the write that undoes its sort is a plain one.
+    """
+    if not isinstance(index, Symbol) or index.ndim != 1:
+        return False
+    earlier = reversed(index.trace.builder.operations)
+    return isinstance(
+        next((one.op for one in earlier if index.value in one.results), None), Argsort
+    )
