@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, Self
 
 from distrt.errors import ArgumentError, CustomOpError, UnsupportedOpError, suggestion
-from distrt.ops.custom_attributes import checked, parse_declarations
+from distrt.ops.custom_attributes import checked
 from distrt.opset.custom import GRAD, Custom, Function, OpMetaInfo
 from distrt.opset.native import NativeKernel
 from distrt.tracing.expr import Expr, Operand
@@ -37,12 +37,18 @@ class OpMetaInfoMap:
 
     def get_map(self) -> dict[str, list[OpMetaInfo]]:
         """For each name the op's declaration, then that of its gradient op, and so on."""
-        return {name: list(chain) for name, chain in self._declared.items()}
+        return {name: list(chain) for name, chain in self._declared.items() if chain}
+
+    def __getitem__(self, name: str) -> Sequence[OpMetaInfo]:
+        """The declarations of `name`. Until it is registered, this is a list to append them to."""
+        if name not in self._declared:
+            self._require_free(name)
+        return self._registered.get(name) or self._declared.setdefault(name, [])
 
     def _require_free(self, name: str) -> None:
         if not isinstance(name, str) or not name:
             raise CustomOpError(f"expected a name for the custom operator, got {name!r}")
-        if name in self._declared:
+        if self._declared.get(name):
             raise CustomOpError(
                 f"the custom operator {name!r} is declared already; expected each name once"
             )
@@ -55,6 +61,8 @@ class OpMetaInfoMap:
         for chain in chains:
             self._declared[chain[0].name] = list(chain)
             self._registered[chain[0].name] = tuple(chain)
+            for info in chain:
+                info.is_registered = True
 
 
 _MAP = OpMetaInfoMap()
@@ -68,26 +76,32 @@ class OpMetaInfoBuilder:
         self._chain = _MAP._declared[name] = [OpMetaInfo(name)]
 
     def inputs(self, names: Iterable[str]) -> Self:
-        return self._set(inputs=_names(names))
+        self._last().set_inputs(names)
+        return self
 
     def outputs(self, names: Iterable[str]) -> Self:
-        return self._set(outputs=_names(names))
+        self._last().set_outputs(names)
+        return self
 
     def attrs(self, declarations: Iterable[str]) -> Self:
         """Fix the attributes, as "name" or "name: type". Otherwise the kernel's keywords do."""
-        return self._set(attrs=parse_declarations(self._chain[-1].name, _names(declarations)))
+        self._last().set_attrs(declarations)
+        return self
 
     def set_kernel_fn(self, function: Function) -> Self:
         """`function(*arrays, **attributes)` returns a list of arrays, and changes no input."""
-        return self._set(kernel_fn=function)
+        self._last().set_kernel_fn(function)
+        return self
 
     def set_infer_shape_fn(self, function: Function) -> Self:
         """`function(*shapes)` returns a list of shapes. It gets any attributes that it names."""
-        return self._set(infer_shape_fn=function)
+        self._last().set_infer_shape_fn(function)
+        return self
 
     def set_infer_dtype_fn(self, function: Function) -> Self:
         """`function(*dtypes)` returns a list of dtypes. It gets any attributes that it names."""
-        return self._set(infer_dtype_fn=function)
+        self._last().set_infer_dtype_fn(function)
+        return self
 
     def set_rowwise(self, shared: Iterable[str] | None = None) -> Self:
         """Promise that each row of the outputs depends only on that row of the inputs.
@@ -95,29 +109,29 @@ class OpMetaInfoBuilder:
         Every row may see the whole of the `shared` inputs. If that is left out, the batch is split
         only where a single input is as long as the outputs.
         """
-        return self._set(rowwise=True, shared=None if shared is None else _names(shared))
+        self._last().set_rowwise(shared)
+        return self
 
     def set_backward_op(self, name: str) -> Self:
         """Go on to the gradient op.
 
         It may read the inputs, the outputs and `<output>@GRAD`, and it gives `<input>@GRAD`.
         """
-        self._set()
+        self._last()
         self._chain.append(OpMetaInfo(name))
         return self
 
-    def _set(self, **fields: Any) -> Self:
+    def _last(self) -> OpMetaInfo:
         name = self._chain[0].name
         if name in _MAP._registered or _MAP._declared.get(name) is not self._chain:
             raise CustomOpError(f"{name}: expected the whole declaration before registering it")
-        self._chain[-1] = replace(self._chain[-1], **fields)
-        return self
+        return self._chain[-1]
 
 
 def register_all_custom_operator() -> None:
     """Make every op declared so far callable. A faulty one is forgotten, to be declared again."""
     faults = []
-    for name in [name for name in _MAP._declared if name not in _MAP._registered]:
+    for name in [name for name in _MAP.get_map() if name not in _MAP._registered]:
         try:
             _MAP._add([_MAP._declared.pop(name)])
         except CustomOpError as error:
@@ -135,7 +149,7 @@ def custom(name: str, /, *inputs: Operand, **attributes: Any) -> Any:
     info = registered(name)
     if info is None:
         hint = suggestion(str(name), _MAP._registered)
-        hint = "call register_all_custom_operator() first" if name in _MAP._declared else hint
+        hint = "call register_all_custom_operator() first" if _MAP._declared.get(name) else hint
         raise UnsupportedOpError(f"no custom operator {name!r} is registered; {hint}")
     if len(inputs) != len(info.inputs):
         raise ArgumentError(f"{name}: expected the inputs {list(info.inputs)}, got {len(inputs)}")
@@ -158,10 +172,6 @@ def _rows(op: Custom, operands: Sequence[Expr]) -> tuple[bool, ...]:
         return tuple(fits) if sum(fits) == 1 else ()
     rows = [name not in shared for name in op.info.inputs]
     return tuple(rows) if all(fit for fit, row in zip(fits, rows, strict=True) if row) else ()
-
-
-def _names(names: Iterable[str]) -> tuple[str, ...]:
-    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _validate(chain: Sequence[OpMetaInfo]) -> None:

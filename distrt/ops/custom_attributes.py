@@ -1,39 +1,16 @@
-"""The attributes of custom ops: their declared types, and the values that a call gives them."""
+"""Check the values that a call gives to the attributes of a custom op."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from distrt.errors import ArgumentError, CustomOpError, suggestion
+from distrt.errors import ArgumentError, suggestion
+from distrt.opset.attribute_types import ACCEPTED
 from distrt.opset.custom import OpMetaInfo
-
-_ACCEPTED: Mapping[str, tuple[type, ...]] = {  # the first is what the kernel gets
-    "bool": (bool,),
-    "int": (int,),
-    "float": (float, int),
-    "str": (str,),
-}
-_PADDLE = {"int64_t": "int", "double": "float", "std::string": "str"}
-
-
-def parse_declarations(op: str, declarations: Iterable[str]) -> dict[str, str]:
-    """The types by name, from "name" or "name: type". Paddle's C++ spellings are understood."""
-    types = {}
-    for declaration in declarations:
-        name, _, written = (part.strip() for part in declaration.partition(":"))
-        element = written.removeprefix("std::vector<").removesuffix(">").removesuffix("[]")
-        kind = _PADDLE.get(element, element)
-        if not name.isidentifier() or name in types or (written and kind not in _ACCEPTED):
-            raise CustomOpError(
-                f"{op}: expected attributes with distinct names and a type of "
-                f"{', '.join(_ACCEPTED)} or a list such as int[], got {declaration!r}"
-            )
-        types[name] = kind if element == written else f"{kind}[]"
-    return types
 
 
 def checked(info: OpMetaInfo, given: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
@@ -70,7 +47,7 @@ def _plain(value: Any, kind: str, complaint: str) -> Any:
         return tuple(_plain(item, kind.removesuffix("[]"), complaint) for item in value)
     if not kind and isinstance(value, int | float | str | None):
         return value
-    if not isinstance(value, _ACCEPTED.get(kind, ())):
+    if not isinstance(value, ACCEPTED.get(kind, ())):
         expected = kind or "a number, a string or a list of them"
         raise ArgumentError(f"{complaint} to be {expected}, got {value!r}")
-    return _ACCEPTED[kind][0](value)
+    return ACCEPTED[kind][0](value)

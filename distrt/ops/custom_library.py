@@ -7,7 +7,7 @@ from pathlib import Path
 
 from distrt.errors import CustomOpError
 from distrt.ops.custom import OpMetaInfoMap, registered
-from distrt.ops.custom_attributes import parse_declarations
+from distrt.opset.attribute_types import parse_declarations
 from distrt.opset.custom import OpMetaInfo
 from distrt.opset.native import NativeKernel, entries
 

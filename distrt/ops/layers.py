@@ -24,20 +24,15 @@ Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Expr:
-    """`x @ weight + bias`, with a weight of shape `[in, out]`."""
+    """`x @ weight + bias`, with a weight of shape `[in, out]` or any other that `@` takes."""
     with blame_operator("linear"):
         x, weight = as_expr(x), as_expr(weight)
-        if weight.ndim != 2 or x.shape[-1:] != weight.shape[:1]:
+        if not weight.ndim or x.shape[-1:] != weight.shape[-2:][:1]:
             raise ShapeError(
                 f"expected x of shape [..., in] and a weight of shape [in, out], "
                 f"got {x.type} and {weight.type}"
             )
-        if bias is None:
-            return x @ weight
-        bias = as_expr(bias)
-        if bias.shape != weight.shape[1:]:
-            raise ShapeError(f"expected a bias of shape [{weight.shape[1]}], got {bias.type}")
-        return x @ weight + bias
+        return x @ weight if bias is None else x @ weight + bias
 
 
 def relu(x: Operand) -> Expr:

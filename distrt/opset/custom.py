@@ -6,9 +6,9 @@ import inspect
 import operator
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -18,15 +18,16 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
+from distrt.opset.attribute_types import parse_declarations
 from distrt.opset.native import NativeKernel
 
 GRAD = "@GRAD"
 Function: TypeAlias = Callable[..., Any]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class OpMetaInfo:
-    """The declaration of a custom op, or of its gradient op."""
+    """The declaration of a custom op, or of its gradient op. Each setter returns it."""
 
     name: str
     inputs: tuple[str, ...] = ()
@@ -37,6 +38,36 @@ class OpMetaInfo:
     infer_dtype_fn: Function | None = None
     rowwise: bool = False
     shared: tuple[str, ...] | None = None  # inputs that every row sees whole, if they are declared
+    is_registered: bool = False
+
+    def set_inputs(self, names: Iterable[str]) -> Self:
+        return self._set(inputs=_names(names))
+
+    def set_outputs(self, names: Iterable[str]) -> Self:
+        return self._set(outputs=_names(names))
+
+    def set_attrs(self, declarations: Iterable[str]) -> Self:
+        return self._set(attrs=parse_declarations(self.name, _names(declarations)))
+
+    def set_kernel_fn(self, function: Function) -> Self:
+        return self._set(kernel_fn=function)
+
+    def set_infer_shape_fn(self, function: Function) -> Self:
+        return self._set(infer_shape_fn=function)
+
+    def set_infer_dtype_fn(self, function: Function) -> Self:
+        return self._set(infer_dtype_fn=function)
+
+    def set_rowwise(self, shared: Iterable[str] | None = None) -> Self:
+        return self._set(rowwise=True, shared=None if shared is None else _names(shared))
+
+    def _set(self, **fields: Any) -> Self:
+        if self.is_registered:
+            raise CustomOpError(
+                f"{self.name}: expected the whole declaration before registering it"
+            )
+        vars(self).update(fields)
+        return self
 
     def takes(self, attribute: str) -> bool:
         """Whether the kernel has an attribute of this name."""
@@ -63,6 +94,10 @@ class OpMetaInfo:
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+def _names(names: Iterable[str]) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names)
 
 
 def _unpickle(fields: bytes) -> OpMetaInfo:

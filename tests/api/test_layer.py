@@ -127,6 +127,19 @@ def test_wrong_optimizer_arguments(make):
 def test_paddles_spellings_are_the_same_objects():
     assert distrt.core.Load is distrt.load
     assert distrt.core.final_state_linear is distrt.linear
+    block = distrt.trace(lambda params, x: -x, {}).program(np.ones(2)).block()
+    assert isinstance(block, distrt.core.Block)
+    assert isinstance(block.front(), distrt.core.Operation)
+
+
+@pytest.mark.parametrize(
+    ("weight", "bias"), [((3, 4), (1, 4)), ((3, 4), (1,)), ((5, 3, 4), (4,)), ((3,), (1,))]
+)
+def test_linear_broadcasts_as_paddles_does(weight, bias):
+    x, weight, bias = (np.random.default_rng(0).normal(size=s) for s in ((2, 3), weight, bias))
+    np.testing.assert_allclose(
+        distrt.linear(x, weight, bias).numpy(), x @ weight + bias, strict=True
+    )
 
 
 def test_parameters_and_inputs_may_have_the_names_that_outputs_get():

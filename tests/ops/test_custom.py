@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from distrt import errors, ops
 from distrt.ops.custom import (
+    OpMetaInfo,
     OpMetaInfoBuilder,
     OpMetaInfoMap,
     register_all_custom_operator,
@@ -60,6 +61,23 @@ def test_gradient_op_reads_inputs_outputs_gradients_and_attributes(name):
     chain = OpMetaInfoMap.instance().get_map()[name]
     assert [info.name for info in chain] == [name, f"{name}_grad"]
     assert registered(name) is chain[0]
+
+
+def test_an_op_is_declared_through_the_map_with_setters(name):
+    known = OpMetaInfoMap.instance()
+    assert known[name] == []
+    assert name not in known.get_map()
+    register_all_custom_operator()
+    forward = OpMetaInfo(name).set_inputs(["X"]).set_outputs(["Y"]).set_attrs(["gain: float"])
+    backward = OpMetaInfo(f"{name}_grad").set_inputs(["Y@GRAD"]).set_outputs(["X@GRAD"])
+    known[name].extend([forward, backward])
+    for info in known[name]:
+        info.set_kernel_fn(lambda x, gain: [gain * x])
+    register_all_custom_operator()
+    assert_array_equal(ops.custom(name, X, gain=2), 2 * X)
+    assert_gradients(lambda x: ops.custom(name, x, gain=2), X)
+    with pytest.raises(errors.CustomOpError, match="before registering"):
+        known[name][1].set_inputs(["X"])
 
 
 def test_declared_attributes_are_checked_and_reach_the_shape_function(name):
