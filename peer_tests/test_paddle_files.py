@@ -49,7 +49,8 @@ def test_a_checkpoint_gives_the_trained_model(saved, name):
 def test_paddle_loads_what_was_trained_here_and_finds_its_own_result(
     saved, form, version, tmp_path
 ):
-    layer, record = distrt.load(saved / "together").train(), np.load(saved / "after.npz")
+    layer = distrt.load(saved / "together", batch_statistics=True).train()
+    record = np.load(saved / "after.npz")
     optimizer = distrt.optim.SGD(layer.parameters(), lr=0.5, momentum=0.9)
     settings = {"loss": distrt.ops.mse_loss, "stages": 2, "cluster": "inprocess"}
     with distrt.Pipeline(layer, optimizer=optimizer, **settings) as pipeline:

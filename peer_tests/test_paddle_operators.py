@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.errors import BatchCoupledError
+from distrt.errors import BatchCoupledError, GradientError
 from distrt.importers.load import load_model
 from support.live_paddle import OLD_PADDLE, installed, run_paddle
-from support.paddle_records import assert_outputs, assert_outputs_and_gradients
+from support.paddle_records import assert_close, assert_outputs, assert_outputs_and_gradients
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -20,23 +20,26 @@ SMALL = [(group, name) for group in GROUPS if group != "vision" for name in GROU
 
 # Where Paddle's gradient is not that of its own output, or the file cannot say where it stops.
 WRONG_GRADIENTS = {
-    "json": {"resize_to_one", "spectral_norm"},
-    "pdmodel": {"gather", "spectral_norm", "stop_by_context", "stop_by_flag"},
+    "json": {"resize_to_one", "spectral_norm", "after_list", "float8"},
+    "pdmodel": {"gather", "spectral_norm", "stop_by_context", "stop_by_flag"}
+    | set(GROUPS["stops"]) - {"from_zeros", "from_list"},
 }
-ONLY_IN_OLD_PADDLE = {"quantised", "quantised_layers"}
+ONLY_IN_OLD_PADDLE = {"quantised_layers"}
 FAULTS_OF_OLD_PADDLE = {
     "bce_positive_weight": "its kernel is wrong for negative logits",
     "set_in_loop": "it exports a Python float as float64",
     "swin": "it drops the slice assignments from the export",
+    "whole_loop": "its export overwrites the value that a loop's variable starts from",
 }
 
 
 @pytest.fixture(scope="module")
 def export(request, tmp_path_factory):
     @functools.cache
-    def export(form, group, *names):
+    def export(form, group, *names, packages=None):
         folder = tmp_path_factory.mktemp(f"{form}_{group}")
-        version = installed(OLD_PADDLE, request.config.cache) if form == "pdmodel" else None
+        packages = OLD_PADDLE if form == "pdmodel" else packages
+        version = installed(packages, request.config.cache) if packages else None
         run_paddle("export", group, folder, *names, version=version)
         return folder
 
@@ -57,7 +60,8 @@ def test_a_model_matches_paddle_whole_and_in_pieces(export, form, group, name):
     if form == "pdmodel" and name in FAULTS_OF_OLD_PADDLE:
         pytest.skip(FAULTS_OF_OLD_PADDLE[name])
     layer, record = load(export(form, group) / name, form)
-    compare = assert_outputs if name in WRONG_GRADIENTS[form] else assert_outputs_and_gradients
+    has_gradients = name not in WRONG_GRADIENTS[form] and name != "own_backward"
+    compare = assert_outputs_and_gradients if has_gradients else assert_outputs
     compare(layer, record)
     with distrt.Pipeline(layer, stages=2, microbatches=2, cluster="inprocess"):
         if not record["coupled"]:
@@ -67,6 +71,24 @@ def test_a_model_matches_paddle_whole_and_in_pieces(export, form, group, name):
             compare(layer, record)
     with distrt.Pipeline(layer, stages=2, cluster="inprocess"):
         compare(layer, record)
+
+
+@pytest.mark.parametrize("name", GROUPS["edges"])
+@pytest.mark.parametrize("release", ["3.0.0", "3.1.1"])
+def test_kinks_and_ties_follow_the_release_that_wrote_the_file(export, release, name):
+    folder = export("json", "edges", packages=f"paddlepaddle=={release} astor decorator")
+    assert_outputs_and_gradients(*load(folder / name, "json"))
+
+
+@pytest.mark.parametrize("form", ["json", "pdmodel"])
+def test_a_pylayer_refuses_gradients_but_what_follows_it_trains(export, form):
+    layer, record = load(export(form, "stops") / "own_backward", form)
+    with pytest.raises(GradientError, match="PyLayer"):
+        assert_outputs_and_gradients(layer, record)
+    for name, weight in layer.parameters().items():
+        weight.stop_gradient = not name.startswith("linear_2")
+    (layer(record["in_0"]) * record["cot_0"]).sum().backward()
+    assert_close(layer.parameters()["linear_2.w_0"].grad, record["grad_linear_2.w_0"])
 
 
 @pytest.mark.parametrize(("form", "least"), [("json", 250), ("pdmodel", 240)])

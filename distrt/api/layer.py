@@ -51,7 +51,7 @@ _OTHER_FORMATS = (".onnx", ".pt2", ".pt", ".pth", ".npz", ".json", ".pdmodel", "
 _GENERATED_NAMES = (
     "A Paddle export holds generated names, not a state dict's keys. They count layers in the "
     "order in which they were made. If that was the same for the export and for this file, pass "
-    "use_structured_name=False. Otherwise use from_paddle, which keeps the keys."
+    "use_structured_name=False. Otherwise load it in Paddle and export the model again."
 )
 
 
@@ -309,9 +309,15 @@ def trace(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Layer:
     return Layer(traced_model(fn, params))
 
 
-def load(path: str | os.PathLike[str], place: Place = _CPU) -> Layer:
-    """Read a Paddle prefix, folder or file, an .onnx or a .pt2."""
-    return Layer(_supported(load_model(as_path(path)), str(path)), place)
+def load(
+    path: str | os.PathLike[str], place: Place = _CPU, *, batch_statistics: bool = False
+) -> Layer:
+    """Read a Paddle prefix, folder or file, an .onnx or a .pt2.
+
+    A Paddle batch norm saved with `use_global_stats`, as after `eval()`, keeps its statistics in
+    train mode, unless `batch_statistics` is set.
+    """
+    return Layer(_supported(load_model(as_path(path), batch_statistics), str(path)), place)
 
 
 def from_torch(

@@ -4,7 +4,7 @@ import importlib.util
 import os
 from pathlib import Path
 
-from distrt.errors import ModelFileError
+from distrt.errors import ArgumentError, ModelFileError
 from distrt.importers.limits import reading
 from distrt.importers.model import Model
 from distrt.ir.types import Array
@@ -12,7 +12,7 @@ from distrt.ir.types import Array
 # Each reader is imported when it is needed, since it brings its own libraries with it.
 
 
-def load_model(path: str | os.PathLike[str]) -> Model:
+def load_model(path: str | os.PathLike[str], batch_statistics: bool = False) -> Model:
     """Read a prefix, a folder or any one of a model's files.
 
     Operators that cannot be translated are no error here: each `Function` lists its own.
@@ -22,11 +22,13 @@ def load_model(path: str | os.PathLike[str]) -> Model:
     path = Path(path)
     if path.suffix in (".pdparams", ".safetensors"):
         raise ModelFileError(f"{path}: expected a model with its program, but this is only weights")
+    if batch_statistics and path.suffix.lower() in (".onnx", ".pt2"):
+        raise ArgumentError(f"batch_statistics is a setting for Paddle models, got {path}")
     if path.suffix.lower() == ".onnx":
         return _load_onnx(path)
     if path.suffix.lower() == ".pt2":
         return _load_pt2(path)
-    return load_paddle(path)
+    return load_paddle(path, batch_statistics)
 
 
 def _load_pt2(path: Path) -> Model:

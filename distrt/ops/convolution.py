@@ -41,7 +41,7 @@ def conv(
 ) -> Expr:
     """Slide filters of shape `[out, in / groups, *kernel]` over `x`."""
     x, weight = _conv_operands("conv", x, weight)
-    window = _window(x.shape[2:], weight.shape[2:], stride, padding, dilation)
+    window = window_for(x.shape[2:], weight.shape[2:], stride, padding, dilation)
     return _add_bias(Conv(window, _groups(groups))(x, weight), bias)
 
 
@@ -68,7 +68,7 @@ def conv_transpose(
     rank = x.ndim - 2
     steps = _per_axis("stride", stride, rank)
     grown = tuple(size * step for size, step in zip(x.shape[2:], steps, strict=True))
-    window = _window(grown, weight.shape[2:], steps, padding, dilation)
+    window = window_for(grown, weight.shape[2:], steps, padding, dilation)
     extra = _per_axis("output_padding", output_padding, rank, least=0)
     if isinstance(padding, str) and padding.lower() == "same":  # a short kernel falls short
         gaps = zip(extra, steps, window.extent, strict=True)
@@ -97,7 +97,9 @@ def max_pool(
     `ceil_mode` keeps a last window that hangs over the end, if it begins inside the input.
     """
     x = _spatial("max_pool", as_expr(x))
-    window = _window(x.shape[2:], kernel, kernel if stride is None else stride, padding, dilation)
+    window = window_for(
+        x.shape[2:], kernel, kernel if stride is None else stride, padding, dilation
+    )
     return MaxPool(_overhanging(window, x.shape[2:]) if ceil_mode else window)(x)
 
 
@@ -113,7 +115,7 @@ def avg_pool(
     """The mean of each window. What hangs over the end in `ceil_mode` is never counted."""
     x = _spatial("avg_pool", *promote(x, floats=True))
     sizes = x.shape[2:]
-    given = _window(sizes, kernel, kernel if stride is None else stride, padding, dilation)
+    given = window_for(sizes, kernel, kernel if stride is None else stride, padding, dilation)
     if given.kernel == given.extent == sizes and set(given.padding) == {(0, 0)}:
         return x.mean(range(2, x.ndim), keepdims=True)
     window = _overhanging(given, sizes) if ceil_mode else given
@@ -213,7 +215,7 @@ def _per_axis(name: str, value: object, rank: int, least: int = 1) -> Shape:
     return sizes * (rank // len(sizes))
 
 
-def _window(
+def window_for(
     sizes: Shape, kernel: Sizes, stride: Sizes, padding: Padding, dilation: Sizes
 ) -> Window:
     rank = len(sizes)

@@ -21,6 +21,7 @@ from paddle import nn
 from paddle.base.proto import framework_pb2
 
 GROUPS = ("tensors", "layers", "control", "sequences", "images", "decoders", "vision")
+GROUPS += ("stops", "edges", "quantised")
 
 
 def perturb(model, rng):

@@ -6,9 +6,6 @@ import paddle
 import paddle.incubate.nn.functional as fused
 import paddle.nn.functional as F
 from paddle import nn
-from paddle.nn.quant.quant_layers import MovingAverageAbsMaxScale, QuantizedConv2D, QuantizedLinear
-from paddle.quantization import QAT, QuantConfig
-from paddle.quantization.quanters import FakeQuanterWithAbsMaxObserver
 from paddle.vision.ops import deform_conv2d
 
 from paddle_cases.case import between, call, floats, ids, layer
@@ -56,29 +53,6 @@ def shares(x):
 
 def class_weights():
     return paddle.arange(1, 7, dtype="float32")
-
-
-def calibrated(network):
-    network(paddle.randn([5, 4, 7, 9]))
-    return network
-
-
-def quantised(converted):
-    network = nn.Sequential(nn.Conv2D(4, 3, 3), nn.ReLU(), nn.Linear(7, 2))
-    quanter = FakeQuanterWithAbsMaxObserver()
-    scheme = QAT(QuantConfig(activation=quanter, weight=quanter))
-    network = calibrated(scheme.quantize(network))
-    return scheme.convert(network) if converted else network
-
-
-def quantised_layers():
-    options = {"activation_quantize_type": "moving_average_abs_max"}
-    conv = QuantizedConv2D(
-        nn.Conv2D(4, 3, 3), weight_quantize_type="channel_wise_abs_max", **options
-    )
-    return calibrated(
-        nn.Sequential(conv, MovingAverageAbsMaxScale(), QuantizedLinear(nn.Linear(7, 2), **options))
-    )
 
 
 def for_gpu(exported, plain):
@@ -251,10 +225,6 @@ CASES = {
     "lstm_cell": recurrent(lambda: nn.RNN(nn.LSTMCell(6, 3)), STEPS),
     "gru_cell_lengths": recurrent(lambda: nn.RNN(nn.GRUCell(6, 3), True), STEPS, LENGTHS),
     "birnn": recurrent(lambda: nn.BiRNN(nn.SimpleRNNCell(6, 3), nn.SimpleRNNCell(6, 3)), STEPS),
-    # Quantisation
-    "quantisation_aware": layer(lambda: quantised(converted=False), IMAGE),
-    "quantised": layer(lambda: quantised(converted=True), IMAGE),
-    "quantised_layers": layer(quantised_layers, IMAGE),
     # Operators that Paddle can export on a CPU, but run only on a GPU
     "fused_linear": call(
         for_gpu(lambda x, w: fused.fused_linear(x, w, w[0]), lambda x, w: x @ w + w[0]),

@@ -5,6 +5,7 @@ import shutil
 
 import numpy as np
 
+from distrt.importers.paddle.schema import SCHEMA
 from support.paddle_records import ZOO
 
 _ELEMENTS = {"float32": "f32", "float64": "f64", "int32": "i32", "int64": "i64"}
@@ -42,7 +43,7 @@ def operator(name, operands, results=(), /, **attributes):
     }
 
 
-def write_program(path, arrays, steps, output):
+def write_program(path, arrays, steps, output, version=4):
     """A program whose inputs, shaped like `arrays`, are the values 1, 2 and so on."""
     inputs = []
     for number, array in enumerate(map(np.asarray, arrays), 1):
@@ -51,6 +52,33 @@ def write_program(path, arrays, steps, output):
         inputs[-1]["O"][0]["TT"] = {"#": "0.t_dtensor", "D": kind}
     fetch = operator("1.fetch", [output], [10**6], name="out", col=0)
     block = {"args": [], "ops": [*inputs, *steps, fetch]}
-    document = {"base_code": {"version": 4}, "program": {"regions": [{"blocks": [block]}]}}
+    document = {"base_code": {"version": version}, "program": {"regions": [{"blocks": [block]}]}}
     path.write_text(json.dumps(document))
+    return path
+
+
+def write_legacy(path, kind, x, release, declared=(), /, **attributes):
+    """A `.pdmodel` of one operator. `declared` is the shape that it records for the result."""
+    fields = {int: (0, "int"), float: (1, "float"), str: (2, "string"), list: (3, "ints")}
+    fields[bool] = (6, "bool")
+
+    def step(kind, source, target, **attributes):
+        return {
+            "type": kind,
+            "inputs": [{"name": "X", "variables": [source]}],
+            "outputs": [{"name": "Out", "variables": [target]}],
+            "attributes": [
+                {"name": name, "type": fields[type(value)][0], fields[type(value)][1]: value}
+                for name, value in attributes.items()
+            ],
+        }
+
+    variables = [
+        {"name": name, "type": {"kind": 7, "dense": {"tensor": {"dtype": 5, "dims": shape}}}}
+        for name, shape in (("x", x.shape), ("y", declared))
+    ]
+    steps = [step("feed", "feed", "x", col=0), step(kind, "x", "y", **attributes)]
+    block = {"variables": variables, "ops": [*steps, step("fetch", "y", "fetch", col=0)]}
+    program = SCHEMA.new("Program", blocks=[block], version={"number": release})
+    path.write_bytes(program.SerializeToString())
     return path

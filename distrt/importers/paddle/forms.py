@@ -1,7 +1,7 @@
 """How each operator of a `.pdmodel` program maps onto the table that PIR programs use."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True)
@@ -9,13 +9,15 @@ class Form:
     """`operands` and `results` name slots, with a star for a list.
 
     `sources` gives, for a parameter of the row, the slots and attributes that may supply it. The
-    first filled slot wins over any attribute. Other attributes keep their names.
+    first filled slot wins over any attribute. Other attributes keep their names, and `fixed` are
+    added to them.
     """
 
     kind: str
     operands: tuple[str, ...]
     results: tuple[str, ...]
     sources: Mapping[str, tuple[str, ...]]
+    fixed: dict[str, object] = field(default_factory=dict)
 
 
 def _form(kind: str, operands: str = "X", results: str = "Out", /, **sources: str) -> Form:
@@ -54,7 +56,12 @@ _REDUCTIONS = ("sum", "mean", "max", "min", "amax", "amin", "prod", "all", "any"
 _REDUCED = {"axis": "AxisTensor AxisTensorList dim", "keepdim": "keep_dim"}
 _SHAPE = "ShapeTensor ShapeTensorList"
 _BOUNDS = {"starts": "StartsTensor StartsTensorList", "ends": "EndsTensor EndsTensorList"}
-_INTERPOLATIONS = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+_INTERPOLATIONS = {
+    name: _form(name, "X OutSize SizeTensor Scale", data_format="data_layout")
+    for name in (
+        f"{way}_interp" for way in ("nearest", "linear", "bilinear", "trilinear", "bicubic")
+    )
+}
 
 FORMS: Mapping[str, Form] = {
     **{name: _form(name) for name in _SAME_WITH_X.split()},
@@ -62,13 +69,8 @@ FORMS: Mapping[str, Form] = {
     **{f"elementwise_{old}": _form(new, "X Y") for old, new in _ELEMENTWISE.items()},
     **{f"reduce_{name}": _form(name, **_REDUCED) for name in _REDUCTIONS},
     "reduce_sum": _form("sum", dtype="out_dtype", **_REDUCED),
-    **{
-        f"{name}_interp{version}": _form(
-            f"{name}_interp", "X OutSize SizeTensor Scale", data_format="data_layout"
-        )
-        for name in _INTERPOLATIONS
-        for version in ("", "_v2")
-    },
+    **{f"{name}_v2": form for name, form in _INTERPOLATIONS.items()},
+    **{name: replace(form, fixed={"by_sizes": True}) for name, form in _INTERPOLATIONS.items()},
     # Arithmetic and activations
     "atan2": _form("atan2", "X1 X2"),
     "brelu": _form("hardtanh"),

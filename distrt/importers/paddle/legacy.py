@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from distrt.errors import ModelFileError
 from distrt.importers.limits import check_nesting, check_shape
 from distrt.importers.model import InputSpec
 from distrt.importers.paddle.converters import custom
+from distrt.importers.paddle.converters.older import Release, kind_in
 from distrt.importers.paddle.forms import FORMS, Form
 from distrt.importers.paddle.program import SavedProgram, input_spec, name_outputs, text
 from distrt.importers.paddle.schema import SCHEMA, dtype_name
 from distrt.importers.paddle.tensors import Declared
-from distrt.importers.source import Block, Branch, Graph, Key, Loop, Node, Ref, Step
+from distrt.importers.source import Block, Branch, Graph, Key, Loop, Node, Ref, Step, keys_in
 from distrt.ir.program import Origin
 from distrt.ops.custom import registered
 
 _DENSE, _TENSOR_ARRAY = 7, 13
-_PADDLE_3 = 3_000_000
 _ATTRIBUTE_FIELDS = (
     *("int", "float", "string", "ints", "floats", "strings", "bool", "bools", "block", "long"),
     *("blocks", "longs", "doubles", "variable", "variables", "double", "scalar", "scalars"),
@@ -102,12 +103,13 @@ def _node(form: Form, origin: Origin, inputs: Slots, outputs: Slots, given: dict
             given[name] = values[0]
     named |= {slot: _ref(inputs, slot) for slot in list(inputs)}
     results = tuple(_ref(outputs, slot) for slot in form.results)
-    return Node(form.kind, origin, operands, results, given, named)
+    return Node(form.kind, origin, operands, results, given | form.fixed, named)
 
 
 class _Reader:
     def __init__(self, program: Any, layers: Mapping[str, str], frozen: set[str]) -> None:
-        self.blocks, self.version = program.blocks, program.version.number
+        self.blocks = program.blocks
+        self.release: Release = divmod(program.version.number // 1000, 1000)
         self.layers, self.frozen = layers, frozen
         self.variables = {text(v.name): v for block in self.blocks for v in block.variables}
         self.stored = {
@@ -170,10 +172,24 @@ class _Reader:
                 return [Loop(origin, flag, Block(body, made, (flag, *made)), made, made)]
             (flag,) = inputs["Cond"]
             return [Branch(origin, flag, (Block(body, (), made), Block((), (), made)), made)]
+        if kind == "pylayer":  # saving leaves only the forward block
+            made = outputs.get("Out", ())
+            end = Node("builtin.pylayer", origin, (made, inputs.get("Input", ())), (made,))
+            return [*self.steps(attributes["blocks"][0], depth + 1), end]
         self.frozen.update(name for slot in _STATISTICS.get(kind, ()) for name in inputs[slot])
         if kind == "write_to_array":
             inputs["Array"] = outputs["Out"]
         form = _form(kind, inputs, outputs)
-        if kind in ("strided_slice", "set_value") and self.version < _PADDLE_3:
+        if kind in ("strided_slice", "set_value") and self.release < (3, 0):
             _mend_reversed_spans(attributes)
-        return [_node(form, origin, inputs | tensor_attributes, outputs, attributes)]
+        node = _node(form, origin, inputs | tensor_attributes, outputs, attributes)
+        return [replace(node, kind=kind_in(self.release, node.kind)), *self.vectors(node)]
+
+    def vectors(self, node: Node) -> list[Node]:
+        """Until Paddle 2.5, what is reduced or indexed down to one number keeps an axis."""
+        if self.release >= (2, 5):
+            return []
+        declared = (self.variables.get(str(key)) for key in keys_in(node.results[:1]))
+        single = (one.name for one in declared if one and one.type.dense.tensor.dims == [1])
+        origin = Origin("keep_axis", node.origin.path)
+        return [Node("older.vector", origin, (key,), (key,)) for key in single]

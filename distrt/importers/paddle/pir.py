@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from distrt.errors import ModelFileError
 from distrt.importers.limits import check_nesting, check_shape
 from distrt.importers.model import InputSpec
+from distrt.importers.paddle.converters.older import Release, kind_in
+from distrt.importers.paddle.marks import Marks
 from distrt.importers.paddle.program import SavedProgram, input_spec, name_outputs, text
 from distrt.importers.paddle.schema import dtype_name
 from distrt.importers.paddle.tensors import Declared
 from distrt.importers.source import Block, Branch, Graph, Key, Loop, Node, Step
 from distrt.ir.program import Origin
+
+Keys = tuple[Key, ...]
 
 _DIALECTS = {"0": "builtin", "1": "pd_op", "2": "cf", "3": "custom_op", "4": "dist_op"}
 _ELEMENTS = {
@@ -37,7 +42,9 @@ def read_pir(data: bytes) -> SavedProgram:
     if not isinstance(document, dict) or "base_code" not in document:
         raise ModelFileError("expected a program saved by Paddle, got some other JSON")
     (block,) = document["program"]["regions"][0]["blocks"]
-    return _Reader(int(document["base_code"]["version"])).program(block)
+    # The format's version is 1 in Paddle 3.0, and has gone up by one with each release.
+    release = (3, int(document["base_code"]["version"]) - 1)
+    return _Reader(release, Marks(block)).program(block)
 
 
 def _attribute(attribute: Any) -> Any:
@@ -60,24 +67,16 @@ def _tensor_type(result: Any) -> tuple[tuple[int, ...], str]:
     return tuple(map(int, dims)), _ELEMENTS.get(short, short)
 
 
-def _is_float(result: Any) -> bool:
-    return result["TT"]["#"] == "0.t_dtensor" and "float" in _tensor_type(result)[1]
-
-
 class _Reader:
-    def __init__(self, version: int) -> None:
-        self.version = version
+    def __init__(self, release: Release, marks: Marks) -> None:
+        self.release, self.marks = release, marks
         self.inputs: dict[Key, InputSpec] = {}
         self.parameters: dict[Key, str] = {}
         self.declared: dict[str, Declared] = {}
         self.fetched: list[tuple[int, str, Key]] = []
         self.aliases: dict[int, int] = {}  # an in-place result is the variable that it overwrote
-        self.differentiable: set[Key] = set()
-        self.keeps_stops = False
 
     def program(self, block: Any) -> SavedProgram:
-        # A model that was exported under no_grad as a whole can still be trained here.
-        self.keeps_stops = any(op["#"] == "1.fetch" and not all(_stops(op)) for op in block["ops"])
         steps = self.block(block, 0).steps
         taken = [*self.declared, *(spec.name for spec in self.inputs.values())]
         if len(set(taken)) != len(taken):
@@ -113,7 +112,7 @@ class _Reader:
         self.declared[name] = Declared(shape, dtype_name(dtype), learns)
         self.parameters[key] = name
         if learns:
-            self.differentiable.add(key)
+            self.marks.unmarked.add(key)
         return []
 
     def operator(self, op: Any, depth: int) -> list[Step]:
@@ -123,42 +122,44 @@ class _Reader:
         path = text(attributes.pop("struct_name", "")).strip("/").replace("/", ".")
         if "lambda" in attributes:  # mish's limit, under a name that Python cannot use
             attributes["threshold"] = attributes.pop("lambda")
-        if name in ("linear_interp", "trilinear_interp") and self.version >= 4:
+        if name in ("linear_interp", "trilinear_interp") and self.release >= (3, 3):
             attributes["centre_single"] = True
         origin, operands, results = Origin(source, path), self.keys(op["I"]), self.keys(op["O"])
         if source in ("pd_op.data", "pd_op.feed"):
             self.inputs[results[0]] = input_spec(attributes["name"], *_tensor_type(op["O"][0]))
-            self.differentiable.update(results if not any(_stops(op)) else ())
-            return []
+            return [*self.marks.stops(op, origin, results, [()])]
         if source == "pd_op.fetch":
             self.fetched.append((int(attributes["col"]), text(attributes["name"]), operands[0]))
             return []
-        if source in ("pd_op.if", "pd_op.while"):
-            blocks = [self.block(region["blocks"][0], depth + 1) for region in op["regions"]]
-            if name == "if":
-                return [Branch(origin, operands[0], (blocks[0], blocks[1]), results)]
-            return [Loop(origin, operands[0], blocks[0], operands[1:], results)]
+        if source in ("pd_op.if", "pd_op.while", "pd_op.pylayer"):
+            return self.nested(op, origin, operands, results, depth + 1)
         kind = name.removesuffix("_") if dialect == "1" else source
         if dialect == "1" and kind != name and (place := _OVERWRITES.get(name, 0)) is not None:
             self.aliases[results[0]] = operands[place]
             results = (operands[place], *results[1:])
-        node = Node(kind, origin, tuple(key or None for key in operands), results, attributes)
-        return [node, *self.stops(op, node, results)]
+        given = tuple(key or None for key in operands)
+        node = Node(kind_in(self.release, kind), origin, given, results, attributes)
+        return [node, *self.marks.stops(op, origin, results, [operands] * len(results))]
 
-    def stops(self, op: Any, node: Node, results: tuple[int, ...]) -> list[Step]:
-        """`no_grad` and `x.stop_gradient = True` leave no operator, only a mark on a result."""
-        if not self.keeps_stops or not results:
-            return []
-        fed = not self.differentiable.isdisjoint(node.operands)
-        marks = _stops(op)
-        self.differentiable.update(
-            key for key, stop in zip(results, marks, strict=False) if not stop
-        )
-        # Paddle marks whatever comes out of a tensor array, though gradients do flow through it.
-        if fed and marks[:1] == [True] and _is_float(op["O"][0]) and "array" not in node.kind:
-            return [Node("share_data", node.origin, results[:1], results[:1])]
-        return []
-
-
-def _stops(op: Any) -> list[bool]:
-    return list(_attributes(op.get("OA", ())).get("stop_gradient", [False]))
+    def nested(
+        self, op: Any, origin: Origin, operands: Keys, results: Keys, depth: int
+    ) -> list[Step]:
+        """A branch, a loop or a PyLayer."""
+        inner = [region["blocks"][0] for region in op["regions"]]
+        sources: Sequence[Keys]
+        steps: list[Step]
+        if op["#"] == "1.while":
+            # Its arguments and results have the marks of its operands, whatever the body does.
+            sources = [(key,) for key in operands[1:]]
+            pairs = zip(inner[0]["args"], sources, strict=False)
+            self.marks.unmarked |= {one["#"] for one, its in pairs if self.marks.has_source(its)}
+            steps = [Loop(origin, operands[0], self.block(inner[0], depth), operands[1:], results)]
+        elif op["#"] == "1.if":
+            first, second = self.block(inner[0], depth), self.block(inner[1], depth)
+            sources = list(zip(first.results, second.results, strict=False))
+            steps = [Branch(origin, operands[0], (first, second), results)]
+        else:
+            forward, sources = self.block(inner[0], depth), [operands] * len(results)
+            end = Node("builtin.pylayer", origin, (forward.results, operands), (results,))
+            steps = [*forward.steps, end]
+        return [*steps, *self.marks.stops(op, origin, results, sources)]

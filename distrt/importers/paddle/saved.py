@@ -45,12 +45,12 @@ class _Export:
         return {k: v for program in self.programs.values() for k, v in program.declared.items()}
 
 
-def load_paddle(path: Path) -> Model:
+def load_paddle(path: Path, batch_statistics: bool) -> Model:
     try:
         export = _read_export(locate(path), whole=path.is_file())
     except OSError as error:
         raise ModelFileError(f"{error.filename or path}: {error.strerror}") from None
-    files, table = export.files, paddle_table()
+    files, table = export.files, paddle_table(batch_statistics)
     functions = {
         name: build_function(name, program.graph, table, files.file(files.suffix, name))
         for name, program in export.programs.items()

@@ -22,6 +22,7 @@ _LEGACY_PARTS = {
     "fetch": ("col", "X"),
     "while": ("sub_block", "Condition"),
     "conditional_block": ("sub_block", "Cond"),
+    "pylayer": ("blocks",),
     "batch_norm": ("Mean", "Variance"),
 }
 

@@ -9,9 +9,11 @@ from distrt.importers.paddle.converters import (
     indexing,
     layers,
     lists,
+    older,
     quantised,
     reductions,
     shapes,
+    slopes,
 )
 from distrt.importers.source import Table
 
@@ -67,6 +69,8 @@ _INERT = {
 }
 
 
-def paddle_table() -> Table:
+def paddle_table(batch_statistics: bool = False) -> Table:
+    """With `batch_statistics`, train mode overrules a batch norm's `use_global_stats`."""
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
+    rows |= {**older.ROWS, **slopes.ROWS, **(layers.THAWED if batch_statistics else {})}
     return Table(rows | custom.rows(), frozenset(_HARMLESS.split()), _INERT)

@@ -24,7 +24,7 @@ def table():
     lines = [
         "| Kind | Operators |",
         "|---|---|",
-        "| Control flow | `if` (`conditional_block`), `while` |",
+        "| Control flow | `if` (`conditional_block`), `while`, `pylayer` |",
     ]
     for title, rows in SECTIONS.items():
         entries = map(entry, sorted(rows, key=lambda row: ("." in row, row)))

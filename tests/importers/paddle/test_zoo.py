@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import distrt
-from distrt.errors import BatchCoupledError
+from distrt.errors import ArgumentError, BatchCoupledError
 from support.paddle_records import (
     ZOO,
     assert_close,
@@ -51,8 +51,8 @@ def test_a_loss_in_the_last_stage_gives_paddles_gradients(folder, name):
 
 @FORMATS
 @pytest.mark.parametrize("stages", [1, 2, 3])
-def test_training_mode_uses_and_records_batch_statistics(folder, stages):
-    layer = distrt.load(ZOO / f"{folder}resnet").train()
+def test_training_mode_uses_and_records_batch_statistics_if_asked(folder, stages):
+    layer = distrt.load(ZOO / f"{folder}resnet", batch_statistics=True).train()
     record = recorded(f"{folder}resnet", "train_")
     with pipeline(layer, stages=stages):
         assert_outputs_and_gradients(layer, record)
@@ -60,6 +60,20 @@ def test_training_mode_uses_and_records_batch_statistics(folder, stages):
     assert len(expected) == 16
     for name, statistic in expected.items():
         assert_close(state[name], statistic, name=name)
+
+
+@FORMATS
+def test_training_mode_keeps_global_statistics_and_so_splits_the_batch(folder):
+    layer = distrt.load(ZOO / f"{folder}resnet").train()
+    before = layer.state_dict()
+    with pipeline(layer, stages=2, microbatches=2):
+        assert_outputs_and_gradients(layer, recorded(f"{folder}resnet"))
+    np.testing.assert_equal(layer.state_dict(), before)
+
+
+def test_batch_statistics_is_refused_for_other_formats():
+    with pytest.raises(ArgumentError, match="for Paddle models"):
+        distrt.load("model.onnx", batch_statistics=True)
 
 
 @FORMATS

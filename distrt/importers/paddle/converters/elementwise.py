@@ -1,5 +1,7 @@
 """Arithmetic, comparisons and activations."""
 
+from __future__ import annotations
+
 import functools
 import math
 import operator
@@ -8,16 +10,18 @@ from collections.abc import Callable, Mapping
 from distrt.importers.constants import Static, choice, scalar
 from distrt.importers.decompositions import activations, gamma, noise
 from distrt.importers.decompositions.gathers import per_axis
+from distrt.importers.paddle.converters.slopes import leaky, open_clip
 from distrt.importers.paddle.schema import to_dtype
 from distrt.importers.source import Row
 from distrt.ir.types import BOOL, normalize_axis
 from distrt.ops import arithmetic, layers, shapes, special
 from distrt.ops.arithmetic import where
-from distrt.tracing.expr import Expr
+from distrt.tracing.expr import Expr, Operand
+from distrt.tracing.indexing import take_along_axis
 from distrt.tracing.tensor import evaluator
 
 
-def _binary(function: Callable[[Expr, Expr], Expr]) -> Row:
+def binary(function: Callable[[Expr, Expr], Expr]) -> Row:
     def row(x: Expr, y: Expr, axis: int = -1) -> Expr:
         if axis != -1 and x.ndim != y.ndim:  # legacy programs align the shorter operand there
             rank = max(x.ndim, y.ndim)
@@ -29,7 +33,7 @@ def _binary(function: Callable[[Expr, Expr], Expr]) -> Row:
 
 
 def _logical(function: Callable[[Expr, Expr], Expr]) -> Row:
-    return _binary(lambda x, y: function(x.astype(BOOL), y.astype(BOOL)))
+    return binary(lambda x, y: function(x.astype(BOOL), y.astype(BOOL)))
 
 
 def _truncated_quotient(x: Expr, y: Expr) -> Expr:
@@ -56,23 +60,36 @@ def _scale(x: Expr, scale: Static = 1.0, bias: float = 0.0, bias_after_scale: bo
     return (y + shift if bias and bias_after_scale else y).astype(x.dtype)
 
 
-def _clip(x: Expr, min: Static, max: Static) -> Expr:
-    # Paddle spells a missing bound as the end of the float32 or int32 range.
-    far = 3e38 if x.type.is_float else 2**31 - 129
-    low, high = (
-        None if not isinstance(bound, Expr) and abs(bound) >= far else _like(x, bound)
-        for bound in (scalar(min), scalar(max))
-    )
-    return arithmetic.clip(x, low, high)
+def clipping(clip: Callable[[Expr, Operand | None, Operand | None], Expr]) -> Row:
+    def row(x: Expr, min: Static, max: Static) -> Expr:
+        # Paddle spells a missing bound as the end of the float32 or int32 range.
+        far = 3e38 if x.type.is_float else 2**31 - 129
+        low, high = (
+            None if not isinstance(bound, Expr) and abs(bound) >= far else _like(x, bound)
+            for bound in (scalar(min), scalar(max))
+        )
+        return clip(x, low, high)
+
+    return row
 
 
 def _pow(x: Expr, y: Static = 1.0) -> Expr:
     return x ** _like(x, scalar(y))
 
 
-def _round(x: Expr, decimals: int = 0) -> Expr:
-    scale = 10.0**decimals
-    return special.round(x * scale) / scale if decimals and x.type.is_float else special.round(x)
+def rounding(to_whole: Callable[[Expr], Expr]) -> Row:
+    def row(x: Expr, decimals: int = 0) -> Expr:
+        if not x.type.is_float:
+            return x
+        return to_whole(x * 10.0**decimals) / 10.0**decimals if decimals else to_whole(x)
+
+    return row
+
+
+def round_away(x: Expr) -> Expr:
+    """Halves go away from zero. Adding a half first would round up what lies just below one."""
+    whole = special.trunc(x)
+    return where(abs(x - whole) >= 0.5, whole + arithmetic.sign(x), whole)
 
 
 def _isclose(x: Expr, y: Expr, rtol: Static, atol: Static, equal_nan: bool = False) -> Expr:
@@ -91,12 +108,18 @@ def _prelu(x: Expr, alpha: Expr, data_format: str = "NCHW", mode: str = "all") -
 
 def _rrelu(x: Expr, lower: float = 1 / 8, upper: float = 1 / 3) -> Expr:
     share = noise.uniform(x.shape, x.dtype) if evaluator().training else 0.5
-    return activations.prelu(x, lower + (upper - lower) * share)
+    return leaky(x, lower + (upper - lower) * share)
 
 
 def _maxout(x: Expr, groups: int, axis: int = 1) -> Expr:
     axis = normalize_axis(axis, x.ndim)
-    return x.reshape(x.type.with_axis(axis, x.shape[axis] // groups, groups).shape).max(axis + 1)
+    x = x.reshape(x.type.with_axis(axis, x.shape[axis] // groups, groups).shape)
+    first = x.argmax(axis + 1, keepdims=True)  # which alone gets the gradient
+    return shapes.squeeze(take_along_axis(x, first, axis + 1), axis + 1)
+
+
+def _hard_swish(x: Expr, threshold: float = 6.0, scale: float = 6.0, offset: float = 3.0) -> Expr:
+    return x * open_clip(x + offset, 0, threshold) / scale
 
 
 def _swiglu(x: Expr, y: Expr | None = None) -> Expr:
@@ -116,38 +139,38 @@ def _along(function: Callable[[Expr, int], Expr]) -> Row:
 
 
 ROWS: Mapping[str, Row] = {
-    "add": _binary(operator.add),
-    "subtract": _binary(operator.sub),
-    "multiply": _binary(operator.mul),
-    "divide": _binary(_divide),
-    "floor_divide": _binary(operator.floordiv),
-    "trunc_divide": _binary(_truncated_quotient),
-    "remainder": _binary(operator.mod),
-    "elementwise_pow": _binary(operator.pow),
-    "maximum": _binary(arithmetic.maximum),
-    "minimum": _binary(arithmetic.minimum),
-    "fmax": _binary(lambda x, y: where((x >= y) | special.isnan(y), x, y)),
-    "fmin": _binary(lambda x, y: where((x <= y) | special.isnan(y), x, y)),
-    "heaviside": _binary(lambda x, y: where(x == 0, y, (x > 0).astype(x.dtype))),
+    "add": binary(operator.add),
+    "subtract": binary(operator.sub),
+    "multiply": binary(operator.mul),
+    "divide": binary(_divide),
+    "floor_divide": binary(operator.floordiv),
+    "trunc_divide": binary(_truncated_quotient),
+    "remainder": binary(operator.mod),
+    "elementwise_pow": binary(operator.pow),
+    "maximum": binary(arithmetic.maximum),
+    "minimum": binary(arithmetic.minimum),
+    "fmax": binary(lambda x, y: where((x >= y) | special.isnan(y), x, y)),
+    "fmin": binary(lambda x, y: where((x <= y) | special.isnan(y), x, y)),
+    "heaviside": binary(lambda x, y: where(x == 0, y, (x > 0).astype(x.dtype))),
     "copysign": lambda x, y: where((y < 0) | (1 / y < 0), -abs(x), abs(x)),
     "atan2": special.arctan2,
     "add_n": lambda values: functools.reduce(operator.add, values),
     "lerp": lambda x, y, weight: x + weight * (y - x),
     "scale": _scale,
     "increment": lambda x, value=1.0: x + _like(x, value),
-    "clip": _clip,
+    "clip": clipping(arithmetic.clip),
     "pow": _pow,
     "cast": lambda x, dtype: x.astype(to_dtype(dtype)),
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value.astype(x.dtype), x),
     "share_data": arithmetic.stop_gradient,
     # Comparisons and logic
-    "equal": _binary(operator.eq),
-    "not_equal": _binary(operator.ne),
-    "less_than": _binary(operator.lt),
-    "less_equal": _binary(operator.le),
-    "greater_than": _binary(operator.gt),
-    "greater_equal": _binary(operator.ge),
+    "equal": binary(operator.eq),
+    "not_equal": binary(operator.ne),
+    "less_than": binary(operator.lt),
+    "less_equal": binary(operator.le),
+    "greater_than": binary(operator.gt),
+    "greater_equal": binary(operator.ge),
     "equal_all": lambda x, y: (x == y).all() if x.shape == y.shape else x.scalar(0).astype(BOOL),
     "isclose": _isclose,
     "allclose": lambda x, y, rtol, atol, equal_nan=False: _isclose(
@@ -160,16 +183,16 @@ ROWS: Mapping[str, Row] = {
     "logical_or": _logical(operator.or_),
     "logical_xor": _logical(operator.xor),
     "logical_not": lambda x: ~x.astype(BOOL),
-    "bitwise_and": _binary(operator.and_),
-    "bitwise_or": _binary(operator.or_),
-    "bitwise_xor": _binary(operator.xor),
+    "bitwise_and": binary(operator.and_),
+    "bitwise_or": binary(operator.or_),
+    "bitwise_xor": binary(operator.xor),
     "bitwise_not": lambda x: ~x,
     # Functions of one operand
     "abs": arithmetic.abs,
     "sign": arithmetic.sign,
     "floor": lambda x: arithmetic.floor(x) if x.type.is_float else x,
     "ceil": special.ceil,
-    "round": _round,
+    "round": rounding(special.round),
     "rint": special.round,
     "trunc": special.trunc,
     "square": lambda x: x * x,
@@ -200,8 +223,8 @@ ROWS: Mapping[str, Row] = {
     "atanh": special.arctanh,
     # Activations
     "relu": layers.relu,
-    "relu6": lambda x, threshold=6.0: arithmetic.clip(layers.relu(x), None, threshold),
-    "leaky_relu": layers.leaky_relu,
+    "relu6": lambda x, threshold=6.0: open_clip(layers.relu(x), None, threshold),
+    "leaky_relu": leaky,
     "prelu": _prelu,
     "rrelu": _rrelu,
     "thresholded_relu": activations.thresholded_relu,
@@ -211,17 +234,17 @@ ROWS: Mapping[str, Row] = {
     "gelu": layers.gelu,
     "sigmoid": layers.sigmoid,
     "logsigmoid": activations.log_sigmoid,
-    "hardsigmoid": activations.hard_sigmoid,
+    "hardsigmoid": lambda x, slope=0.2, offset=0.5: open_clip(x * slope + offset, 0, 1),
     "silu": layers.silu,
     "swish": lambda x, beta=1.0: layers.silu(x) if beta == 1 else x * layers.sigmoid(beta * x),
-    "hardswish": activations.hard_swish,
+    "hardswish": _hard_swish,
     "swiglu": _swiglu,
     "mish": activations.mish,
     "tanh": layers.tanh,
     "stanh": lambda x, scale_a=0.67, scale_b=1.7159: scale_b * layers.tanh(scale_a * x),
-    "hardtanh": lambda x, t_min=0.0, t_max=24.0: arithmetic.clip(x, t_min, t_max),
+    "hardtanh": lambda x, t_min=0.0, t_max=24.0: open_clip(x, t_min, t_max),
     "tanh_shrink": lambda x: x - layers.tanh(x),
-    "hardshrink": activations.hard_shrink,
+    "hardshrink": lambda x, threshold=0.5: where(abs(x) < threshold, 0, x),
     "softshrink": activations.soft_shrink,
     "softplus": activations.softplus,
     "softsign": activations.softsign,

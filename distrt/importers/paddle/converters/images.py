@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import Static, choice, ints, numbers, positions
 from distrt.importers.decompositions import images
-from distrt.importers.decompositions.gathers import move_axis
+from distrt.importers.decompositions.gathers import move_axis, per_axis
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.paddle.converters.shapes import pairs
 from distrt.importers.source import Row
@@ -17,6 +19,7 @@ from distrt.ops.padding import pad
 from distrt.ops.resize import resize
 from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
+from distrt.tracing.operands import as_expr
 
 
 def channels_first(x: Expr, data_format: str, function: Callable[[Expr], Expr]) -> Expr:
@@ -110,6 +113,46 @@ def _deformable_conv(
     return convolution.conv(samples.reshape(len(x), -1, *places), mixer, None, 1, 0, 1, groups)
 
 
+class _Windows(NamedTuple):
+    """Where the windows along one axis start, counted from the input's first element."""
+
+    starts: Array
+    width: int
+    size: int
+    padding: tuple[int, int]
+
+
+def _windows(
+    sizes: Sequence[int],
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    padding: str | list[tuple[int, int]],
+    ceil_mode: bool,
+) -> list[_Windows]:
+    whole, axes = convolution.window_for(tuple(sizes), kernel, strides, padding, 1), []
+    for size, width, step, pair in zip(
+        sizes, whole.kernel, whole.stride, whole.padding, strict=True
+    ):
+        count = (size + sum(pair) - width + (step - 1) * ceil_mode) // step + 1
+        starts = positions(max(count, 0)) * step - pair[0]
+        if ceil_mode and (starts >= size).any():
+            raise UnsupportedOpError(
+                f"ceil_mode keeps a window that lies wholly past an axis of {size}, which Paddle "
+                "fills with -3e38, NaN or zeros. Export with less padding or without ceil_mode"
+            )
+        axes.append(_Windows(starts, width, size, (pair[0], pair[1])))
+    return axes
+
+
+def _recounted(means: Expr, windows: Sequence[_Windows]) -> Expr:
+    """Paddle's CPU counts as much padding at the end of an axis as there is at its start."""
+    for axis, (starts, width, size, (before, after)) in enumerate(windows, 2):
+        if before != after:
+            ours, theirs = (np.minimum(width, size + more - starts) for more in (after, before))
+            means = means * per_axis(as_expr(ours / theirs).astype(means.dtype), means, axis)
+    return means
+
+
 def _pool(
     x: Expr,
     kernel_size: Static,
@@ -132,10 +175,12 @@ def _pool(
         if adaptive or global_pooling:
             pool = convolution.adaptive_max_pool if kind == "max" else convolution.adaptive_avg_pool
             return pool(x, 1 if global_pooling else kernel)
+        windows = _windows(x.shape[2:], kernel, strides, padding, ceil_mode)
         if kind == "max" or math.isinf(norm_type):
             return convolution.max_pool(x, kernel, strides, padding, 1, ceil_mode)
         if kind == "avg":
-            return convolution.avg_pool(x, kernel, strides, padding, ceil_mode, not exclusive)
+            y = convolution.avg_pool(x, kernel, strides, padding, ceil_mode, not exclusive)
+            return y if exclusive else _recounted(y, windows)
         # With room for every window, each mean is a sum over the whole kernel.
         places = convolution.avg_pool(x, kernel, strides, padding, ceil_mode).shape
         spare = strides if ceil_mode else [0] * len(strides)
@@ -212,6 +257,7 @@ def _interpolate(
     align_corners: bool = True,
     align_mode: int = 1,
     centre_single: bool = False,
+    by_sizes: bool = False,
 ) -> Expr:
     axes = range(1, x.ndim - 1) if data_format.endswith("C") else range(2, x.ndim)
     sizes = ints(size_tensor) or ints(out_size)
@@ -222,6 +268,7 @@ def _interpolate(
     check_shape(list(wanted.values()), MAX_TABLE_ELEMENTS * 8)
     if all(size == x.shape[axis] for axis, size in wanted.items()):
         return x
+    scales = {} if by_sizes else scales  # Paddle 1 steps by the ratio of the sizes
     methods = ("nearest", "linear", "bilinear", "trilinear", "bicubic")
     if choice("interp_method", interp_method, *methods) == "nearest":
         for axis, size in wanted.items():

@@ -44,14 +44,18 @@ def _spans(
 
 
 def _strided_slice(
-    x: Expr,
+    x: Expr | list[Expr],
     starts: Static,
     ends: Static,
     strides: Static = (),
     *,
     axes: Sequence[int],
     decrease_axis: Sequence[int] = (),
-) -> Expr:
+) -> Expr | list[Expr]:
+    if isinstance(x, list):  # a tensor array in a `.pdmodel`
+        if decrease_axis:
+            return x[integer(starts)]
+        return x[integer(starts) : integer(ends) : integer(strides or 1)]
     spans, traced = _spans(x, axes, starts, ends, strides, decrease_axis)
     x = x[tuple(spans)]
     for axis, position in traced.items():

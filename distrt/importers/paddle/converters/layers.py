@@ -3,12 +3,16 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
+from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import Static, choice, number
 from distrt.importers.decompositions import losses
 from distrt.importers.decompositions.ctc import ctc_loss
 from distrt.importers.decompositions.gathers import move_axis, per_axis
 from distrt.importers.decompositions.sequences import recurrent_layers
 from distrt.importers.paddle.converters.images import channels_first
+from distrt.importers.paddle.converters.slopes import with_slope
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
@@ -17,31 +21,36 @@ from distrt.ops.convolution import avg_pool
 from distrt.ops.special import softplus
 from distrt.opset.recurrent import Kind
 from distrt.tracing.expr import Expr
+from distrt.tracing.indexing import take_along_axis
 
 _CELLS: Mapping[str, Kind] = {"LSTM": "lstm", "GRU": "gru", "RNN_TANH": "tanh", "RNN_RELU": "relu"}
 
 
-def _batch_norm(
-    x: Expr,
-    mean: Expr,
-    variance: Expr,
-    scale: Expr | None,
-    bias: Expr | None,
-    momentum: float = 0.9,
-    epsilon: float = 1e-5,
-    data_format: str = "NCHW",
-    use_global_stats: bool = False,
-    trainable_statistics: bool = False,
-) -> Expr:
-    # Exporting in eval mode sets `use_global_stats`, so alone it does not mean a frozen layer.
-    always = trainable_statistics and not use_global_stats
-    return layers.batch_norm(
-        *(x, mean, variance, scale, bias),
-        training=True if always else None,
-        momentum=momentum,
-        eps=epsilon,
-        axis=-1 if data_format.endswith("C") else 1,
-    ).astype(x.dtype)
+def _batch_norms(thawed: bool) -> dict[str, Row]:
+    def row(
+        x: Expr,
+        mean: Expr,
+        variance: Expr,
+        scale: Expr | None,
+        bias: Expr | None,
+        momentum: float = 0.9,
+        epsilon: float = 1e-5,
+        data_format: str = "NCHW",
+        use_global_stats: bool = False,
+        trainable_statistics: bool = False,
+    ) -> Expr:
+        if use_global_stats:
+            training = None if thawed else False
+        else:
+            training = True if trainable_statistics else None
+        axis = -1 if data_format.endswith("C") else 1
+        operands = (x, mean, variance, scale, bias)
+        y = layers.batch_norm(
+            *operands, training=training, momentum=momentum, eps=epsilon, axis=axis
+        )
+        return y.astype(x.dtype)
+
+    return {"batch_norm": row, "sync_batch_norm": row}
 
 
 def _layer_norm(
@@ -71,7 +80,7 @@ def _group_norm(
 ) -> Expr:
     return channels_first(
         x, data_format, lambda x: layers.group_norm(x, groups, scale, bias, epsilon)
-    )
+    ).astype(x.dtype)
 
 
 def _affine_channel(x: Expr, scale: Expr, bias: Expr, data_layout: str = "NCHW") -> Expr:
@@ -173,18 +182,36 @@ def _softmax_cross_entropy(
     axis: int = -1,
 ) -> tuple[Expr, Expr]:
     axis = normalize_axis(axis, logits.ndim)
-    probabilities = layers.softmax(logits, axis) if use_softmax else logits
-    scores = layers.log_softmax(logits, axis) if use_softmax else log(logits)
+    if not use_softmax:
+        return logits, _cross_entropy(logits, label, soft_label, ignore_index, axis)
     if soft_label:
-        return probabilities, -(label * scores).sum(axis, keepdims=True)
-    label = label.reshape(logits.type.with_axis(axis).shape)
-    if use_softmax:
-        loss = layers.cross_entropy(
-            move_axis(logits, axis, -1), label, ignore_index, reduction="none"
-        )
+        loss = -(label * layers.log_softmax(logits, axis)).sum(axis)
     else:
-        loss, _ = losses.negative_log_likelihood(scores, label, None, ignore_index, axis)
-    return probabilities, shapes.expand_dims(loss, axis)
+        label = label.reshape(logits.type.with_axis(axis).shape)
+        last = move_axis(logits, axis, -1)
+        loss = layers.cross_entropy(last, label, ignore_index, reduction="none")
+    return layers.softmax(logits, axis), shapes.expand_dims(loss, axis)
+
+
+def _cross_entropy(chances: Expr, label: Expr, soft: bool, ignore_index: int, axis: int) -> Expr:
+    """A probability that does not count stays out of the logarithm, where zero has no slope."""
+
+    def surprise(counted: Expr, chance: Expr) -> Expr:
+        score = log(where(counted, chance, 1))
+        endless = min(1e20, float(np.finfo(chance.dtype).max))  # as Paddle bounds it
+        return where(score == -math.inf, endless, -score)
+
+    if soft:
+        return (label * surprise(label != 0, chances)).sum(axis, keepdims=True)
+    label = label.reshape(chances.type.with_axis(axis, 1).shape)
+    counted = label != ignore_index
+    return surprise(counted, take_along_axis(chances, where(counted, label, 0), axis))
+
+
+def _binary_cross_entropy(x: Expr, label: Expr) -> Expr:
+    """The slope at 0 and 1 is steep and not flat, though the loss is bounded there."""
+    loss = losses.binary_cross_entropy(x, label)
+    return with_slope(loss, x, lambda dy: dy * (x - label) / maximum((1 - x) * x, 1e-12))
 
 
 def _nll_loss(
@@ -218,11 +245,13 @@ def _kl_divergence(x: Expr, label: Expr, reduction: str = "mean", log_target: bo
 def _ctc(
     logits: Expr,
     labels: Expr,
-    lengths: Expr,
-    label_lengths: Expr,
+    lengths: Expr | None,
+    label_lengths: Expr | None,
     blank: int = 0,
     norm_by_times: bool = False,
 ) -> Expr:
+    if lengths is None or label_lengths is None:
+        raise UnsupportedOpError("expected the lengths as operands, since tensors here have no LoD")
     loss = ctc_loss(layers.log_softmax(logits), labels, lengths, label_lengths, blank)
     loss = where(loss == math.inf, 0, loss)
     if norm_by_times:  # which scales the gradient only
@@ -235,14 +264,14 @@ def _label_smooth(label: Expr, prior: Expr | None, epsilon: float = 0.0) -> Expr
     return (1 - epsilon) * label + epsilon * spread
 
 
+THAWED = _batch_norms(thawed=True)
 ROWS: Mapping[str, Row] = {
-    "batch_norm": _batch_norm,
-    "sync_batch_norm": _batch_norm,
+    **_batch_norms(thawed=False),
     "layer_norm": _layer_norm,
     "rms_norm": _rms_norm,
     "group_norm": _group_norm,
-    "instance_norm": lambda x, scale, bias, epsilon=1e-5: layers.group_norm(
-        x, x.shape[1], scale, bias, epsilon
+    "instance_norm": lambda x, scale, bias, epsilon=1e-5: _group_norm(
+        x, scale, bias, x.shape[1], epsilon
     ),
     "affine_channel": _affine_channel,
     "lrn": _local_response_norm,
@@ -257,7 +286,7 @@ ROWS: Mapping[str, Row] = {
     "cross_entropy_with_softmax": _softmax_cross_entropy,
     "warpctc": _ctc,
     "nll_loss": _nll_loss,
-    "bce_loss": losses.binary_cross_entropy,
+    "bce_loss": _binary_cross_entropy,
     "sigmoid_cross_entropy_with_logits": _sigmoid_cross_entropy,
     "kldiv_loss": _kl_divergence,
     "huber_loss": losses.huber,

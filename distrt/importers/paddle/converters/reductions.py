@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from distrt.importers.constants import Static, choice, integer, ints
 from distrt.importers.decompositions import gathers, ranks
 from distrt.importers.paddle.converters.shapes import as_matrix
+from distrt.importers.paddle.converters.slopes import unshared
 from distrt.importers.paddle.schema import dtype_or
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT64, INT64, normalize_axis
@@ -92,7 +93,7 @@ def _axes(x: Expr, axis: Static, everything: bool = False) -> AxisLike:
     return None if everything or not x.ndim else ints(axis) or None
 
 
-def _reduction(function: Callable[[Expr, AxisLike, bool], Expr]) -> Row:
+def reduction(function: Callable[[Expr, AxisLike, bool], Expr]) -> Row:
     def row(x: Expr, axis: Static = (), keepdim: bool = False, reduce_all: bool = False) -> Expr:
         return function(x, _axes(x, axis, reduce_all), keepdim)
 
@@ -116,6 +117,12 @@ def _spread(function: Callable[..., Expr]) -> Row:
     )
 
 
+def _vector_norm(x: Expr, order: float, axis: AxisLike, keepdim: bool) -> Expr:
+    if math.isinf(order):
+        return unshared(Expr.max if order > 0 else Expr.min, abs(x), axis, keepdim)
+    return ranks.vector_norm(x, order, axis, keepdim)
+
+
 def _p_norm(
     x: Expr,
     porder: float = 2.0,
@@ -124,7 +131,7 @@ def _p_norm(
     keepdim: bool = False,
     asvector: bool = False,
 ) -> Expr:
-    return ranks.vector_norm(x, porder, _axes(x, axis, asvector), keepdim)
+    return _vector_norm(x, porder, _axes(x, axis, asvector), keepdim)
 
 
 def _normalize(x: Expr, axis: int, epsilon: float) -> tuple[Expr, Expr]:
@@ -230,16 +237,16 @@ ROWS: Mapping[str, Row] = {
     ),
     "sum": _sum,
     "nansum": _nansum,
-    "mean": _reduction(Expr.mean),
+    "mean": reduction(Expr.mean),
     "mean_all": lambda x: x.mean(),
-    "max": _reduction(Expr.max),
-    "min": _reduction(Expr.min),
-    "amax": _reduction(Expr.max),
-    "amin": _reduction(Expr.min),
-    "prod": _reduction(lambda x, axis, keepdim: special.prod(x, axis, keepdim).astype(x.dtype)),
-    "all": _reduction(Expr.all),
-    "any": _reduction(Expr.any),
-    "logsumexp": _reduction(special.logsumexp),
+    "max": reduction(Expr.max),
+    "min": reduction(Expr.min),
+    "amax": reduction(Expr.max),
+    "amin": reduction(Expr.min),
+    "prod": reduction(lambda x, axis, keepdim: special.prod(x, axis, keepdim).astype(x.dtype)),
+    "all": reduction(Expr.all),
+    "any": reduction(Expr.any),
+    "logsumexp": reduction(special.logsumexp),
     "var": _spread(special.var),
     "std": _spread(special.std),
     "reduce_as": lambda x, target: x.sum_to(target.shape),
@@ -248,7 +255,7 @@ ROWS: Mapping[str, Row] = {
         x, 2, _axes(x, axis, reduce_all), keep_dim
     ),
     "squared_l2_norm": lambda x: (x * x).sum().reshape(1),
-    "dist": lambda x, y, p=2.0: ranks.vector_norm(x - y, p, None, False),
+    "dist": lambda x, y, p=2.0: _vector_norm(x - y, p, None, False),
     "norm": _normalize,
     "renorm": _renorm,
     "argmax": _position(Expr.argmax),
