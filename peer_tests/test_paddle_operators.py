@@ -22,8 +22,9 @@ SMALL = [(group, name) for group in GROUPS if group != "vision" for name in GROU
 WRONG_GRADIENTS = {
     "json": {"resize_to_one", "spectral_norm", "after_list", "float8"},
     "pdmodel": {"gather", "spectral_norm", "stop_by_context", "stop_by_flag"}
-    | set(GROUPS["stops"]) - {"from_zeros", "from_list"},
+    | set(GROUPS["stops"]) - {"from_zeros", "from_list", "constant_sides", "sum_in_loop"},
 }
+PYLAYERS = ["own_backward", "straight_through"]
 ONLY_IN_OLD_PADDLE = {"quantised_layers"}
 FAULTS_OF_OLD_PADDLE = {
     "bce_positive_weight": "its kernel is wrong for negative logits",
@@ -60,7 +61,7 @@ def test_a_model_matches_paddle_whole_and_in_pieces(export, form, group, name):
     if form == "pdmodel" and name in FAULTS_OF_OLD_PADDLE:
         pytest.skip(FAULTS_OF_OLD_PADDLE[name])
     layer, record = load(export(form, group) / name, form)
-    has_gradients = name not in WRONG_GRADIENTS[form] and name != "own_backward"
+    has_gradients = name not in WRONG_GRADIENTS[form] and name not in PYLAYERS
     compare = assert_outputs_and_gradients if has_gradients else assert_outputs
     compare(layer, record)
     with distrt.Pipeline(layer, stages=2, microbatches=2, cluster="inprocess"):
@@ -80,13 +81,14 @@ def test_kinks_and_ties_follow_the_release_that_wrote_the_file(export, release, 
     assert_outputs_and_gradients(*load(folder / name, "json"))
 
 
+@pytest.mark.parametrize("name", PYLAYERS)
 @pytest.mark.parametrize("form", ["json", "pdmodel"])
-def test_a_pylayer_refuses_gradients_but_what_follows_it_trains(export, form):
-    layer, record = load(export(form, "stops") / "own_backward", form)
+def test_a_pylayer_refuses_gradients_but_what_follows_it_trains(export, form, name):
+    layer, record = load(export(form, "stops") / name, form)
     with pytest.raises(GradientError, match="PyLayer"):
         assert_outputs_and_gradients(layer, record)
-    for name, weight in layer.parameters().items():
-        weight.stop_gradient = not name.startswith("linear_2")
+    for key, weight in layer.parameters().items():
+        weight.stop_gradient = not key.startswith("linear_2")
     (layer(record["in_0"]) * record["cot_0"]).sum().backward()
     assert_close(layer.parameters()["linear_2.w_0"].grad, record["grad_linear_2.w_0"])
 

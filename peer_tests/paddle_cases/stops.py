@@ -105,6 +105,38 @@ class FromZeros(Base):
         return self.c(paddle.tanh(h))
 
 
+class ConstantSides(Base):
+    def forward(self, x):
+        if x.abs().sum() > 0:
+            first, second = self.a(x), paddle.ones_like(x)
+        else:
+            first, second = paddle.ones_like(x), self.a(x)
+        if x.abs().sum() < 0:
+            third = paddle.ones([x.shape[0], 6])
+        else:
+            third = self.b(x)
+        return self.c(paddle.tanh(first) * second * paddle.tanh(third))
+
+
+class StoppedSide(Base):
+    def forward(self, x):
+        h = self.a(x)
+        if x.abs().sum() > 0:
+            with paddle.no_grad():
+                scale = paddle.exp(h)
+        else:
+            scale = self.b(h)
+        return self.c(h * scale)
+
+
+class SumInLoop(Base):
+    def forward(self, x):
+        total = paddle.zeros([x.shape[0], 6])
+        for step in range(x.shape[1]):
+            total += self.a(x[:, step])
+        return paddle.tanh(total), self.b(total)
+
+
 class FlagOnPieces(Base):
     def forward(self, x):
         first, second, third = paddle.split(self.a(x), 3, 1)
@@ -180,6 +212,21 @@ class OwnBackward(Base):
         return self.c(Reverse.apply(self.a(x), self.b.bias))
 
 
+class Step(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return (x > 0).astype("float32")
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy
+
+
+class StraightThrough(Base):
+    def forward(self, x):
+        return self.c(Step.apply(self.a(x)))
+
+
 CASES = {
     "after_branch": model(AfterBranch, MATRIX, coupled=True),
     "after_loop": model(AfterLoop, MATRIX, coupled=True),
@@ -190,6 +237,9 @@ CASES = {
     "flag_on_branch": model(FlagOnBranch, MATRIX, coupled=True),
     "flag_on_loop": model(FlagOnLoop, MATRIX, coupled=True),
     "from_zeros": model(FromZeros, MATRIX, coupled=True),
+    "constant_sides": model(ConstantSides, MATRIX, coupled=True),
+    "stopped_side": model(StoppedSide, MATRIX, coupled=True),
+    "sum_in_loop": model(SumInLoop, STEPS),
     "flag_on_pieces": model(FlagOnPieces, MATRIX),
     "pieces": model(Pieces, MATRIX),
     "after_list": model(AfterList, STEPS),
@@ -197,4 +247,5 @@ CASES = {
     "in_place": model(InPlace, MATRIX),
     "recurrent": model(Recurrent, STEPS),
     "own_backward": model(OwnBackward, MATRIX),
+    "straight_through": model(StraightThrough, MATRIX),
 }

@@ -5,7 +5,7 @@ marks whatever has no unmarked source, and that includes what leaves a tensor ar
 gradients do flow there. So a mark is a stop only where the value has an unmarked source.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distrt.importers.limits import check_nesting
@@ -26,9 +26,6 @@ class Marks:
         # A model that was exported under no_grad as a whole can still be trained here.
         self._count = _has_gradients(ops)
 
-    def has_source(self, keys: Iterable[Key]) -> bool:
-        return not self.unmarked.isdisjoint(keys)
-
     def stops(
         self, op: Any, origin: Origin, results: Sequence[Key], sources: Sequence[Sequence[Key]]
     ) -> list[Node]:
@@ -39,7 +36,7 @@ class Marks:
                 continue
             if not marked:
                 self.unmarked.add(key)
-            elif self._count and key in self._read and self.has_source(its):
+            elif self._count and key in self._read and not self.unmarked.isdisjoint(its):
                 stopped.append(key)
         origin = Origin("stop_gradient", origin.path)
         return [Node("builtin.stop", origin, (key,), (key,)) for key in stopped]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
 from typing import Any
 
 from distrt.errors import ModelFileError
@@ -144,22 +143,19 @@ class _Reader:
     def nested(
         self, op: Any, origin: Origin, operands: Keys, results: Keys, depth: int
     ) -> list[Step]:
-        """A branch, a loop or a PyLayer."""
+        """A branch, a loop or a PyLayer. Each result starts with the mark of one other value."""
         inner = [region["blocks"][0] for region in op["regions"]]
-        sources: Sequence[Keys]
         steps: list[Step]
         if op["#"] == "1.while":
-            # Its arguments and results have the marks of its operands, whatever the body does.
-            sources = [(key,) for key in operands[1:]]
-            pairs = zip(inner[0]["args"], sources, strict=False)
-            self.marks.unmarked |= {one["#"] for one, its in pairs if self.marks.has_source(its)}
+            copied = operands[1:]  # to the arguments too, whatever the body does
+            pairs = zip(inner[0]["args"], copied, strict=False)
+            self.marks.unmarked |= {one["#"] for one, key in pairs if key in self.marks.unmarked}
             steps = [Loop(origin, operands[0], self.block(inner[0], depth), operands[1:], results)]
         elif op["#"] == "1.if":
             first, second = self.block(inner[0], depth), self.block(inner[1], depth)
-            sources = list(zip(first.results, second.results, strict=False))
-            steps = [Branch(origin, operands[0], (first, second), results)]
+            copied, steps = first.results, [Branch(origin, operands[0], (first, second), results)]
         else:
-            forward, sources = self.block(inner[0], depth), [operands] * len(results)
+            forward = self.block(inner[0], depth)
             end = Node("builtin.pylayer", origin, (forward.results, operands), (results,))
-            steps = [*forward.steps, end]
-        return [*steps, *self.marks.stops(op, origin, results, sources)]
+            copied, steps = forward.results, [*forward.steps, end]
+        return [*steps, *self.marks.stops(op, origin, results, [(key,) for key in copied])]

@@ -58,6 +58,13 @@ def test_a_mark_after_a_branch_stops_the_gradient(load):
     assert_allclose(gradient(layer, X), np.exp(X), rtol=1e-6)
 
 
+def test_a_mark_that_a_branch_takes_from_its_first_side_is_no_stop(load):
+    first = [marked("1.zeros_like", [1], {4: True}), operator("2.yield", [4])]
+    branch = around(marked("1.if", [3], {5: True}), first, [operator("2.yield", [1])])
+    never = operator("1.any", [1], [2]), operator("1.logical_not", [2], [3])
+    assert_array_equal(gradient(load([X], *never, branch), X), [1, 1])
+
+
 def test_each_piece_has_its_own_mark(load):
     pieces = operator("1.unbind", [1], [2], axis=0)
     pieces["O"][0]["TT"] = {"#": "0.t_vec", "D": []}
@@ -66,9 +73,10 @@ def test_each_piece_has_its_own_mark(load):
     assert_array_equal(gradient(layer, X), [2, 0])
 
 
-def test_a_pylayer_runs_and_refuses_a_gradient(load):
-    forward = [marked("1.square", [1], {2: False}), operator("2.yield", [2])]
-    layer = load([X], around(marked("1.pylayer", [1], {3: False}), forward))
+@pytest.mark.parametrize("mark", [False, True])
+def test_a_pylayer_runs_and_refuses_a_gradient(load, mark):
+    forward = [marked("1.square", [1], {2: mark}), operator("2.yield", [2])]
+    layer = load([X], around(marked("1.pylayer", [1], {3: mark}), forward))
     assert_array_equal(layer(X), [1, 4])
     with pytest.raises(GradientError, match="PyLayer"):
         gradient(layer, X)
