@@ -147,6 +147,8 @@ TRICKS = {
     "a gradient cut by NumPy": lambda: between(
         when_exported(torch.tanh, lambda x: torch.from_numpy(np.tanh(x.detach().numpy())))
     ),
+    "a test of autograd": lambda: between(lambda self, x: x * (1 + torch.is_grad_enabled())),
+    "a test of freezing": lambda: between(lambda self, x: x * (1 + x.requires_grad)),
     "a test of the type": lambda: between(lambda self, x: x * (1 + (type(x) is torch.Tensor))),
 }
 
@@ -294,7 +296,7 @@ def probed(monkeypatch):
 
 def test_the_probe_is_small_whatever_the_example(probed):
     distrt.from_torch(nn.Linear(40, 2), torch.zeros(500, 300, 40))
-    assert probed == [(4, 32, 40)] * 2
+    assert set(probed) == {(4, 32, 40)}
 
 
 def test_an_export_for_large_images_is_checked_through_one_for_small_images(probed, monkeypatch):

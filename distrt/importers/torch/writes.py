@@ -73,7 +73,7 @@ class Assignments:
         return {
             (part, name): tensor
             for part in self._module.modules()
-            for name, tensor in (part._parameters | part._buffers).items()
+            for name, tensor in [*part._parameters.items(), *part._buffers.items()]
         }
 
     @contextlib.contextmanager

@@ -15,7 +15,7 @@ from distrt.importers.torch.capture import Call
 from distrt.importers.torch.guard.effects import Effects
 from distrt.importers.torch.guard.live import running
 from distrt.importers.torch.guard.report import report
-from distrt.importers.torch.guard.results import Differences, differences
+from distrt.importers.torch.guard.results import UNTRACKED, Differences, differences
 from distrt.importers.torch.guard.samples import Draw
 from distrt.importers.torch.guard.trials import Export, ExportFor, NoProbeError, Trial, Trials
 from distrt.importers.torch.twin import Twin
@@ -76,7 +76,11 @@ class Guard:
             running(trial.subject, replace(trial.probe, weights=weights, inputs=inputs)) as live,
         ):
             rounding = differences(live.run(), trial.expected, tolerance / _MARGIN)
-            return {k: share for k, share in found.items() if share > _MARGIN * rounding.get(k, 0)}
+            return {
+                (kind, name): share
+                for (kind, name), share in found.items()
+                if share > _MARGIN * rounding.get((kind.removeprefix(UNTRACKED), name), 0)
+            }
         return found
 
 
@@ -89,6 +93,9 @@ def _differences(trial: Trial) -> Differences:
     if not ignored.isdisjoint(actual.outputs):
         actual = replace(actual, gradients=None)
     found = differences(actual, trial.expected, imported.tolerance())
+    if trial.untracked:  # one program serves for training, for frozen weights and for inference
+        apart = differences(trial.untracked, trial.expected, imported.tolerance())
+        found |= {(UNTRACKED + kind, name): share for (kind, name), share in apart.items()}
     return {key: share for key, share in found.items() if key[1] not in ignored}
 
 

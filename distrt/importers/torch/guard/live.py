@@ -131,6 +131,18 @@ class Live:
                 results.gradients = self._gradients(outputs, self._state | leaves)
         return results
 
+    def run_untracked(self) -> Results:
+        """One call as at inference, where no tensor takes a gradient."""
+        tracked = [tensor for tensor in self._state.values() if tensor.requires_grad]
+        for tensor in tracked:
+            tensor.requires_grad_(False)
+        try:
+            with torch.no_grad():
+                return self.run(backward=False)
+        finally:
+            for tensor in tracked:
+                tensor.requires_grad_()
+
     def _reset(self) -> None:
         for name in self._probe.updated:
             path, _, key = name.rpartition(".")

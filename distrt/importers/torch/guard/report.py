@@ -42,8 +42,8 @@ def report(description: str, found: Differences, trial: Trial) -> str:
         f"the export of {description} does not compute what the module does. "
         "On a small probe, these differ:\n" + "\n".join(lines) + f"\n{place}"
         "torch.export records only torch's own operators on plain tensors. Look for code that goes "
-        "through NumPy or .data, seeds torch's generator or asks whether it is being traced, and "
-        "for tensor subclasses and views of parameters that are kept"
+        "through NumPy or .data, seeds torch's generator, or asks whether it is being traced or "
+        "takes gradients, and for tensor subclasses and views of parameters that are kept"
     )
 
 

@@ -15,6 +15,7 @@ from distrt.ir.types import FLOAT32, HALVES, Array, Shape
 _MASKED = 1e8  # a value past this stands for infinity, and says nothing of the scale of the rest
 
 OUTPUT, GRADIENT, CHANGE = "the output", "the gradient of", "the change to"
+UNTRACKED = "with autograd off, "  # before one of those
 Differences: TypeAlias = dict[tuple[str, str], float]  # by one of those kinds, and a name
 
 

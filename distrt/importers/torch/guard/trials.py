@@ -63,6 +63,7 @@ class Trial:
     imported: Imported
     actual: Results
     expected: Results
+    untracked: Results | None  # the module's, when autograd is off
     drew_freely: bool
     has_effects: bool  # whether a call may differ from the one before
 
@@ -155,10 +156,10 @@ class Trials:
         wanted = [n for n in (*self._weights.compared(), *floats) if n not in imported.fixed]
         subject = Subject(module, self._twin, self._call, recipe.export.results)
         probe = Probe(weights, inputs, wanted, imported.updated)
-        expected, drew_freely, has_effects = _observed(subject, probe, imported.tolerance())
+        observed = _observed(subject, probe, imported.tolerance())
         with _or_no_probe("the program", DistrtError, np.linalg.LinAlgError):
             actual = imported.run(wanted)
-        return Trial(recipe, subject, probe, imported, actual, expected, drew_freely, has_effects)
+        return Trial(recipe, subject, probe, imported, actual, *observed)
 
 
 @contextlib.contextmanager
@@ -170,7 +171,10 @@ def _or_no_probe(who: str, *errors: type[Exception]) -> Iterator[None]:
         raise NoProbeError(f"{who} raised {type(error).__name__}: {error!s:.200}") from None
 
 
-def _observed(subject: Subject, probe: Probe, tolerance: float) -> tuple[Results, bool, bool]:
+def _observed(
+    subject: Subject, probe: Probe, tolerance: float
+) -> tuple[Results, Results | None, bool, bool]:
+    """The last fields of a `Trial`."""
     with running(subject, probe) as live:
         snapshot = Snapshot(subject.module)
         with _or_no_probe("the module", Exception):
@@ -183,4 +187,7 @@ def _observed(subject: Subject, probe: Probe, tolerance: float) -> tuple[Results
             )
         except Exception:  # whatever the module's own code raises
             has_effects = True
-    return expected, live.pins.drew_freely, has_effects
+        untracked = None
+        with contextlib.suppress(Exception):  # a module may need autograd
+            untracked = live.run_untracked()
+    return expected, untracked, live.pins.drew_freely, has_effects
