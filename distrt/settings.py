@@ -174,14 +174,20 @@ def _axis(value: Any) -> int:
         raise ValueError("an axis such as 1") from None
 
 
-def _axes_by_name(value: Any) -> Mapping[str, int | None]:
-    def axis(one: Any) -> int | None:
-        is_none = one is None or (isinstance(one, str) and one.strip().lower() == "none")
-        return None if is_none else _axis(one)
+def _or_none(parser: Parser) -> Parser:
+    """YAML reads Python's None as text."""
 
+    def parse(value: Any) -> Any:
+        is_none = value is None or (isinstance(value, str) and value.strip().lower() == "none")
+        return None if is_none else parser(value)
+
+    return parse
+
+
+def _axes_by_name(value: Any) -> Mapping[str, int | None]:
     with contextlib.suppress(ValueError):
         if isinstance(value, Mapping) and all(type(name) in (str, int) for name in value):
-            return {_text(str(name)): axis(one) for name, one in value.items()}
+            return {_text(str(name)): _or_none(_axis)(one) for name, one in value.items()}
     raise ValueError("one for each input by name, such as {'x': 1, 'mask': None}")
 
 
@@ -211,7 +217,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "precision": _optional(_choice("bfloat16", "float16")),
         "clip_norm": _optional(_positive),
         "seed": lambda value: _whole(value, 0),
-        "batch_axis": _optional(_either(_axis, _axes_by_name, _AUTO)),
+        "batch_axis": _or_none(_either(_axis, _axes_by_name, _AUTO)),
         "batch_coupling": _choice("refuse", "per_microbatch"),
         "checkpoint_dir": _optional(_location),
         "checkpoint_every": _whole,

@@ -19,6 +19,7 @@ class CallSpec:
     unbatched: frozenset[str] = frozenset()  # inputs that are parameters, and so have no rows
     moments: int = 0  # arrays of optimizer state for each weight
     accumulates: bool = False  # adds to the gradients that earlier calls have left
+    may_assume: bool = True  # whether its plan may have a premise, which only some inputs meet
 
     @property
     def is_scheduled(self) -> bool:

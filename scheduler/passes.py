@@ -14,6 +14,7 @@ from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
 from distrt.transforms.batch.find import BatchAxes, Outcome, find_batch
+from distrt.transforms.batch.shares import Premise, with_equal_shares
 from distrt.transforms.checks import spread_checks
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
@@ -73,13 +74,17 @@ class PassManager:
 
     def __init__(self, spec: CallSpec, config: Config, barriers: Sequence[int]) -> None:
         self.spec = spec
-        program = drop_unwanted_gradients(spec.program, spec.wanted)
-        self.program = optimize(program, barriers, config.precision)
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
-        self.batch = find_batch(
-            self.program, config.batch_axis, spec.unbatched, self._attempt, self._accept_coupling
-        )
+        self.premise: Premise | None = None  # which a call's inputs must meet
+        program = drop_unwanted_gradients(spec.program, spec.wanted)
+        may_assume = spec.may_assume and config.batch_axis is not None
+        if may_assume and (shared := with_equal_shares(program)):
+            self._adopt(shared[0], config, barriers)
+            if self._splits():
+                self.premise = shared[1]
+        if self.premise is None:
+            self._adopt(program, config, barriers)
         self.rows = max(1, self.batch.rows)
 
     def spans(self, count: int) -> tuple[range, ...]:
@@ -113,6 +118,20 @@ class PassManager:
         program, outputs = self.microbatched(count, rows).program, self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed)
+
+    def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:
+        self.program = optimize(program, barriers, config.precision)
+        self.batch: BatchAxes = find_batch(
+            self.program,
+            config.batch_axis,
+            self.spec.unbatched,
+            self._attempt,
+            self._accept_coupling,
+        )
+
+    def _splits(self) -> bool:
+        batch = self.batch
+        return batch.rows > 1 and bool(batch.inputs) and self._attempt(batch) is not Outcome.REFUSED
 
     def _narrowed(self, batch: BatchAxes, spans: tuple[range, ...], rows: int) -> Microbatched:
         batching = Batching(spans, batch.inputs, self._accept_coupling)

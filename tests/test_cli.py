@@ -48,6 +48,11 @@ def test_plan_shows_the_batch_and_keeps_the_setting(layer, tmp_path, text):
     assert saved.batch_axis == _config(None, batch_axis=flags[1]).batch_axis
 
 
+@pytest.mark.parametrize(("text", "axis"), [("none", None), ("x: 1, y: None", {"x": 1, "y": None})])
+def test_none_on_the_command_line_keeps_an_input_whole(text, axis):
+    assert _config(None, batch_axis=text).batch_axis == axis
+
+
 def test_flags_need_no_brackets_or_quotes():
     config = _config(None, resources="CPU: 1, GPU: 0.5", threads="1, 2", checkpoint_dir="2024")
     expected = {"resources": {"CPU": 1, "GPU": 0.5}, "threads": [1, 2], "checkpoint_dir": "2024"}

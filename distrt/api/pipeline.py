@@ -156,8 +156,8 @@ class Pipeline:
         else:
             batch = self._batches.training(inputs, targets, self._optimizer, self._optimizer)
         return session.guard(
-            lambda: session.plans.prepared(session.with_memory_needs(batch.spec)).summary
-        )
+            lambda: session.plans.prepared_for(session.with_memory_needs(batch.spec), batch.arrays)
+        ).summary
 
     def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
         """Forward, backward and update. Earlier gradients count too; all are cleared."""

@@ -115,7 +115,7 @@ class Session:
 
     def start(self, call: Call, pause: Pause | None = None) -> Execution:
         """Only calls that change nothing may be in flight together."""
-        prepared, counters = self.plans.prepared(call.spec), self.counters
+        prepared, counters = self.plans.prepared_for(call.spec, call.inputs), self.counters
         executable = self.plans.install(prepared, self.store)
         if call.must_be_finite and not executable.trained and not executable.input_gradients:
             raise GradientError("the loss depends on no parameter that is being trained")

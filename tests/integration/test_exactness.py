@@ -8,6 +8,7 @@ from distrt import ops
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.opset.fused import LEAST_FUSED
 from distrt.scheduler.cost import Costs
+from support.batch_models import captions
 from support.models import assert_same, gradients
 from support.random_programs import (
     SMOOTH_STEPS,
@@ -124,6 +125,17 @@ def test_inputs_in_any_order_of_axes_and_of_equal_sizes_give_the_same_result(see
         return loss, state.grad.numpy(), gradients(layer.parameters())
 
     assert_same(run(**settings), run(stages=1, microbatches=1))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_pictures_give_the_same_result_however_they_are_spread_over_the_rows(seed):
+    random = np.random.default_rng([6, seed])
+    counts = np.full(random.integers(2, 8), random.integers(1, 3))
+    if seed % 2:  # as many in all, so that only the values tell
+        counts[random.choice(len(counts), 2, replace=False)] += [1, -1]
+    settings = named_settings(random, most_replicas=2)
+    settings |= {"microbatches": int(random.integers(2, 5)), "workers": int(random.integers(1, 3))}
+    captions(counts.tolist()).check(**settings)
 
 
 @pytest.mark.parametrize("seed", range(3))

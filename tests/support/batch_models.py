@@ -3,6 +3,7 @@
 import numpy as np
 
 from distrt import ops
+from distrt.importers.torch.converters.indexing import _masked_scatter
 from distrt.opset.norms import BatchNorm
 from support.models import Case, normal
 
@@ -84,3 +85,19 @@ def flat_target():
         return (ops.softmax(x @ p["a"], 0) @ p["b"]).reshape(-1, WIDTH)
 
     return case_of(fn, [(2, 3, WIDTH)], [(6, WIDTH)])
+
+
+def captions(counts, mix=lambda h: h):
+    """Row i has `counts[i]` pictures, each of which fills two marked places of its text."""
+
+    def fn(p, ids, pictures):
+        seen = mix(ops.softmax(pictures @ p["a"], 1))
+        seen = ops.concat([seen[number] for number in range(seen.shape[0])], 0)
+        text, marked = ops.embedding(ids, p["table"]), (ids == 0).reshape(*ids.shape, 1)
+        return ops.softmax(_masked_scatter(text, marked, seen), 1) @ p["b"]
+
+    random, length = np.random.default_rng(2), 9
+    ids = random.integers(1, 5, (len(counts), length))
+    for row, count in zip(ids, counts, strict=True):
+        row[random.permutation(length)[: 2 * count]] = 0
+    return case_of(fn, [ids, (sum(counts), 2, WIDTH)], [(*ids.shape, WIDTH)], table=(5, WIDTH))

@@ -117,6 +117,56 @@ def test_an_empty_input_is_not_an_empty_batch():
     case_of(fn, [(0, 4, WIDTH), (3, 4, WIDTH)], [(3, 4, WIDTH)]).check(stages=1, microbatches=2)
 
 
+@pytest.mark.parametrize(
+    ("counts", "axis"),
+    [([1] * 4, 0), ([2] * 5, 0), ([2, 0, 1, 1], None), ([1, 0, 0, 1], None), ([1, 2, 0, 2], None)],
+)
+def test_pictures_go_with_their_rows_if_each_row_has_as_many(counts, axis):
+    case = models.captions(counts)
+    assert plan_of(case, microbatches=2).batch_axes == {"ids": 0, "pictures": axis, "target0": 0}
+    case.check(stages=2, microbatches=2, replicas=2)
+    case.check(stages=1, **LOOSE)
+
+
+def test_each_call_is_asked_whether_its_rows_have_as_many_pictures():
+    cases = [models.captions(counts) for counts in ([1] * 4, [0, 0, 3, 1], [1] * 4)]
+    layer = cases[0].layer()
+    with cases[0].pipeline(layer, stages=2, microbatches=2) as pipeline:
+        outputs = list(pipeline.map(case.inputs for case in cases))
+        for case, output in zip(cases, outputs, strict=True):
+            expected = case.fn(case.tensors(), *map(distrt.Tensor, case.inputs))
+            assert_same(output.numpy(), expected.numpy())
+            loss = case.loss(layer(*case.inputs), *case.targets)
+            loss.backward()
+            assert_same((loss.item(), gradients(layer.parameters())), case.reference())
+            for weight in layer.parameters().values():
+                weight.clear_grad()
+
+
+def test_pictures_that_are_mixed_go_whole_and_the_text_is_still_divided():
+    case = models.captions([1] * 4, mix=normalise)
+    assert plan_of(case, microbatches=2).batch_axes == {"ids": 0, "pictures": None, "target0": 0}
+    case.check(stages=1, microbatches=2)
+
+
+@pytest.mark.parametrize(
+    ("shuffle", "splits"),
+    [
+        (lambda h: ops.take(h, np.arange(4), 0), True),
+        (lambda h: ops.take(h, np.array([0, 2, 1, 3]), 0), False),
+        (lambda h: ops.concat([h[:1], h[1:]], 0), True),
+        (lambda h: ops.concat([h[1:], h[:1]], 0), False),
+        (lambda h: ops.concat([h[:1], ops.tanh(h)[1:]], 0), False),
+    ],
+)
+def test_rows_that_are_taken_apart_split_only_if_they_are_put_back_in_order(shuffle, splits):
+    case = case_of(lambda p, x: shuffle(ops.softmax(x @ p["a"], 1)), [(4, WIDTH)], [(4, WIDTH)])
+    case.check(stages=1, microbatches=2 if splits else 1)
+    if not splits:
+        with pytest.raises(BatchCoupledError):
+            plan_of(case, microbatches=2)
+
+
 def test_a_first_axis_that_has_weights_of_its_own_still_splits():
     case = case_of(lambda p, x: (x + p["own"]) @ p["a"], [(6, WIDTH)], [(6, WIDTH)], own=(6, 1))
     assert plan_of(case, microbatches=3).batch_axes == {"x": 0, "target0": 0}
@@ -154,7 +204,20 @@ def test_per_microbatch_takes_the_one_axis_that_can_be_the_batch():
     assert_same(case.run(stages=1, **LOOSE)[0], halves(case, 1))
 
 
-@pytest.mark.parametrize("mix", [normalise, lambda h: ops.softmax(h, 0)])
+@pytest.mark.parametrize(
+    "mix", [normalise, lambda h: ops.softmax(h, 1), lambda h: normalise(ops.softmax(h, 1))]
+)
+def test_per_microbatch_takes_the_first_axis_if_no_op_singles_it_out(mix):
+    def loss(output, target):
+        return ((output - target) ** 2).mean((1, 2)).mean()
+
+    case = case_of(lambda p, x: mix(x @ p["a"]), [(4, 6, WIDTH)], [(4, 6, WIDTH)], loss)
+    assert_same(case.run(stages=1, **LOOSE)[0], halves(case, 0))
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda h: ops.softmax(h, 0), lambda h: normalise(ops.tanh(h - h.mean(0)))]
+)
 def test_per_microbatch_asks_which_of_two_axes_it_is(mix):
     case = case_of(lambda p, x: mix(x @ p["a"]), [(4, 6, WIDTH)], [(4, 6, WIDTH)])
     for count in (2, "auto"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
@@ -15,12 +15,14 @@ from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
 from distrt.executable import Executable
 from distrt.ir.slices import TensorSlice
+from distrt.ir.types import Array
 from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.compile import compile_passes, passes_for
 from distrt.scheduler.cost import Costs
 from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.report.plan import Plan
+from distrt.transforms.batch.shares import Premise
 
 _CACHED_PLANS = 32
 _WORTH_MEASURING = 1e8  # flops and bytes in a forward pass: about a millisecond
@@ -32,6 +34,7 @@ class Prepared:
     summary: Plan
     passes: Executable  # without collectives
     tensors: tuple[str, ...]  # that it reads
+    premise: Premise | None
     installed: Executable | None = None  # what the workers have
     placed: int = -1  # the store's `placements` when that was made
 
@@ -60,6 +63,13 @@ class PlanCache:
             self._latest = spec, self._plans.get(spec) or self._add(spec)
         return self._latest[1]
 
+    def prepared_for(self, spec: CallSpec, inputs: Mapping[str, Array]) -> Prepared:
+        """The plan whose premise `inputs` meet."""
+        prepared = self.prepared(spec)
+        if prepared.premise is None or prepared.premise.holds(inputs):
+            return prepared
+        return self.prepared(replace(spec, may_assume=False))
+
     def _add(self, spec: CallSpec) -> Prepared:
         prepared = self._compile(spec)
         if len(self._plans) == self._plans.maxsize:
@@ -83,7 +93,7 @@ class PlanCache:
 
     def _compile(self, spec: CallSpec) -> Prepared:
         passes = interrupts.interruptible(lambda: passes_for(spec, self.config, self.placement))
-        kind = bool(spec.seeded), spec.pauses, passes.rows.bit_length()
+        kind = bool(spec.seeded), spec.pauses, spec.may_assume, passes.rows.bit_length()
         hint = self._hints.get(kind)
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
         costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
@@ -98,7 +108,8 @@ class PlanCache:
             self.placement, self.first_spec = choice.placement, spec
             self._share_cores()
         summary = replace(summary, notes=(*summary.notes, *self._describe_links(executable)))
-        return Prepared(next(self._numbers), summary, executable, tuple(holders_in(executable)))
+        tensors = tuple(holders_in(executable))
+        return Prepared(next(self._numbers), summary, executable, tensors, passes.premise)
 
     def _target(self, costs: Costs) -> Target:
         cluster = self._rpc.cluster

@@ -129,8 +129,10 @@ class _Finder:
             usual = self._reading({first}, leading.rows)
             if usual.axes.inputs and usual.outcome is not Outcome.REFUSED:
                 readings[first] = usual
-        clear = map(self._unless_unclear, readings.values())
-        rivals = list({frozenset(one.axes.inputs.items()): one for one in clear}.values())
+        readings = {label: self._unless_unclear(one) for label, one in readings.items()}
+        if first in readings and self._is_least_coupled(first, readings):
+            return readings[first].axes
+        rivals = list({frozenset(a.axes.inputs.items()): a for a in readings.values()}.values())
         if not rivals:
             return replace(leading, doubt="no axis of the inputs looks like one")
         if all(one.outcome is not Outcome.COUPLED for one in rivals):
@@ -139,6 +141,16 @@ class _Finder:
             listed = " or ".join(dict.fromkeys(describe_axis(one.axes.inputs) for one in rivals))
             return replace(rivals[0].axes, doubt=f"it could be {listed}")
         return rivals[0].axes
+
+    def _is_least_coupled(self, label: Label, readings: Mapping[Label, _Reading]) -> bool:
+        """Whether no op speaks against `label` that does not speak against the others too."""
+        outcome, couplers = readings[label].outcome, self._survey.couplers
+        if outcome is not Outcome.COUPLED:
+            return outcome is Outcome.EXACT
+        return all(
+            one.outcome is not Outcome.EXACT and couplers(label) <= couplers(other)
+            for other, one in readings.items()
+        )
 
     def _readings(self) -> Iterator[tuple[Label, _Reading]]:
         """Of each candidate, as they are asked for. The first input's first axis goes first."""
@@ -173,7 +185,7 @@ class _Finder:
         wider = labels | self._companions(labels, rows, vouched)
         tried: list[_Reading] = []
         for chosen, with_parts in ((wider, True), (labels, True), (labels, False)):
-            places = self._places(chosen, with_parts) | fixed
+            places = {**self._places(chosen, with_parts), **fixed}
             ordered = {v.name: places[v.name] for v in self._inputs if v.name in places}
             if all(one.axes.inputs != ordered for one in tried):
                 tried.append(self._try(BatchAxes(rows, ordered)))

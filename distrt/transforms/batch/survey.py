@@ -37,6 +37,7 @@ class Survey:
                 if whole in labels:
                     labels.add(part)
         self._meet_weights = self._meeting(parameters)
+        self._last_sums: set[Operation] = set()
         self.lasting = self._lasting() | self.opaque
 
     def is_free(self, label: Label) -> bool:
@@ -54,6 +55,11 @@ class Survey:
         most = max((self._work[label] for label in labels), default=0)
         labels = [label for label in labels if 2 * self._work[label] >= most]
         return sorted(labels, key=lambda label: (-self._work[label], label))
+
+    def couplers(self, label: Label) -> set[Operation]:
+        """Those that mix its positions, or that sum over them for more than the outputs."""
+        sums = {use.operation for use in self.labelling.uses if label in use.summed}
+        return self.mixers[label] | (sums - self._last_sums)
 
     def apart_from(self, labels: Set[Label]) -> set[Label]:
         """Those that never share a value with `labels`, as the rows of a second tower do not."""
@@ -97,6 +103,7 @@ class Survey:
             if tail.isdisjoint(value.name for value in operation.results):
                 continue
             lasting.update(summed)
+            self._last_sums.add(operation)
             is_bare = not labelling.of(*operation.results)
             if is_bare:
                 lasting.update(mixed)
