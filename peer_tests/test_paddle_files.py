@@ -42,7 +42,8 @@ def test_a_file_for_each_parameter_loads_and_saves(saved, tmp_path):
 @pytest.mark.parametrize("name", ["after.pdparams", "resume.pdparams"])
 def test_a_checkpoint_gives_the_trained_model(saved, name):
     layer = distrt.load(saved / "together")
-    layer.set_state_dict(saved / name, use_structured_name=False)
+    left = layer.set_state_dict(saved / name, strict=False, use_structured_name=False)
+    assert left == ([], ["linear_1.w_0", "linear_1.b_0"])  # unused, and so not in the export
     assert_outputs(layer, np.load(saved / "after.npz"))
 
 

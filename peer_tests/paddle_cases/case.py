@@ -42,7 +42,7 @@ def ids(count, *shape, low=0, dtype="int64"):
 class Case:
     build: Callable
     inputs: tuple
-    coupled: bool = False  # whether the rows of a batch depend on each other
+    coupled: bool = False  # whether no axis of the inputs has independent rows
     tolerance: float = 1e-4  # for gradients, as a share of the largest reference value
 
 

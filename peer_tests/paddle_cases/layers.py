@@ -209,7 +209,7 @@ CASES = {
         lambda theta: [F.affine_grid(theta, [5, 1, 3, 4], corners) for corners in (False, True)],
         floats(5, 2, 3),
     ),
-    "temporal_shift": call(lambda x: F.temporal_shift(x, 5), EVEN, coupled=True),
+    "temporal_shift": call(lambda x: F.temporal_shift(x, 5), EVEN),
     # Attention and recurrence
     "attention": layer(of(nn.MultiHeadAttention, 6, 2), STEPS),
     "scaled_dot_product": call(
@@ -221,7 +221,7 @@ CASES = {
     "gru_lengths": recurrent(of(nn.GRU, 6, 3, 1, "bidirect"), STEPS, LENGTHS),
     "rnn_lengths": recurrent(of(nn.SimpleRNN, 6, 3, 2), STEPS, LENGTHS),
     "rnn_relu": recurrent(of(nn.SimpleRNN, 6, 3, activation="relu"), STEPS),
-    "lstm_time_major": recurrent(of(nn.LSTM, 6, 3, time_major=True), floats(5, 5, 6), coupled=True),
+    "lstm_time_major": recurrent(of(nn.LSTM, 6, 3, time_major=True), floats(5, 5, 6)),
     "lstm_cell": recurrent(lambda: nn.RNN(nn.LSTMCell(6, 3)), STEPS),
     "gru_cell_lengths": recurrent(lambda: nn.RNN(nn.GRUCell(6, 3), True), STEPS, LENGTHS),
     "birnn": recurrent(lambda: nn.BiRNN(nn.SimpleRNNCell(6, 3), nn.SimpleRNNCell(6, 3)), STEPS),

@@ -224,10 +224,8 @@ CASES = {
         ids(4, "B", 1, 6),
     ),
     "put_scalar": call(lambda x, i: x.put_along_axis(i, 1.5, 1), MATRIX, ids(6, "B", 1)),
-    "scatter": call(lambda x: paddle.scatter(x, const([2, 0]), x[:2] * 3), coupled=True),
-    "scatter_sum": call(
-        lambda x: paddle.scatter(x.detach(), const([2, 0, 2]), x[:3], False), coupled=True
-    ),
+    "scatter": call(lambda x: paddle.scatter(x, const([2, 0]), x[:2] * 3)),
+    "scatter_sum": call(lambda x: paddle.scatter(x.detach(), const([2, 0, 2]), x[:3], False)),
     "scatter_nd": call(lambda x, i: paddle.scatter_nd(i, x, [3, 6]), MATRIX, ids(3, "B", 1)),
     "index_add": call(lambda x: paddle.index_add(x, const([1, 3, 1]), 1, x[:, :3] ** 2)),
     "index_fill": call(lambda x: paddle.index_fill(x, const([1, 3]), 1, 2.0)),
@@ -257,7 +255,6 @@ CASES = {
         lambda x: [
             f(x, const([0, 0, 1, 3, 3])) for f in (geometric.segment_mean, geometric.segment_max)
         ],
-        coupled=True,
     ),
     "bucketize": call(lambda x: paddle.bucketize(x, const([-1, 0, 0.5], "float32"))),
     "assign_slices": call(assign_slices),
