@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from distrt.errors import IndexRangeError, ShapeError
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.layout import Axes, Sharding, broadcast_labels
+from distrt.ir.layout import Axes, Labels, Sharding, broadcast_labels
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import (
@@ -232,7 +232,7 @@ class Attention(Op):
         queries, keys = [0, 1, None if self.causal else 2, None], [0, 1, None, None]
         scores, whole = (*q.shape[:3], k.shape[2]), [2, 3] if self.causal else [3]
         masks = [broadcast_labels(term.shape, scores, whole) for term in mask]
-        operands = [queries, keys, keys, *masks, *[[None]] * len(context)]
+        operands: list[Labels] = [queries, keys, keys, *masks, *[[None]] * len(context)]
         return Axes(operands, [queries], within_rows=True)
 
     def for_piece(self, sharding: Sharding, piece: TensorType, whole: TensorType) -> Attention:
