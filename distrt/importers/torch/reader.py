@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 import torch
 
 from distrt.importers.source import Block, Branch, Key, Loop, Node, Ref, Table
+from distrt.importers.torch.aliases import returns_operand, shares_memory
 from distrt.importers.torch.checks import prepare_checks
 from distrt.importers.torch.converters.pairs import PREFIX, SAME_ON_PAIRS
 from distrt.importers.torch.mapped import Mapped, fold_maps
 from distrt.importers.torch.table import complex_table, torch_table
-from distrt.importers.torch.tensors import HELD_AS, as_exported, is_complex, to_array
+from distrt.importers.torch.tensors import HELD_AS, is_complex, to_array
 from distrt.importers.torch.views import Tape
 from distrt.ir.program import Origin
 
@@ -23,8 +24,6 @@ Decompose: TypeAlias = Callable[[Any, Any, Origin], Callable[..., Any] | None]
 
 _PYTHON_MODULES = ("_operator", "math", "builtins")
 _SCOPES = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # the place of the subgraph
-_COPIES_UNLESS_ALIKE = ("to", "contiguous")
-_COPIES_UNLESS_VIEWABLE = ("reshape", "reshape_as", "flatten", "ravel")
 
 
 class Reader:
@@ -110,10 +109,12 @@ class Reader:
             return self._refuse(f"to {value.dtype}")
         first = op._schema.arguments[0].alias_info if op._schema.arguments else None
         in_place = first is not None and first.is_write
+        if self._detached and not in_place and returns_operand(node):
+            return self._key(node.args[0])  # which keeps its gradient's path
         step = self._step(node, in_place)
         written = node.args[0] if in_place else node.kwargs.get("out")
         if written is None or torch.Tag.inplace_view in op.tags:
-            return self._apply(node, step, first is not None and _shares_memory(node, step.kind))
+            return self._apply(node, step, first is not None and shares_memory(node, step.kind))
         if not isinstance(written, torch.fx.Node):
             return self._refuse("writing to a list of tensors")
         target = self._key(written)
@@ -313,27 +314,3 @@ def _memory_layout(value: Any) -> dict[str, Any]:
 def _has_nodes(argument: Any) -> bool:
     items = argument if isinstance(argument, tuple | list) else [argument]
     return any(isinstance(item, torch.fx.Node) for item in items)
-
-
-def _shares_memory(node: Any, kind: str) -> bool:
-    """Whether an operator that may return a view did."""
-    kind = kind.removeprefix(PREFIX)
-    if kind not in (*_COPIES_UNLESS_ALIKE, *_COPIES_UNLESS_VIEWABLE):
-        return True
-    source, result = (
-        torch.empty_strided(
-            list(map(as_exported, value.shape)),
-            list(map(as_exported, value.stride())),
-            dtype=value.dtype,
-            device="meta",
-        )
-        for value in (node.args[0].meta["val"], node.meta["val"])
-    )
-    if kind in _COPIES_UNLESS_ALIKE:
-        forced = _arguments(node).get("copy")
-        return not forced and (source.dtype, source.stride()) == (result.dtype, result.stride())
-    try:
-        source.view(result.shape)
-    except RuntimeError:
-        return False
-    return True
