@@ -199,6 +199,8 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         args, kwargs = given
         if name == "register_post_accumulate_grad_hook":
             self._note_hook(args[1])
+        if func == torch.Tensor.requires_grad.__set__ and args[0].grad_fn and args[1]:
+            return None  # torch objects only because the probe's inputs take gradients
         if isinstance(func, torch._ops.HigherOrderOperator) and name in _CONTROL:
             with self:
                 return _CONTROL[name](*args, **kwargs)
