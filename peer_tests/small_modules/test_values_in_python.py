@@ -130,6 +130,7 @@ BRANCHES = [
     lambda h, n: h.sin() if 9 in n else h,
     lambda h, n: h.sin() if torch.equal(n, n.clamp(max=5)) else h,
     lambda h, n: h * max(n.tolist()),
+    lambda h, n: h * len(set(n[n > 3].tolist())),
     lambda h, n: h / float(n.max()),
     written_through_a_view,
     repeated,
@@ -175,6 +176,38 @@ def test_a_branch_on_a_buffer_is_held():
 def test_a_branch_on_weights_or_chance_is_refused_with_its_line(middle):
     with pytest.raises(UnsupportedOpError, match=r"test_values_in_python.py:\d+"):
         distrt.from_torch(Net(middle), batch(1, 2))
+
+
+def test_a_loop_over_a_selection_by_weights_is_refused_with_its_line():
+    with pytest.raises(UnsupportedOpError, match=r"test_values_in_python.py:\d+ needs a size"):
+        distrt.from_torch(Net(lambda h, n: h + sum(one for one in h[h > 0])), batch(1, 2))
+
+
+def test_a_distribution_checks_its_arguments():
+    module = Net(lambda h, n: torch.distributions.Normal(h, n[:, None] / 2).log_prob(h.sin()))
+    layer = distrt.from_torch(module, batch(1, 2))
+    assert_same_gradients(layer, module, batch(1, 2, 3, 4), stages=2, microbatches=2)
+    with pytest.raises(CheckError, match="scale"):
+        layer(*arrays(batch(1, -2)))
+
+
+def test_a_tensor_is_made_of_scalar_tensors():
+    module = Net(lambda h, n: h * torch.tensor([n.max(), n.min(), h.sum()]))
+    assert_same_gradients(distrt.from_torch(module, batch(1, 2)), module, batch(1, 2, 3))
+
+
+def test_a_mask_takes_its_values_in_turn():
+    def marked(h, n):
+        h, turned = h.clone(), h.T.clone()
+        h[n > 5] = h[:2].tanh()
+        turned[:, n > 5] = turned[:, :1].exp()
+        return h + turned.T
+
+    module = Net(marked)
+    layer = distrt.from_torch(module, batch(9, 1, 9))
+    assert_same_gradients(layer, module, batch(1, 9, 3, 9), stages=2, microbatches=1)
+    with pytest.raises(CheckError, match="pick 2 places"):
+        layer(*arrays(batch(9, 9, 9)))
 
 
 def test_vmap_is_written_out():

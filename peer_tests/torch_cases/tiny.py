@@ -24,6 +24,8 @@ _SIZES = {
         expert_ffn_hidden_size q_lora_rank o_lora_rank router_hidden_size mamba_d_head
         mamba_head_dim hidden_size_per_layer_input ple_embed_dim prompt_mid_dim
         pronunciation_embed_dim shape_embed_dim num_position_embeddings""",
+    # An indexer sums rectified scores, and with few heads many tie at zero for its choice of keys.
+    24: "index_n_heads indexer_n_heads index_num_heads",
     8: """head_dim d_kv d_head rotary_dim dim_head kv_channels attention_head_size v_head_dim
         qk_nope_head_dim qk_rope_head_dim linear_head_dim linear_key_head_dim swa_head_dim
         linear_value_head_dim index_head_dim indexer_head_dim mamba_d_state ssm_state_size
@@ -39,7 +41,7 @@ _SIZES = {
     2: """num_hidden_layers num_layers n_layer n_layers num_decoder_layers num_encoder_layers depth
         encoder_layers decoder_layers num_key_value_heads swa_num_key_value_heads num_blocks
         num_experts_per_tok num_experts_per_token moe_k moe_topk linear_num_key_heads n_group
-        num_expert_group n_groups index_n_heads indexer_n_heads index_num_heads o_groups
+        num_expert_group n_groups o_groups
         hc_sinkhorn_iters heads_per_ngram split_ngram_parts eos_token_id""",
     1: "topk_group bos_token_id first_k_dense_replace num_dense_layers",
     0: "pad_token_id decoder_start_token_id num_kv_shared_layers",

@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -24,6 +25,7 @@ _aten = torch.ops.aten
 _ASSERTIONS = (_aten._assert_scalar.default, _aten._assert_async.msg, _aten._assert_async.default)
 _PLACE = re.compile(r'File "([^"]+)", line (\d+)')
 _EXPORT = inspect.unwrap(torch.export.export).__code__
+_DISTRIBUTIONS = torch.distributions.__path__[0]
 _FAILED = "the check at "
 
 
@@ -46,16 +48,22 @@ def user_line() -> str:
     )
 
 
-def raised_at(error: BaseException) -> str:
-    """The line, if it was a statement of the module's own that raised the error."""
+def failed_at(error: BaseException) -> str:
+    """The innermost line of the module's own code that the error passed."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if is_model_file(frame.filename)]
+    return f"{os.path.basename(own[-1].filename)}:{own[-1].lineno}" if own else "an unknown line"
+
+
+def is_deliberate(error: BaseException) -> bool:
+    """Whether a statement of the module, or of a distribution that it makes, raised the error."""
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
     assert trace is not None
     code = trace.tb_frame.f_code
-    is_raise = dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
-    is_own = is_raise and is_model_file(code.co_filename)
-    return f"{os.path.basename(code.co_filename)}:{trace.tb_lineno}" if is_own else ""
+    is_own = is_model_file(code.co_filename) or code.co_filename.startswith(_DISTRIBUTIONS)
+    return is_own and dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
 def keep_check(flag: Any, detail: str = "") -> None:

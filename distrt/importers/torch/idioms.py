@@ -35,6 +35,11 @@ def _read_the_mask(name: str, position: int, module: Any, args: Any, kwargs: Any
     return args, (kwargs | {name: False} if is_open else kwargs)
 
 
+def _are_scalars(items: Any) -> bool:
+    is_filled = isinstance(items, list | tuple) and len(items) > 0
+    return is_filled and all(torch.is_tensor(one) and not one.ndim for one in items)
+
+
 class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
@@ -43,6 +48,8 @@ class _Calls(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == torch.Tensor.data.__get__:  # which the exporter loses track of
             return args[0].detach()
+        if func is torch.tensor and args and _are_scalars(args[0]):  # whose elements it would read
+            return torch.stack(args[0]).detach().to((kwargs or {}).get("dtype"))
         # transformers' models branch on `torch.rand([]) < 0` when LayerDrop is off.
         compares = getattr(func, "__name__", "") in ("lt", "__lt__") and len(args) == 2
         if compares and args[0] is self._draw and isinstance(args[1], int | float) and args[1] <= 0:

@@ -38,7 +38,7 @@ def fold_maps(graph: Any) -> None:
 def _is_lookup(node: Any) -> bool:
     """torch wraps `x[i]` so, to keep it from reading a mapped `i` as a number."""
     is_wrapped = getattr(node.target, "__name__", "") == "flat_apply"
-    return is_wrapped and getattr(node.args[2], "__name__", "") == "ModIndex"
+    return is_wrapped and str(node.args[2]).endswith(".ModIndex")
 
 
 def _is_self_contained(node: Any, region: list[Any]) -> bool:

@@ -15,6 +15,7 @@ from unittest import mock
 
 import sympy
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -23,8 +24,14 @@ from torch.fx.experimental.symbolic_shapes import (
 
 from distrt.errors import CheckError, UnsupportedOpError
 from distrt.importers.specialise import MAX_FIXED_ELEMENTS
-from distrt.importers.torch.checks import keep_check, raised_at, user_frames, user_line
-from distrt.importers.torch.recipes import Inputs, Recipe, Recipes, listed
+from distrt.importers.torch.checks import (
+    failed_at,
+    is_deliberate,
+    keep_check,
+    user_frames,
+    user_line,
+)
+from distrt.importers.torch.recipes import Inputs, Recipe, Recipes
 
 Result = TypeVar("Result")
 
@@ -47,8 +54,7 @@ class Assumption:
 
     def holds(self, inputs: Inputs) -> bool:
         try:
-            value = self.recipe.run(inputs)
-            return value is not None and repr(self.view(value)) == repr(self.answer)  # NaN too
+            return repr(self.recipe.run(inputs, self.view)) == repr(self.answer)  # NaN too
         except (IndexError, RuntimeError):  # as the module would, once it is exported for them
             return False
 
@@ -86,9 +92,15 @@ class Questions:
                     return export()
                 except _OpenError as question:
                     self._ways[question.place] = self._explore(export, question.place)
+        except GuardOnDataDependentSymNode as error:
+            raise UnsupportedOpError(
+                f"the code at {failed_at(error)} needs a size or a number that depends on data "
+                "that the model computes. Use torch.where, or multiply by a mask"
+            ) from error
         except Exception as error:
-            if self.assumptions and (line := raised_at(error)):
-                raise CheckError(f"the check at {line} failed: {_told(error)}") from error
+            if self.assumptions and is_deliberate(error):
+                told = f"the check at {failed_at(error)} failed: {_told(error)}"
+                raise CheckError(told) from error
             raise
 
     def _explore(self, export: Callable[[], object], place: Hashable) -> _Way:
@@ -103,7 +115,7 @@ class Questions:
                 failures[side] = (self._answers.calls if self._answers else 0), error
         # If both fail, the one that gets further fails for a reason of its own.
         stopped = min(failures, key=lambda side: failures[side][0], default=None)
-        if stopped is None or not raised_at(failures[stopped][1]):
+        if stopped is None or not is_deliberate(failures[stopped][1]):
             return _Way(None)
         return _Way(not stopped, _told(failures[stopped][1]))
 
@@ -116,6 +128,10 @@ class Questions:
         with answers.on_numbers(), answers:
             yield
         answers.write_pinned()
+
+
+def _listed(tensor: Any) -> Any:
+    return tensor.tolist() if tensor.numel() <= MAX_FIXED_ELEMENTS else None
 
 
 def _told(error: Exception) -> str:
@@ -144,9 +160,6 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         is_number = func in _CONVERSIONS and args[0].numel() == 1
         if is_number and (answer := self._elements(args[0].reshape(()))) is not None:
             return _CONVERSIONS[func](answer)
-        is_list = func is torch.Tensor.tolist and not args[0].is_floating_point()
-        if is_list and (answer := self._elements(args[0])) is not None:
-            return answer
         return func(*args, **(kwargs or {}))
 
     def _truth(self, tensor: Any) -> bool:
@@ -174,20 +187,27 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def _elements(self, tensor: Any) -> Any:
         """As Python's numbers, if they are few and can be worked out."""
         recipe = self._recipes.of(self._recipes.node(tensor))
-        value = recipe and recipe.run(self._inputs)
-        if recipe is None or value is None or value.numel() > MAX_FIXED_ELEMENTS:
-            return None
-        answer = listed(value)
-        self.assumptions.append(Assumption(recipe, listed, answer))
-        if recipe.reads_state:
+        answer = self._assume(recipe, _listed)
+        if recipe and recipe.reads_state and answer is not None:
             keep_check((tensor == torch.tensor(answer, dtype=tensor.dtype)).all(), _STATE_CHANGED)
+        return answer
+
+    def _assume(self, recipe: Recipe | None, view: Callable[[Any], Any]) -> Any:
+        if recipe is None or (answer := recipe.run(self._inputs, view)) is None:
+            return None
+        self.assumptions.append(Assumption(recipe, view, answer))
         return answer
 
     @contextlib.contextmanager
     def on_numbers(self) -> Iterator[None]:
         """What `item()` gives stays a symbol until it is compared, or its value is needed."""
         node = torch.fx.experimental.sym_node.SymNode
-        truth, evaluate = torch.SymBool.__bool__, node.evaluate
+        truth, evaluate, tolist = torch.SymBool.__bool__, node.evaluate, FakeTensor.tolist
+
+        def as_list(tensor: Any) -> Any:
+            is_wanted = self._is_recorded() and not tensor.is_floating_point()
+            answer = self._elements(tensor) if is_wanted else None
+            return tolist(tensor) if answer is None else answer
 
         def pinned(number: Any) -> bool:
             return all(self._pin(number, one) for one in free_unbacked_symbols(number.expr))
@@ -213,6 +233,7 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         with (
             mock.patch.object(torch.SymBool, "__bool__", compared),
             mock.patch.object(node, "evaluate", needed),
+            mock.patch.object(FakeTensor, "tolist", as_list),
         ):
             yield
 
@@ -224,16 +245,14 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         """Tell the exporter the value of a whole number or a size, if it can be worked out."""
         nodes = reversed(self._recipes.tracer.graph.nodes)
         node = next((n for n in nodes if symbol in (n.meta.get("unbacked_bindings") or ())), None)
-        recipe = self._recipes.of(node) if node and symbol.is_integer else None
-        if node is None or recipe is None or (value := recipe.run(self._inputs)) is None:
+        if node is None or not symbol.is_integer:
             return False
-        path = node.meta["unbacked_bindings"][symbol]
-
-        def view(value: Any) -> int:
-            return int(torch.utils._pytree.key_get(value, path))
-
-        answer = view(value)
-        self.assumptions.append(Assumption(recipe, view, answer))
+        path, recipe = node.meta["unbacked_bindings"][symbol], self._recipes.of(node)
+        if recipe and recipe.reads_state:  # which may change, and only a tensor can be checked
+            return False
+        answer = self._assume(recipe, lambda value: int(torch.utils._pytree.key_get(value, path)))
+        if answer is None:
+            return False
         number.shape_env.guard_or_defer_runtime_assert(sympy.Eq(symbol, answer), user_line())
         if not path:
             self._pinned[node] = answer

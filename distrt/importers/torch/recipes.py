@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,7 +12,6 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import _disable_current_modes
 
 from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.tracing.tensor import Tensor
@@ -38,20 +37,24 @@ class Recipe:
     reads: frozenset[str]  # the inputs whose elements it needs
     reads_state: bool  # as it was when the module was imported
 
-    def run(self, inputs: Inputs) -> Any:
-        """None if an input that it needs has no elements."""
+    def run(self, inputs: Inputs, view: Callable[[Any], Any]) -> Any:
+        """What `view` takes from the value, or None if an input that it needs has no elements."""
         if not all(_has_elements(inputs[name]) for name in self.reads):
             return None
+        # The exporter's modes belong to its thread, and some of them cannot be left.
+        with ThreadPoolExecutor(1) as elsewhere:
+            return elsewhere.submit(lambda: view(self._value(inputs))).result()
+
+    def _value(self, inputs: Inputs) -> Any:
         made: list[Any] = []
-        with _for_real():
-            for function, arguments in self.steps:
-                if arguments is None:
-                    made.append(function(inputs))
-                    continue
-                args, kwargs = torch.fx.node.map_aggregate(
-                    arguments, lambda one: made[one.step] if isinstance(one, _Result) else one
-                )
-                made.append(function(*args, **kwargs))
+        for function, arguments in self.steps:
+            if arguments is None:
+                made.append(function(inputs))
+                continue
+            args, kwargs = torch.fx.node.map_aggregate(
+                arguments, lambda one: made[one.step] if isinstance(one, _Result) else one
+            )
+            made.append(function(*args, **kwargs))
         return made[self.result]
 
 
@@ -65,18 +68,6 @@ def _copied(x: Any) -> Any:
         return x.detach().to("cpu", copy=True)
     array = np.array(x.known if isinstance(x, Tensor) else x, order="C")
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TORCH_DTYPES[array.dtype])
-
-
-@contextlib.contextmanager
-def _for_real() -> Iterator[None]:
-    with torch._C.DisableTorchFunction(), _disable_current_modes(), torch.no_grad():
-        yield
-
-
-def listed(tensor: Any) -> Any:
-    """The elements of a real tensor, even while an export is under way."""
-    with _for_real():
-        return tensor.tolist()
 
 
 class Recipes:
@@ -140,7 +131,7 @@ class Recipes:
             held = getattr(self.tracer.root, node.target, None)
         else:
             held = self._state.get(node)
-        return (lambda inputs: held.clone()) if type(held) is torch.Tensor else None
+        return (lambda inputs: _copied(held)) if type(held) is torch.Tensor else None
 
 
 def _is_plain(node: Any) -> bool:

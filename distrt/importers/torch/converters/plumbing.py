@@ -24,7 +24,7 @@ def _item(x: Expr) -> Any:
     return number(x) if is_known(x) else stop_gradient(x.reshape(()))
 
 
-def _assert(condition: Any, assert_msg: str = "an assertion failed") -> None:
+def require(condition: Any, assert_msg: str = "an assertion failed") -> None:
     if isinstance(condition, Expr):
         trace = evaluator()
         assert isinstance(trace, Trace)
@@ -64,7 +64,7 @@ ROWS: Mapping[str, Row] = {
     "sym_size": lambda x, dim: x.shape[dim],
     "sym_numel": lambda x: x.size,
     **dict.fromkeys(["item", "_local_scalar_dense"], _item),
-    **dict.fromkeys(["_assert_scalar", "_assert_async"], _assert),
+    **dict.fromkeys(["_assert_scalar", "_assert_async"], require),
     "_is_all_true": lambda x: x.all(),
     "_is_any_true": lambda x: x.any(),
     # These check what tracing has settled already, or what an assertion beside them checks.
