@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -76,10 +77,11 @@ class Programs:
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
             known = self._cache.get(key(), [])
-            program = next((p for function, p in known if function.holds(inputs)), None)
+            tensors = ChainMap(inputs, self._parameters)  # type: ignore[arg-type]
+            program = next((p for function, p in known if function.holds(tensors)), None)
             if program is None or is_stale(program):
                 choose, stale = self.source.choose, program
-                function = choose(inputs, modes) if choose else self.source
+                function = choose(tensors, modes) if choose else self.source
                 program, fixed = specialise(function, self._parameters, inputs, modes, fixed, stale)
                 self._fixed |= fixed
                 others = [built for built in self._cache.get(key(), []) if built[1] is not stale]

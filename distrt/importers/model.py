@@ -62,8 +62,8 @@ class Function:
     `arrange(args, kwargs)` turns a call with nested arguments into inputs by name, and
     `pack(outputs)` turns the outputs by name, eager or traced, into what the caller gets.
 
-    If the source's code branches on the inputs' values, `choose(inputs, modes)` gives the function
-    to trace for a call. That one serves only calls whose inputs meet its `assumptions`.
+    If the source's code branches on values, `choose(tensors, modes)` gives the function to trace
+    for a call's inputs and parameters. That one serves only calls that meet its `assumptions`.
     """
 
     name: str

@@ -42,11 +42,13 @@ def cut(program: Program, starts: Sequence[int]) -> list[Program]:
     A stage puts out all that any later one reads, so a value that skips stages travels once.
     """
     operations, constants = computing(program), constants_of(program.operations)
-    needed = set(program.outputs)
+    needed, updates_left = set(program.outputs), list(program.updates)
     stages = []
     for start, end in reversed(list(itertools.pairwise([*starts, len(operations)]))):
         made = dict.fromkeys(v for operation in operations[start:end] for v in operation.results)
-        updates = [(state, value) for state, value in program.updates if value in made]
+        # The first stage also takes those that nothing computes, such as a reset to a constant.
+        updates = [one for one in updates_left if one[1] in made or start == starts[0]]
+        updates_left = [one for one in updates_left if one[1] not in made]
         outputs = [value for value in made if value in needed]
         stage = enclose(operations[start:end], outputs, program.parameters, constants, updates)
         needed.update(stage.inputs)

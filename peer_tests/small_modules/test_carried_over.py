@@ -269,6 +269,21 @@ def test_buffers_that_are_assigned_to_keep_their_values():
     assert_trains_alike(Net(between, prepare), microbatches=1)
 
 
+@pytest.mark.parametrize(
+    "block", [torch.no_grad, lambda: torch.autocast("cpu", enabled=False)], ids=["grad", "autocast"]
+)
+def test_a_block_whose_results_nothing_uses_keeps_its_writes(block):
+    def between(self, h):
+        y = h + self.mid.kept
+        with block():
+            self.mid.kept[1:].add_(h.detach().mean())
+        with block():
+            self.mid.kept[0] = 7
+        return y
+
+    assert_trains_alike(Net(between), microbatches=1)
+
+
 def test_a_buffer_that_changes_its_shape_is_refused_by_name():
     def between(self, h):
         self.mid.kept = torch.cat([self.mid.kept, h[0].detach()])

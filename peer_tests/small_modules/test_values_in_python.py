@@ -156,7 +156,7 @@ def test_a_branch_on_a_tensor_of_sizes_follows_the_sizes():
         assert_same_outputs(layer, module, batch(*range(rows)))
 
 
-def test_a_branch_on_a_buffer_is_held():
+def test_a_branch_on_a_buffer_follows_it():
     class Limited(Net):
         def forward(self, x, n):
             return super().forward(x.sin() if self.limit > 3 else x, n)
@@ -165,8 +165,28 @@ def test_a_branch_on_a_buffer_is_held():
     layer = distrt.from_torch(module, batch(1, 2))
     assert_same_outputs(layer, module, batch(1, 2, 3))
     layer.set_state_dict(layer.state_dict() | {"limit": np.array(0)})
-    with pytest.raises(CheckError, match="a buffer that decided"):
-        layer(*arrays(batch(1, 2, 3)))
+    module.limit.zero_()
+    assert_same_outputs(layer, module, batch(1, 2, 3))
+
+
+def test_a_buffer_that_the_module_writes_decides_later_calls():
+    class Queue(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(2, 2)
+            self.place, self.kept = map(torch.nn.Buffer, [torch.tensor(0), torch.zeros(3, 2)])
+
+        def forward(self, x):
+            y = super().forward(x)
+            place = int(self.place)
+            self.kept[place] = y.detach()[0]
+            self.place.fill_((place + 1) % 3)
+            return y + self.kept.sum(0) if self.place.item() == 2 else y
+
+    module = Queue()
+    layer = distrt.from_torch(module, torch.ones(4, 2))
+    with distrt.Pipeline(layer, stages=1, cluster="inprocess"):
+        for x in torch.randn(5, 4, 2):
+            np.testing.assert_allclose(layer(x).numpy(), module(x).detach(), atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from distrt.importers.torch.guard.watch import Watch
 from distrt.importers.torch.markers import SEEDS
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.questions import Questions
-from distrt.importers.torch.recipes import Inputs
+from distrt.importers.torch.recipes import Inputs, copied
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.importers.torch.train_method import Setting, in_modes
 from distrt.importers.torch.twin import Twin
@@ -154,6 +154,7 @@ class _Exports:
         if self._watch.has_changed():
             self._variants.clear()
             self._watch = Watch(self._module, self._twin.holds)
+        inputs = {**dict(self._module.named_buffers()), **inputs}
         with in_modes(self._module, modes, self._weights.frozen) as setting:
             fitting = (
                 one.function
@@ -195,7 +196,7 @@ class _Exports:
                 self._capture, setting=setting, free={}, what=what, excuse=excuse
             )
             if variant.function.assumptions:  # which only values like these meet
-                self._guard.take_examples(inputs)
+                self._guard.take_examples({name: inputs[name] for name in types})
             self._guard.check(reference, variant, again, what)
         return self._keep(variant)
 
@@ -208,7 +209,8 @@ class _Exports:
         what: str,
         excuse: str = "",
     ) -> _Variant:
-        questions = Questions(dict(self._module.named_buffers()), inputs)
+        buffers = dict(self._module.named_buffers())
+        questions = Questions({**buffers, **inputs})
 
         def export() -> tuple[Exported, Any]:
             with undone(self._module):
@@ -222,6 +224,9 @@ class _Exports:
             only_sizes_differ = any(one.takes(types, setting) for one in self._variants)
             message = f"torch.export failed on {what}.\n{type(error).__name__}: {error!s:.1000}"
             raise (ShapeError if only_sizes_differ else ProgramError)(message) from error
+        for assumption in questions.assumptions:  # so that the guard's probe goes the same way
+            for name in assumption.recipe.reads & buffers.keys() & inputs.keys():
+                buffers[name].detach().copy_(copied(inputs[name]))
         function = function_of(*exported.read(self._weights), self._label)
         function = replace(function, assumptions=tuple(one.holds for one in questions.assumptions))
         return _Variant(exported, function, results, types, setting)

@@ -119,7 +119,7 @@ class Exported:
         outputs, names = {}, iter(self.outputs)
         for spec, key, node in zip(signature.output_specs, results, returned, strict=True):
             if spec.kind == OutputKind.USER_OUTPUT:
-                if name := next(names):
+                if name := next(names, None):
                     if torch.is_tensor(value := node.meta.get("val")):
                         dtype_of(value, name)  # which refuses a complex one
                     outputs[name] = tape.emit("@tensor", key)

@@ -1,8 +1,8 @@
 """Answer a module whose Python code asks for a tensor's value, as `if x.any():` does.
 
-What follows from the inputs is worked out for the call at hand, and the export then holds only for
-calls with the same answers. A condition on anything else must have a side that raises. The other
-side is taken, and a check holds it.
+What follows from inputs and buffers is worked out for the call at hand, and the export then holds
+only for calls with the same answers. A condition on anything else must have a side that raises. The
+other side is taken, and a check holds it.
 """
 
 from __future__ import annotations
@@ -41,7 +41,6 @@ _CONVERSIONS: Mapping[Any, Callable[[Any], Any]] = {
     torch.Tensor.__float__: float,
 }
 _TRUTHS = (torch.Tensor.__bool__, torch.Tensor.is_nonzero, torch.is_nonzero)
-_STATE_CHANGED = "a buffer that decided which code was exported has another value now"
 
 
 @dataclass(frozen=True)
@@ -78,7 +77,6 @@ class _OpenError(BaseException):
 class Questions:
     """Those of one export, which is for a call with these `inputs`."""
 
-    buffers: Mapping[str, Any]
     inputs: Inputs
     assumptions: list[Assumption] = field(default_factory=list)
     _ways: dict[Hashable, _Way] = field(default_factory=dict)
@@ -122,8 +120,10 @@ class Questions:
     @contextlib.contextmanager
     def answering(self, module: Any, stand_ins: Mapping[str, Any]) -> Iterator[None]:
         """By now the module's buffers are the exporter's stand-ins too."""
-        state = [(x, self.buffers[n]) for n, x in module.named_buffers() if n in self.buffers]
-        answers = self._answers = _Answers(Recipes(stand_ins, state), self.inputs, self._ways)
+        buffers = {name: x for name, x in module.named_buffers() if not x.is_complex()}
+        answers = self._answers = _Answers(
+            Recipes({**buffers, **stand_ins}), self.inputs, self._ways
+        )
         self.assumptions = answers.assumptions
         with answers.on_numbers(), answers:
             yield
@@ -186,11 +186,7 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
     def _elements(self, tensor: Any) -> Any:
         """As Python's numbers, if they are few and can be worked out."""
-        recipe = self._recipes.of(self._recipes.node(tensor))
-        answer = self._assume(recipe, _listed)
-        if recipe and recipe.reads_state and answer is not None:
-            keep_check((tensor == torch.tensor(answer, dtype=tensor.dtype)).all(), _STATE_CHANGED)
-        return answer
+        return self._assume(self._recipes.of(self._recipes.node(tensor)), _listed)
 
     def _assume(self, recipe: Recipe | None, view: Callable[[Any], Any]) -> Any:
         if recipe is None or (answer := recipe.run(self._inputs, view)) is None:
@@ -248,8 +244,6 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if node is None or not symbol.is_integer:
             return False
         path, recipe = node.meta["unbacked_bindings"][symbol], self._recipes.of(node)
-        if recipe and recipe.reads_state:  # which may change, and only a tensor can be checked
-            return False
         answer = self._assume(recipe, lambda value: int(torch.utils._pytree.key_get(value, path)))
         if answer is None:
             return False

@@ -1,7 +1,8 @@
-"""Work out a value in the middle of an export, if it follows from the inputs alone."""
+"""Work out a value in the middle of an export, if it follows from inputs and buffers."""
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.tracing.tensor import Tensor
 
 Inputs: TypeAlias = Mapping[str, Any]
-"""A call's tensors or arrays by name. Those that are being traced have only shapes."""
+"""A call's inputs and the buffers, by name. One that is being traced has only a shape."""
 
 _PYTHON_MODULES = ("_operator", "math", "builtins")
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -35,12 +36,13 @@ class Recipe:
     steps: tuple[tuple[Callable[..., Any], Any], ...]
     result: int
     reads: frozenset[str]  # the inputs whose elements it needs
-    reads_state: bool  # as it was when the module was imported
 
     def run(self, inputs: Inputs, view: Callable[[Any], Any]) -> Any:
         """What `view` takes from the value, or None if an input that it needs has no elements."""
         if not all(_has_elements(inputs[name]) for name in self.reads):
             return None
+        # Here, since fetching a buffer from the workers takes a lock that this thread may hold.
+        inputs = ChainMap({name: _fetched(inputs[name]) for name in self.reads}, inputs)  # type: ignore[arg-type]
         # The exporter's modes belong to its thread, and some of them cannot be left.
         with ThreadPoolExecutor(1) as elsewhere:
             return elsewhere.submit(lambda: view(self._value(inputs))).result()
@@ -62,21 +64,24 @@ def _has_elements(x: Any) -> bool:
     return not x.is_meta if torch.is_tensor(x) else isinstance(x, np.ndarray | Tensor)
 
 
-def _copied(x: Any) -> Any:
-    """A step may write to it."""
+def _fetched(x: Any) -> Any:
+    return x.known if isinstance(x, Tensor) else x
+
+
+def copied(x: Any) -> Any:
+    """As a torch tensor of its own, which a step may write to."""
     if torch.is_tensor(x):
         return x.detach().to("cpu", copy=True)
-    array = np.array(x.known if isinstance(x, Tensor) else x, order="C")
+    array = np.array(_fetched(x), order="C")
     return torch.from_numpy(array.view(f"i{array.itemsize}")).view(TORCH_DTYPES[array.dtype])
 
 
 class Recipes:
-    """For the graph that is being traced. `state` pairs each buffer's stand-in with its value."""
+    """For the graph that is being traced. `inputs` are the exporter's stand-ins."""
 
-    def __init__(self, inputs: Mapping[str, Any], state: list[tuple[Any, Any]]) -> None:
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
         self.tracer = get_proxy_mode().tracer
         self._inputs = {self.node(x): name for name, x in inputs.items()}
-        self._state = {self.node(x): real for x, real in state if not real.is_meta}
         self._axes = {
             size.node._expr: (name, axis)
             for name, x in inputs.items()
@@ -100,7 +105,7 @@ class Recipes:
             for node in nodes
         )
         reads = frozenset(self._inputs[node] for node in nodes if node in self._inputs)
-        return Recipe(steps, places[last].step, reads, not self._state.keys().isdisjoint(nodes))
+        return Recipe(steps, places[last].step, reads)
 
     def _needed(self, last: Any) -> list[Any] | None:
         """In order, and with the writes that reach them through other views of their memory."""
@@ -120,18 +125,15 @@ class Recipes:
         """How to get a value that no step computes."""
         value = node.meta.get("val")
         if name := self._inputs.get(node):
-            return lambda inputs: _copied(inputs[name])
+            return lambda inputs: copied(inputs[name])
         if isinstance(value, _SYMBOLS) and not free_unbacked_symbols(value.node._expr):
             formula, kind = value.node._expr, value.node.pytype
             axes = {symbol: self._axes[symbol] for symbol in formula.free_symbols}
             return lambda inputs: kind(
                 formula.subs({symbol: inputs[x].shape[axis] for symbol, (x, axis) in axes.items()})
             )
-        if node.op == "get_attr":
-            held = getattr(self.tracer.root, node.target, None)
-        else:
-            held = self._state.get(node)
-        return (lambda inputs: _copied(held)) if type(held) is torch.Tensor else None
+        held = getattr(self.tracer.root, node.target, None) if node.op == "get_attr" else None
+        return (lambda inputs: copied(held)) if type(held) is torch.Tensor else None
 
 
 def _is_plain(node: Any) -> bool:

@@ -143,7 +143,7 @@ class Trials:
         if sum(kind.nbytes for kind in recipe.types.values()) > budget * _CHEAP_BYTES // 16:
             raise _TooLargeError
         weights, inputs = self.arrays(module, recipe)
-        if not recipe.export.function.holds(inputs):
+        if not recipe.export.function.holds(weights | inputs):
             raise NoProbeError("no probe takes the same branches as the call")
         with _or_no_probe("the program", DistrtError):
             imported = Imported(recipe.export.function, weights, inputs)
