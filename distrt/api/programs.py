@@ -48,7 +48,7 @@ class FunctionInfo:
 class Programs:
     def __init__(self, source: model.Function, parameters: Mapping[str, Tensor]) -> None:
         self.source, self.info = source, FunctionInfo(source)
-        self._parameters = parameters
+        self._parameters = dict(parameters)
         self._specs = {spec.name: spec for spec in source.inputs}
         self._labels = {spec.name: spec.label for spec in source.inputs}
         self._cache: LRUCache[tuple[Any, ...], list[_Built]] = LRUCache(_CACHED_PROGRAMS, len)
@@ -77,7 +77,7 @@ class Programs:
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
             known = self._cache.get(key(), [])
-            tensors = ChainMap(inputs, self._parameters)  # type: ignore[arg-type]
+            tensors = ChainMap(dict(inputs), self._parameters)
             program = next((p for function, p in known if function.holds(tensors)), None)
             if program is None or is_stale(program):
                 choose, stale = self.source.choose, program

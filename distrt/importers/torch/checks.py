@@ -114,7 +114,7 @@ def prepare_checks(graph: Any) -> None:
 
 
 def _give_line(graph: Any, node: Any) -> None:
-    flag, said, *_ = *node.args, ""
+    flag, said = [*node.args, ""][:2]
     if said.startswith(_FAILED):
         return
     places = _PLACE.findall(node.meta.get("stack_trace") or "")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -42,7 +41,7 @@ class Recipe:
         if not all(_has_elements(inputs[name]) for name in self.reads):
             return None
         # Here, since fetching a buffer from the workers takes a lock that this thread may hold.
-        inputs = ChainMap({name: _fetched(inputs[name]) for name in self.reads}, inputs)  # type: ignore[arg-type]
+        inputs = {**inputs, **{name: _fetched(inputs[name]) for name in self.reads}}
         # The exporter's modes belong to its thread, and some of them cannot be left.
         with ThreadPoolExecutor(1) as elsewhere:
             return elsewhere.submit(lambda: view(self._value(inputs))).result()
