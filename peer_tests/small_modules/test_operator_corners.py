@@ -63,6 +63,18 @@ CASES = {
         lambda x: [F.multilabel_margin_loss(x, torch.tensor([[3, 3, -1, 1], [-1, 0, 0, 0]]))],
         [[0.1, 0.2, 0.4, 0.8], [0.5, -1.0, 2.0, 0.3]],
     ),
+    "numbers_that_wrap": (lambda x: [x.byte() == -1, x.byte() < 256, x.byte() * 300], [255.0, 3.0]),
+    "evenly_spaced_indices": (
+        lambda x: [
+            *(torch.linspace(1, 31, count).long() for count in (0, 1, 2, 39, 47, 51, 55)),
+            *(torch.linspace(4.3, -61.5, count, dtype=torch.int64) for count in (1, 5, 56)),
+        ],
+        [0.0],
+    ),
+    "mask_wider_than_its_tensor": (
+        lambda x: [x[0].masked_scatter(x > 0, x * 2)],
+        [[1.0, -2.0], [-3.0, 4.0]],
+    ),
     "repeated_writes": (
         lambda x: [
             x.index_put((REPEATS,), x[:1] * x[1:2].expand(3)),
@@ -124,6 +136,12 @@ def test_a_decomposition_never_drops_an_argument_that_a_row_objects_to():
     module = nn.Embedding(3, 2, scale_grad_by_freq=True)
     with pytest.raises(UnsupportedOpError, match="scale_grad_by_freq=True"):
         distrt.from_torch(module, torch.tensor([1, 1, 2]), check=False)
+
+
+def test_interpolating_bytes_is_refused():
+    module, x = nn.Upsample(size=3, mode="bilinear"), torch.ones(1, 1, 4, 4, dtype=torch.uint8)
+    with pytest.raises(UnsupportedOpError, match="uint8 images in fixed point"):
+        distrt.from_torch(module, x)(x)
 
 
 def test_a_gradient_that_torch_lacks_is_refused_only_when_it_is_asked_for():

@@ -14,6 +14,7 @@ from torch.testing._internal import common_methods_invocations as invocations
 from torch.utils import _pytree
 
 import distrt
+from distrt.errors import DistrtError, ImporterError
 from peer_tests.torch_cases.modules import Lambda
 
 # Those that are compiled by jiterator need a GPU.
@@ -40,6 +41,10 @@ class Sample:
     def tensors(self):
         return [leaf for leaf in _pytree.tree_leaves(self.arguments) if torch.is_tensor(leaf)]
 
+    @property
+    def is_initialised(self):
+        return "empty" not in self.name
+
     def function(self, *tensors):
         """The operator's tensors, given others in the place of the sample's own."""
         rest = iter(tensors)
@@ -52,9 +57,9 @@ def _call_unseeded(function, /, *args, **kwargs):
     return function(*args, **kwargs)
 
 
-def samples(name, seed=0):
+def samples(name):
     """Up to four of the operator's reference inputs, the same in every run."""
-    op, chooser, pools = OPERATORS[name], random.Random(f"{name} {seed}"), {}
+    op, chooser, pools = OPERATORS[name], random.Random(f"{name} 0"), {}
     supported, chosen = op.supported_dtypes("cpu"), []
     for wanted in _DTYPES:
         dtype = next((one for one in (wanted, *_FALLBACKS) if one in supported), None)
@@ -78,17 +83,33 @@ def _candidates(name, dtype):
     return [one for one in found if sum(x.numel() for x in one.tensors) <= _MOST_ELEMENTS]
 
 
-def check(sample):
-    """Raises what distrt raises, or an AssertionError if its values or gradients differ."""
+def is_refused(sample):
+    """Otherwise it is right. A refusal by the guard alone is a fault, and no refusal."""
+    try:
+        _check(sample, is_guarded=sample.is_initialised)
+    except ImporterError:
+        raise
+    except DistrtError as refusal:
+        try:
+            _check(sample, is_guarded=False)
+        except ImporterError:
+            raise
+        except DistrtError:
+            return True
+        raise AssertionError("only the guard refuses it") from refusal
+    return False
+
+
+def _check(sample, is_guarded):
     module = Lambda(lambda *tensors: sample.function(*(x.clone() for x in tensors[1:])))
     # The first input serves operators that take no tensor, and the clones those that write.
     theirs = [torch.zeros(1), *map(_fresh, sample.tensors)]
-    layer = distrt.from_torch(module, tuple(theirs))
+    layer = distrt.from_torch(module, tuple(theirs), check=is_guarded)
     ours = [distrt.Tensor(_array(x), stop_gradient=not x.requires_grad) for x in theirs]
     actual = layer(*ours)
     state = torch.get_rng_state()
     expected = module(*theirs)
-    is_settled = torch.equal(state, torch.get_rng_state()) and "empty" not in sample.name
+    is_settled = torch.equal(state, torch.get_rng_state()) and sample.is_initialised
     widths = [x.itemsize for x in (*theirs[1:], *expected) if _is_float(x)]
     tolerance = _TOLERANCES[min(widths, default=8)]
     pairs = [(a, e) for a, e in zip(actual, expected, strict=True) if torch.is_tensor(e)]

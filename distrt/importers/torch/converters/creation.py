@@ -7,7 +7,6 @@ import numpy as np
 
 from distrt.importers.constants import Static, integer, ints, number, positions
 from distrt.importers.decompositions import noise
-from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.elementwise import Term, filler
 from distrt.ir.types import FLOAT32, FLOAT64, INT64, DType, broadcast_shapes
@@ -45,8 +44,13 @@ def _arange(start: Static, end: Static, dtype: DType, step: Static = 1) -> Expr:
 
 
 def _linspace(start: Static, end: Static, steps: Static, dtype: DType) -> Expr:
-    check_shape(ints(steps), MAX_TABLE_ELEMENTS)
-    return as_expr(np.linspace(number(start), number(end), integer(steps))).astype(dtype)
+    """Rounded as in torch, since the values are often cut off to indices."""
+    count, kind = integer(steps), np.float32 if dtype == FLOAT32 else np.float64
+    first, last = (kind(int(v) if dtype.kind in "iu" else v) for v in map(number, (start, end)))
+    step, places = (last - first) / max(count - 1, 1), positions(count)
+    is_early = places < max(count // 2, 1)
+    values = np.where(is_early, first + step * places, last - step * places[::-1])
+    return as_expr(values).astype(dtype)
 
 
 def _eye(n: int, dtype: DType, m: int | None = None) -> Expr:

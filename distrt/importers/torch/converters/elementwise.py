@@ -33,7 +33,13 @@ def filler(x: Expr, value: Term) -> Expr:
 
 
 def _binary(function: Callable[[Term, Term], Expr]) -> Row:
-    return lambda x, other: function(x, other)
+    return lambda x, other: function(x, _wrapped(other, x))
+
+
+def _wrapped(term: Term, x: Term) -> Term:
+    """A whole number wraps round to the integer dtype of `x`, so a uint8 of 255 equals -1."""
+    is_narrowed = type(term) is int and isinstance(x, Expr) and x.dtype.kind in "iu"
+    return np.array(term).astype(x.dtype).item() if is_narrowed else term
 
 
 def _logical(function: Callable[[Expr, Expr], Expr]) -> Row:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from distrt.errors import UnsupportedOpError
 from distrt.importers.constants import Static, choice, ints, positions
 from distrt.importers.decompositions import images
 from distrt.importers.decompositions.gathers import move_axis
@@ -146,6 +147,11 @@ def _upsample(
     scales_h: float | None = None,
     scales_w: float | None = None,
 ) -> Expr:
+    if not x.type.is_float and mode not in ("nearest", "exact"):
+        raise UnsupportedOpError(
+            f"torch interpolates {x.dtype} images in fixed point, which distrt does not. "
+            "Convert the image to floats first"
+        )
     named = [scales] if x.ndim == 3 else [scales_d, scales_h, scales_w][5 - x.ndim :]
     factors = {axis: factor for axis, factor in enumerate(scale_factors or named, 2) if factor}
     sizes = ints(output_size) or [int(x.shape[axis] * f) for axis, f in factors.items()]

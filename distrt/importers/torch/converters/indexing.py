@@ -93,9 +93,10 @@ def _scatter(
 
 
 def _masked_scatter(x: Expr, mask: Expr, source: Expr) -> Expr:
-    chosen = mask.broadcast_to(x.shape).reshape(x.size)
+    every = mask.broadcast_to(broadcast_shapes(x.shape, mask.shape))
+    chosen = every.reshape(every.size)
     turns = where(chosen, cumsum(chosen, 0) - 1, 0)
-    return where(mask, take(source.reshape(source.size), turns.reshape(x.shape)), x)
+    return where(mask, take(source.reshape(source.size), turns.reshape(every.shape)), x)
 
 
 def _masked_select(x: Expr, mask: Expr) -> Expr:
