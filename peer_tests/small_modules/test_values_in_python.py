@@ -132,6 +132,7 @@ BRANCHES = [
     lambda h, n: h * max(n.tolist()),
     lambda h, n: h * len(set(n[n > 3].tolist())),
     lambda h, n: h / float(n.max()),
+    lambda h, n: h.sin() if h[:, : n.max() // 4].shape[1] > 1 else h,
     written_through_a_view,
     repeated,
 ]

@@ -73,6 +73,10 @@ class _OpenError(BaseException):
         self.place = place
 
 
+class _SliceError(BaseException):
+    """The size of a slice is needed, which only its bounds can tell."""
+
+
 @dataclass
 class Questions:
     """Those of one export, which is for a call with these `inputs`."""
@@ -81,6 +85,7 @@ class Questions:
     assumptions: list[Assumption] = field(default_factory=list)
     _ways: dict[Hashable, _Way] = field(default_factory=dict)
     _answers: _Answers | None = None
+    _answers_bounds: bool = False  # of slices, though each new value then costs an export
 
     def settle(self, export: Callable[[], Result]) -> Result:
         """Run `export`, which enters `answering`, until every condition has its way."""
@@ -88,6 +93,8 @@ class Questions:
             while True:
                 try:
                     return export()
+                except _SliceError:
+                    self._answers_bounds = True
                 except _OpenError as question:
                     self._ways[question.place] = self._explore(export, question.place)
         except GuardOnDataDependentSymNode as error:
@@ -107,7 +114,7 @@ class Questions:
             self._ways[place] = _Way(side)
             try:
                 export()
-            except _OpenError:
+            except (_OpenError, _SliceError):
                 continue
             except Exception as error:  # whatever the module's own code raises
                 failures[side] = (self._answers.calls if self._answers else 0), error
@@ -121,9 +128,8 @@ class Questions:
     def answering(self, module: Any, stand_ins: Mapping[str, Any]) -> Iterator[None]:
         """By now the module's buffers are the exporter's stand-ins too."""
         buffers = {name: x for name, x in module.named_buffers() if not x.is_complex()}
-        answers = self._answers = _Answers(
-            Recipes({**buffers, **stand_ins}), self.inputs, self._ways
-        )
+        recipes = Recipes({**buffers, **stand_ins})
+        answers = self._answers = _Answers(recipes, self.inputs, self._ways, self._answers_bounds)
         self.assumptions = answers.assumptions
         with answers.on_numbers(), answers:
             yield
@@ -141,11 +147,14 @@ def _told(error: Exception) -> str:
 class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     """Those of one run of the module."""
 
-    def __init__(self, recipes: Recipes, inputs: Inputs, ways: Mapping[Hashable, _Way]) -> None:
+    def __init__(
+        self, recipes: Recipes, inputs: Inputs, ways: Mapping[Hashable, _Way], answers_bounds: bool
+    ) -> None:
         super().__init__()
         self.assumptions: list[Assumption] = []
         self.calls = 0
         self._recipes, self._inputs, self._ways = recipes, inputs, ways
+        self._answers_bounds = answers_bounds
         self._pinned: dict[Any, int] = {}  # by the node that gives the number
         self._checked: dict[Hashable, bool] = {}  # by the node and its count of writes
 
@@ -160,7 +169,13 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         is_number = func in _CONVERSIONS and args[0].numel() == 1
         if is_number and (answer := self._elements(args[0].reshape(()))) is not None:
             return _CONVERSIONS[func](answer)
+        if self._answers_bounds and func is torch.Tensor.__getitem__:
+            args = args[0], torch.fx.node.map_aggregate(args[1], self._bound)
         return func(*args, **(kwargs or {}))
+
+    def _bound(self, item: Any) -> Any:
+        is_number = torch.is_tensor(item) and not item.ndim
+        return answer if is_number and (answer := self._elements(item)) is not None else item
 
     def _truth(self, tensor: Any) -> bool:
         flag = tensor.reshape(()).to(torch.bool)
@@ -244,6 +259,8 @@ class _Answers(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if node is None or not symbol.is_integer:
             return False
         path, recipe = node.meta["unbacked_bindings"][symbol], self._recipes.of(node)
+        if not recipe and node.target is torch.ops.aten.slice.Tensor and not self._answers_bounds:
+            raise _SliceError
         answer = self._assume(recipe, lambda value: int(torch.utils._pytree.key_get(value, path)))
         if answer is None:
             return False
