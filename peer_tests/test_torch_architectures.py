@@ -1,19 +1,80 @@
-"""Models of transformers need no wrapper: outputs and gradients are torch's, on two stages."""
+"""Models of transformers need no wrapper: losses and gradients are torch's, on two stages."""
+
+from pathlib import Path
 
 import pytest
 
 import distrt
-from distrt.errors import BatchCoupledError
+from distrt.errors import (
+    BatchCoupledError,
+    GradientError,
+    ProgramError,
+    UnsupportedOpError,
+    VaryingShapeError,
+)
 from peer_tests.torch_cases.architectures import CAUSAL, OTHERS, build
-from peer_tests.torch_cases.compare import assert_same_gradients
+from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
+
+
+def listed(file):
+    lines = Path(__file__).with_name(file).read_text().splitlines()
+    return {name for line in lines for name in line.partition("#")[0].split()}
+
+
+REFUSED, UNSPLIT = listed("architecture_refusals.txt"), listed("architectures_unsplit.txt")
+
+
+def assert_trains(module, inputs, splits=True):
+    """At other sizes than the example's."""
+    layer = distrt.from_torch(module.train(), inputs(rows=2, length=8))
+    batch = inputs(rows=4, length=9)
+    if not splits:
+        with pytest.raises(BatchCoupledError):
+            assert_same_gradients(layer, module, batch, stages=2, microbatches=3)
+    assert_same_gradients(layer, module, batch, stages=2, microbatches=3 if splits else 1)
 
 
 @pytest.mark.parametrize("name", [*CAUSAL, *OTHERS])
-def test_an_architecture_trains_at_other_sizes_than_the_example(name):
+def test_an_architecture_trains_or_is_listed_as_refused(name, caplog):
     module, inputs = build(name)
-    layer = distrt.from_torch(module.train(), inputs(rows=2, length=8))
-    batch = inputs(rows=4, length=9)
-    try:
-        assert_same_gradients(layer, module, batch, stages=2, microbatches=3)
-    except BatchCoupledError:
-        assert_same_gradients(layer, module, batch, stages=2, microbatches=1)
+    if name in REFUSED:
+        with pytest.raises((GradientError, UnsupportedOpError, VaryingShapeError)):
+            assert_trains(module, inputs)
+    else:
+        assert_trains(module, inputs, splits=name not in UNSPLIT)
+        assert "was not compared" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [
+        ("mixtral", "eager"),
+        ("qwen3_moe", "batched_mm"),
+        ("gpt_oss", "eager"),  # with biases, and transposed
+        ("gpt_oss", "batched_mm"),
+    ],
+)
+def test_experts_train_whichever_way_transformers_runs_them(name, way):
+    module, inputs = build(name)
+    module.set_experts_implementation(way)
+    assert_trains(module, inputs)
+    assert module.config._experts_implementation == way
+
+
+def test_longrope_takes_its_table_by_the_length():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 3.0, 4.0]}
+    limit = {"original_max_position_embeddings": 8}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, **factors, **limit}
+    module, inputs = build("phi3", rope_parameters=rope, **limit)
+    layer = distrt.from_torch(module, inputs(rows=2, length=6))
+    for length in (6, 20, 8, 9):
+        assert_same_outputs(layer, module, inputs(rows=2, length=length))
+    assert_trains(module, inputs)
+
+
+def test_dynamic_rotary_scaling_is_refused_only_where_it_depends_on_earlier_calls():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0}
+    module, inputs = build("llama", rope_parameters=rope, max_position_embeddings=12)
+    assert_trains(module, inputs)
+    with pytest.raises(ProgramError, match="max_seq_len_cached"):
+        distrt.from_torch(module, inputs(rows=2, length=20))

@@ -50,6 +50,7 @@ SETTINGS = {
         "kv_source_layers": [0, 1],
         "mlp_only_layers": [0],
         "index_compression": 2,
+        "index_num_heads": 2,
         "index_pool_size": 8,
         "index_num_local_tokens": 2,
         "index_num_sink_tokens": 1,
@@ -60,7 +61,7 @@ SETTINGS = {
     "longformer": {"attention_window": 4},
     "mamba2": {"head_dim": 16},
     "ministral": {"head_dim": 8},
-    "mobilenet_v2": {"depth_multiplier": 0.25, "image_size": 64},
+    "mobilenet_v2": {"depth_multiplier": 0.25, "output_stride": 8, "hidden_act": "silu"},
     "musicgen": {"decoder": {"num_codebooks": 2}},
     "musicgen_melody": {"decoder": {"num_codebooks": 2}},
     "phi4_multimodal": {
