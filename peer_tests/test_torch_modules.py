@@ -46,7 +46,7 @@ def test_ties_buffers_and_frozen_weights_are_kept():
     assert {n: w.shape for n, w in layer.state_dict().items()} == {
         n: w.shape for n, w in module.state_dict().items()
     }
-    assert_same_gradients(layer, module.eval(), (x,), stages=2, microbatches=2)
+    assert_same_gradients(layer.eval(), module.eval(), (x,), stages=2, microbatches=2)
 
 
 def test_training_moves_weights_and_buffers_as_in_torch_and_leaves_the_module_alone():
@@ -87,7 +87,7 @@ def test_each_mode_runs_its_own_code():
             return (nn.functional.dropout(x, 0.25), -x) if self.training else 3 * x
 
     x = torch.ones(100, 100)
-    layer = distrt.from_torch(Moody(), x)
+    layer = distrt.from_torch(Moody().eval(), x)
     assert_array_equal(layer(x), 3 * x)
     dropped, negated = layer.train()(x)
     assert_allclose(np.unique(dropped.numpy()), [0, 4 / 3])
@@ -165,7 +165,7 @@ def test_images_may_change_size():
     for shape in [(2, 3, 12, 9), (1, 3, 17, 20)]:
         assert_same_outputs(layer, module, (torch.randn(shape),))
     with pytest.raises(
-        ShapeError, match=r"Sequential in eval mode for input: float32\[2, 5, 9, 9\]"
+        ShapeError, match=r"Sequential in train mode for input: float32\[2, 5, 9, 9\]"
     ):
         layer(torch.randn(2, 5, 9, 9))
 
