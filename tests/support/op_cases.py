@@ -9,6 +9,7 @@ from distrt import ops
 from distrt.ir.arrays import HOST
 from distrt.ir.layout import Shard
 from distrt.ir.op import Op
+from distrt.ir.program import Program, Value
 from distrt.ir.types import TensorType
 from distrt.opset import activations as act
 from distrt.opset import (
@@ -35,6 +36,7 @@ from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
 from distrt.opset.widened import Widened
 from distrt.opset.window import Window
 from distrt.tracing.blocks import Cond, While, WhileGrad
+from distrt.tracing.custom_gradient import CustomGradient
 from distrt.tracing.trace import Trace
 
 _RANDOM = np.random.default_rng(0)
@@ -51,7 +53,7 @@ class Case:
     @property
     def any_float(self):
         """Whether the op takes floats of any width. A program that an op holds has fixed types."""
-        return not isinstance(self.op, Cond | While | WhileGrad)
+        return not isinstance(self.op, Cond | While | WhileGrad | CustomGradient)
 
     def arrays(self, dtype=np.float64):
         """Fresh copies of the operands, with floats of `dtype` if the op takes any."""
@@ -141,6 +143,10 @@ def _shapes():
     yield case(OnlyAt(1), normal(3), np.zeros(3), [7, 1])
     yield case(Check("none may be set", expected=False), np.zeros((4, 3), bool))
     yield case(Checked(), np.arange(12.0).reshape(4, 3), True)
+    grid = np.arange(12.0).reshape(4, 3)
+    yield case(ew.GradientGate(), grid, np.ones(2))
+    seed = Value("seed", TensorType.of(grid))
+    yield case(CustomGradient(1, Program((seed,), (), (), (seed,))), grid, -grid, smooth=False)
 
 
 def _reductions():
