@@ -1,5 +1,6 @@
 """Python code in `forward` that looks at values: checks stay, and branches go as in torch."""
 
+import functools
 import logging
 
 import numpy as np
@@ -205,7 +206,9 @@ def test_a_loop_over_a_selection_by_weights_is_refused_with_its_line():
 
 
 def test_a_distribution_checks_its_arguments():
-    module = Net(lambda h, n: torch.distributions.Normal(h, n[:, None] / 2).log_prob(h.sin()))
+    # Asked for, since an earlier use of torch.cond or torch.compile turns the default off.
+    normal = functools.partial(torch.distributions.Normal, validate_args=True)
+    module = Net(lambda h, n: normal(h, n[:, None] / 2).log_prob(h.sin()))
     layer = distrt.from_torch(module, batch(1, 2))
     assert_same_gradients(layer, module, batch(1, 2, 3, 4), stages=2, microbatches=2)
     with pytest.raises(CheckError, match="scale"):
