@@ -234,3 +234,28 @@ def test_state_and_draws_that_only_the_backward_pass_has_are_refused():
     with pytest.raises(ProgramError, match="draws from Python's generator"):
         distrt.from_torch(module, X)
     assert Fading.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("effect", "name"),
+    [
+        (lambda self: random.random(), "Python's generator"),
+        (lambda self: setattr(self, "calls", self.calls + 1), "self.calls"),
+        (lambda self: None, ""),
+    ],
+)
+def test_without_a_probe_all_that_advances_is_refused(effect, name, caplog):
+    class Picky(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            effect(self)
+            torch._check_tensor_all(x == 7)
+            return x * 2
+
+    if name:
+        with pytest.raises(ProgramError, match=f"changes {name}.*No probe"):
+            distrt.from_torch(Picky(), torch.zeros(2))
+    else:
+        assert distrt.from_torch(Picky(), torch.zeros(2))(torch.full((2,), 7.0)).numpy()[0] == 14
+        assert "was not compared" in caplog.text

@@ -212,8 +212,13 @@ class _Exports:
         buffers = dict(self._module.named_buffers())
         questions = Questions({**buffers, **inputs})
 
+        advanced: list[str] = []
+
         def export() -> tuple[Exported, Any]:
-            with undone(self._module):
+            def note(*call: Any) -> None:  # in a hook, since the exporter then undoes changes
+                advanced[:] = snapshot.advanced()
+
+            with undone(self._module) as snapshot, self._module.register_forward_hook(note):
                 return capture(self._twin, self._call, types, free, questions, excuse)
 
         try:
@@ -229,7 +234,7 @@ class _Exports:
                 buffers[name].detach().copy_(copied(inputs[name]))
         function = function_of(*exported.read(self._weights), self._label)
         function = replace(function, assumptions=tuple(one.holds for one in questions.assumptions))
-        return _Variant(exported, function, results, types, setting)
+        return _Variant(exported, function, results, types, advanced, setting)
 
     def _keep(self, variant: _Variant) -> Function:
         names = tuple(variant.function.output_names)

@@ -42,6 +42,12 @@ class Guard:
         try:
             trial = self._trials.first(module, export, export_for)
         except NoProbeError as error:
+            if export.advanced:
+                raise ProgramError(
+                    f"{description} changes {export.advanced[0]}, which would stay as in the "
+                    f"export. No probe could show that this is harmless, since {error}. Give an "
+                    "example that the module accepts, keep state in buffers, and draw with torch"
+                ) from None
             _log.warning("%s was not compared with the module: %s", description, error)
             return
         if trial.has_effects:

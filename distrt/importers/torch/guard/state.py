@@ -127,6 +127,16 @@ class Snapshot:
     def changes(self) -> list[Change]:
         return [Change(holder, key) for holder in self.holders for key in holder.changed_keys()]
 
+    def advanced(self) -> list[str]:
+        """The generators and the numbers that have changed. This reads no tensor."""
+        plain = (one for one in self.holders if not torch.is_tensor(one.target))
+        changes = (Change(holder, key) for holder in plain for key in holder.changed_keys())
+        return [
+            str(one)
+            for one in changes
+            if isinstance(one.holder.target, GENERATORS) or isinstance(one.now, int | float)
+        ]
+
     def restore(self) -> None:
         for holder in self.holders:
             holder.restore()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -37,6 +37,7 @@ class Export:
     function: Function
     results: Any  # the template
     types: Types
+    advanced: Sequence[str]  # the Python state that making it moved on
 
     def accepts(self, shapes: Mapping[str, Shape]) -> bool:
         return self.exported.objection(shapes, trusts_ones=False) is None
