@@ -7,7 +7,7 @@ it hands the values on unchanged, and holds the backward pass.
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -114,6 +114,14 @@ def with_gradients(
     # Not through `apply`, which would take a statistic that has moved on at its newest value.
     op, origin = CustomGradient(len(seeds), backward, refusal), trace.origin or Origin()
     return [Symbol(trace, value) for value in trace.builder.emit(op, [*operands, *saved], origin)]
+
+
+def with_slope(y: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
+    """`y`, through which only `x` gets a gradient: `gradient(dy)`."""
+    if y.known is not None or not y.type.is_float:
+        return y
+    seeds = seeds_for([y])
+    return with_gradients(seeds, [x], [gradient(seeds[0])])[0]
 
 
 def without_gradients(values: Sequence[Expr], sources: Sequence[Expr], why: str) -> list[Expr]:

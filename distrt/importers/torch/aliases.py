@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from distrt.importers.torch.converters.pairs import PREFIX
-from distrt.importers.torch.tensors import as_exported
+from distrt.importers.torch.tensors import as_exported, named_arguments
 
 _COPIES_UNLESS_ALIKE = ("to", "contiguous")
 _COPIES_UNLESS_VIEWABLE = ("reshape", "reshape_as", "flatten", "ravel")
@@ -22,8 +22,7 @@ def shares_memory(node: Any, kind: str) -> bool:
         return True
     source, result = _blank(node.args[0]), _blank(node)
     if kind in _COPIES_UNLESS_ALIKE:
-        names = (one.name for one in node.target._schema.arguments)
-        forced = (dict(zip(names, node.args, strict=False)) | node.kwargs).get("copy")
+        forced = named_arguments(node).get("copy")
         return not forced and (source.dtype, source.stride()) == (result.dtype, result.stride())
     try:
         source.view(result.shape)

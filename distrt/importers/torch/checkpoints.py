@@ -12,7 +12,12 @@ from typing import Any
 import torch
 
 from distrt.importers.torch.markers import markers, takes_gradient
-from distrt.importers.torch.substitution import Intercepting, substituted, substituting
+from distrt.importers.torch.substitution import (
+    Intercepting,
+    gradient_request,
+    substituted,
+    substituting,
+)
 
 
 class Checkpoints:
@@ -52,8 +57,7 @@ class Checkpoints:
 
     def _note_requests(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Such as that of transformers' `enable_input_require_grads`, behind frozen embeddings."""
-        asks = function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
-        if asks and all([*args[1:], *kwargs.values()]) and args[0].grad_fn:
+        if gradient_request(function, args, kwargs) and args[0].grad_fn:
             self._asked[args[0].grad_fn] = True
             return args[0]
         return function(*args, **kwargs)

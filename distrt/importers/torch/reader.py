@@ -15,7 +15,7 @@ from distrt.importers.torch.checks import prepare_checks
 from distrt.importers.torch.converters.pairs import PREFIX, SAME_ON_PAIRS
 from distrt.importers.torch.mapped import Mapped, fold_maps
 from distrt.importers.torch.table import complex_table, torch_table
-from distrt.importers.torch.tensors import HELD_AS, is_complex, to_array
+from distrt.importers.torch.tensors import HELD_AS, is_complex, named_arguments, to_array
 from distrt.importers.torch.views import Tape
 from distrt.ir.program import Origin
 
@@ -283,9 +283,7 @@ def _spelled(name: str) -> str:
 
 
 def _arguments(node: Any) -> dict[str, Any]:
-    names = (one.name for one in node.target._schema.arguments)
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
-    return {_spelled(name): argument for name, argument in given.items()}
+    return {_spelled(name): argument for name, argument in named_arguments(node).items()}
 
 
 def _examples(arguments: Any) -> Any:

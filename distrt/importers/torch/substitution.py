@@ -57,6 +57,12 @@ def substituted(tensor: Any) -> Any:
     return tensor
 
 
+def gradient_request(function: Any, args: Any, kwargs: dict[str, Any]) -> bool | None:
+    """What this call sets `requires_grad` of its first argument to, if it sets that."""
+    asks = function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
+    return all([*args[1:], *kwargs.values()]) if asks else None
+
+
 def storage_of(tensor: Any) -> Any:
     """One object for all the tensors that share memory."""
     with torch._C.DisableTorchFunction():

@@ -52,3 +52,9 @@ def as_exported(number: Any) -> Any:
     if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
         return number
     return 1 if number.node.hint is None else number.node.hint
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    """Those that an FX node gives to its operator, by their names in its schema."""
+    names = (one.name for one in node.target._schema.arguments)
+    return dict(zip(names, node.args, strict=False)) | dict(node.kwargs)

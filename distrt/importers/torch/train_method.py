@@ -5,12 +5,10 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from distrt.errors import ProgramError
 from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.lines import current_line
-from distrt.importers.torch.substitution import Intercepting
+from distrt.importers.torch.substitution import Intercepting, gradient_request
 from distrt.importers.torch.twin import state_of_module
 from distrt.importers.torch.writes import refusing_writes
 from distrt.ir.modes import Modes
@@ -61,10 +59,10 @@ def _noting_requests(state: Mapping[str, Any]) -> Iterator[dict[str, bool]]:
     requests: dict[str, bool] = {}
 
     def intercept(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        asks = function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__)
-        if not asks or id(args[0]) not in names:
+        wanted = gradient_request(function, args, kwargs)
+        if wanted is None or id(args[0]) not in names:
             return function(*args, **kwargs)
-        requests[names[id(args[0])]] = all([*args[1:], *kwargs.values()])
+        requests[names[id(args[0])]] = wanted
         return args[0]
 
     with Intercepting(intercept):

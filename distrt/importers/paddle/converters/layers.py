@@ -12,7 +12,6 @@ from distrt.importers.decompositions.ctc import ctc_loss
 from distrt.importers.decompositions.gathers import move_axis, per_axis
 from distrt.importers.decompositions.sequences import recurrent_layers
 from distrt.importers.paddle.converters.images import channels_first
-from distrt.importers.paddle.converters.slopes import with_slope
 from distrt.importers.source import Row
 from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
@@ -20,6 +19,7 @@ from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
 from distrt.ops.convolution import avg_pool
 from distrt.ops.special import softplus
 from distrt.opset.recurrent import Kind
+from distrt.tracing.custom_gradient import with_slope
 from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take_along_axis
 

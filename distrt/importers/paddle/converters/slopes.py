@@ -7,21 +7,13 @@ from typing import Any
 
 from distrt.importers.source import Row
 from distrt.ops.arithmetic import stop_gradient, where
-from distrt.tracing.custom_gradient import seeds_for, with_gradients, without_gradients
+from distrt.tracing.custom_gradient import with_slope, without_gradients
 from distrt.tracing.expr import AxisLike, Expr, Operand
 
 _NO_BACKWARD = (
     "cannot differentiate through a PyLayer: it has a backward method of its own, which Paddle "
     "does not save. Freeze the parameters before it, or write it with plain operators and detach()."
 )
-
-
-def with_slope(y: Expr, x: Expr, gradient: Callable[[Expr], Expr]) -> Expr:
-    """`y`, through which only `x` gets a gradient: `gradient(dy)`."""
-    if y.known is not None or not y.type.is_float:
-        return y
-    seeds = seeds_for([y])
-    return with_gradients(seeds, [x], [gradient(seeds[0])])[0]
 
 
 def open_clip(x: Expr, low: Operand | None, high: Operand | None) -> Expr:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from distrt.importers.constants import Static, integer, ints, is_known, positions
+from distrt.importers.constants import Static, integer, ints, positions
 from distrt.importers.decompositions import ranks
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.elementwise import Term, scaled
@@ -15,7 +15,7 @@ from distrt.ops import arithmetic, shapes, sorting, special
 from distrt.ops.arithmetic import where
 from distrt.ops.einsum import einsum
 from distrt.opset.grouped import GroupedMatMul, GroupsEndingAt
-from distrt.tracing.custom_gradient import seeds_for, with_gradients
+from distrt.tracing.custom_gradient import with_slope
 from distrt.tracing.expr import AxisLike, Expr
 from distrt.tracing.indexing import take, take_along_axis
 
@@ -95,11 +95,10 @@ def _median(x: Expr, skips_nan: bool) -> Expr:
         return x.scalar(math.nan if x.type.is_float else np.iinfo(x.dtype).min)
     flat = x.reshape(x.size)
     middle = take(flat, _middle(flat, 0, skips_nan)).reshape(())
-    if not x.type.is_float or is_known(x):
+    if not x.type.is_float:
         return middle
-    seeds = seeds_for([middle])
     ties = (x == middle) | (special.isnan(x) & special.isnan(middle))
-    return with_gradients(seeds, [x], [where(ties, seeds[0] / ties.sum(), 0)])[0]
+    return with_slope(middle, x, lambda dy: where(ties, dy / ties.sum(), 0))
 
 
 def _weight_norm(v: Expr, g: Expr, dim: int) -> Expr:

@@ -13,6 +13,7 @@ import torch
 
 from distrt.errors import UnsupportedOpError
 from distrt.importers.torch.pt2.graph import nodes_in
+from distrt.importers.torch.tensors import named_arguments
 from distrt.ir.modes import Modes, enclosing_paths
 
 _aten = torch.ops.aten
@@ -114,7 +115,7 @@ def _arguments(node: Any) -> dict[str, Any]:
         return {}
     schema = node.target._schema.arguments
     defaults = {one.name: one.default_value for one in schema}
-    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+    return defaults | named_arguments(node)
 
 
 def _flag(node: Any) -> str | None:
