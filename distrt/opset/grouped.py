@@ -19,7 +19,7 @@ from distrt.opset.index import checked
 from distrt.opset.summing import product
 
 
-def _members(xp: ArrayModule, groups: Array, count: int) -> list[tuple[int, Array]]:
+def members(xp: ArrayModule, groups: Array, count: int) -> list[tuple[int, Array]]:
     """Each group that has rows, with their positions."""
     groups = checked(xp, groups.ravel(), count + 1, from_end=False)
     order = xp.argsort(groups, kind="stable")
@@ -56,7 +56,7 @@ class GroupedMatMul(Op):
         matrices = matrices.swapaxes(1, 2) if self.transposed else matrices
         count, depth, columns = matrices.shape
         x, y = x.reshape(groups.size, depth), xp.zeros((groups.size, columns), x.dtype)
-        for group, rows in _members(xp, groups, count):
+        for group, rows in members(xp, groups, count):
             y[rows] = product(xp, x[rows], matrices[group])
         return y.reshape(*groups.shape, columns)
 
@@ -91,7 +91,7 @@ class GroupedOuter(Op):
     def compute(self, xp: ArrayModule, a: Array, b: Array, groups: Array) -> Array:
         a, b = (x.reshape(groups.size, x.shape[-1]) for x in (a, b))
         sums = xp.zeros((self.count, a.shape[1], b.shape[1]), a.dtype)
-        for group, rows in _members(xp, groups, self.count):
+        for group, rows in members(xp, groups, self.count):
             sums[group] = product(xp, a[rows].T, b[rows])
         return sums
 

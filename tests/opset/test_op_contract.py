@@ -20,6 +20,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
+from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.widened import Widened
 from distrt.tracing.tensor import EAGER
@@ -72,7 +73,7 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
     assert str(case.op).startswith(case.op.name)
 
 
-@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened | Uniform))
+@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened | Uniform | Unpack))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-4), (FLOAT16, 0), (BFLOAT16, 0)])
 def test_narrow_floats_stay_narrow(case, dtype, tolerance):
     arrays = case.arrays(dtype)
@@ -98,6 +99,8 @@ def differentiable(case):
 @cases(differentiable)
 def test_vjp_matches_finite_differences(case):
     skip = [1] if isinstance(case.op, OnlyAt) else []  # which is never differentiated
+    if isinstance(case.op, PackedMatMul):  # whose matrix is frozen
+        skip = range(1, len(case.operands))
     assert_gradients(lambda *x: EAGER.apply(case.op, x), *case.arrays(), skip=skip)
 
 

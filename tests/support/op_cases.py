@@ -31,6 +31,7 @@ from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.fused import Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
 from distrt.opset.linalg import Determinant, Inverse, MatMul
+from distrt.opset.packed import PackedMatMul, Packing, Unpack
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
 from distrt.opset.widened import Widened
@@ -305,6 +306,20 @@ def _parts():
     yield case(index.SumOfParts(parts), normal(3, 6), picks, normal(2, 4), normal(3), 2)
 
 
+def _packed():
+    def stored(packing, *rows, zeros=False):
+        codes = integers(0, 256, *rows, packing.row_bytes + 1).astype(np.uint8)
+        sizes = packing.scales_shape(codes.shape)
+        return codes, *(integers(1, 9, *sizes) / 64 for _ in range(1 + zeros))
+
+    nibbles, columns = Packing(4, 5, (1, 2)), Packing(8, 3, (4, 1), signed=True, zero=-3)
+    yield case(Unpack(nibbles), *stored(nibbles, 2, 4, zeros=True))
+    yield case(Unpack(columns), *stored(columns, 6))
+    yield case(PackedMatMul(nibbles, True), normal(2, 3, 5), *stored(nibbles, 4, zeros=True))
+    yield case(PackedMatMul(columns), normal(4, 6), *stored(columns, 6))
+    yield case(PackedMatMul(None), normal(4, 3), integers(-9, 9, 3, 2) / 4)
+
+
 def _custom():
     forward = OpMetaInfo("cube", ("X",), ("Y",), kernel_fn=lambda x: [x * x * x], rowwise=True)
     backward = OpMetaInfo(
@@ -314,5 +329,5 @@ def _custom():
 
 
 _GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
-_GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise, _parts]
+_GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise, _parts, _packed]
 CASES = [one for group in _GROUPS for one in group()]
