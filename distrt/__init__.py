@@ -1,6 +1,6 @@
 """A pipeline runtime for tensor programs on Ray, where the cut never changes the answer."""
 
-from distrt import core, errors, ops, optim
+from distrt import core, errors, ops, optim, progress
 from distrt.api.engine import Engine
 from distrt.api.layer import Function, Layer, from_torch, load, trace
 from distrt.api.pipeline import Pipeline, StepResult
@@ -54,6 +54,7 @@ __all__ = [
     "no_grad",
     "ops",
     "optim",
+    "progress",
     "register_all_custom_operator",
     "run_program",
     "trace",

@@ -14,6 +14,7 @@ from typing import Any, cast
 import click
 import numpy as np
 
+from distrt import progress
 from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
@@ -66,6 +67,12 @@ def _with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def _config(config: Path | None, **flags: str | None) -> Config:
     settings = {name: _setting(name, text) for name, text in flags.items() if text is not None}
     return Config.from_yaml(config, **settings) if config else Config(**settings)
+
+
+def _open(model: Path, flags: Mapping[str, Any]) -> tuple[Config, Layer]:
+    config = _config(**flags)
+    click.get_current_context().with_resource(progress.Choice(config.progress))
+    return config, load(model)
 
 
 def _setting(name: str, text: str) -> Any:
@@ -144,7 +151,7 @@ def plan(
     **flags: Any,
 ) -> None:
     """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
-    config, layer = _config(**flags), load(model)
+    config, layer = _open(model, flags)
     program = layer.function(function)._program((), _placeholders(layer, function, shapes))
     AxisNames(layer, config.batch_axis).check(program)
     request = CallSpec(program)
@@ -168,7 +175,7 @@ def plan(
 @_with_settings
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
-    config, layer = _config(**flags), load(model)
+    config, layer = _open(model, flags)
     if layer.training:  # as a .pt2 may be
         layer.eval()
     arrays = read_inputs(inputs, _input_specs(layer, function))

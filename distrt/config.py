@@ -46,6 +46,7 @@ class Config:
     checkpoint_every: int = 100
     max_failures: int | Auto = "auto"
     timeout: float = 300.0
+    progress: bool | Auto = "auto"
 
     def __init__(self, /, **settings: Any) -> None:
         for name, value in settings.items():

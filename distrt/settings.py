@@ -223,6 +223,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "checkpoint_every": _whole,
         "max_failures": _either(lambda value: _whole(value, 0), _AUTO),
         "timeout": _positive,
+        "progress": _either(_flag, _AUTO),
     }
 )
 

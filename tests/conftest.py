@@ -61,6 +61,14 @@ def _own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_progress():
+    """What a test finds on stderr must not depend on how busy the machine is."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DISTRT_PROGRESS", "false")
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_outside_cluster(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)

@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from distrt import progress
 from distrt.api.arguments import as_path, require
 from distrt.api.batches import Batch, Batches
 from distrt.api.engine import mark_of, run_on
@@ -80,6 +81,7 @@ class Pipeline:
         state = optimizer._state if optimizer else None
         self._session = layer._attach(self, self._new_session)
         self._session.moments = state.rule.moments if state else 0
+        self._progress = progress.Choice(self.config.progress)
         self._monitor = Monitor(self._session)
         self._checkpointer = Checkpointer(self._session, state)
         try:
@@ -238,6 +240,7 @@ class Pipeline:
         finally:
             if self._session.is_closed:
                 termination.unwatch(self._close_at_exit)
+                self._progress.close()
 
     def _close_at_exit(self) -> None:
         if self.config.checkpoint_dir:
