@@ -5,7 +5,6 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
-import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,27 +12,28 @@ import numpy as np
 
 from distrt.errors import ModelFileError
 from distrt.ir.types import Array
+from distrt.tensor_files import Location, Reader
 
 _LEAST_MAPPED_BYTES = 1 << 20  # a mapping keeps its file open, which small files are not worth
-_SAMPLES, _SAMPLE_BYTES = 32, 4096
 
 
 class WatchedFile:
     """It is held open, so removing it or renaming another file onto its name is no change."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.descriptor = path, os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self.descriptor).atexit = False
-        self._status = os.fstat(self.descriptor)
-        self._sampled = self._sample()
+        self.path, self.reader = path, Reader(Location(os.path.realpath(path)))
+        weakref.finalize(self, self.reader.close).atexit = False
+        assert self.reader.file
+        self.descriptor = self.reader.file.fileno()
+        self._status, self.stamp = os.fstat(self.descriptor), self.reader.stamp()
 
     @property
     def has_changed(self) -> bool:
         old, new = self._status, os.fstat(self.descriptor)
         if (old.st_size, old.st_mtime_ns) != (new.st_size, new.st_mtime_ns):
             return True
-        # A copy may bring the same time of writing. The other time also moves with a new name.
-        if old.st_ctime_ns != new.st_ctime_ns and self._sample() != self._sampled:
+        # This time moves with any writing, but also with a new name.
+        if old.st_ctime_ns != new.st_ctime_ns and self.reader.stamp() != self.stamp:
             return True
         self._status = new
         return False
@@ -45,10 +45,6 @@ class WatchedFile:
                 "that were still needed. Load the model again. To update a file that is in use, "
                 "rename a new one onto it."
             )
-
-    def _sample(self) -> list[int]:
-        starts = (self._status.st_size * turn // _SAMPLES for turn in range(_SAMPLES))
-        return [zlib.crc32(os.pread(self.descriptor, _SAMPLE_BYTES, start)) for start in starts]
 
 
 class _Mapping(mmap.mmap):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 
 from distrt.buffers import BufferKind
+from distrt.deferred import Deferred
 from distrt.executable import Probe, Span, WorkerPlan
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType
@@ -40,14 +41,6 @@ class Piece(NamedTuple):
     name: str
     kind: BufferKind
     block: TensorSlice
-
-
-class Stored(NamedTuple):
-    """A block of a buffer, and where it begins in a file. It may reach past the worker's slice."""
-
-    piece: Piece
-    dtype: DType
-    offset: int
 
 
 # Running programs
@@ -163,9 +156,9 @@ class Read(Command[list[Array]]):
 
 @dataclass
 class Load(Command[list[bool]]):
-    """Fill buffers from files. Answers, for each file, whether the worker could reach it."""
+    """Fill buffers from files. Answers, for each piece, whether the worker reached its files."""
 
-    files: Sequence[tuple[Witness, Sequence[Stored]]]
+    pieces: Sequence[tuple[Piece, Deferred]]  # with a witness in the place of each file
 
 
 @dataclass

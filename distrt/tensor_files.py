@@ -8,9 +8,10 @@ import json
 import os
 import pickle
 import struct
+import zlib
 from collections.abc import Iterator, Mapping
 from functools import cached_property
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -21,12 +22,15 @@ PIECE_BYTES = 1 << 22
 _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 100_000_000  # as safetensors has it
 _UPLOAD_BYTES, _MOST_UPLOADS = 1 << 23, 9000  # an object store takes a file in 10,000 parts at most
+_SAMPLES, _SAMPLE_BYTES = 32, 4096
 _CODES = {np.dtype(bool): "BOOL", BFLOAT16: "BF16"}
 _CODES |= {
     np.dtype(f"{kind}{size}"): f"{kind.upper()}{8 * size}" for kind in "iuf" for size in (2, 4, 8)
 }
 _CODES |= {np.dtype(np.int8): "I8", np.dtype(np.uint8): "U8"}
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
+
+Stamp: TypeAlias = tuple[int, ...]
 
 
 class Location(NamedTuple):
@@ -41,15 +45,16 @@ class Witness(NamedTuple):
 
     location: Location
     head: bytes
+    stamp: Stamp = ()  # for a file that begins with no token of its own
 
 
 def pieces_of(block: TensorSlice, dtype: DType) -> Iterator[TensorSlice]:
     return block.pieces(max(1, PIECE_BYTES // dtype.itemsize))
 
 
-def header_for(types: Mapping[str, TensorType], token: str) -> tuple[bytes, dict[str, int]]:
+def header_for(types: Mapping[str, TensorType], **metadata: str) -> tuple[bytes, dict[str, int]]:
     """A file's first bytes, and the offset of each array, in the order in which to write them."""
-    entries: dict[str, Any] = {"__metadata__": {"token": token}}
+    entries: dict[str, Any] = {"__metadata__": metadata}
     offsets, end = {}, 0
     for key in sorted(types, key=lambda key: -types[key].dtype.itemsize):  # which aligns them all
         kind, offsets[key] = types[key], end
@@ -85,13 +90,19 @@ class Reader:
         self._files.invalidate_cache()
         return int(self._files.size(self.location.path))
 
-    def piece(self, offset: int, dtype: DType, block: TensorSlice, piece: TensorSlice) -> Array:
-        """One of `pieces_of(block)`, where the file holds `block` from `offset` on."""
-        count = piece.size * dtype.itemsize
-        data = self.read(offset + piece.view_in(block).offset * dtype.itemsize, count)
+    def exactly(self, start: int, count: int) -> bytes:
+        data = self.read(start, count)
         if len(data) < count:
             raise OSError(f"{self.location.path} has been cut short")
-        return np.frombuffer(data, dtype).reshape(piece.shape)
+        return data
+
+    def stamp(self) -> Stamp:
+        """Of a local file. A copy may bring the same time of writing, so it is sampled too."""
+        assert self.file
+        status = os.fstat(self.file.fileno())
+        starts = (status.st_size * turn // _SAMPLES for turn in range(_SAMPLES))
+        sums = (zlib.crc32(self.read(start, _SAMPLE_BYTES)) for start in starts)
+        return status.st_size, status.st_mtime_ns, *sums
 
     def contents(self) -> Iterator[bytes]:
         return (self.read(start, PIECE_BYTES) for start in range(0, self.size, PIECE_BYTES))
@@ -159,15 +170,17 @@ def filling(scratch: Witness) -> Iterator[Writer]:
         yield Writer(file, is_durable=False)
 
 
-def is_reachable(witness: Witness) -> bool:
-    location, head = witness
-    try:
-        if location.filesystem is None and not os.path.isfile(location.path):
-            return False
-        with contextlib.closing(Reader(location)) as reader:
-            return reader.read(0, len(head)) == head
-    except Exception:  # a missing library, credentials or route: each store has its own errors
-        return False
+def reach(witness: Witness) -> Reader | None:
+    """The file, if this process finds it as the witness has it."""
+    location, head, stamp = witness
+    # A missing library, credentials or route: each store has its own errors.
+    with contextlib.suppress(Exception), contextlib.ExitStack() as closing:
+        if location.filesystem or os.path.isfile(location.path):
+            reader = closing.enter_context(contextlib.closing(Reader(location)))
+            if reader.read(0, len(head)) == head and (not stamp or reader.stamp() == stamp):
+                closing.pop_all()
+                return reader
+    return None
 
 
 def _filesystem(location: Location) -> Any:

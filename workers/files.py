@@ -1,13 +1,15 @@
 """A worker loads and saves its own slices of tensors."""
 
 import contextlib
+import functools
 import hashlib
 import threading
 from collections.abc import Sequence
 
+from distrt.deferred import Deferred
 from distrt.kernels.backend import Backend
-from distrt.protocol import Piece, Save, Stored
-from distrt.tensor_files import Reader, Witness, filling, is_reachable, pieces_of, writing
+from distrt.protocol import Piece, Save
+from distrt.tensor_files import Reader, Witness, filling, pieces_of, reach, writing
 from distrt.workers.scope import Scope
 from distrt.workers.watch import Watch
 
@@ -20,23 +22,29 @@ class Files:
     def __init__(self, backend: Backend, scope: Scope, watch: Watch) -> None:
         self._backend, self._scope, self._watch = backend, scope, watch
 
-    def load(self, file: Witness, stored: Sequence[Stored]) -> bool:
-        if not _reaches(file):
+    def load(self, pieces: Sequence[tuple[Piece, Deferred]]) -> list[bool]:
+        with contextlib.ExitStack() as closing:
+
+            @functools.cache
+            def opened(file: Witness) -> Reader | None:
+                reader = _reach(file)
+                return reader and closing.enter_context(contextlib.closing(reader))
+
+            return [self._fill(piece, contents.with_files(opened)) for piece, contents in pieces]
+
+    def _fill(self, whole: Piece, contents: Deferred) -> bool:
+        if not all(contents.files()):
             return False
-        with contextlib.closing(Reader(file.location)) as reader:
-            for (name, kind, block), dtype, offset in stored:
-                for piece in pieces_of(block, dtype):
-                    if (wanted := piece.overlap(self._scope.slice_of(name))).size:
-                        self._watch.advance(f"loading {name}")
-                        array = reader.piece(offset, dtype, block, piece)
-                        target = self._scope.piece(Piece(name, kind, wanted))
-                        array = array[(*wanted.index_in(piece), ...)]
-                        self._backend.upload(target, array.astype(target.dtype, copy=False))
+        for block in pieces_of(whole.block, contents.dtype):
+            self._watch.advance(f"loading {whole.name}")
+            target = self._scope.piece(whole._replace(block=block))
+            self._backend.upload(target, contents.read(block).astype(target.dtype, copy=False))
         return True
 
     def save(self, command: Save) -> str | None:
-        if not _reaches(command.witness):
+        if not (reader := _reach(command.witness)):
             return None
+        reader.close()
         arrays = list(map(self._scope.piece, command.pieces))
         nbytes = sum(array.nbytes for array in arrays)
         location = command.location
@@ -51,21 +59,21 @@ class Files:
         return writer.sha256
 
     def checksum(self, file: Witness) -> str | None:
-        if not _reaches(file):
+        if not (reader := _reach(file)):
             return None
         digest = hashlib.sha256()
-        with contextlib.closing(Reader(file.location)) as reader:
+        with contextlib.closing(reader):
             for data in reader.contents():
                 self._watch.advance("checking a file")
                 digest.update(data)
         return digest.hexdigest()
 
 
-def _reaches(witness: Witness) -> bool:
+def _reach(witness: Witness) -> Reader | None:
     if witness.location.filesystem is None:
-        return is_reachable(witness)
-    answers: list[bool] = []
-    asking = threading.Thread(target=lambda: answers.append(is_reachable(witness)), daemon=True)
+        return reach(witness)
+    answers: list[Reader | None] = []
+    asking = threading.Thread(target=lambda: answers.append(reach(witness)), daemon=True)
     asking.start()
     asking.join(_SECONDS_TO_REACH)
-    return any(answers)
+    return answers[0] if answers else None

@@ -253,7 +253,7 @@ class Worker:
 
     @_obeys(protocol.Load)
     def _load(self, command: protocol.Load) -> list[bool]:
-        return [self._files.load(file, stored) for file, stored in command.files]
+        return self._files.load(command.pieces)
 
     @_obeys(protocol.Save)
     def _save(self, command: protocol.Save) -> str | None:

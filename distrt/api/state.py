@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distrt.deferred import Deferred, FileSource
 from distrt.driver.state.sources import (
-    FileRange,
-    FileSource,
     ModelFile,
     Source,
     Spool,
@@ -23,7 +22,6 @@ from distrt.driver.state.store import Kind, Store
 from distrt.errors import ArgumentError, ModelFileError
 from distrt.files import drafted
 from distrt.importers.model import Model
-from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, TensorType, is_float
 from distrt.mapped import is_mapped, place_of
 from distrt.tracing.tensor import Tensor
@@ -39,15 +37,17 @@ class IncompatibleKeys(NamedTuple):
 
 
 def store_of(model: Model) -> Store:
-    is_large = is_worth_a_file(sum(np.asarray(one).nbytes for one in model.parameters.values()))
+    is_large = is_worth_a_file(sum(one.nbytes for one in model.parameters.values()))
     store, opened = Store(uses_files=is_large), functools.cache(ModelFile)
     # Apart, since only the frozen stay in use.
     spools = {Kind.FROZEN: Spool(is_large), Kind.TRAINED: Spool(is_large)}
     for name, array in model.parameters.items():
         kind = Kind.FROZEN if name in model.frozen or not is_float(array.dtype) else Kind.TRAINED
-        if place := place_of(array):  # not through the mapping, which would hide a change
-            span = FileRange(opened(place.file), place.offset, TensorSlice.whole(array.shape))
-            source: Source = FileSource(TensorType.of(array), (span,))
+        source: Source
+        if isinstance(array, Deferred):
+            source = array
+        elif place := place_of(array):  # not through the mapping, which would hide a change
+            source = FileSource.at(opened(place.file), place.offset, TensorType.of(array))
         elif model.is_borrowed or is_mapped(array):
             source = spools[kind].keep(array)
         else:

@@ -14,5 +14,5 @@ def route(request, monkeypatch):
     monkeypatch.setattr("distrt.driver.state.sources.SMALL_BYTES", 1)
     monkeypatch.setattr("distrt.tensor_files.PIECE_BYTES", 104)
     if request.param == "through the driver":
-        monkeypatch.setattr("distrt.workers.files.is_reachable", lambda witness: False)
+        monkeypatch.setattr("distrt.workers.files.reach", lambda witness: None)
     return request.param

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrt.deferred import FileRange, FileSource
 from distrt.driver.checkpoints.folder import Folder
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import transfer
-from distrt.driver.state.sources import FileRange, FileSource, StoredFile
+from distrt.driver.state.sources import StoredFile
 from distrt.driver.state.transfer import Blocks
 from distrt.errors import CheckpointError, DamagedCheckpointError
 from distrt.ir.slices import TensorSlice

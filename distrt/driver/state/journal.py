@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
+from distrt.deferred import Deferred
 from distrt.driver.call import Call
-from distrt.driver.state.sources import FileSource, Source, Spool, as_array, type_of
+from distrt.driver.state.sources import Source, Spool, as_array, type_of
 from distrt.driver.state.store import Assign, ClearGradients, Contents
 from distrt.driver.state.updates import Update
 
@@ -78,7 +79,7 @@ class Journal:
 
     def _count(self, sources: Iterable[Source | None]) -> None:
         for source in sources:
-            if isinstance(source, FileSource):
+            if isinstance(source, Deferred):
                 self._file_bytes += source.type.nbytes
             elif source is not None:
                 self._heap_bytes += source.nbytes

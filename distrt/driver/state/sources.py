@@ -1,4 +1,4 @@
-"""Where a tensor's contents are when no worker has them: in an array, or in ranges of files."""
+"""Where a tensor's contents are when no worker has them: in an array, or in files."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from distrt.deferred import Deferred, FileRange, FileSource
 from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
@@ -34,7 +34,6 @@ class StoredFile:
     """A file that is open for as long as a source refers to it. `url` is for messages."""
 
     is_scratch = False
-    is_by_descriptor = False  # whether its path means anything only on the driver's node
 
     def __init__(self, reader: Reader, url: str = "") -> None:
         self.reader, self._url = reader, url
@@ -51,6 +50,11 @@ class StoredFile:
         return Witness(self.reader.location, self._head)
 
     @property
+    def far_witness(self) -> Witness | None:
+        """How a process on another node may find it."""
+        return None if self.is_scratch else self.witness
+
+    @property
     def has_changed(self) -> bool:
         return not self.is_scratch and self._stamp_now() != self._stamp
 
@@ -59,9 +63,9 @@ class StoredFile:
             message = f"{self._url} has been written over since it was opened"
             raise DamagedCheckpointError(redacted(message, self._url))
 
-    def read(self, offset: int, dtype: DType, block: TensorSlice, piece: TensorSlice) -> Array:
+    def exactly(self, start: int, count: int) -> bytes:
         try:
-            return self.reader.piece(offset, dtype, block, piece)
+            return self.reader.exactly(start, count)
         except OSError as error:
             message = f"cannot read {self._url or 'a scratch file'}: {error}"
             raise CheckpointError(redacted(message, self._url)) from None
@@ -78,7 +82,7 @@ class ScratchFile(StoredFile):
     reach it through the driver's descriptor.
     """
 
-    is_scratch = is_by_descriptor = True
+    is_scratch = True
 
     def __init__(self, start: bytes) -> None:
         self._file = file = tempfile.TemporaryFile(prefix="distrt", buffering=0)  # noqa: SIM115
@@ -108,17 +112,19 @@ class ScratchFile(StoredFile):
 
 
 class ModelFile(StoredFile):
-    """Workers reach it as they do a scratch file. Its name may since have gone to another file,
-    and it has no token by which they could tell.
+    """Workers on the driver's node reach it as they do a scratch file, since its name may have
+    gone to another file. Others look under that name for one with its stamp.
     """
-
-    is_by_descriptor = True
 
     def __init__(self, watched: WatchedFile) -> None:
         self._watched = watched
         file = open(watched.descriptor, "rb", 0, closefd=False)  # noqa: SIM115
         location = Location(f"/proc/{os.getpid()}/fd/{watched.descriptor}")
         super().__init__(Reader(location, file), str(watched.path))
+
+    @property
+    def far_witness(self) -> Witness:
+        return Witness(self._watched.reader.location, self._head, self._watched.stamp)
 
     @property
     def has_changed(self) -> bool:
@@ -128,51 +134,35 @@ class ModelFile(StoredFile):
         self._watched.check()
 
 
-class FileRange(NamedTuple):
-    """A dense block of a tensor, from `offset` on."""
-
-    file: StoredFile
-    offset: int
-    block: TensorSlice
-
-
-@dataclass(frozen=True)
-class FileSource:
-    """A tensor in a model's file, a checkpoint or an earlier snapshot."""
-
-    type: TensorType
-    ranges: tuple[FileRange, ...]
-
-
-Source: TypeAlias = NDArray[Any] | FileSource
+Source: TypeAlias = NDArray[Any] | Deferred
 """Nobody writes to either."""
 
 
 class SourceBlock(NamedTuple):
-    """One dense block of a source."""
+    """One dense block of a source. `source` need have no more than that."""
 
     source: Source
     block: TensorSlice
-    within: FileRange | None
 
     @property
     def dtype(self) -> DType:
-        return type_of(self.source).dtype
+        return self.source.dtype
 
     def pieces(self, wanted: TensorSlice) -> Iterator[tuple[TensorSlice, Array]]:
         """What it has of `wanted`, in the order of its memory."""
-        for piece in pieces_of(self.block, self.dtype):
-            if not (part := piece.overlap(wanted)).size:
-                continue
-            if self.within is None:
-                yield part, as_array(self.source)[(*part.index_in(self.block), ...)]
+        for piece in pieces_of(self.block.overlap(wanted), self.dtype):
+            if isinstance(self.source, Deferred):
+                yield piece, self.source.read(piece)
             else:
-                array = self.within.file.read(self.within.offset, self.dtype, self.block, piece)
-                yield part, array[(*part.index_in(piece), ...)]
+                yield piece, self.source[(*piece.index_in(self.block), ...)]
 
 
 def type_of(source: Source) -> TensorType:
-    return source.type if isinstance(source, FileSource) else TensorType.of(source)
+    return TensorType.of(source)
+
+
+def files_of(source: Source) -> Iterator[StoredFile]:
+    return source.files() if isinstance(source, Deferred) else iter(())
 
 
 def is_worth_a_file(nbytes: int) -> bool:
@@ -181,26 +171,23 @@ def is_worth_a_file(nbytes: int) -> bool:
 
 
 def is_remote(source: Source) -> bool:
-    return isinstance(source, FileSource) and any(one.file.is_remote for one in source.ranges)
+    return any(file.is_remote for file in files_of(source))
 
 
 def has_changed(source: Source) -> bool:
-    return isinstance(source, FileSource) and any(one.file.has_changed for one in source.ranges)
+    return any(file.has_changed for file in files_of(source))
 
 
 def blocks_of(source: Source) -> list[SourceBlock]:
     if isinstance(source, FileSource):
-        return [SourceBlock(source, one.block, one) for one in source.ranges]
-    return [SourceBlock(source, TensorSlice.whole(source.shape), None)]
+        return [SourceBlock(FileSource(source.type, (one,)), one.block) for one in source.ranges]
+    return [SourceBlock(source, TensorSlice.whole(source.shape))]
 
 
 def as_array(source: Source) -> Array:
-    if not isinstance(source, FileSource):
+    if not isinstance(source, Deferred):
         return source
-    array, whole = (
-        np.empty(source.type.shape, source.type.dtype),
-        TensorSlice.whole(source.type.shape),
-    )
+    array, whole = np.empty(source.shape, source.dtype), source.whole
     for block in blocks_of(source):
         for part, values in block.pieces(whole):
             array[part.index_in(whole)] = values
@@ -224,7 +211,7 @@ class Spool:
         if self._uses_files and kind.nbytes >= SMALL_BYTES:
             with self._lock, contextlib.suppress(OSError):
                 return FileSource(kind, tuple(map(self._append, blocks_of(source))))
-        return as_array(source) if isinstance(source, FileSource) else source.copy()
+        return as_array(source) if isinstance(source, Deferred) else source.copy()
 
     def _append(self, block: SourceBlock) -> FileRange:
         file = self._current() if self._current else None

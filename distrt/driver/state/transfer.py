@@ -19,20 +19,20 @@ import numpy as np
 
 from distrt import tensor_files
 from distrt.chunks import chunks
+from distrt.deferred import Deferred, FileRange, FileSource
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state.sources import (
-    FileRange,
-    FileSource,
     ScratchFile,
     Source,
     SourceBlock,
     StoredFile,
     blocks_of,
+    files_of,
 )
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
-from distrt.protocol import Checksum, Command, Load, Piece, Read, Save, Stored, Write
+from distrt.protocol import Checksum, Command, Load, Piece, Read, Save, Write
 from distrt.tensor_files import Location, Witness, Writer, header_for, pieces_of
 
 Answer = TypeVar("Answer")
@@ -83,18 +83,20 @@ class Destination(NamedTuple):
 def load(rpc: RpcClient, wanted: Mapping[int, Sequence[tuple[Piece, Source]]]) -> None:
     """Fill each worker's slices, which have been allocated."""
     streamed: dict[int, list[tuple[Piece, SourceBlock]]] = defaultdict(list)
-    files: dict[int, dict[StoredFile, list[tuple[Piece, SourceBlock]]]] = defaultdict(dict)
+    filed: dict[int, list[tuple[Piece, SourceBlock]]] = defaultdict(list)
     for worker, pairs in wanted.items():
         for piece, block in ((piece, one) for piece, source in pairs for one in blocks_of(source)):
-            if block.within and _may_reach(rpc, worker, block.within.file):
-                files[worker].setdefault(block.within.file, []).append((piece, block))
-            else:
-                streamed[worker].append((piece, block))
-    commands = {worker: _load_command(by_file) for worker, by_file in files.items()}
-    for worker, reached in rpc.call(commands).items():
-        for (file, blocks), was_reached in zip(files[worker].items(), reached, strict=True):
-            file.check()  # again, since it may have changed while it was read
-            streamed[worker] += [] if was_reached else blocks
+            witnesses = [_witness_for(rpc, worker, file) for file in files_of(block.source)]
+            (filed if witnesses and all(witnesses) else streamed)[worker].append((piece, block))
+    _check_files(filed.values())
+    commands = {worker: _load_command(rpc, worker, pairs) for worker, pairs in filed.items()}
+    try:
+        answers = rpc.call(commands)
+    finally:
+        _check_files(filed.values())  # again, since one may have changed while it was read
+    for worker, reached in answers.items():
+        outcomes = zip(filed[worker], reached, strict=True)
+        streamed[worker] += [pair for pair, was_reached in outcomes if not was_reached]
     for _ in _in_rounds(rpc, {worker: _writes(blocks) for worker, blocks in streamed.items()}):
         pass
 
@@ -126,7 +128,7 @@ def lay_out(tensors: Mapping[str, Blocks]) -> list[FileLayout]:
     layouts = []
     for worker, group in groups.items():
         types = {name: TensorType(one.block.shape, one.dtype) for name, (_, one) in group.items()}
-        header, offsets = header_for(types, secrets.token_hex(16))
+        header, offsets = header_for(types, token=secrets.token_hex(16))
         layouts.append(FileLayout(worker, header, [(*group[n], at) for n, at in offsets.items()]))
     return layouts
 
@@ -189,29 +191,31 @@ def _sum_of(writers: Mapping[int | None, Writer], layout: FileLayout) -> str:
     return writers[layout.worker].sha256 if layout.worker in writers else ""
 
 
-def _may_reach(rpc: RpcClient, worker: int, file: StoredFile) -> bool:
+def _witness_for(rpc: RpcClient, worker: int, file: StoredFile) -> Witness | None:
     is_near = rpc.cluster.workers[worker].node_id == rpc.cluster.driver_node
-    return is_near or not file.is_by_descriptor
+    return file.witness if is_near else file.far_witness
 
 
 def _in_scratch(rpc: RpcClient | None, worker: int | None, file: ScratchFile) -> Destination:
     def command(header: bytes, pieces: Sequence[Piece]) -> Save:
         return Save(file.witness, None, header, pieces)
 
-    is_near = rpc is not None and worker is not None and _may_reach(rpc, worker, file)
+    is_near = rpc is not None and worker is not None and _witness_for(rpc, worker, file)
     return Destination(command if is_near else None, lambda: file.writing(0))
 
 
-def _load_command(files: Mapping[StoredFile, Sequence[tuple[Piece, SourceBlock]]]) -> Load:
-    def stored(piece: Piece, one: SourceBlock) -> Stored:
-        assert one.within is not None
-        return Stored(piece._replace(block=one.block), one.dtype, one.within.offset)
-
-    for file in files:
+def _check_files(loads: Iterable[Sequence[tuple[Piece, SourceBlock]]]) -> None:
+    for file in {file for pairs in loads for _, one in pairs for file in files_of(one.source)}:
         file.check()
-    return Load(
-        [(file.witness, [stored(*pair) for pair in pairs]) for file, pairs in files.items()]
-    )
+
+
+def _load_command(rpc: RpcClient, worker: int, pairs: Sequence[tuple[Piece, SourceBlock]]) -> Load:
+    def stored(piece: Piece, one: SourceBlock) -> tuple[Piece, Deferred]:
+        assert isinstance(one.source, Deferred)
+        contents = one.source.with_files(lambda file: _witness_for(rpc, worker, file))
+        return piece._replace(block=piece.block.overlap(one.block)), contents
+
+    return Load([stored(*pair) for pair in pairs])
 
 
 def _writes(blocks: Iterable[tuple[Piece, SourceBlock]]) -> Iterator[Write]:

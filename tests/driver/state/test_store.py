@@ -123,7 +123,7 @@ def test_the_driver_holds_only_pieces(monkeypatch, reaper, tmp_path, is_reachabl
     monkeypatch.setattr(transfer, "read", counted(transfer.read))
     monkeypatch.setattr(transfer.RpcClient, "call", call)
     if not is_reachable:
-        monkeypatch.setattr("distrt.workers.files.is_reachable", lambda witness: False)
+        monkeypatch.setattr("distrt.workers.files.reach", lambda witness: None)
     layer = case.layer()
     assert not any(
         isinstance(layer._store[f"fc{i}.w"].sources[Role.VALUE], np.ndarray) for i in (0, 7)

@@ -1,0 +1,247 @@
+"""Tensors that are not in memory: ranges of files, and what is made from those.
+
+Any block of one can be read at about the cost of that block. A worker is sent the description, and
+so joins, casts or quantises its own weights as it reads them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from distrt.ir.slices import TensorSlice
+from distrt.ir.types import Array, DType, Shape, TensorType
+from distrt.tensor_files import PIECE_BYTES
+
+_FEW_BYTES = 1 << 14  # which cost no more to read than a system call does
+
+
+@dataclass(frozen=True, eq=False)
+class Deferred:
+    """Nobody writes to what `read` returns."""
+
+    type: TensorType
+
+    def read(self, block: TensorSlice) -> Array:
+        raise NotImplementedError
+
+    def files(self) -> Iterator[Any]:
+        return iter(())
+
+    def with_files(self, stand_in: Callable[[Any], Any]) -> Self:
+        """The same, through other handles on its files."""
+        return self
+
+    @property
+    def whole(self) -> TensorSlice:
+        return TensorSlice.whole(self.type.shape)
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return self.type.nbytes
+
+
+@dataclass(frozen=True, eq=False)
+class Held(Deferred):
+    """An array among deferred tensors."""
+
+    array: Array
+
+    def read(self, block: TensorSlice) -> Array:
+        return self.array[(*block.index_in(self.whole), ...)]
+
+
+class FileRange(NamedTuple):
+    """A dense block of a tensor, from `offset` on. `file` has `exactly(start, count)`."""
+
+    file: Any
+    offset: int
+    block: TensorSlice
+
+    def read(self, dtype: DType, part: TensorSlice) -> Array:
+        view = part.view_in(self.block)
+        span = _span(view.shape, view.strides)
+        if span > 2 * part.size and span * dtype.itemsize > _FEW_BYTES:  # mostly gaps
+            rows = part.pieces(part.size // next(size for size in part.shape if size > 1))
+            return np.stack([self.read(dtype, row) for row in rows]).reshape(part.shape)
+        data = self.file.exactly(self.offset + view.offset * dtype.itemsize, span * dtype.itemsize)
+        return _strided(np.frombuffer(data, dtype), view.shape, view.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class FileSource(Deferred):
+    """A tensor in a model's file, a checkpoint or an earlier snapshot."""
+
+    ranges: tuple[FileRange, ...]
+
+    @staticmethod
+    def at(file: Any, offset: int, kind: TensorType) -> FileSource:
+        return FileSource(kind, (FileRange(file, offset, TensorSlice.whole(kind.shape)),))
+
+    def read(self, block: TensorSlice) -> Array:
+        overlaps = ((one, block.overlap(one.block)) for one in self.ranges)
+        parts = [(part, one.read(self.dtype, part)) for one, part in overlaps if part.size]
+        return _assembled(block, self.dtype, parts)
+
+    def files(self) -> Iterator[Any]:
+        return (one.file for one in self.ranges)
+
+    def with_files(self, stand_in: Callable[[Any], Any]) -> Self:
+        ranges = tuple(one._replace(file=stand_in(one.file)) for one in self.ranges)
+        return replace(self, ranges=ranges)
+
+
+@dataclass(frozen=True, eq=False)
+class Derived(Deferred):
+    operands: tuple[Deferred, ...]
+
+    def files(self) -> Iterator[Any]:
+        return (file for operand in self.operands for file in operand.files())
+
+    def with_files(self, stand_in: Callable[[Any], Any]) -> Self:
+        return replace(self, operands=tuple(one.with_files(stand_in) for one in self.operands))
+
+
+@dataclass(frozen=True, eq=False)
+class _Cast(Derived):
+    def read(self, block: TensorSlice) -> Array:
+        return self.operands[0].read(block).astype(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class _Sliced(Derived):
+    starts: Shape
+
+    def read(self, block: TensorSlice) -> Array:
+        starts = tuple(map(sum, zip(self.starts, block.starts, strict=True)))
+        return self.operands[0].read(TensorSlice(starts, block.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class _Permuted(Derived):
+    axes: Shape
+
+    def read(self, block: TensorSlice) -> Array:
+        back = np.argsort(self.axes)
+        starts, shape = (tuple(sizes[axis] for axis in back) for sizes in block)
+        return self.operands[0].read(TensorSlice(starts, shape)).transpose(self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class _Reshaped(Derived):
+    def read(self, block: TensorSlice) -> Array:
+        (operand,), view = self.operands, block.view_in(self.whole)
+        cover = _covering(operand.shape, view.offset, _span(view.shape, view.strides))
+        skipped = view.offset - cover.view_in(operand.whole).offset
+        return _strided(operand.read(cover).reshape(-1)[skipped:], view.shape, view.strides)
+
+
+@dataclass(frozen=True, eq=False)
+class _Joined(Derived):
+    axis: int
+
+    def read(self, block: TensorSlice) -> Array:
+        parts, starts = [], [0] * self.type.ndim
+        for operand in self.operands:
+            place = TensorSlice(tuple(starts), operand.shape)
+            if (part := block.overlap(place)).size:
+                inside = tuple(span.start for span in part.index_in(place))
+                parts.append((part, operand.read(TensorSlice(inside, part.shape))))
+            starts[self.axis] += operand.shape[self.axis]
+        return _assembled(block, self.dtype, parts)
+
+
+@dataclass(frozen=True, eq=False)
+class _ByRows(Derived):
+    function: Callable[..., Array]
+
+    def read(self, block: TensorSlice) -> Array:
+        def across(rows: TensorSlice, columns: int) -> TensorSlice:
+            return TensorSlice((*rows.starts, 0), (*rows.shape, columns))
+
+        parts = []
+        row_bytes = max(one.shape[-1] * one.dtype.itemsize for one in self.operands)
+        wanted = TensorSlice(block.starts[:-1], block.shape[:-1])
+        for rows in wanted.pieces(max(1, PIECE_BYTES // row_bytes)):
+            made = self.function(*(one.read(across(rows, one.shape[-1])) for one in self.operands))
+            part = block.overlap(whole_rows := across(rows, self.shape[-1]))
+            parts.append((part, made[part.index_in(whole_rows)]))
+        return _assembled(block, self.dtype, parts)
+
+
+def cast(x: Deferred, dtype: DType) -> Deferred:
+    return x if x.dtype == dtype else _Cast(x.type.with_dtype(dtype), (x,))
+
+
+def sliced(x: Deferred, block: TensorSlice) -> Deferred:
+    return x if block == x.whole else _Sliced(x.type.with_shape(block.shape), (x,), block.starts)
+
+
+def permuted(x: Deferred, axes: Sequence[int]) -> Deferred:
+    if list(axes) == sorted(axes):
+        return x
+    return _Permuted(x.type.with_shape(x.shape[axis] for axis in axes), (x,), tuple(axes))
+
+
+def reshaped(x: Deferred, shape: Sequence[int]) -> Deferred:
+    return x if x.shape == tuple(shape) else _Reshaped(x.type.with_shape(shape), (x,))
+
+
+def joined(parts: Sequence[Deferred], axis: int) -> Deferred:
+    """They have one dtype."""
+    kind = parts[0].type.with_axis(axis, sum(part.shape[axis] for part in parts))
+    return _Joined(kind, tuple(parts), axis)
+
+
+def by_rows(
+    function: Callable[..., Array], operands: Sequence[Deferred], kind: TensorType
+) -> Deferred:
+    """`function` must pickle. From the same whole rows of each operand, it makes those rows."""
+    return _ByRows(kind, tuple(operands), function)
+
+
+def _span(shape: Shape, strides: Shape) -> int:
+    """How many elements lie from a view's first to its last."""
+    steps = zip(shape, strides, strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
+
+
+def _strided(flat: Array, shape: Shape, strides: Shape) -> Array:
+    steps = [stride * flat.itemsize for stride in strides]
+    return np.ndarray(shape, flat.dtype, np.ascontiguousarray(flat).view(np.uint8), strides=steps)
+
+
+def _covering(shape: Shape, first: int, count: int) -> TensorSlice:
+    """The smallest block that is dense in a tensor of `shape`, and has these of its elements."""
+    starts, sizes = [0] * len(shape), list(shape)
+    last = first + count - 1
+    for axis in range(len(shape) if count else 0):
+        stride = math.prod(shape[axis + 1 :])
+        (low, first), (high, last) = divmod(first, stride), divmod(last, stride)
+        starts[axis], sizes[axis] = low, high - low + 1
+        if low != high:
+            break
+    return TensorSlice(tuple(starts), tuple(sizes))
+
+
+def _assembled(
+    block: TensorSlice, dtype: DType, parts: Sequence[tuple[TensorSlice, Array]]
+) -> Array:
+    if len(parts) == 1:
+        return parts[0][1]
+    array = np.empty(block.shape, dtype)
+    for part, values in parts:
+        array[part.index_in(block)] = values
+    return array
