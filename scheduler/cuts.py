@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from distrt.errors import PlanError, suggestion
 from distrt.ir.modes import enclosing_paths
 from distrt.ir.program import Operation, Program
-from distrt.transforms.cut import computing
+from distrt.transforms.stored.widenings import weights_read
 
 
 def resolve_cuts(program: Program, cuts: Sequence[int | str]) -> tuple[int, ...]:
@@ -27,11 +27,9 @@ def resolve_cuts(program: Program, cuts: Sequence[int | str]) -> tuple[int, ...]
 
 def _layer_starts(program: Program) -> dict[str, int]:
     """The index of the first operation under each dotted path."""
-    parameters = set(program.parameters)
     known: dict[str, int] = {}
-    for operation in computing(program):
-        names = [value.name for value in operation.operands if value in parameters]
-        for name in filter(None, (operation.origin.path, *names)):
+    for operation, weights in weights_read(program):
+        for name in filter(None, (operation.origin.path, *(value.name for value in weights))):
             for path in enclosing_paths(name):
                 known.setdefault(path, operation.origin.index)
     return known

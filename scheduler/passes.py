@@ -28,17 +28,25 @@ from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.recompute import recompute
 from distrt.transforms.simplify import simplify
+from distrt.transforms.stored.uses import widen_at_uses
+from distrt.transforms.stored.widenings import widen_again
 from distrt.transforms.wide_gradients import widen_gradients
 
 
-def optimize(program: Program, barriers: Sequence[int], precision: str | None) -> Program:
-    """Rewrite a whole program. The operation indices in `barriers` stay places to cut."""
+def optimize(
+    program: Program, barriers: Sequence[int], precision: str | None, wanted: Set[str] = frozenset()
+) -> Program:
+    """Rewrite a whole program. The operation indices in `barriers` stay places to cut.
+
+    Only the `wanted` parameters are sure to keep their gradients.
+    """
     simple = spread_checks(match_experts(simplify(program)))
     program = fuse_epilogues(match_patterns(simple, ()), ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}
     if swallowed := tuple(index for index in barriers if index not in indices):
         program = fuse_epilogues(match_patterns(simple, swallowed), swallowed)
+    program = widen_at_uses(program, wanted)
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
     return program
@@ -52,7 +60,8 @@ def make_stages(
     recomputed: Sequence[bool],
 ) -> list[Differentiated]:
     """Cut a micro-batch's program at `starts`, and give each stage its backward pass."""
-    stages = differentiate(cut(program, starts), wanted, seeded)
+    differentiated = differentiate(cut(program, starts), wanted, seeded)
+    stages = [widen_again(stage, wanted) for stage in differentiated]
     finished = []
     for stage, is_recomputed in zip(map(widen_gradients, stages), recomputed, strict=True):
         # These fusions come late, since they need to know what the backward pass reads.
@@ -120,7 +129,7 @@ class PassManager:
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:
-        self.program = optimize(program, barriers, config.precision)
+        self.program = optimize(program, barriers, config.precision, self.spec.wanted)
         self.batch: BatchAxes = find_batch(
             self.program,
             config.batch_axis,

@@ -32,12 +32,13 @@ from distrt.opset.grouped import GroupedMatMul
 from distrt.opset.index import Take, TakeAlong
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNorm, Standardize
+from distrt.opset.packed import PackedMatMul
 from distrt.opset.pool import MaxPool
 from distrt.opset.shape import Concat, Constant, Rearrangement, Slice, Spread
 from distrt.opset.softmax import Attention, CrossEntropy, Softmax
 
 _PADDED_TO, _LEAST_PADDED = 64, 512  # columns of a product, such as a vocabulary's
-_PRODUCTS = (MatMul, GroupedMatMul, Attention, Conv)
+_PRODUCTS = (MatMul, GroupedMatMul, PackedMatMul, Attention, Conv)
 # Their results are about as large as their operands, and they sum in float32 inside.
 _FOLLOWERS = (
     *(Add, Subtract, Multiply, Divide, Negative, Maximum, Minimum, Where),
@@ -147,8 +148,9 @@ class _Lowering:
 
     def _lower(self, operation: Operation) -> None:
         origin, (result,) = operation.origin, operation.results
-        narrow = {value: self._narrow(value, origin) for value in dict.fromkeys(operation.operands)}
-        operands = tuple(narrow[value] for value in operation.operands)
+        count = 1 if isinstance(operation.op, PackedMatMul) else None  # scales stay as they are
+        narrow = {v: self._narrow(v, origin) for v in dict.fromkeys(operation.operands[:count])}
+        operands = tuple(narrow.get(value, value) for value in operation.operands)
         if isinstance(operation.op, MatMul) and _is_ragged(operands[1], result):
             half = self._padded_product(operation.op, operands, result, origin)
         else:

@@ -1,0 +1,1 @@
+"""Passes for weights that stay in a small form: packed, or in half precision."""
