@@ -25,6 +25,7 @@ from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
 from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
+from distrt.transforms.patterns.masks import shrink_masks
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.recompute import recompute
 from distrt.transforms.simplify import simplify
@@ -41,15 +42,19 @@ def optimize(
     Only the `wanted` parameters are sure to keep their gradients.
     """
     simple = spread_checks(match_experts(simplify(program)))
-    program = fuse_epilogues(match_patterns(simple, ()), ())
+    program = _fused(simple, ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}
     if swallowed := tuple(index for index in barriers if index not in indices):
-        program = fuse_epilogues(match_patterns(simple, swallowed), swallowed)
+        program = _fused(simple, swallowed)
     program = widen_at_uses(program, wanted)
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
     return program
+
+
+def _fused(program: Program, barriers: Sequence[int]) -> Program:
+    return fuse_epilogues(shrink_masks(match_patterns(program, barriers)), barriers)
 
 
 def make_stages(

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextvars import Token
 from dataclasses import replace
 from types import FrameType
@@ -24,13 +24,14 @@ from distrt.ir.program import CONTEXT, HIDDEN, Capture, Operation, Origin, Progr
 from distrt.ir.types import Array, TensorType
 from distrt.ir.verify import verify
 from distrt.opset.checks import Check, Checked
-from distrt.opset.elementwise import Identity
+from distrt.opset.elementwise import Elementwise, Identity
 from distrt.opset.shape import Constant
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr
 from distrt.tracing.storage import Record
 from distrt.tracing.tensor import Tensor, evaluator
 
 _FOLD_LIMIT = 1 << 22  # elements; a larger result is cheaper to compute than to ship
+_LEAST_SHARED = 1 << 14  # elements of a folded result that is worth looking up
 
 
 class Symbol(Expr):
@@ -102,6 +103,8 @@ class Trace:
         self._hidden: list[Capture] = []
         self._watched: list[Capture] = []
         self._read: dict[Tensor, Capture] = {}
+        # With the operands, so that no other array takes the id of one.
+        self._folded: dict[Hashable, tuple[Sequence[Array], tuple[Array, ...]]] = {}
         self._sites = itertools.count(first_site)
         self._path = ""
         self._tokens: list[Token[Evaluator | None]] = []
@@ -147,9 +150,9 @@ class Trace:
         if all(symbol.known is not None for symbol in symbols):
             types = op.result_types([symbol.type for symbol in symbols])
             if all(kind.size <= _FOLD_LIMIT for kind in types):
-                with np.errstate(all="ignore"):
-                    arrays = op.evaluate(HOST, [symbol.known for symbol in symbols])
-                return tuple(map(self.constant, arrays))
+                may_share = isinstance(op, Elementwise) and types[0].size >= _LEAST_SHARED
+                fold = self._fold_once if may_share else _fold
+                return tuple(map(self.constant, fold(op, [symbol.known for symbol in symbols])))
         values = [symbol.value for symbol in symbols]
         results = self.builder.emit(op, values, self.origin or self._caller(values))
         return tuple(Symbol(self, value) for value in results)
@@ -217,8 +220,16 @@ class Trace:
         captures = (*self._hidden, *self._read.values(), *self._watched)
         for held in (self._captured, self._varying, self._hidden, self._read, self._watched):
             held.clear()  # a trace lies in cycles, which must not keep a layer's weights
+        self._folded.clear()
         inputs = tuple(self._inputs)
         return verify(Program(inputs, parameters, tuple(operations), named, state, captures))
+
+    def _fold_once(self, op: Op, arrays: Sequence[Array]) -> tuple[Array, ...]:
+        """Each layer of a model may make the same mask, and then they all share one array."""
+        key = op, *((a.dtype, a.shape, a.tobytes()) if a.size == 1 else id(a) for a in arrays)
+        if key not in self._folded:
+            self._folded[key] = arrays, _fold(op, arrays)
+        return self._folded[key][1]
 
     def _own(self, x: Expr) -> Symbol:
         if isinstance(x, Symbol) and x.trace is self:
@@ -252,6 +263,11 @@ class Trace:
             frame = frame.f_back
         line = f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
         return Origin(line, self._path)
+
+
+def _fold(op: Op, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    with np.errstate(all="ignore"):
+        return op.evaluate(HOST, arrays)
 
 
 def _watch(tensor: Tensor, stamp: Callable[[Tensor], object]) -> Callable[[], bool]:
