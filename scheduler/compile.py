@@ -26,13 +26,14 @@ class Planned(NamedTuple):
 
 
 def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
-    return compile_passes(passes_for(spec, config, target.placement), config, target)
+    return compile_passes(passes_for(spec, config, target), config, target)
 
 
-def passes_for(spec: CallSpec, config: Config, placement: Placement | None) -> PassManager:
+def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
     """The first half of `compile_call`, after which the batch is known."""
-    cuts = _fixed_cuts(spec, config, placement)
-    return PassManager(spec, config, cuts if cuts and config.cuts else ())
+    cuts = _fixed_cuts(spec, config, target.placement)
+    on_gpu = any(device.kind == "gpu" for device in target.devices)
+    return PassManager(spec, config, cuts if cuts and config.cuts else (), on_gpu)
 
 
 def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:

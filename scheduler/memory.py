@@ -29,9 +29,11 @@ def lay_out(
     targets: dict[Value, str] = {}
     if backward:
         phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
-        lasting += backward.inputs
+        lasting += (*backward.inputs, *stage.late)
     if backward and splits_backward:
-        first, second = split_backward(phases[Phase.BACKWARD], {v for v, _ in stage.returned})
+        urgent = {value for value, _ in stage.returned}
+        urgent.update(o.results[0] for o in backward.operations if o.origin.index in stage.unsplit)
+        first, second = split_backward(phases[Phase.BACKWARD], urgent)
         if second:
             phases[Phase.BACKWARD], phases[Phase.WEIGHT] = first, second
             made = {value for operation in first for value in operation.results}

@@ -22,6 +22,9 @@ from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
 from distrt.transforms.fusion.mixed_precision import fuse_mixed_precision
 from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
+from distrt.transforms.heads.backward import chunks_in_backward
+from distrt.transforms.heads.chunks import in_chunks
+from distrt.transforms.heads.find import find_heads, without_cuts_in
 from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
 from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
@@ -63,12 +66,26 @@ def make_stages(
     wanted: Set[str],
     seeded: Set[str],
     recomputed: Sequence[bool],
+    heads: Sequence[Set[str]] = (),
+    on_gpu: bool = False,
+    pauses: bool = False,
 ) -> list[Differentiated]:
-    """Cut a micro-batch's program at `starts`, and give each stage its backward pass."""
-    differentiated = differentiate(cut(program, starts), wanted, seeded)
-    stages = [widen_again(stage, wanted) for stage in differentiated]
+    """Cut a micro-batch's program at `starts`, and give each stage its backward pass.
+
+    Each of `heads` names the products of an output layer that is to run in chunks with its loss.
+    """
+    parts, chunks = zip(
+        *(in_chunks(one, heads, on_gpu) for one in cut(program, starts)), strict=True
+    )
+    awaited = {value for part in parts for value in part.inputs}
+    awaited.update(program.outputs if pauses else ())
+    differentiated = map(widen_gradients, differentiate(parts, wanted, seeded))
+    stages = [
+        widen_again(chunks_in_backward(stage, own, awaited), wanted)
+        for stage, own in zip(differentiated, chunks, strict=True)
+    ]
     finished = []
-    for stage, is_recomputed in zip(map(widen_gradients, stages), recomputed, strict=True):
+    for stage, is_recomputed in zip(stages, recomputed, strict=True):
         # These fusions come late, since they need to know what the backward pass reads.
         forward, backward = fuse_elementwise(stage.forward), stage.backward
         if backward is not None:
@@ -86,8 +103,10 @@ class PassManager:
     `count` is always the number of micro-batches over all replicas.
     """
 
-    def __init__(self, spec: CallSpec, config: Config, barriers: Sequence[int]) -> None:
-        self.spec = spec
+    def __init__(
+        self, spec: CallSpec, config: Config, barriers: Sequence[int], on_gpu: bool = False
+    ) -> None:
+        self.spec, self._on_gpu = spec, on_gpu
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
         self.premise: Premise | None = None  # which a call's inputs must meet
@@ -131,10 +150,14 @@ class PassManager:
         """The stages for a micro-batch of `rows`, one from each of `starts`."""
         program, outputs = self.microbatched(count, rows).program, self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
-        return make_stages(program, starts, self.spec.wanted, seeded, recomputed)
+        how = self._heads, self._on_gpu, self.spec.pauses
+        return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:
-        self.program = optimize(program, barriers, config.precision, self.spec.wanted)
+        program = optimize(program, barriers, config.precision, self.spec.wanted)
+        heads = find_heads(program)  # once, so that micro-batches of every size have the same
+        self._heads = [head.products for head in heads]
+        self.program = without_cuts_in(program, heads, barriers)
         self.batch: BatchAxes = find_batch(
             self.program,
             config.batch_axis,

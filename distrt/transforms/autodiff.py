@@ -25,6 +25,8 @@ class Differentiated:
     terms: tuple[tuple[Value, str], ...] = ()  # to add to the named parameter's gradient
     returned: tuple[tuple[Value, str], ...] = ()  # the gradients of the stage's named inputs
     saved: tuple[Value, ...] = ()  # the outputs of `forward` that only `backward` reads
+    late: tuple[Value, ...] = ()  # outputs of the stage that `backward` makes
+    unsplit: frozenset[int] = frozenset()  # operation indices whose weights' gradients cannot wait
 
 
 def gradient_name(name: str, stage: int | None = None) -> str:

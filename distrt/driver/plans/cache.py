@@ -92,12 +92,13 @@ class PlanCache:
         return prepared.installed
 
     def _compile(self, spec: CallSpec) -> Prepared:
-        passes = interrupts.interruptible(lambda: passes_for(spec, self.config, self.placement))
+        target = self._target(Costs())
+        passes = interrupts.interruptible(lambda: passes_for(spec, self.config, target))
         kind = bool(spec.seeded), spec.pauses, spec.may_assume, passes.rows.bit_length()
         hint = self._hints.get(kind)
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
         costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
-        target = replace(self._target(costs), hint=hint)
+        target = replace(target, costs=costs, hint=hint)
         choice, executable, summary, readers = interrupts.interruptible(
             lambda: compile_passes(passes, self.config, target)
         )

@@ -1,0 +1,92 @@
+"""Run each chunk of a head just before its gradients, so that its logits last no longer than it.
+
+The gradient of a sum or a mean of losses does not depend on the losses. Chunks then run in the
+backward pass alone, and so does what follows from them: the loss itself comes out of that pass.
+Where something needs the losses sooner, the forward pass has them too, at the cost of one product.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import replace
+
+from distrt.ir.builder import needed_for
+from distrt.ir.program import Operation, Value
+from distrt.transforms.autodiff import Differentiated
+from distrt.transforms.cut import enclose
+from distrt.transforms.heads.chunks import Chunks
+
+
+def chunks_in_backward(
+    stage: Differentiated, chunks: Chunks, awaited: Set[Value]
+) -> Differentiated:
+    """The `awaited` values must exist when the forward pass ends."""
+    if not chunks.groups:
+        return stage
+    copies = chunks.copies
+    forward = [_renamed(o, copies) for o in stage.forward.operations if o.results[0] not in copies]
+    if stage.backward is None:
+        return replace(stage, forward=replace(stage.forward, operations=tuple(forward)))
+    backward = [_renamed(one, copies) for one in stage.backward.operations]
+    makers = {one.results[0]: one for one in forward}
+    groups = [[makers[one.results[0]] for one in group] for group in chunks.groups]
+    inside = {one for group in groups for one in group}
+
+    after = _following(forward, inside)
+    later = {value for one in after for value in one.results}
+    needed = {*awaited, *stage.backward.inputs, *(new for _, new in stage.forward.updates)}
+    needed.update(value for one in inside for value in one.operands)
+    outputs = [value for value in stage.forward.outputs if value not in set(stage.saved)]
+    late: list[Value] = []
+    if later.isdisjoint(needed):
+        late, moved = [value for value in outputs if value in later], {*inside, *after}
+        forward = [one for one in forward if one not in moved]
+        backward = [*_interleaved(groups, backward), *after]
+    elif chunks.are_several:  # one is as cheap to keep as to repeat
+        again = {v: Value(f"{v.name}@repeat", v.type) for one in inside for v in one.results}
+        backward = [_renamed(one, again) for one in _interleaved(groups, backward)]
+
+    results = (*stage.backward.outputs, *late)
+    program = enclose(needed_for(backward, results), results, stage.forward.parameters, {})
+    made = {value for one in forward for value in one.results}.difference(outputs)
+    saved = tuple(value for value in program.inputs if value in made)
+    early = (value for value in outputs if value not in late)
+    return replace(
+        stage,
+        forward=replace(stage.forward, operations=tuple(forward), outputs=(*early, *saved)),
+        backward=program,
+        saved=saved,
+        late=tuple(late),
+        unsplit=frozenset(one.origin.index for one in inside),
+    )
+
+
+def _following(operations: Sequence[Operation], sources: Set[Operation]) -> list[Operation]:
+    """The other operations that depend on `sources`."""
+    made: set[Value] = set()
+    found = []
+    for operation in operations:
+        if operation in sources or not made.isdisjoint(operation.operands):
+            made.update(operation.results)
+            found += [] if operation in sources else [operation]
+    return found
+
+
+def _interleaved(
+    groups: Sequence[Sequence[Operation]], operations: Sequence[Operation]
+) -> list[Operation]:
+    """`operations`, with each group before the first that reads from it, or else at the end."""
+    numbers = {one.results[0]: number for number, group in enumerate(groups) for one in group}
+    waiting = dict(enumerate(groups))
+    ordered: list[Operation] = []
+    for operation in operations:
+        for value in operation.operands:
+            ordered += waiting.pop(numbers.get(value, -1), ())
+        ordered.append(operation)
+    return [*ordered, *(one for group in waiting.values() for one in group)]
+
+
+def _renamed(operation: Operation, names: Mapping[Value, Value]) -> Operation:
+    operands, results = (
+        tuple(names.get(value, value) for value in values)
+        for values in (operation.operands, operation.results)
+    )
+    return replace(operation, operands=operands, results=results)
