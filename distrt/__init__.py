@@ -14,6 +14,7 @@ from distrt.ops.custom import OpMetaInfoBuilder, OpMetaInfoMap, register_all_cus
 from distrt.ops.custom_library import get_include, load_custom_operator_lib
 from distrt.ops.layers import linear
 from distrt.opset.custom import OpMetaInfo
+from distrt.pretrained import from_pretrained
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.report.plan import Plan
 from distrt.tracing.tape import no_grad
@@ -46,6 +47,7 @@ __all__ = [
     "Tensor",
     "core",
     "errors",
+    "from_pretrained",
     "from_torch",
     "get_include",
     "linear",

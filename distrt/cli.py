@@ -110,7 +110,10 @@ def inspect(model: Path, shapes: Sequence[str]) -> None:
         for line in _verdict(loaded, function, shapes):
             click.echo(f"  {line}")
     arrays = loaded.parameters
-    weights, nbytes = sum(a.size for a in arrays.values()), sum(a.nbytes for a in arrays.values())
+    weights, nbytes = (
+        sum(math.prod(a.shape) for a in arrays.values()),
+        sum(a.nbytes for a in arrays.values()),
+    )
     click.echo(f"{len(arrays)} parameters: {weights:,} weights, {format_bytes(nbytes)}")
     for name, array in arrays.items():
         frozen = " (frozen)" * (name in loaded.frozen)

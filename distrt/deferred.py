@@ -6,8 +6,11 @@ so joins, casts or quantises its own weights as it reads them.
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -15,9 +18,10 @@ import numpy as np
 
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, Shape, TensorType
-from distrt.tensor_files import PIECE_BYTES
+from distrt.tensor_files import PIECE_BYTES, pieces_of
 
 _FEW_BYTES = 1 << 14  # which cost no more to read than a system call does
+_SPARE_RESULTS: ContextVar[dict[tuple[int, TensorSlice, int], Array]] = ContextVar("spare")
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +32,10 @@ class Deferred:
 
     def read(self, block: TensorSlice) -> Array:
         raise NotImplementedError
+
+    def pieces(self, block: TensorSlice) -> Iterator[TensorSlice]:
+        """Bounded parts of `block` in which to read it, in the order of its memory."""
+        return pieces_of(block, self.dtype)
 
     def files(self) -> Iterator[Any]:
         return iter(())
@@ -58,6 +66,10 @@ class Held(Deferred):
     """An array among deferred tensors."""
 
     array: Array
+
+    @staticmethod
+    def of(array: Array) -> Held:
+        return Held(TensorType.of(array), array)
 
     def read(self, block: TensorSlice) -> Array:
         return self.array[(*block.index_in(self.whole), ...)]
@@ -165,20 +177,40 @@ class _Joined(Derived):
 
 @dataclass(frozen=True, eq=False)
 class _ByRows(Derived):
-    function: Callable[..., Array]
+    function: Callable[..., Sequence[Array]]
+    result: int
+
+    def pieces(self, block: TensorSlice) -> Iterator[TensorSlice]:
+        return (block.overlap(_across(rows, self)) for rows in self._runs(block))
 
     def read(self, block: TensorSlice) -> Array:
-        def across(rows: TensorSlice, columns: int) -> TensorSlice:
-            return TensorSlice((*rows.starts, 0), (*rows.shape, columns))
-
         parts = []
-        row_bytes = max(one.shape[-1] * one.dtype.itemsize for one in self.operands)
-        wanted = TensorSlice(block.starts[:-1], block.shape[:-1])
-        for rows in wanted.pieces(max(1, PIECE_BYTES // row_bytes)):
-            made = self.function(*(one.read(across(rows, one.shape[-1])) for one in self.operands))
-            part = block.overlap(whole_rows := across(rows, self.shape[-1]))
-            parts.append((part, made[part.index_in(whole_rows)]))
+        for rows in self._runs(block):
+            part = block.overlap(whole_rows := _across(rows, self))
+            parts.append((part, self._made(rows)[part.index_in(whole_rows)]))
         return _assembled(block, self.dtype, parts)
+
+    def _runs(self, block: TensorSlice) -> Iterator[TensorSlice]:
+        row_bytes = max(1, *(one.shape[-1] * one.dtype.itemsize for one in self.operands))
+        rows = TensorSlice(block.starts[:-1], block.shape[:-1])
+        return rows.pieces(max(1, PIECE_BYTES // row_bytes))
+
+    def _made(self, rows: TensorSlice) -> Array:
+        spare, key = _SPARE_RESULTS.get({}), (id(self.function), rows)
+        if (*key, self.result) not in spare:
+            made = self.function(*(one.read(_across(rows, one)) for one in self.operands))
+            spare |= {(*key, number): array for number, array in enumerate(made)}
+        return spare.pop((*key, self.result))
+
+
+@contextlib.contextmanager
+def sharing_results() -> Iterator[None]:
+    """Within this, one call of a function of `by_rows` serves each of its results once."""
+    token = _SPARE_RESULTS.set({})
+    try:
+        yield
+    finally:
+        _SPARE_RESULTS.reset(token)
 
 
 def cast(x: Deferred, dtype: DType) -> Deferred:
@@ -206,10 +238,19 @@ def joined(parts: Sequence[Deferred], axis: int) -> Deferred:
 
 
 def by_rows(
-    function: Callable[..., Array], operands: Sequence[Deferred], kind: TensorType
-) -> Deferred:
-    """`function` must pickle. From the same whole rows of each operand, it makes those rows."""
-    return _ByRows(kind, tuple(operands), function)
+    function: Callable[..., Sequence[Array]],
+    operands: Sequence[Deferred],
+    kinds: Sequence[TensorType],
+) -> list[Deferred]:
+    """`function` must pickle. From the same whole rows of each operand, it makes those rows of
+    each result.
+    """
+    own = functools.partial(function)  # which only these results have
+    return [_ByRows(kind, tuple(operands), own, number) for number, kind in enumerate(kinds)]
+
+
+def _across(rows: TensorSlice, tensor: Deferred) -> TensorSlice:
+    return TensorSlice((*rows.starts, 0), (*rows.shape, tensor.shape[-1]))
 
 
 def _span(shape: Shape, strides: Shape) -> int:

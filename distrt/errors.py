@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -122,6 +122,11 @@ def suggestion(name: str, known: Iterable[str], most: int = 12) -> str:
         return f"did you mean {nearest[0]!r}?"
     more = ", ..." if len(names) > most else ""
     return f"expected one of: {', '.join(names[:most])}{more}" if names else "there are none"
+
+
+def abridged(names: Sequence[str], most: int = 5) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
 
 
 def redacted(text: str, url: str) -> str:

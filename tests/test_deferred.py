@@ -30,7 +30,7 @@ def some_block(random, shape):
 
 
 def running_sums(rows):
-    return np.cumsum(rows.astype(FLOAT32), -1)[..., ::2].astype(rows.dtype)
+    return (np.cumsum(rows.astype(FLOAT32), -1)[..., ::2].astype(rows.dtype),)
 
 
 def changed(random, lazy, array):
@@ -47,13 +47,13 @@ def changed(random, lazy, array):
             shape = (first, array.size // first, 1)[: random.integers(2, 4)]
             return deferred.reshaped(lazy, shape), array.reshape(shape)
         case 3:
-            parts = [lazy, stored(-array), Held(lazy.type, array + array)]
+            parts = [lazy, stored(-array), Held.of(array + array)]
             return deferred.joined(parts, axis), np.concatenate([array, -array, 2 * array], axis)
         case 4:
             dtype = BFLOAT16 if array.dtype == FLOAT32 else FLOAT32
             return deferred.cast(lazy, dtype), array.astype(dtype)
-    made = running_sums(array)
-    return deferred.by_rows(running_sums, [lazy], TensorType.of(made)), made
+    (made,) = running_sums(array)
+    return deferred.by_rows(running_sums, [lazy], [TensorType.of(made)])[0], made
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -84,3 +84,14 @@ def test_a_few_columns_are_read_without_the_others():
     lazy = stored(np.zeros((64, 2048), FLOAT32))
     lazy.read(TensorSlice((0, 100), (64, 10)))
     assert next(lazy.files()).count == 64 * 10 * 4
+
+
+def test_results_that_are_loaded_together_are_made_once():
+    array = np.arange(2**21, dtype=FLOAT32).reshape(2048, 1024)
+    source, kinds = stored(array), [TensorType.of(array), TensorType((2048, 1), FLOAT32)]
+    results = deferred.by_rows(lambda rows: (-rows, rows[:, 5:6]), [source], kinds)
+    with deferred.sharing_results():
+        read = [np.concatenate([*map(one.read, one.pieces(one.whole))]) for one in results]
+    np.testing.assert_array_equal(read[0], -array)
+    np.testing.assert_array_equal(read[1], array[:, 5:6])
+    assert next(source.files()).count == array.nbytes

@@ -6,7 +6,7 @@ import hashlib
 import threading
 from collections.abc import Sequence
 
-from distrt.deferred import Deferred
+from distrt.deferred import Deferred, sharing_results
 from distrt.kernels.backend import Backend
 from distrt.protocol import Piece, Save
 from distrt.tensor_files import Reader, Witness, filling, pieces_of, reach, writing
@@ -23,7 +23,7 @@ class Files:
         self._backend, self._scope, self._watch = backend, scope, watch
 
     def load(self, pieces: Sequence[tuple[Piece, Deferred]]) -> list[bool]:
-        with contextlib.ExitStack() as closing:
+        with contextlib.ExitStack() as closing, sharing_results():
 
             @functools.cache
             def opened(file: Witness) -> Reader | None:
@@ -35,7 +35,7 @@ class Files:
     def _fill(self, whole: Piece, contents: Deferred) -> bool:
         if not all(contents.files()):
             return False
-        for block in pieces_of(whole.block, contents.dtype):
+        for block in contents.pieces(whole.block):
             self._watch.advance(f"loading {whole.name}")
             target = self._scope.piece(whole._replace(block=block))
             self._backend.upload(target, contents.read(block).astype(target.dtype, copy=False))

@@ -18,14 +18,16 @@ from distrt.api.state import (
     IncompatibleKeys,
     kept_values,
     match_keys,
+    read_state,
     require_all,
     store_of,
     write_weights,
 )
+from distrt.api.weight_files import open_weights
 from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
-from distrt.driver.state.sources import lazy_copies
+from distrt.driver.state.sources import Source, lazy_copies
 from distrt.driver.state.store import Kind, Store
 from distrt.driver.storage import Parameter, write_values
 from distrt.errors import (
@@ -36,7 +38,7 @@ from distrt.errors import (
     blame_operator,
     suggestion,
 )
-from distrt.importers.load import load_model, read_state
+from distrt.importers.load import load_model
 from distrt.importers.model import Model
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
@@ -56,7 +58,7 @@ _GENERATED_NAMES = (
 
 
 class Layer:
-    """Made by `trace`, `load` or `from_torch`."""
+    """Made by `trace`, `load`, `from_torch` or `from_pretrained`."""
 
     def __init__(self, model: Model, place: Place = _CPU) -> None:
         self._modes = model.modes
@@ -109,11 +111,8 @@ class Layer:
         """Copies, of which the large are read when they are touched. A weight that the source
         knows by several names appears under each.
         """
-        model = self._model
-        state = self._values([name for name in self._parameters if name not in model.unsaved])
-        return state | {
-            alias: state[name] for alias, name in model.aliases.items() if name in state
-        }
+        state, aliases = lazy_copies(self._state()), self._model.aliases
+        return state | {alias: state[name] for alias, name in aliases.items() if name in state}
 
     def set_state_dict(
         self,
@@ -128,13 +127,15 @@ class Layer:
         """
         require("arrays", arrays, Mapping | str | os.PathLike, "a mapping from names, or a path")
         is_file = not isinstance(arrays, Mapping)
-        given = arrays if isinstance(arrays, Mapping) else read_state(arrays, use_structured_name)
+        given = (
+            arrays if isinstance(arrays, Mapping) else read_state(Path(arrays), use_structured_name)
+        )
         names, left = match_keys(self._model, self._parameters, given, use_structured_name)
         if is_file and not names and use_structured_name and str(arrays).endswith(".pdparams"):
             require_all(left, _GENERATED_NAMES)
         if strict:
             require_all(left, "Pass strict=False to take those that match.")
-        values = kept_values(given, names, self._parameters, self._store.spool)
+        values = kept_values(given, names, self._as_stored, self._store)
         with self._store.lock:
             write_values(self._session, values)
         return left
@@ -152,7 +153,7 @@ class Layer:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if save:
-                save(target, self._values(self._parameters))
+                save(target, lazy_copies(self._sources(self._parameters)))
             else:
                 write_weights(target, self.state_dict())
         except OSError as error:
@@ -196,11 +197,18 @@ class Layer:
     def engine_map(self) -> dict[str, Engine]:
         return dict(self._engines)
 
-    def _values(self, names: Iterable[str]) -> dict[str, Array]:
+    def _state(self) -> dict[str, Source]:
+        return self._sources(name for name in self._parameters if name not in self._model.unsaved)
+
+    def _as_stored(self, name: str, value: Any) -> Mapping[str, Array]:
+        """The parameters' values that one entry of a state stands for."""
+        return {name: self._parameters[name]._conformed(value, "value")}
+
+    def _sources(self, names: Iterable[str]) -> dict[str, Source]:
         buffers = [(name, Role.VALUE) for name in names]
         with self._store.lock:
             sources = self._session.guard(lambda: self._store.sources(buffers))
-        return lazy_copies({name: source for (name, _), source in sources.items()})
+        return {name: source for (name, _), source in sources.items()}
 
     def _require_no_pipeline(self) -> None:
         if self._pipeline is not None:
@@ -239,12 +247,16 @@ class Layer:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
         """A layer with today's weights, frozen ones and mode, which runs in this process."""
-        arrays = self._values(self._parameters)
+        sources = self._sources(self._parameters)
+        base = frozenset(name for name in self._model.base if self._store[name].is_base)
         frozen = frozenset(name for name, one in self._parameters.items() if one.stop_gradient)
-        model = replace(self._model, parameters=arrays, frozen=frozen, modes=self._modes)
-        copy = Layer(replace(model, is_borrowed=True), self._local._device)
+        model = replace(self._model, parameters=sources, frozen=frozen, modes=self._modes)
+        copy = self._like(replace(model, base=base, is_borrowed=True))
         memo |= {id(one): copy._parameters[name] for name, one in self._parameters.items()}
         return copy
+
+    def _like(self, model: Model) -> Layer:
+        return Layer(model, self._local._device)
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError(
@@ -321,15 +333,26 @@ def load(
 
 
 def from_torch(
-    module: Any, example_inputs: Any, place: Place = _CPU, *, check: bool = True
+    module: Any,
+    example_inputs: Any,
+    place: Place = _CPU,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+    check: bool = True,
 ) -> Layer:
     """Export a torch module on a tensor, a tuple or a dict of keywords, and import it.
 
-    With `check`, each export is compared with the module on a small probe.
+    `weights` is a safetensors file, index or folder. What it holds stays there until a worker
+    needs it, and may be on the meta device in the module. With `check`, each export is compared
+    with the module on a small probe.
     """
-    from distrt.importers.torch.module import import_module
+    from distrt.importers.torch.module import import_module, require_module
+    from distrt.importers.torch.stored import match_stored
 
-    model = import_module(module, example_inputs, check)
+    require_module(module)
+    path = None if weights is None else Path(as_path(weights))
+    stored = match_stored(module, open_weights(path), path) if path else {}
+    model = import_module(module, example_inputs, check, stored)
     return Layer(_supported(model, type(module).__name__), place)
 
 

@@ -3,30 +3,29 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from distrt.api.weight_files import open_safetensors
 from distrt.deferred import Deferred, FileSource
 from distrt.driver.state.sources import (
     ModelFile,
     Source,
     Spool,
     as_array,
+    has_changed,
     is_worth_a_file,
 )
 from distrt.driver.state.store import Kind, Store
-from distrt.errors import ArgumentError, ModelFileError
+from distrt.errors import ArgumentError, ModelFileError, abridged
 from distrt.files import drafted
 from distrt.importers.model import Model
 from distrt.ir.types import Array, TensorType, is_float
 from distrt.mapped import is_mapped, place_of
-from distrt.tracing.tensor import Tensor
-
-_MOST_LISTED = 5
 
 
 class IncompatibleKeys(NamedTuple):
@@ -53,7 +52,21 @@ def store_of(model: Model) -> Store:
         else:
             source = np.asarray(array)
         store.add(name, source, kind, is_optional=name in model.optional)
+        if name in model.base:
+            assert isinstance(source, Deferred)
+            store[name].base = source
     return store
+
+
+def read_state(path: Path, use_structured_name: bool) -> Mapping[str, Array | Deferred]:
+    """The arrays of a `.pdparams` or `.safetensors` file, by key or by generated name."""
+    if path.suffix == ".pdparams":
+        from distrt.importers.paddle.pickles import read_checkpoint
+
+        return read_checkpoint(path, use_structured_name)
+    if path.suffix.lower() != ".safetensors":
+        raise ModelFileError(f"{path}: expected a .pdparams or .safetensors file")
+    return open_safetensors(path)
 
 
 def match_keys(
@@ -71,26 +84,34 @@ def match_keys(
 
 def require_all(keys: IncompatibleKeys, advice: str) -> None:
     missing, unexpected = keys
-    faults = [f"no value is given for {_listed(missing)}"] if missing else []
+    faults = [f"no value is given for {abridged(missing)}"] if missing else []
     if unexpected:
-        faults.append(f"the layer has no parameter {_listed(unexpected)}")
+        faults.append(f"the layer has no parameter {abridged(unexpected)}")
     if faults:
         raise ArgumentError(f"the state does not fit the layer: {'; '.join(faults)}.\n{advice}")
 
 
 def kept_values(
-    arrays: Mapping[str, ArrayLike],
+    arrays: Mapping[str, ArrayLike | Deferred],
     names: Mapping[str, str],
-    parameters: Mapping[str, Tensor],
-    spool: Spool,
+    as_stored: Callable[[str, Any], Mapping[str, Array]],
+    store: Store,
 ) -> dict[str, Source]:
     """A copy for each parameter, in its own type. `names` gives the parameter of each key."""
+
+    def holds(source: Source, value: Array) -> bool:
+        return bool(as_array(source).tobytes() == value.tobytes())
+
     values: dict[str, Source] = {}
-    for key, name in names.items():
-        value = parameters[name]._conformed(arrays[key], "value")
-        if name in values and as_array(values[name]).tobytes() != value.tobytes():
-            raise ArgumentError(f"{key!r} is tied to {name!r}, but their values differ")
-        values[name] = spool.keep(value)
+    for key, owner in names.items():
+        given = arrays[key]
+        read = as_array(given) if isinstance(given, Deferred) else given
+        for name, value in as_stored(owner, read).items():
+            if name in values and not holds(values[name], value):
+                raise ArgumentError(f"{key!r} is tied to {owner!r}, but their values differ")
+            base = store[name].base
+            is_base = base is not None and not has_changed(base) and holds(base, value)
+            values[name] = base if base and is_base else store.spool.keep(value)
     return values
 
 
@@ -103,8 +124,3 @@ def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
             save_file(dict(arrays), draft)
     except SafetensorError as error:
         raise ModelFileError(f"cannot write {path}: {error}") from error
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(map(repr, names[:_MOST_LISTED])) + more

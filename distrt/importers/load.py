@@ -1,13 +1,11 @@
-"""Pick the reader for a model or a checkpoint by its file name."""
+"""Pick the reader for a model by its file name."""
 
 import importlib.util
 import os
 from pathlib import Path
 
 from distrt.errors import ArgumentError, ModelFileError
-from distrt.importers.limits import reading
 from distrt.importers.model import Model
-from distrt.ir.types import Array
 
 # Each reader is imported when it is needed, since it brings its own libraries with it.
 
@@ -45,22 +43,3 @@ def _load_onnx(path: Path) -> Model:
     from distrt.importers.onnx.saved import load_onnx
 
     return load_onnx(path)
-
-
-def read_state(path: str | os.PathLike[str], use_structured_name: bool = True) -> dict[str, Array]:
-    """The arrays of a `.pdparams` or `.safetensors` file, by key or by generated name."""
-    path = Path(path)
-    if path.suffix == ".pdparams":
-        from distrt.importers.paddle.pickles import read_checkpoint
-
-        return read_checkpoint(path, use_structured_name)
-    if path.suffix.lower() != ".safetensors":
-        raise ModelFileError(f"{path}: expected a .pdparams or .safetensors file")
-    from safetensors import SafetensorError
-    from safetensors.numpy import load_file
-
-    with reading(path, "safetensors"):
-        try:
-            return load_file(path)
-        except SafetensorError as error:
-            raise ModelFileError(str(error)) from None

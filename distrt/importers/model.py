@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from distrt.deferred import Deferred
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.modes import EVAL, Modes
 from distrt.ir.program import OVERRIDE
@@ -89,7 +90,8 @@ class Model:
     """`save(path, parameters)` writes the source format again, and refuses another's suffix."""
 
     functions: Mapping[str, Function]
-    parameters: Mapping[str, Array]  # never written to, so they may view `mapped.read_or_map`
+    # Never written to, so they may view `mapped.read_or_map`.
+    parameters: Mapping[str, Array | Deferred]
     frozen: frozenset[str] = frozenset()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     modes: Modes = EVAL  # that a layer starts in
@@ -97,6 +99,7 @@ class Model:
     is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
     unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state
+    base: frozenset[str] = frozenset()  # deferred and frozen: checkpoints leave them in their files
     # Earlier releases took these for constants, so a stored state may lack them.
     optional: frozenset[str] = frozenset()
     # Paddle has two names for a parameter. These lead to it from the one that it is not under.

@@ -54,8 +54,12 @@ def capture(
 ) -> Contents:
     """With `before`, the random stream and the statistics are as they were when that step began."""
     store, counters = session.store, dataclasses.asdict(session.counters)
+    base = {name: store[name].base_digest for name in store if store[name].is_base}
     held: dict[str, Buffer] = {
-        f"{key}/{name}": (name, kind) for name in store for key, kind in _KINDS.items()
+        f"{key}/{name}": (name, kind)
+        for name in store
+        for key, kind in _KINDS.items()
+        if name not in base
     }
     others: dict[str, Source] = {}
     if before is not None:
@@ -78,7 +82,7 @@ def capture(
         found = other.guard(partial(other.store.sources, buffers_there.values()))
         others |= {key: found[buffer] for key, buffer in buffers_there.items()}
     state = {"counters": counters, "user": json.loads(user), "optimizers": records}
-    return Contents(state, held, others)
+    return Contents(state | {"base": base} if base else state, held, others)
 
 
 def check_same_model(store: Store, checkpoint: Checkpoint) -> None:
@@ -88,6 +92,13 @@ def check_same_model(store: Store, checkpoint: Checkpoint) -> None:
         for key, source in checkpoint.arrays.items()
         if key.startswith("parameter/")
     }
+    for name, digest in checkpoint.state.get("base", {}).items():
+        if name not in ours or store[name].base is None or store[name].base_digest != digest:
+            raise CheckpointError(
+                f"{checkpoint.folder} was trained on other frozen weights, which it does not hold: "
+                f"{name!r} differs. Load the same model as then, with the same lora and quantize."
+            )
+        saved[name] = ours[name]
     saved = {name: ours[name] for name in store if store[name].default is not None} | saved
     for name in {**ours, **saved}:
         if ours.get(name) != saved.get(name):
@@ -102,7 +113,8 @@ def take_up(session: Session, checkpoint: Checkpoint) -> None:
     store = session.store
     sources: dict[Buffer, Source | None] = dict.fromkeys(store.buffers(store))
     for name in store:
-        sources[name, Role.VALUE] = checkpoint.arrays.get(f"parameter/{name}", store[name].default)
+        unsaved = store[name].base or store[name].default
+        sources[name, Role.VALUE] = checkpoint.arrays.get(f"parameter/{name}", unsaved)
         sources[name, Role.MASTER] = checkpoint.arrays.get(f"master/{name}")
     steps = {(name, optimizer): 0 for name in store for optimizer in store[name].steps}
     session.guard(partial(session.apply, Assign(sources, steps)))

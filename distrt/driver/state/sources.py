@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import mmap
 import os
 import secrets
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from distrt.deferred import Deferred, FileRange, FileSource
+from distrt.deferred import Deferred, FileRange, FileSource, reshaped
 from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
@@ -25,6 +26,7 @@ from distrt.tensor_files import Location, Reader, Witness, Writer, pieces_of
 
 SMALL_BYTES = 1 << 18  # a tensor of less than this is not worth the system calls
 _SPOOL_BYTES = 1 << 28
+_SAMPLES, _SAMPLE_SIZE = 8, 256
 _HEAD_BYTES = 80  # of a safetensors file, which reach past its token
 # Without it, Linux refuses a private mapping that is larger than the memory.
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
@@ -154,7 +156,7 @@ class SourceBlock(NamedTuple):
             if isinstance(self.source, Deferred):
                 yield piece, self.source.read(piece)
             else:
-                yield piece, self.source[(*piece.index_in(self.block), ...)]
+                yield piece, as_array(self.source)[(*piece.index_in(self.block), ...)]
 
 
 def type_of(source: Source) -> TensorType:
@@ -176,6 +178,16 @@ def is_remote(source: Source) -> bool:
 
 def has_changed(source: Source) -> bool:
     return any(file.has_changed for file in files_of(source))
+
+
+def sampled_digest(source: Deferred) -> str:
+    """Checkpoints store it, so what it reads must never change."""
+    digest, flat = hashlib.sha256(str(source.type).encode()), reshaped(source, [source.type.size])
+    count = min(source.type.size, _SAMPLE_SIZE)
+    for turn in range(_SAMPLES if count else 0):
+        start = (source.type.size - count) * turn // (_SAMPLES - 1)
+        digest.update(flat.read(TensorSlice((start,), (count,))).tobytes())
+    return digest.hexdigest()[:16]
 
 
 def blocks_of(source: Source) -> list[SourceBlock]:

@@ -9,9 +9,11 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
+from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import sources, transfer
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote, type_of
@@ -45,6 +47,7 @@ class Entry:
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
     default: Source | None = None  # its value where a checkpoint has none, if that is allowed
+    base: Deferred | None = None  # a value that stays in the model's files, and out of checkpoints
 
     def __post_init__(self) -> None:
         self.is_half = self.type.dtype in HALVES
@@ -53,6 +56,17 @@ class Entry:
         """Whether only they have the buffer, as also when its file has been written over."""
         source = self.sources[kind]
         return source is None or (kind in self.loaded and sources.has_changed(source))
+
+    @property
+    def is_base(self) -> bool:
+        source = self.sources[Role.VALUE]
+        return source is not None and source is self.base and not sources.has_changed(source)
+
+    @cached_property
+    def base_digest(self) -> str:
+        """Of samples, which tell one model's weights from another's without reading them all."""
+        assert self.base is not None
+        return sources.sampled_digest(self.base)
 
     def type_of(self, kind: BufferKind) -> TensorType:
         return self.type.with_dtype(buffer_dtype(self.type.dtype, kind))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -71,6 +72,6 @@ def trace_loss(
     assert function.arrange
     assert function.pack
     trace.watch(Watch(module).has_changed)
-    constants = {name: trace.constant(array.copy()) for name, array in model.parameters.items()}
+    constants = {name: trace.constant(np.array(array)) for name, array in model.parameters.items()}
     with trace.in_modes(model.modes):
         return function.pack(function.body(trace, constants, function.arrange(arguments, {})))

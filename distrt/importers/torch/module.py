@@ -12,9 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, DistrtError, ProgramError, ShapeError
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.torch import trees
+from distrt.importers.torch.by_name import ByName
 from distrt.importers.torch.capture import Call, capture
 from distrt.importers.torch.fixed import frozen
 from distrt.importers.torch.guard.check import Guard
@@ -26,6 +28,7 @@ from distrt.importers.torch.markers import SEEDS
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.questions import Questions
 from distrt.importers.torch.recipes import Inputs, copied
+from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.importers.torch.train_method import Setting, in_modes
 from distrt.importers.torch.twin import Twin
@@ -33,30 +36,56 @@ from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
 from distrt.ops.arithmetic import stop_gradient
 from distrt.tracing.expr import Expr
+from distrt.tracing.tensor import Tensor
 from distrt.tracing.trace import Trace
 
 _log = logging.getLogger(__name__)
 _KEPT_EXPORTS = 32
 
 
-def import_module(module: Any, example_inputs: Any, check: bool = True) -> Model:
-    """`example_inputs` is a tensor, a tuple of positional arguments, or a mapping of keywords."""
+def import_module(
+    module: Any, example_inputs: Any, check: bool = True, stored: Mapping[str, Deferred] = {}
+) -> Model:
+    """`example_inputs` is a tensor, a tuple of positional arguments, or a mapping of keywords.
+
+    `stored` has the values of any of the module's tensors, by their first names.
+    """
+    call, types, examples = _example_call(module, example_inputs)
+    twin, weights = _take(module, stored)
+    guard = Guard(module, twin, call, examples) if check else None
+    exports = _Exports(twin, weights, call, types, guard)
+    return _model(module, twin, weights, exports.function(module, examples))
+
+
+def import_by_name(
+    module: Any, stored: Mapping[str, Deferred], settings: Mapping[str, Any]
+) -> Model:
+    """With no example, so nothing is exported before a call. `settings` go to every `forward`."""
+    twin, weights = _take(module, stored)
+    named = replace(weights, parameters={})  # so that the layer does not keep the arrays
+
+    def function_for(inputs: Mapping[str, Any]) -> Function:
+        known = {name: x.known if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        call, types, examples = _example_call(module, known)
+        return _Exports(twin, named, call, types, Guard(module, twin, call, examples)).chooser()
+
+    return _model(module, twin, weights, ByName(module, settings, function_for).function())
+
+
+def require_module(module: Any) -> None:
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ArgumentError(f"expected a torch.nn.Module in Python, got {type(module).__name__}")
-    call, types, examples = _example_call(module, example_inputs)
+
+
+def _take(module: Any, stored: Mapping[str, Deferred]) -> tuple[Twin, Model]:
     refuse_hooks(module)
-    twin = Twin(module)
-    tensors = [
-        *module.named_parameters(remove_duplicate=False),
-        *module.named_buffers(remove_duplicate=False),
-    ]
-    weights = weights_only(tensors, module.state_dict())
-    guard = Guard(module, twin, call, examples) if check else None
-    function = _Exports(twin, replace(weights, parameters={}), call, types, guard).function(
-        module, examples
-    )
-    modes = Modes(module.training)
-    return replace(weights, functions={"forward": function}, modes=modes, is_borrowed=True)
+    return Twin(module, stored), weights_only(tensors_of(module), module.state_dict(), stored)
+
+
+def _model(module: Any, twin: Twin, weights: Model, function: Function) -> Model:
+    parts = frozenset(dict(twin.module.named_modules(remove_duplicate=False)))
+    functions = {"forward": replace(function, weight_in=twin.name_of, parts=parts)}
+    return replace(weights, functions=functions, modes=Modes(module.training), is_borrowed=True)
 
 
 def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
@@ -114,7 +143,8 @@ class _Exports:
         types: Mapping[str, TensorType],
         guard: Guard | None,
     ) -> None:
-        self._twin, self._weights, self._call, self._examples = twin, weights, call, types
+        self._twin, self._call, self._examples = twin, call, types
+        self._weights = replace(weights, parameters={})
         module = self._module = twin.module
         self._label, self._guard = type(module).__name__, guard
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
@@ -139,9 +169,11 @@ class _Exports:
             assumptions=(),
             arrange=self._arrange,
             pack=self._pack,
-            weight_in=self._twin.name_of,
-            parts=frozenset(dict(self._module.named_modules(remove_duplicate=False))),
         )
+
+    def chooser(self) -> Function:
+        """As `function`, but it has yet to export, and so knows nothing of inputs and outputs."""
+        return Function("forward", (), (), self._body, pack=self._pack, choose=self._choose)
 
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]

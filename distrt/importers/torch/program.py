@@ -9,6 +9,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind, OutputKind
 
+from distrt.deferred import Deferred
 from distrt.errors import ProgramError, UnsupportedOpError
 from distrt.importers.build import build_function
 from distrt.importers.model import Function, InputSpec, Model
@@ -24,7 +25,9 @@ from distrt.ir.types import Shape
 _STATE = (InputKind.PARAMETER, InputKind.BUFFER)
 
 
-def weights_only(tensors: Iterable[tuple[str, Any]], saved: Iterable[str]) -> Model:
+def weights_only(
+    tensors: Iterable[tuple[str, Any]], saved: Iterable[str], stored: Mapping[str, Deferred]
+) -> Model:
     """A model without functions. A tensor that has several names goes by the first."""
     first: dict[int, str] = {}
     owned, aliases = {}, {}
@@ -35,10 +38,15 @@ def weights_only(tensors: Iterable[tuple[str, Any]], saved: Iterable[str]) -> Mo
             aliases[name] = owner
     return Model(
         {},
-        {name: to_array(tensor, name) for name, tensor in owned.items()},
+        {name: stored.get(name) or to_array(tensor, name) for name, tensor in owned.items()},
         frozenset(name for name, tensor in owned.items() if not tensor.requires_grad),
         aliases=aliases,
         unsaved=frozenset([*owned, *aliases]).difference(saved),
+        base=frozenset(
+            name
+            for name in stored
+            if isinstance(owned[name], torch.nn.Parameter) and not owned[name].requires_grad
+        ),
     )
 
 

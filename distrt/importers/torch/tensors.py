@@ -42,6 +42,13 @@ def to_array(tensor: Any, name: str, detach: bool = True) -> Array:
     return numeric_array(tensor, detach=detach)
 
 
+def to_tensor(array: Array) -> Any:
+    """A copy, made by its bytes, since torch does not know NumPy's bfloat16."""
+    tensor = torch.empty(array.shape, dtype=TORCH_DTYPES[array.dtype], device="cpu")
+    np.copyto(tensor.reshape(-1).view(torch.uint8).numpy().view(array.dtype), array.reshape(-1))
+    return tensor
+
+
 def without_torch(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """A call's inputs. One that awaits a gradient is refused."""
     return {n: to_array(x, n, detach=False) if torch.is_tensor(x) else x for n, x in inputs.items()}

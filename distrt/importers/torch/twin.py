@@ -10,9 +10,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
 from distrt.importers.torch.references import copy_with_functions, owned
 from distrt.importers.torch.substitution import storage_of, substituting
+from distrt.importers.torch.tensors import to_tensor
 
 _OPAQUE = (torch.Tensor, torch.export.ExportedProgram, torch.fx.Graph, logging.Logger)
 
@@ -48,10 +50,14 @@ class Twin:
 
     Some code reaches a weight by another way than as an attribute: through a list, a view, or a
     global that holds the original. `standing_in` leads all of those to the copy.
+
+    The original may lack the values of the tensors that are `stored` in files.
     """
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, stored: Mapping[str, Deferred]) -> None:
         self._label = type(original).__name__
+        state = state_of_module(original)
+        self._stored = {id(state[name]): one for name, one in stored.items()}
         self._weights = WeakIdKeyDictionary()  # by storage: the name and the place of each
         self._note_weights(original)
         try:
@@ -76,9 +82,11 @@ class Twin:
                 self._weights.setdefault(storage_of(tensor), {})[name] = _Place.of(tensor)
 
     def _require_values(self, tensor: Any) -> None:
-        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        is_blank = tensor.is_meta and id(tensor) not in self._stored
+        if is_blank or torch.nn.parameter.is_lazy(tensor):
             raise ArgumentError(
-                f"{self._label} has weights without values; load or initialise them"
+                f"{self._label} has tensors without values; load or initialise them, or name "
+                "their file with weights="
             )
 
     def _tensor_copies(self, original: Any) -> dict[int, Any]:
@@ -91,6 +99,8 @@ class Twin:
                     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
                     # All that can have gradients do, so that the user may thaw any of them.
                     made = torch.nn.Parameter(blank, blank.is_floating_point())
+                elif stored := self._stored.get(id(tensor)):  # a buffer, which code may ask about
+                    made = to_tensor(stored.read(stored.whole))
                 elif id(tensor) not in state and self.owner(tensor):
                     made = tensor  # only its place is read
                 else:

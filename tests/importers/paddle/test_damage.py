@@ -13,7 +13,7 @@ import pytest
 
 import distrt
 from distrt.errors import DistrtError, ModelFileError, UnsupportedOpError
-from distrt.importers.load import read_state
+from distrt.importers.paddle.pickles import read_checkpoint
 from distrt.importers.paddle.schema import SCHEMA
 from distrt.ir.evaluate import evaluate
 from support.paddle_programs import copied, edited, operator, operators, write_program
@@ -210,5 +210,7 @@ def test_a_mutated_checkpoint_gives_arrays_or_an_error_of_ours(tmp_path):
     for seed in range(10 * MUTATIONS):
         path.write_bytes(mutated_bytes(original, random.Random(seed)))
         with contextlib.suppress(DistrtError):
-            readable += all(isinstance(array, np.ndarray) for array in read_state(path).values())
+            readable += all(
+                isinstance(array, np.ndarray) for array in read_checkpoint(path, True).values()
+            )
     assert 0 < readable < 10 * MUTATIONS

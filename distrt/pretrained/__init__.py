@@ -1,0 +1,56 @@
+"""Models from transformers, whose weights stay in their files until a worker reads them."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from typing import TYPE_CHECKING, Any
+
+from distrt.api.places import CPUPlace, Place
+from distrt.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from distrt.pretrained.layer import PretrainedLayer
+
+_CPU = CPUPlace()
+
+
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    lora: Any = None,
+    quantize: str | None = None,
+    place: Place = _CPU,
+    **arguments: Any,
+) -> PretrainedLayer:
+    """A model from the Hugging Face hub or a folder, in eval mode. No weight is read.
+
+    `auto_class` is a class of transformers or its name; by default it follows the config. `lora`
+    is a `peft.LoraConfig`, or the name or folder of an adapter. `quantize` is "int8" or "int4",
+    and freezes the matrices. `arguments` go to transformers, as `revision` or `num_labels`.
+    """
+    _require_libraries()
+    from distrt.pretrained.build import build
+
+    return build(name_or_folder, auto_class, lora, quantize, place, arguments, has_weights=True)
+
+
+def from_config(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    auto_class: Any = None,
+    lora: Any = None,
+    quantize: str | None = None,
+    **arguments: Any,
+) -> PretrainedLayer:
+    """As `from_pretrained`, for planning alone: it needs no file of weights, and cannot run."""
+    _require_libraries()
+    from distrt.pretrained.build import build
+
+    return build(name_or_folder, auto_class, lora, quantize, _CPU, arguments, has_weights=False)
+
+
+def _require_libraries() -> None:
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        raise ArgumentError("a pretrained model needs `pip install 'distrt[transformers]'`")

@@ -1,0 +1,76 @@
+"""A layer that came from transformers, and can go back there."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from distrt.api.arguments import as_path
+from distrt.api.layer import Layer
+from distrt.api.places import Place
+from distrt.deferred import Deferred, Held
+from distrt.driver.state.sources import Source, as_array
+from distrt.errors import ShapeError
+from distrt.importers.model import Model
+from distrt.pretrained.frozen import Quantised
+from distrt.pretrained.saving import Original, save
+
+
+class PretrainedLayer(Layer):
+    """Its state has each quantised matrix as the float32 values that it stands for."""
+
+    def __init__(
+        self, model: Model, place: Place, original: Original, quantised: Sequence[Quantised]
+    ) -> None:
+        super().__init__(model, place)
+        self._original, self._quantised = original, {one.name: one for one in quantised}
+
+    @property
+    def config(self) -> Any:
+        """transformers' config. Changing it does not change the layer."""
+        return self._original.module.config
+
+    def save_pretrained(
+        self, folder: str | os.PathLike[str], merge: bool = False, max_shard_size: int | str = "5GB"
+    ) -> None:
+        """Write what transformers loads, or with `lora` and no `merge`, what peft loads.
+
+        A failure leaves the folder as it was.
+        """
+        with self._store.lock:
+            values = {name: _deferred(one) for name, one in self._state().items()}
+            bases = {name: self._store[name].is_base for name in self._model.base}
+        save(self._original, values, bases, Path(as_path(folder)), merge, max_shard_size)
+
+    def _state(self) -> dict[str, Source]:
+        names = [name for one in self._quantised.values() for name in one.names]
+        stored = {name: _deferred(one) for name, one in self._sources(names).items()}
+        rounded = {name: one.rounded(stored) for name, one in self._quantised.items()}
+        return super()._state() | rounded
+
+    def _as_stored(self, name: str, value: Any) -> Mapping[str, Any]:
+        if (quantised := self._quantised.get(name)) is None:
+            return super()._as_stored(name, value)
+        stored = {key: _deferred(one) for key, one in self._sources(quantised.names).items()}
+        if np.shape(value) != quantised.scheme.shape:
+            raise ShapeError(
+                f"expected the shape {list(quantised.scheme.shape)} for {name!r}, "
+                f"got {list(np.shape(value))}"
+            )
+        # Rounding what has been rounded need not give the same codes.
+        if not np.array_equal(value, as_array(quantised.rounded(stored))):
+            stored = quantised.stored(Held.of(np.asarray(value)))
+        return {key: as_array(one) for key, one in stored.items()}
+
+    def _like(self, model: Model) -> Layer:
+        return PretrainedLayer(
+            model, self._local._device, self._original, list(self._quantised.values())
+        )
+
+
+def _deferred(source: Source) -> Deferred:
+    return source if isinstance(source, Deferred) else Held.of(source)
