@@ -13,9 +13,9 @@ from distrt.errors import GradientError
 from distrt.importers.model import Function
 from distrt.importers.specialise import specialise
 from distrt.importers.torch.guard.draws import pinned
+from distrt.importers.torch.guard.repeating import Shortcuts
 from distrt.importers.torch.guard.results import Results, head, projected, seed_for
 from distrt.importers.torch.tensors import TORCH_DTYPES
-from distrt.ir.arrays import HOST
 from distrt.ir.modes import EVAL
 from distrt.ir.program import CONTEXT, Operation, Program, Value
 from distrt.ir.types import INT64, Array
@@ -35,6 +35,7 @@ class Imported:
         # In the module's run, all that can have gradients do.
         self.program = pinned(drop_unwanted_gradients(program, {*weights, *inputs}))
         self.updated = {state.name for state, _ in program.updates}
+        self._forward, self._backward = Shortcuts(weights), Shortcuts(weights, backward=True)
         self._arrays = {**weights, **inputs, CONTEXT.name: np.zeros(2, INT64)}
 
     def tolerance(self) -> float:
@@ -64,7 +65,7 @@ class Imported:
 
     def values(self) -> Iterator[tuple[Value, Array]]:
         """Every value of the forward pass."""
-        return _computed(self.program, dict(self._arrays))
+        return _computed(self.program, dict(self._arrays), self._forward)
 
     def run(self, wanted: Collection[str]) -> Results:
         program, arrays = self.program, dict(self._arrays)
@@ -74,7 +75,9 @@ class Imported:
             (stage,) = differentiate([program], set(wanted), set(seeded))
         forward = stage.forward if stage else program
         kept = set(forward.live_out)
-        arrays |= {v.name: x for v, x in _computed(forward, dict(arrays)) if v in kept}
+        arrays |= {
+            v.name: x for v, x in _computed(forward, dict(arrays), self._forward) if v in kept
+        }
         results = Results(
             {value.name: arrays[value.name] for value in program.outputs},
             {
@@ -100,14 +103,17 @@ class Imported:
         for value, name in terms:
             owners.setdefault(value, []).append(name)
         totals: dict[str, Array] = {}
-        for value, array in _computed(backward, arrays):
+        for value, array in _computed(backward, arrays, self._backward):
             for name in owners.get(value, ()):
-                term = projected(array.reshape(self._arrays[name].shape))
+                gradient = array.reshape(self._arrays[name].shape)
+                term = projected(self._backward.compared(name, gradient))
                 totals[name] = np.asarray(totals.get(name, 0) + term)
         return totals
 
 
-def _computed(program: Program, arrays: dict[str, Array]) -> Iterator[tuple[Value, Array]]:
+def _computed(
+    program: Program, arrays: dict[str, Array], shortcuts: Shortcuts
+) -> Iterator[tuple[Value, Array]]:
     """The inputs, and then each value as it is made. `arrays` loses those that are done with."""
     last: dict[Value, Operation] = {
         value: one for one in program.operations for value in (*one.results, *one.operands)
@@ -115,7 +121,7 @@ def _computed(program: Program, arrays: dict[str, Array]) -> Iterator[tuple[Valu
     yield from ((value, arrays[value.name]) for value in (*program.inputs, *program.parameters))
     for operation in program.operations:
         with np.errstate(all="ignore"):
-            results = operation.op.evaluate(HOST, [arrays[v.name] for v in operation.operands])
+            results = shortcuts.evaluate(operation.op, [arrays[v.name] for v in operation.operands])
         for value, array in zip(operation.results, results, strict=True):
             arrays[value.name] = array
             yield value, array

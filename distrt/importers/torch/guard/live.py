@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
 import random
 import threading
@@ -15,6 +16,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch.autograd.graph import get_gradient_edge
 from torch.utils import _pytree as pytree
 
 from distrt.errors import ProgramError
@@ -22,6 +24,7 @@ from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call
 from distrt.importers.torch.gradient_hooks import refusal
 from distrt.importers.torch.guard.draws import SEED, Pinned, draw_refusal
+from distrt.importers.torch.guard.repeating import Shortcuts
 from distrt.importers.torch.guard.results import Results, head, projected, seed_for
 from distrt.importers.torch.guard.samples import SMALL
 from distrt.importers.torch.guard.state import Change, Snapshot, undone
@@ -115,6 +118,7 @@ class Live:
         # Copies, since the module may write to them.
         arguments = self._subject.call.arguments({name: x.clone() for name, x in leaves.items()})
         with (
+            Shortcuts(self._probe.weights).in_torch(),
             self.pins,
             self._calls,
             self._subject.twin.standing_in(module),
@@ -163,24 +167,24 @@ class Live:
 
     def _gradients(self, outputs: Mapping[str, Any], leaves: Mapping[str, Any]) -> dict[str, Array]:
         totals: dict[str, Array] = {}
+        shortcuts, names = Shortcuts(self._probe.weights, backward=True), set(self._probe.wanted)
 
-        def take(name: str, leaf: Any) -> None:
-            if name in self._probe.wanted:
-                term = projected(to_array(leaf.grad.to_dense(), name))
+        def take(name: str, gradients: tuple[Any]) -> tuple[None]:
+            if name in names and gradients[0] is not None:
+                term = projected(to_array(shortcuts.compared(name, gradients[0].to_dense()), name))
                 totals[name] = np.asarray(totals.get(name, 0) + term)
-            leaf.grad = None
+            return (None,)  # so that torch neither copies nor keeps it
 
         roots = {n: y for n, y in outputs.items() if torch.is_tensor(y) and y.requires_grad}
         seeds = [_tensor(seed_for(n, tuple(y.shape))).to(y.dtype) for n, y in roots.items()]
         wanted = [leaves[name] for name in self._probe.wanted]
         with contextlib.ExitStack() as stack:
-            for name, leaf in leaves.items():
-                if leaf.requires_grad:
-                    hook = functools.partial(take, name)
-                    stack.enter_context(leaf.register_post_accumulate_grad_hook(hook))
+            ends = {n: get_gradient_edge(x).node for n, x in leaves.items() if x.requires_grad}
+            for name, end in ends.items():
+                stack.enter_context(end.register_prehook(functools.partial(take, name)))
             if roots and wanted:
                 only = None if _is_reentrant(roots.values()) else wanted
-                with self.pins:
+                with shortcuts.in_torch(), self.pins:
                     torch.autograd.backward(list(roots.values()), seeds, inputs=only)
         return totals
 
@@ -253,4 +257,8 @@ def _array(value: Any) -> Array:
 
 
 def _head(tensor: Any) -> Array:
+    """Cut down first, since a tensor that is not contiguous is copied."""
+    for axis in range(tensor.ndim if tensor.numel() > SMALL else 0):
+        enough = -(-SMALL // math.prod(tensor.shape[axis + 1 :]))
+        tensor = tensor.narrow(axis, 0, min(enough, tensor.shape[axis]))
     return head(to_array(tensor, "a buffer"))

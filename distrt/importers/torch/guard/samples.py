@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from distrt.importers.torch.guard import repeating
 from distrt.importers.torch.tensors import HELD_AS, to_array
 from distrt.ir.types import FLOAT32, Array, DType, Shape, TensorType, is_float
 from distrt.tracing.tensor import Tensor
@@ -18,6 +19,7 @@ from distrt.tracing.tensor import Tensor
 SMALL = 1 << 14  # elements of a tensor that is kept or compared whole
 _KEPT_INPUT = 1 << 16  # elements of an example
 _LARGE_TABLE = 1 << 22
+_HUGE_MODEL = 1 << 27  # weights
 _PERIOD = 1_048_573  # of a pool; a prime, so that no two rows of a weight are alike
 _OFFSETS = 1 << 12  # at which weights begin in a pool
 
@@ -92,11 +94,18 @@ class Weights:
 
     A small one is near its real value, which may have to be positive, say. Large ones are
     overlapping views of a few pools of noise, so that they cost about as much as the largest.
+    In a huge model even that is too much, so the large matrices repeat themselves.
     """
 
     def __init__(self, module: Any) -> None:
         parameters = dict(module.named_parameters())
         self.types = {n: _held_type(p) for n, p in parameters.items()}
+        self.size = sum(kind.size for kind in self.types.values())
+        self.repeating = frozenset(
+            name
+            for name, kind in self.types.items()
+            if self.size > _HUGE_MODEL and repeating.can_repeat(kind)
+        )
         self._real = {
             name: to_array(parameter, name).copy()
             for name, parameter in parameters.items()
@@ -116,14 +125,23 @@ class Weights:
         for name in self._trained:
             kind = self.types[name]
             unnumbered = "".join(letter for letter in name if not letter.isdigit())
-            if kind.shape not in self._tables:
+            is_huge_stack = name in self.repeating and kind.ndim > 2
+            if kind.shape not in self._tables and not is_huge_stack:
                 kinds.setdefault(name if kind.size <= SMALL else (unnumbered, kind), name)
         return list(kinds.values())
 
-    def make(self, module: Any, draw: Draw, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """With the module's own buffers, since few values are valid for those."""
-        made, pools = {}, dict[tuple[DType, float, bool], Array]()
-        by_size = sorted(self.types.items(), key=lambda item: -item[1].size)
+    def make(
+        self, module: Any, draw: Draw, inputs: Mapping[str, Array], whole: Collection[str]
+    ) -> dict[str, Array]:
+        """With the module's own buffers, since few values are valid for those.
+
+        The weights named in `whole` do not repeat themselves.
+        """
+        names = self.repeating.difference(whole)
+        made = _repeating({name: kind for name, kind in self.types.items() if name in names}, draw)
+        pools: dict[tuple[DType, float, bool], Array] = {}
+        others = (item for item in self.types.items() if item[0] not in names)
+        by_size = sorted(others, key=lambda item: -item[1].size)
         for place, (name, kind) in enumerate(by_size):
             if kind.size <= SMALL:
                 made[name] = draw.shaken(self._small(name, kind, draw.seed), name, kind.dtype)
@@ -170,6 +188,18 @@ def _scale(shape: Shape) -> float:
         return 0.125
     terms = max(shape[1:]) if len(shape) == 3 else math.prod(shape[1:])
     return 2.0 ** -round(math.log2(max(terms, 1)) / 2)
+
+
+def _repeating(types: Mapping[str, TensorType], draw: Draw) -> dict[str, Array]:
+    made, strips = {}, dict[tuple[DType, float], repeating.Strip]()
+    for place, (name, kind) in enumerate(types.items()):
+        key = kind.dtype, (scale := repeating.scale_for(kind.shape))
+        if key not in strips:
+            period = scale * noise((repeating.PERIOD,), "period", scale, draw.seed)
+            shapes = [one.shape for one in types.values()]
+            strips[key] = repeating.Strip(draw.shaken(period, "", kind.dtype), shapes)
+        made[name] = strips[key].matrix(kind.shape, place)
+    return made
 
 
 def _pool(kind: TensorType, draw: Draw, is_table: bool, inputs: Mapping[str, Array]) -> Array:

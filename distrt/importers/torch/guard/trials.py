@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -15,6 +16,7 @@ from distrt.importers.model import Function
 from distrt.importers.torch.capture import Call
 from distrt.importers.torch.guard.imported import Imported
 from distrt.importers.torch.guard.live import Probe, Subject, running
+from distrt.importers.torch.guard.repeating import needed_whole
 from distrt.importers.torch.guard.results import Results, differences
 from distrt.importers.torch.guard.samples import Draw, Inputs, Weights
 from distrt.importers.torch.guard.sizes import Types, cropped_sizes, smaller_sizes
@@ -23,7 +25,8 @@ from distrt.importers.torch.program import Exported
 from distrt.importers.torch.twin import Twin
 from distrt.ir.types import Array, Shape
 
-_LARGE_MODEL = 1 << 22  # weights
+# Rows and length, up to so many weights. All that a probe computes is kept for its backward pass.
+_PROBE_SIZES = {1 << 22: (4, 32), 1 << 32: (2, 8), 1 << 35: (2, 4), math.inf: (2, 2)}
 # Of a forward pass, besides a share for each weight. Past these, another export is the cheaper.
 _CHEAP_FLOPS, _CHEAP_BYTES = 1 << 35, 1 << 29
 _DEAR = 4  # times as much is spent if there is no other way
@@ -54,6 +57,7 @@ class Recipe:
     types: Types
     style: str = Inputs.STYLES[0]
     draw: Draw = field(default_factory=Draw)
+    whole: frozenset[str] = frozenset()  # the huge weights that cannot be repeating ones
 
 
 @dataclass(frozen=True)
@@ -84,7 +88,7 @@ class Trials:
     def __init__(self, module: Any, twin: Twin, call: Call, examples: Mapping[str, Any]) -> None:
         self._twin = twin
         self._call, self._weights, self.inputs = call, Weights(module), Inputs(examples)
-        self._size = sum(kind.size for kind in self._weights.types.values())
+        self._size = self._weights.size
         self._shapes = {name: tuple(example.shape) for name, example in examples.items()}
 
     def take_examples(self, examples: Mapping[str, Any]) -> None:
@@ -110,7 +114,7 @@ class Trials:
 
     def _recipes(self, export: Export) -> Iterator[Recipe]:
         """Smallest first. The example's values are most likely to be valid at its own sizes."""
-        rows, length = (2, 8) if self._size > _LARGE_MODEL else (4, 32)
+        rows, length = next(sizes for most, sizes in _PROBE_SIZES.items() if self._size <= most)
         *smaller, whole = smaller_sizes(export.types, export.accepts, rows, length)
         example = {name: kind.with_shape(self._shapes[name]) for name, kind in whole.items()}
         fits = example != whole and export.accepts({name: self._shapes[name] for name in whole})
@@ -138,7 +142,7 @@ class Trials:
     def arrays(self, module: Any, recipe: Recipe) -> tuple[dict[str, Array], dict[str, Array]]:
         """The weights and the inputs."""
         inputs = self.inputs.make(recipe.types, recipe.style, recipe.draw)
-        return self._weights.make(module, recipe.draw, inputs), inputs
+        return self._weights.make(module, recipe.draw, inputs, recipe.whole), inputs
 
     def run(self, module: Any, recipe: Recipe, budget: int = _DEAR) -> Trial:
         if sum(kind.nbytes for kind in recipe.types.values()) > budget * _CHEAP_BYTES // 16:
@@ -148,6 +152,8 @@ class Trials:
             raise NoProbeError("no probe takes the same branches as the call")
         with _or_no_probe("the program", DistrtError):
             imported = Imported(recipe.export.function, weights, inputs)
+        if whole := self._weights.repeating & needed_whole(imported.program) - recipe.whole:
+            return self.run(module, replace(recipe, whole=recipe.whole | whole), budget)
         flops, made = imported.cost()
         if flops > budget * (_CHEAP_FLOPS + 64 * self._size):
             raise _TooLargeError
