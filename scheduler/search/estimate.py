@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,8 +17,10 @@ from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.op_costs import OpCosts
-from distrt.scheduler.search.partition import balance, promising_places
+from distrt.scheduler.search.partition import Band, balance, promising_places
 from distrt.scheduler.simulate import chain_of, simulate
+
+_FIRST_REACH = 3  # times the mean length of a stage
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Estimate:
 
     cuts: tuple[int, ...]
     recompute: tuple[bool, ...]
-    seconds: float
+    seconds: float = math.inf
 
 
 def around_passes(
@@ -46,7 +50,7 @@ def around_passes(
 class Estimator:
     """Estimates every stage that one schedule could have, and picks the best cut.
 
-    Tables are indexed by the places at which a stage begins and ends.
+    Its tables are those of a `Band`, which widens until no longer stage could be better.
     """
 
     def __init__(
@@ -61,51 +65,117 @@ class Estimator:
     ) -> None:
         self._op_costs, self._spec, self._costs = op_costs, spec, costs
         self._schedule, self._devices, self._replicas = schedule, devices, replicas
-        self._is_cut = cuts is not None
+        self._cuts = cuts
         self._stages_on = Counter(schedule.owners)
         self._crossing = op_costs.forward_bytes + op_costs.backward_bytes
-        if cuts is None:
-            totals = sum(op_costs.seconds(devices[0]).values())
-            self._places = promising_places(totals, self._crossing, len(schedule.owners))
-        else:
-            inner = (bisect.bisect_left(op_costs.origins, cut) for cut in cuts)
-            self._places = np.array([0, *inner, len(op_costs.origins)])
-        self._state, self._gradients = op_costs.held(self._places)
-        self._tables: dict[Device, tuple[Array, Array]] = {}
 
     def fastest(self, recompute: Sequence[bool | None], margin: float = 1.0) -> Estimate | None:
         """None in `recompute` leaves it to need. Returns None if no cut fits in memory."""
-        tables, repeats = [], []
-        for stage, choice in enumerate(recompute):
-            plain, repeated = self._times(self._devices[self._schedule.owners[stage]])
-            if choice is None and self._most_fullness(stage) * margin <= 1:
-                tables.append(plain)
-                repeats.append(np.broadcast_to(False, plain.shape))
-                continue
-            keeping, repeating = (one * margin <= 1 for one in self._fullness(stage))
-            repeats.append(~keeping if choice is None else np.full(plain.shape, choice))
-            fits = np.where(repeats[-1], repeating, keeping)
-            tables.append(np.where(fits, np.where(repeats[-1], repeated, plain), np.inf))
-        return self._estimate(tables, repeats)
+
+        def tables(stage: int) -> tuple[Array, Array]:
+            choice, room = recompute[stage], self._room(stage)
+            plain, repeated = self._times(self._device(stage))
+            if choice is None and self._most_bytes(stage) * margin <= room:
+                return plain, np.broadcast_to(False, plain.shape)
+            keeping, repeating = (one * margin <= room for one in self._bytes(stage))
+            repeats = ~keeping if choice is None else np.full(plain.shape, choice)
+            fits = np.where(repeats, repeating, keeping)
+            return np.where(fits, np.where(repeats, repeated, plain), np.inf), repeats
+
+        def floor(stage: int) -> Array:
+            fits = self._least_bytes * margin <= self._room(stage)
+            return np.where(fits, self._between(self._work(self._device(stage))), np.inf)
+
+        self._choose_places(lambda: self._work(self._devices[0]))
+        if (found := self._best(tables, floor)) is None:
+            return None
+        bounds, flags = found
+        return Estimate(self._cuts_at(bounds), flags, self._play(bounds, flags))
 
     def leanest(self, recompute: Sequence[bool | None]) -> Estimate:
-        """The cut whose fullest stage is the least full."""
-        tables, repeats = [], []
-        for stage, choice in enumerate(recompute):
-            keeping, repeating = self._fullness(stage)
-            repeats.append(
-                repeating < keeping if choice is None else np.full(keeping.shape, choice)
-            )
-            tables.append(np.where(repeats[-1], repeating, keeping))
-        estimate = self._estimate(tables, repeats)
-        assert estimate is not None
-        return estimate
+        """The cut whose fullest stage is the least full.
+
+        It depends on no time, and only on the ratios of the workers' memory. A refusal can thus
+        tell how much memory will do.
+        """
+        rooms = [min(self._room(stage), 1e30) for stage in range(len(recompute))]
+        shares = np.array(rooms) / max(rooms)
+
+        def tables(stage: int) -> tuple[Array, Array]:
+            choice, (keeping, repeating) = recompute[stage], self._bytes(stage)
+            repeats = repeating < keeping if choice is None else np.full(keeping.shape, choice)
+            return np.where(repeats, repeating, keeping) / shares[stage], repeats
+
+        self._choose_places(self._op_costs.memory)
+        found = self._best(tables, lambda stage: self._least_bytes / shares[stage])
+        assert found is not None
+        return Estimate(self._cuts_at(found[0]), found[1])
+
+    def _choose_places(self, totals: Callable[[], Array]) -> None:
+        if self._cuts is None:
+            self._places = promising_places(totals(), self._crossing, len(self._schedule.owners))
+        else:
+            origins = self._op_costs.origins
+            inner = (bisect.bisect_left(origins, cut) for cut in self._cuts)
+            self._places = np.array([0, *inner, len(origins)])
+
+    def _best(
+        self, tables: Callable[[int], tuple[Array, Array]], floor: Callable[[int], Array]
+    ) -> tuple[list[tuple[int, int]], tuple[bool, ...]] | None:
+        """Where each stage begins and ends, and whether it recomputes.
+
+        `tables` gives a stage's costs and whether it would recompute. `floor` gives a table that
+        is nowhere above those costs, and that never falls as a stage grows.
+        """
+        stages, steps = range(len(self._schedule.owners)), len(self._places) - 1
+        is_cut = self._cuts is not None
+        width = 1 if is_cut else min(steps, _FIRST_REACH * -(-steps // len(stages)))
+        while True:
+            band = self._use_band(width)
+            costs, repeats = zip(*map(tables, stages), strict=True)
+            starts = list(stages) if is_cut else balance(band, costs)
+            bounds = list(itertools.pairwise([*starts, steps])) if starts else []
+            cells = [band.at(*one) for one in bounds]
+            worst = max((costs[stage][at] for stage, at in enumerate(cells)), default=np.inf)
+            if is_cut or width == steps:
+                break
+            kinds = {(self._device(stage), self._room(stage)): stage for stage in stages}
+            beyond = min(floor(stage)[width:, 0].min() for stage in kinds.values())
+            if beyond > worst or beyond == np.inf:
+                break
+            width = min(steps, 2 * width)
+        if worst == np.inf:
+            return None
+        return bounds, tuple(bool(repeats[stage][at]) for stage, at in enumerate(cells))
+
+    def _use_band(self, width: int) -> Band:
+        op_costs = self._op_costs
+        self._band = Band(len(self._places), width)
+        self._tables: dict[Device, tuple[Array, Array]] = {}
+        state, self._gradients = op_costs.held(self._places, self._band)
+        self._held, self._crossed = state + op_costs.scratch, self._at_ends(self._crossing)
+        self._saved = self._between(op_costs.kept[Phase.FORWARD])
+        is_split = self._schedule.splits_backward
+        self._put_off = self._between(op_costs.kept[Phase.BACKWARD]) if is_split else 0
+        self._least_bytes = self._held + self._saved
+        return self._band
+
+    def _cuts_at(self, bounds: Sequence[tuple[int, int]]) -> tuple[int, ...]:
+        if self._cuts is not None:
+            return tuple(self._cuts)
+        return tuple(self._op_costs.origins[self._places[begin]] for begin, _ in bounds[1:])
 
     def _between(self, totals: Array) -> Array:
-        return totals[self._places] - totals[self._places, None]
+        return self._band.between(totals[self._places])
 
     def _at_ends(self, amounts: Array) -> Array:
-        return amounts[self._places] + amounts[self._places, None]
+        return amounts[self._places, None] + amounts[self._places][self._band.begins]
+
+    def _device(self, stage: int) -> Device:
+        return self._devices[self._schedule.owners[stage]]
+
+    def _work(self, device: Device) -> Array:
+        return sum(self._op_costs.seconds(device).values())
 
     def _times(self, device: Device) -> tuple[Array, Array]:
         """For one micro-batch, without recomputation and with it."""
@@ -113,7 +183,7 @@ class Estimator:
             seconds, count = self._op_costs.seconds(device), self._schedule.microbatches
             sent = self._at_ends(self._crossing + 2 * self._op_costs.tied_bytes / count)
             around = sum(around_passes(self._spec, self._costs, device, 1, 0)) / count
-            plain = self._between(sum(seconds.values())) + self._gradients * around
+            plain = self._between(self._work(device)) + self._gradients * around
             plain += sent / self._costs.speeds(device).link
             self._tables[device] = plain, plain + self._between(seconds[Phase.FORWARD])
         return self._tables[device]
@@ -125,47 +195,27 @@ class Estimator:
     def _in_flight(self, stage: int) -> int:
         return self._schedule.in_flight[stage] if self._spec.seeded else 1
 
-    def _most_fullness(self, stage: int) -> float:
+    def _most_bytes(self, stage: int) -> float:
         """A bound that saves making the tables where memory is plentiful."""
-        kept = sum(totals[-1] for totals in self._op_costs.kept.values()) + 4 * self._crossing.max()
-        most = self._state[0, -1] + self._op_costs.scratch + (self._in_flight(stage) + 1) * kept
-        return float(most / self._room(stage))
+        op_costs = self._op_costs
+        kept = sum(totals[-1] for totals in op_costs.kept.values()) + 4 * self._crossing.max()
+        return float(op_costs.state_bytes + op_costs.scratch + (self._in_flight(stage) + 1) * kept)
 
-    def _fullness(self, stage: int) -> tuple[Array, Array]:
-        """The share of its memory that a stage needs, without recomputation and with it."""
-        op_costs, in_flight = self._op_costs, self._in_flight(stage)
-        saved = self._between(op_costs.kept[Phase.FORWARD])
-        is_split = self._schedule.splits_backward
-        put_off = self._between(op_costs.kept[Phase.BACKWARD]) if is_split else 0
+    def _bytes(self, stage: int) -> tuple[Array, Array]:
+        """What a stage needs, without recomputation and with it."""
+        in_flight, saved, put_off = self._in_flight(stage), self._saved, self._put_off
         # What crosses lies both in a slot and in a link.
-        base = self._state + op_costs.scratch + 1.5 * in_flight * self._at_ends(self._crossing)
-        keeping = base + in_flight * (saved + put_off)
-        repeating = base + saved + 2 * in_flight * put_off
-        room = min(self._room(stage), 1e30)
-        return keeping / room, repeating / room
+        base = self._held + 1.5 * in_flight * self._crossed
+        return base + in_flight * (saved + put_off), base + saved + 2 * in_flight * put_off
 
-    def _estimate(self, tables: Sequence[Array], repeats: Sequence[Array]) -> Estimate | None:
-        chosen = list(range(len(tables))) if self._is_cut else balance(tables)
-        if chosen is None:
-            return None
-        bounds = list(zip(chosen, [*chosen[1:], len(self._places) - 1], strict=True))
-        if any(table[one] == np.inf for table, one in zip(tables, bounds, strict=True)):
-            return None
-        flags = [bool(table[one]) for table, one in zip(repeats, bounds, strict=True)]
-        starts = self._places[chosen].tolist()
-        cuts = () if self._is_cut else tuple(self._op_costs.origins[place] for place in starts[1:])
-        return Estimate(cuts, tuple(flags), self._play(bounds, starts, flags))
-
-    def _play(
-        self, bounds: Sequence[tuple[int, int]], starts: Sequence[int], repeats: Sequence[bool]
-    ) -> float:
+    def _play(self, bounds: Sequence[tuple[int, int]], repeats: Sequence[bool]) -> float:
         """The seconds of a whole call, by the simulator."""
-        schedule = self._schedule
+        schedule, starts = self._schedule, [int(self._places[begin]) for begin, _ in bounds]
         durations: dict[Pass, float] = {}
         gradients = [0.0] * len(schedule.orders)
         for stage, bound in enumerate(bounds):
             durations |= self._durations(stage, self._places[list(bound)], repeats[stage])
-            gradients[schedule.owners[stage]] += self._gradients[bound]
+            gradients[schedule.owners[stage]] += self._gradients[self._band.at(*bound)]
         shared = gradients if self._replicas > 1 else self._op_costs.tied(starts, schedule.owners)
         around = [
             around_passes(self._spec, self._costs, self._devices[w], gradients[w], shared[w])
@@ -177,7 +227,7 @@ class Estimator:
 
     def _durations(self, stage: int, ends: Array, repeats: bool) -> dict[Pass, float]:
         """Of the passes of a stage that lies between the two places in `ends`."""
-        op_costs, device = self._op_costs, self._devices[self._schedule.owners[stage]]
+        op_costs, device = self._op_costs, self._device(stage)
         seconds, link = op_costs.seconds(device), self._costs.speeds(device).link
         forward, backward, weight = (
             float(seconds[p][ends[1]] - seconds[p][ends[0]]) for p in Phase

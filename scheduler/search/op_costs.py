@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
 from distrt.scheduler.memory import lay_out
 from distrt.scheduler.passes import PassManager
+from distrt.scheduler.search.partition import Band
 from distrt.tracing.reverse import influenced_by
 from distrt.transforms.cut import computing
 
@@ -41,7 +43,7 @@ class OpCosts:
         self.origins, self._costs = origins(program), costs
         (stage,) = passes.stages(count, starts=[0], recomputed=[False])
         self._code = code = lay_out(stage, splits_backward=True)
-        self._trained, self._spec = {name for _, name in stage.terms}, spec
+        self._trained = {name for _, name in stage.terms}
         self._seconds: dict[Device, dict[Phase, Array]] = {}
 
         def kept(operation: Operation) -> int:
@@ -54,6 +56,11 @@ class OpCosts:
         sources = (v for v in (*program.inputs, *program.parameters) if v.name in spec.wanted)
         active = influenced_by(program.operations, sources)
         activations, self._uses = self._lifetimes(program)
+        self._state = {
+            v: parameter_bytes(v.type, v.name in self._trained, spec.moments, spec.accumulates)
+            for v in self._uses
+        }
+        self.state_bytes = sum(self._state.values())
         self.forward_bytes = self._crossing(activations)
         self.backward_bytes = self._crossing({v: p for v, p in activations.items() if v in active})
         # The gradient of a weight that is read on both sides of a cut must be summed across it.
@@ -71,22 +78,30 @@ class OpCosts:
             }
         return self._seconds[device]
 
-    def held(self, places: Array) -> tuple[Array, Array]:
-        """For a stage from `places[begin]` to `places[end]`, at `[begin, end]`: the bytes of all
-        that its parameters need, and those of their gradients alone.
+    def held(self, places: Array, band: Band) -> tuple[Array, Array]:
+        """Tables of the bytes of all that a stage's parameters need, and of their gradients alone.
+
+        A parameter counts at each step that reads it, less once for each pair of such steps that
+        follow each other within the stage.
         """
-        spec = self._spec
-        total, gradients = np.zeros((2, len(places), len(places)))
+        state: list[tuple[int, int, float]] = []
+        gradients: list[tuple[int, int, float]] = []
+        bounds = places.tolist()
         for value, uses in self._uses.items():
-            is_trained = value.name in self._trained
-            shortest = _shortest_stages(places, uses)
-            total[shortest] += parameter_bytes(
-                value.type, is_trained, spec.moments, spec.accumulates
-            )
-            if is_trained:
-                gradients[shortest] += buffer_bytes(value.type, Role.GRADIENT)
-        # A stage that ends later holds all that a shorter one does.
-        return total.cumsum(axis=1), gradients.cumsum(axis=1)
+            ends = sorted({bisect.bisect(bounds, use) for use in uses})
+            stages = [(end - 1, end, 1) for end in ends]
+            stages += [(first - 1, second, -1) for first, second in itertools.pairwise(ends)]
+            state += [(begin, end, sign * self._state[value]) for begin, end, sign in stages]
+            if value.name in self._trained:
+                nbytes = buffer_bytes(value.type, Role.GRADIENT)
+                gradients += [(begin, end, sign * nbytes) for begin, end, sign in stages]
+        return band.containing(state), band.containing(gradients)
+
+    def memory(self) -> Array:
+        """The bytes of parameters and of kept activations, up to each place."""
+        firsts = np.array([uses[0] + 1 for uses in self._uses.values()], np.intp)
+        state = np.bincount(firsts, list(self._state.values()), len(self.origins) + 1)
+        return state.cumsum() + self.kept[Phase.FORWARD]
 
     def tied(self, starts: Sequence[int], owners: Sequence[int]) -> list[int]:
         """By worker, the bytes of the gradients that it shares with others."""
@@ -126,13 +141,3 @@ class OpCosts:
         for value, places in lifetimes.items():
             crossing[places[0] + 1 : places[-1] + 1] += value.type.nbytes
         return crossing
-
-
-def _shortest_stages(places: Array, uses: Sequence[int]) -> tuple[Array, Array]:
-    """Each beginning that comes before one of `uses`, and the first end that takes in a use.
-
-    Both are indices into `places`.
-    """
-    begins = np.flatnonzero(places <= uses[-1])
-    next_uses = np.take(uses, np.searchsorted(uses, places[begins]))
-    return begins, np.searchsorted(places, next_uses, "right")

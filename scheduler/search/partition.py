@@ -9,22 +9,56 @@ from distrt.ir.types import Array
 _LEAST_PLACES, _PLACES_PER_STAGE = 384, 12
 
 
-def balance(costs: Sequence[Array]) -> list[int] | None:
+class Band:
+    """The stages that span at most `width` steps between `size` places.
+
+    A table has a row for each end, and a column for each beginning, the earliest first. With many
+    stages each is short, so this is far smaller than a table of all pairs.
+    """
+
+    def __init__(self, size: int, width: int) -> None:
+        begins = np.arange(size)[:, None] - np.arange(width, 0, -1)
+        self.size, self.width = size, width
+        self.begins, self.is_outside = np.maximum(begins, 0), begins < 0
+
+    def at(self, begin: int, end: int) -> tuple[int, int]:
+        return end, self.width - (end - begin)
+
+    def between(self, totals: Array) -> Array:
+        """The table of the differences of `totals`, which has a number for each place."""
+        return totals[:, None] - totals[self.begins]
+
+    def containing(self, stages: Sequence[tuple[int, int, float]]) -> Array:
+        """The table of the sums over those of `stages` that lie within each.
+
+        They are given as a beginning, an end and an amount.
+        """
+        table = np.zeros(self.begins.shape)
+        for begin, end, amount in stages:
+            if end - begin <= self.width:
+                table[self.at(begin, end)] += amount
+        table = table[:, ::-1].cumsum(axis=1)[:, ::-1]  # with those that begin later
+        for column in reversed(range(self.width - 1)):  # and those that end earlier
+            table[1:, column] += table[:-1, column + 1]
+        return table
+
+
+def balance(band: Band, costs: Sequence[Array]) -> list[int] | None:
     """Where each stage starts, or None if every choice costs infinity.
 
-    `costs[stage][begin, end]` is for that stage between two places. No stage is empty.
+    `costs` has a table for each stage. No stage is empty.
     """
-    size = len(costs[0])
-    is_empty = np.tri(size, dtype=bool)
+    ends = np.arange(band.size)
 
     def search(combine: Callable[[Array, Array], Array]) -> tuple[float, list[int]]:
-        best, starts = np.where(np.arange(size) == 0, 0.0, np.inf), []
+        best, starts = np.where(ends == 0, 0.0, np.inf), []
         for cost in costs:
-            scores = combine(best[:, None], cost)
-            scores[is_empty] = np.inf
-            starts.append(scores.argmin(0))
-            best = scores[starts[-1], np.arange(size)]
-        chosen = [size - 1]
+            scores = combine(best[band.begins], cost)
+            scores[band.is_outside] = np.inf
+            columns = scores.argmin(1)
+            starts.append(band.begins[ends, columns])
+            best = scores[ends, columns]
+        chosen = [band.size - 1]
         for options in reversed(starts):
             chosen.append(int(options[chosen[-1]]))
         return float(best[-1]), chosen[:0:-1]

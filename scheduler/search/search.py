@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
 from collections.abc import Iterator, Sequence
@@ -88,6 +89,8 @@ class Search:
             handicap = _WAITING if self._target.cores and mesh.size > 1 else 1.0
             before = math.inf
             for count in self._counts(mesh):
+                if self._is_hopeless(mesh, margin):
+                    break
                 now = math.inf
                 for choice, seconds in self._fitting(mesh, count, margin):
                     now = min(now, seconds)
@@ -105,6 +108,11 @@ class Search:
         name, schedule = next(iter(schedules.items()))
         estimate = self._estimator(mesh, schedule).leanest(self._recompute(schedule))
         return self._choice(mesh, name, schedule, estimate.cuts, estimate.recompute)
+
+    def _is_hopeless(self, mesh: _Mesh, margin: float) -> bool:
+        """Whether the parameters alone are known to need more than a replica has."""
+        room = sum(device.memory for device in self._devices(mesh)[: mesh.workers])
+        return any(one.state_bytes * margin > room for one in self._op_costs.values())
 
     def _fitting(self, mesh: _Mesh, count: int, margin: float) -> Iterator[tuple[Choice, float]]:
         """The best choice for each schedule that fits, and its seconds."""
@@ -219,7 +227,7 @@ class Search:
         own, placement = self._config.schedule, self._target.placement
         found = {}
         for name in self._schedule_names(workers):
-            schedule = own if isinstance(own, Schedule) else SCHEDULES[name](workers, count)
+            schedule = own if isinstance(own, Schedule) else _schedule(name, workers, count)
             if placement is not None and schedule.owners != placement.owners:
                 continue
             if not self._spec.is_scheduled:
@@ -262,6 +270,11 @@ class Search:
         cuts = cuts if self._cuts is None else self._cuts
         placement = Placement(cuts, schedule.owners, mesh.replicas, self._devices(mesh))
         return Choice(placement, schedule.microbatches, name, schedule, tuple(recompute))
+
+
+@functools.lru_cache(maxsize=8)
+def _schedule(name: str, workers: int, count: int) -> Schedule:
+    return SCHEDULES[name](workers, count)
 
 
 def _promising_counts(workers: int, rows: int) -> list[int]:

@@ -8,7 +8,7 @@ from distrt import Phase, Schedule
 from distrt.errors import ConfigError, PlanError
 from distrt.scheduler.report.pictures import idle_share
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.scheduler.search.partition import balance
+from distrt.scheduler.search.partition import Band, balance
 from distrt.scheduler.simulate import chain_of, simulate, validate
 from support.models import mlp, tied_gpt
 
@@ -85,6 +85,12 @@ def table_of(work, transfer):
     return done - done[:, None] + transfer + transfer[:, None]
 
 
+def balanced(tables):
+    size = len(tables[0])
+    band = Band(size, size - 1)
+    return balance(band, [table[band.begins, np.arange(size)[:, None]] for table in tables])
+
+
 def slowest(tables, starts):
     bounds = itertools.pairwise([*starts, len(tables[0]) - 1])
     return max(table[one] for table, one in zip(tables, bounds, strict=True))
@@ -97,10 +103,11 @@ def test_the_partitioner_equals_brute_force_on_unequal_devices(seed):
     table = table_of(random.random(count), random.random(count + 1) / 3)
     tables = [table * speed for speed in random.uniform(0.5, 2, stages)]
     every = itertools.combinations(range(1, count), stages - 1)
-    assert slowest(tables, balance(tables)) == min(slowest(tables, (0, *one)) for one in every)
+    assert slowest(tables, balanced(tables)) == min(slowest(tables, (0, *one)) for one in every)
 
 
 @pytest.mark.parametrize(("layers", "stages"), [(5, 4), (7, 2), (40, 16)])
 def test_equal_layers_leave_no_stage_empty(layers, stages):
-    sizes = np.diff([*balance([table_of(np.ones(layers), np.zeros(layers + 1))] * stages), layers])
+    tables = [table_of(np.ones(layers), np.zeros(layers + 1))] * stages
+    sizes = np.diff([*balanced(tables), layers])
     assert (sizes.min(), sizes.max()) == (layers // stages, -(-layers // stages))

@@ -16,7 +16,9 @@ from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs, Device
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES
+from distrt.scheduler.search import estimate
 from distrt.scheduler.search.op_costs import OpCosts
+from distrt.scheduler.search.partition import Band
 from support.models import assert_same, mlp, normalised, tied_gpt
 
 COUPLED = {"batch_coupling": "per_microbatch"}
@@ -127,16 +129,18 @@ def test_a_refusal_takes_work_in_proportion_to_the_number_asked_for(settings):
     assert calls(160) < 8 * 1.2 * calls(20)
 
 
-@pytest.mark.parametrize(("accumulates", "copies"), [(False, 4), (True, 5)])
-def test_a_stage_holds_each_parameter_that_it_reads_once(accumulates, copies):
+@pytest.mark.parametrize(("accumulates", "copies", "width"), [(False, 4, 6), (True, 5, 3)])
+def test_a_stage_holds_each_parameter_that_it_reads_once(accumulates, copies, width):
     case = tied_gpt()
     spec = training(case, moments=2, accumulates=accumulates)
     passes = PassManager(spec, distrt.Config(), ())
     op_costs = OpCosts(passes, 1, Costs())
     starts = [*op_costs.origins, np.inf]
     places = np.array([0, 1, 5, 5, 12, len(starts) - 2, len(starts) - 1])
-    total, gradients = op_costs.held(places)
-    for begin, end in itertools.combinations(range(len(places)), 2):
+    band = Band(len(places), width)
+    total, gradients = op_costs.held(places, band)
+    pairs = itertools.combinations(range(len(places)), 2)
+    for begin, end in (pair for pair in pairs if pair[1] - pair[0] <= width):
         read = {
             value.name
             for operation in passes.program.operations
@@ -146,4 +150,18 @@ def test_a_stage_holds_each_parameter_that_it_reads_once(accumulates, copies):
         nbytes = sum(
             8 * padded_size(weight.size) for name, weight in case.weights.items() if name in read
         )
-        assert (total[begin, end], gradients[begin, end]) == (copies * nbytes, nbytes)
+        at = band.at(begin, end)
+        assert (total[at], gradients[at]) == (copies * nbytes, nbytes)
+
+
+@pytest.mark.parametrize("memory", [np.inf, 150_000])
+def test_short_tables_give_the_cut_that_whole_ones_do(memory, monkeypatch):
+    case = tied_gpt(rows=8, depth=6)
+    devices = [Device(threads=threads, memory=memory) for threads in (1, 8, 1, 1, 2, 1)]
+
+    def plan(reach):
+        monkeypatch.setattr(estimate, "_FIRST_REACH", reach)
+        config = distrt.Config(stages=6, microbatches=8)
+        return compile_call(training(case), config, Target(devices)).summary.config
+
+    assert plan(1) == plan(6)
