@@ -164,7 +164,8 @@ def plan(
         request = CallSpec(program, wanted, seeded, moments=2)
     seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
     devices = devices_of(config, [(seat.device, seat.threads, "", math.inf) for seat in seats])
-    summary = compile_call(request, config, Target(devices)).summary
+    with progress.task("Planning"):
+        summary = compile_call(request, config, Target(devices)).summary
     click.echo(summary)
     if save_config:
         summary.config.to_yaml(save_config)

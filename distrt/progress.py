@@ -14,6 +14,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -22,6 +23,7 @@ from distrt.settings import parse_setting
 Setting: TypeAlias = bool | Literal["auto"]
 
 _QUIET_SECONDS = 1.5  # before a task is shown
+_FEW_BYTES = 1 << 22  # a loop may move these at every step, and they are not worth a thread
 _TICK_SECONDS = 0.2
 _LINE_SECONDS = 5.0  # between lines, or a twentieth of the task's time so far, up to the next
 _MOST_LINE_SECONDS = 60.0
@@ -75,13 +77,27 @@ class Task:
 @contextmanager
 def task(description: str, total: float | None = None, unit: str = "") -> Iterator[Task]:
     """Show the block's work if it lasts. With no `total`, its length is unknown."""
-    one, has_failed = Task(description, total, unit), True
+    one, outer, has_failed = Task(description, total, unit), current(), True
     try:
-        _DISPLAY.add(one)
+        _CURRENT.set(one)
+        if unit != "B" or not total or total >= _FEW_BYTES:
+            _DISPLAY.add(one)
         yield one
         has_failed = False
     finally:
+        _CURRENT.set(outer)
         _DISPLAY.remove(one, has_failed)
+
+
+def current() -> Task | None:
+    """This thread's innermost task."""
+    return _CURRENT.get()
+
+
+def count_bytes(nbytes: int) -> None:
+    """Advance the current task, if it counts bytes."""
+    if (one := current()) and one.unit == "B":
+        one.advance(nbytes)
 
 
 class Choice:
@@ -120,7 +136,7 @@ def _can_redraw() -> bool:
 
 
 def _describe(one: Task, is_over: bool = False) -> list[str]:
-    """What is known of it, as in `38%`, `1.0 of 2.6 GB`, `00:04, 00:06 left`."""
+    """What is known of it, as in `1.00GB of 2.50GB`, `00:04` and `00:06 left`."""
     from tqdm import tqdm
 
     def amount(count: float) -> str:
@@ -132,7 +148,7 @@ def _describe(one: Task, is_over: bool = False) -> list[str]:
     if total:
         done = min(done, total)
         parts.insert(0, f"{amount(done)} of {amount(total)}{unit}")
-        if 0 < done < total and not is_over:
+        if 0 < done < total and one.unit == "B" and not is_over:  # other work is too uneven
             parts.append(f"{tqdm.format_interval(seconds * (total - done) / done)} left")
     elif done:
         parts.insert(0, amount(done) + unit)
@@ -263,5 +279,6 @@ class _Display:
 
 
 _CHOICES: list[weakref.ref[Choice]] = []
+_CURRENT: ContextVar[Task | None] = ContextVar("task", default=None)
 _COUNTING = threading.RLock()
 _DISPLAY = _Display()

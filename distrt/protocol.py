@@ -227,3 +227,6 @@ class Status(NamedTuple):
     waiting_for: int | None
     peak_bytes: int
     process_bytes: int
+    moved_bytes: int  # to or from files, in its latest call
+    kernels: int  # that its process has begun to compile
+    is_compiling: bool

@@ -15,11 +15,11 @@ class Cell(Screen):
 
 def test_a_log_gets_plain_lines_at_the_start_now_and_then_and_at_the_end(monkeypatch):
     screen = watch(monkeypatch, Screen())
-    with progress.task("Saving", total=4_000_000, unit="B") as task:
-        screen.wait_for("distrt: Saving: 0.00B of 4.00MB, 00:0")
+    with progress.task("Saving", total=8_000_000, unit="B") as task:
+        screen.wait_for("distrt: Saving: 0.00B of 8.00MB, 00:0")
         task.advance(1_000_000)
-        screen.wait_for("1.00MB of 4.00MB", times=2)
-    assert re.fullmatch(r"distrt: Saving: done, 4.00MB of 4.00MB, 00:\d\d", screen.lines()[-2])
+        screen.wait_for("1.00MB of 8.00MB", times=2)
+    assert re.fullmatch(r"distrt: Saving: done, 8.00MB of 8.00MB, 00:\d\d", screen.lines()[-2])
     assert not re.search("[\r\x1b]", screen.getvalue())
 
 

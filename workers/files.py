@@ -39,6 +39,7 @@ class Files:
             self._watch.advance(f"loading {whole.name}")
             target = self._scope.piece(whole._replace(block=block))
             self._backend.upload(target, contents.read(block).astype(target.dtype, copy=False))
+            self._watch.moved_bytes += block.size * contents.dtype.itemsize
         return True
 
     def save(self, command: Save) -> str | None:
@@ -56,6 +57,7 @@ class Files:
                     writer.write(
                         self._backend.download(self._scope.piece(Piece(name, kind, piece)))
                     )
+                    self._watch.moved_bytes += piece.size * array.dtype.itemsize
         return writer.sha256
 
     def checksum(self, file: Witness) -> str | None:
@@ -66,6 +68,7 @@ class Files:
             for data in reader.contents():
                 self._watch.advance("checking a file")
                 digest.update(data)
+                self._watch.moved_bytes += len(data)
         return digest.hexdigest()
 
 

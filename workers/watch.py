@@ -13,6 +13,7 @@ class Watch:
     def __init__(self) -> None:
         self.attempt = 0
         self.progress = 0
+        self.moved_bytes = 0
         self.doing: object = None  # printed only if the step stalls
         self.waiting_for: int | None = None
         self.aborted = -1  # the latest attempt that the driver has given up

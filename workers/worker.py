@@ -19,6 +19,7 @@ from distrt.executable import Span, WorkerPlan
 from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import HALVES, Array
 from distrt.kernels.backend import Backend
+from distrt.kernels.compiling import COMPILATIONS
 from distrt.protocol import Command, Order, Outcome, Status
 from distrt.schedule import Action
 from distrt.workers import profile
@@ -82,11 +83,12 @@ class Worker:
         peak += sum(link.shared_bytes for link in self._links.values())
         unit = 1 if sys.platform == "darwin" else 1024
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-        return Status(watch.progress, doing, watch.waiting_for, peak, resident)
+        shown = watch.moved_bytes, COMPILATIONS.begun, COMPILATIONS.is_under_way
+        return Status(watch.progress, doing, watch.waiting_for, peak, resident, *shown)
 
     def _take(self, order: Order) -> Any:
         watch = self._watch
-        watch.attempt = order.attempt
+        watch.attempt, watch.moved_bytes = order.attempt, 0
         STOP_CHECK.set(watch.check)
         self._backend.xp.activate()
         try:

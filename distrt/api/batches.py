@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
+from distrt import progress
 from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
@@ -103,7 +104,8 @@ class Batches:
         if (program := self._with_loss.get((model, targets))) is None or is_stale(program):
             layer, forward = self._layer, self._layer._programs["forward"]
             arguments = model, self._loss, forward, targets, layer._parameters, layer._modes
-            program = retrace(program, lambda varying: with_loss(*arguments, varying))
+            with progress.task("Adding the loss"):
+                program = retrace(program, lambda varying: with_loss(*arguments, varying))
             self._with_loss[model, targets] = program
         return program
 

@@ -10,6 +10,7 @@ from typing import Any, NoReturn, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
+from distrt import progress
 from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
 from distrt.api.places import CPUPlace, Place, device_of
@@ -135,11 +136,13 @@ class Layer:
             require_all(left, _GENERATED_NAMES)
         if strict:
             require_all(left, "Pass strict=False to take those that match.")
-        values = kept_values(given, names, self._as_stored, self._store)
+        with progress.task("Copying weights"):
+            values = kept_values(given, names, self._as_stored, self._store)
         with self._store.lock:
             write_values(self._session, values)
         return left
 
+    @progress.task("Saving the model")
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write today's weights: alone as .safetensors, or else in the source's own format."""
         target, save = Path(as_path(path)), self._model.save
@@ -321,6 +324,7 @@ def trace(fn: Callable[..., Any], params: Mapping[str, ArrayLike]) -> Layer:
     return Layer(traced_model(fn, params))
 
 
+@progress.task("Importing the model")
 def load(
     path: str | os.PathLike[str], place: Place = _CPU, *, batch_statistics: bool = False
 ) -> Layer:
@@ -332,6 +336,7 @@ def load(
     return Layer(_supported(load_model(as_path(path), batch_statistics), str(path)), place)
 
 
+@progress.task("Importing the model")
 def from_torch(
     module: Any,
     example_inputs: Any,

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from cachetools import LRUCache
 
+from distrt import progress
 from distrt.errors import ArgumentError, suggestion
 from distrt.importers import model
 from distrt.importers.specialise import can_fix, specialise
@@ -81,8 +82,11 @@ class Programs:
             program = next((p for function, p in known if function.holds(tensors)), None)
             if program is None or is_stale(program):
                 choose, stale = self.source.choose, program
-                function = choose(tensors, modes) if choose else self.source
-                program, fixed = specialise(function, self._parameters, inputs, modes, fixed, stale)
+                with progress.task("Building the program"):
+                    function = choose(tensors, modes) if choose else self.source
+                    program, fixed = specialise(
+                        function, self._parameters, inputs, modes, fixed, stale
+                    )
                 self._fixed |= fixed
                 others = [built for built in self._cache.get(key(), []) if built[1] is not stale]
                 self._cache[key()] = [(function, program), *others][:_CACHED_PROGRAMS]

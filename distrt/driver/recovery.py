@@ -8,8 +8,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, Protocol, TypeVar
 
+from distrt import progress
 from distrt.buffers import Role
-from distrt.driver.state.journal import Change, Journal
+from distrt.driver.state.journal import Change, Journal, KeptCall
 from distrt.driver.state.store import Store
 from distrt.errors import (
     ClusterError,
@@ -165,8 +166,11 @@ class Recovery:
         self.is_replaying = True
         try:
             store.reset(self._journal.base)
-            for change in changes:
-                workers.replay(change)
+            calls = sum(isinstance(change, KeptCall) for change in changes)
+            with progress.task("Replaying", calls, "batches") as task:
+                for change in changes:
+                    workers.replay(change)
+                    task.advance(isinstance(change, KeptCall))
         finally:
             self.is_replaying = False
             for name, version in versions.items():  # a paused call may still go on

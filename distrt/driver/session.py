@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
+from distrt import progress
 from distrt.buffers import Role
 from distrt.config import Config
 from distrt.driver.call import Call
@@ -67,6 +68,7 @@ class Session:
         self.recent_attempts: list[int] = []  # of the last call, for its timeline
         self.recent_plan: Plan | None = None
         self._open_cluster = open_cluster
+        self._kinds_run: set[str] = set()
         self._were_lost = {name for name in store if store[name].sources[Role.VALUE] is None}
         self._rpc: RpcClient | None = None
         self._plans: PlanCache | None = None
@@ -77,7 +79,8 @@ class Session:
             return rpc
         with self.lock:
             self._require_open()
-            return self._rpc or self._connect(self._own(self._open_cluster()))
+            with progress.task("Starting the workers"):
+                return self._rpc or self._connect(self._own(self._open_cluster()))
 
     @property
     def plans(self) -> PlanCache:
@@ -133,7 +136,7 @@ class Session:
         """A call that `is_new` uses up the random stream that it took."""
         journal, changes = self.recovery.journal, bool(execution.trained or execution.written)
         kept = journal.keep(execution.call) if journal and changes else None  # while workers work
-        execution.wait()
+        self._wait_for(execution)
         execution.commit()
         if is_new and execution.is_random:
             self.counters.random_calls += 1
@@ -144,6 +147,16 @@ class Session:
         if not self.recovery.is_replaying:
             interrupts.point_of_no_return()
         return execution
+
+    def _wait_for(self, execution: Execution) -> None:
+        """The first call of each kind is shown. Later ones are the user's to show."""
+        kind = "forward pass" if execution.call.seeds is None else "step"
+        if kind in self._kinds_run:
+            execution.wait()
+            return
+        with progress.task(f"Running the first {kind}"):
+            execution.wait()
+        self._kinds_run.add(kind)
 
     def with_memory_needs(self, spec: CallSpec) -> CallSpec:
         """So that a pipeline's plan counts the optimizer's state, and any earlier gradients."""
@@ -213,6 +226,7 @@ class Session:
         else:
             self.apply(change)
 
+    @progress.task("Replacing the workers")
     def replace_workers(self) -> None:
         """With as many as can be had, and a new plan if they are fewer."""
         rpc, plans = self.rpc, self.plans
@@ -325,7 +339,8 @@ class Session:
         missing = [(n, kind) for n, kind in store.buffers(store) if store[n].sources[kind] is None]
         store.assign(Assign({(n, kind): None for n, kind in missing if kind is not Role.VALUE}))
         rpc.retire(ClosedError("the pipeline is closed"))
-        self._close_cluster()
+        with progress.task("Ending the workers"):
+            self._close_cluster()
         return [
             name for name, kind in missing if kind is Role.VALUE and name not in self._were_lost
         ]

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distrt import progress
 from distrt.deferred import FileRange, FileSource
 from distrt.driver.checkpoints.folder import Folder
 from distrt.driver.cluster.rpc import RpcClient
@@ -79,7 +80,8 @@ def write(
                 (layout, transfer.durable(witness, folder.location(name), layout.nbytes))
                 for name, layout in zip(names, layouts, strict=True)
             ]
-            digests = dict(zip(names, transfer.save(rpc, files), strict=True))
+            with progress.task("Saving a checkpoint", sum(one.nbytes for one in layouts), "B"):
+                digests = dict(zip(names, transfer.save(rpc, files), strict=True))
             types = {key: [kind.dtype.name, kind.shape] for key, (kind, _) in tensors.items()}
             content = {"files": digests, "arrays": types, "state": state}
             manifest = {"version": FORMAT_VERSION, "sha256": _digest(content), **content}
@@ -184,7 +186,8 @@ def _open(manifest: Manifest, rpc: RpcClient) -> Checkpoint:
         with _checking(folder, name):
             files[name] = StoredFile(Reader(folder.location(name)), str(folder / name))
     ranges: dict[str, list[FileRange]] = defaultdict(list)
-    digests = transfer.checksums(rpc, list(files.values()))
+    with progress.task("Checking a checkpoint", sum(f.reader.size for f in files.values()), "B"):
+        digests = transfer.checksums(rpc, list(files.values()))
     for (name, file), digest in zip(files.items(), digests, strict=True):
         with _checking(folder, name):
             if digest != manifest.files[name]:

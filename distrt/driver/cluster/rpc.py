@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import math
 import time
@@ -12,6 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.interface import Cluster
+from distrt.driver.cluster.slow_call import SlowCall
 from distrt.errors import DistrtError, StalledError, WorkerLostError, extend_message
 from distrt.protocol import Command, Order, Ping, Queued, RollBack, Status
 from distrt.workers.steps import OperationError
@@ -131,7 +133,7 @@ class RpcClient:
     def _finish_oldest(self, timeout: float) -> None:
         ticket = self._in_flight[0]
         try:
-            results = self._await(ticket.handles, timeout)
+            results = self._await(ticket, timeout)
         except (KeyboardInterrupt, SystemExit, StalledError) as error:
             self._give_up(error)
             raise
@@ -154,19 +156,24 @@ class RpcClient:
             self.undo(ticket)
             self.cluster.abort(ticket.attempt, ticket.handles)
 
-    def _await(self, handles: Sequence[Any], timeout: float) -> list[Any]:
+    def _await(self, ticket: Ticket[Any], timeout: float) -> list[Any]:
         look = min(_LONGEST_LOOK, timeout / 4)
         seen: list[Any] = []
-        since = time.monotonic()
-        while (results := self._wait(handles, look)) is None:
-            statuses = self.cluster.statuses()
-            now = [status and status[:2] for status in statuses]
-            # A worker that answers only now and then has not made progress by that.
-            if not seen or any(new and new != old for new, old in zip(now, seen, strict=True)):
-                seen = [new or old for new, old in zip(now, seen or now, strict=True)]
-                since = time.monotonic()
-            elif time.monotonic() - since > timeout:
-                raise StalledError(_stall_report(statuses, timeout))
+        since, results = time.monotonic(), self._wait(ticket.handles, look)
+        if results is not None:
+            return results
+        with contextlib.closing(SlowCall(since)) as slow_call:
+            while results is None:
+                statuses = self.cluster.statuses()
+                slow_call.look([status for w in ticket.queued if (status := statuses[w])])
+                now = [status and status[:2] for status in statuses]
+                # A worker that answers only now and then has not made progress by that.
+                if not seen or any(new and new != old for new, old in zip(now, seen, strict=True)):
+                    seen = [new or old for new, old in zip(now, seen or now, strict=True)]
+                    since = time.monotonic()
+                elif time.monotonic() - since > timeout:
+                    raise StalledError(_stall_report(statuses, timeout))
+                results = self._wait(ticket.handles, look)
         return results
 
     def _wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:

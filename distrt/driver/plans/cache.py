@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from cachetools import LRUCache
 
+from distrt import progress
 from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
@@ -87,10 +88,12 @@ class PlanCache:
             holders = {name: sorted(store[name].placement) for name in prepared.tensors}
             executable = with_collectives(prepared.passes, holders, self._target(Costs()))
             plans, prepared.installed = executable.workers, None
-            self._rpc.call({w: Install(prepared.number, plan) for w, plan in plans.items()})
+            with progress.task("Sending the plan to the workers"):
+                self._rpc.call({w: Install(prepared.number, plan) for w, plan in plans.items()})
             prepared.installed, prepared.placed = executable, store.placements
         return prepared.installed
 
+    @progress.task("Planning")
     def _compile(self, spec: CallSpec) -> Prepared:
         target = self._target(Costs())
         passes = interrupts.interruptible(lambda: passes_for(spec, self.config, target))

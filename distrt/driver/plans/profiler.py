@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from platformdirs import user_cache_path
 
+from distrt import progress
 from distrt.chunks import chunks
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.executable import Probe
@@ -84,9 +85,11 @@ class MeasuredCosts(Costs):
         }
         if missing and self.may_measure:
             limit = min(_BATCH_BYTES, device.memory / 4)
-            for batch in chunks(missing, lambda key: _bytes(missing[key]), limit):
-                found = self._at_usual_pace(device, [missing[key] for key in batch])
-                table.update(zip(batch, found, strict=True))
+            with progress.task("Measuring ops", len(missing)) as task:
+                for batch in chunks(missing, lambda key: _bytes(missing[key]), limit):
+                    found = self._at_usual_pace(device, [missing[key] for key in batch])
+                    table.update(zip(batch, found, strict=True))
+                    task.advance(len(batch))
             self._store(device)
         known = [
             (table[k][0], e.seconds) for k, e in zip(keys, estimates, strict=True) if table.get(k)

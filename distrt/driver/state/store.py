@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from distrt import progress
 from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
 from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 Buffer: TypeAlias = tuple[str, BufferKind]
 _IDS = itertools.count()
+_CONTENTS: Mapping[BufferKind, str] = {Role.VALUE: "weights", Role.GRADIENT: "gradients"}
 
 
 class Kind(enum.Enum):
@@ -193,8 +195,12 @@ class Store:
                 if kind in entries[name].sources:
                     wanted[worker].append((piece, self._source(name, kind)))
         dtypes = {name: entries[name].type.dtype for name in stale}
-        self.rpc.call({worker: Allocate(some, dtypes) for worker, some in pieces.items()})
-        transfer.load(self.rpc, wanted)
+        filled = (pair for pairs in wanted.values() for pair in pairs)
+        nbytes = sum(piece.block.size * source.dtype.itemsize for piece, source in filled)
+        what = _CONTENTS.get(kind, "the optimizer's state")
+        with progress.task(f"{'Loading' if wanted else 'Making room for'} {what}", nbytes, "B"):
+            self.rpc.call({worker: Allocate(some, dtypes) for worker, some in pieces.items()})
+            transfer.load(self.rpc, wanted)
         for name in stale:
             entries[name].sources.setdefault(kind, None)
             entries[name].loaded.add(kind)
@@ -239,9 +245,10 @@ class Store:
         unsaved = {str(number): one for number, one in enumerate(self.unsaved(buffers))}
         tensors = self.blocks(unsaved, workers)
         saved: Mapping[str, Source] = {}
-        if sources.is_worth_a_file(sum(one.type.nbytes for one in tensors.values())):
+        if sources.is_worth_a_file(nbytes := sum(one.type.nbytes for one in tensors.values())):
             try:
-                saved = transfer.to_scratch(self.rpc, tensors)
+                with progress.task("Taking a snapshot", nbytes, "B"):
+                    saved = transfer.to_scratch(self.rpc, tensors)
             except OSError as error:
                 logger.warning("Keeping a snapshot in memory, not in a scratch file: %s", error)
         for key, source in (saved or transfer.read(self.rpc, tensors)).items():

@@ -1,7 +1,7 @@
 """Move tensors between workers and sources, on all the workers side by side.
 
 A worker reads and writes files itself. Where it cannot reach one, the bytes pass through the
-driver, a bounded piece at a time.
+driver, a bounded piece at a time. Either way they count toward the caller's progress task.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from distrt import tensor_files
+from distrt import progress, tensor_files
 from distrt.chunks import chunks
 from distrt.deferred import Deferred, FileRange, FileSource
 from distrt.driver.cluster import interrupts
@@ -95,8 +95,11 @@ def load(rpc: RpcClient, wanted: Mapping[int, Sequence[tuple[Piece, Source]]]) -
     finally:
         _check_files(filed.values())  # again, since one may have changed while it was read
     for worker, reached in answers.items():
-        outcomes = zip(filed[worker], reached, strict=True)
-        streamed[worker] += [pair for pair, was_reached in outcomes if not was_reached]
+        for (piece, one), was_reached in zip(filed[worker], reached, strict=True):
+            if was_reached:
+                progress.count_bytes(piece.block.overlap(one.block).size * one.dtype.itemsize)
+            else:
+                streamed[worker].append((piece, one))
     for _ in _in_rounds(rpc, {worker: _writes(blocks) for worker, blocks in streamed.items()}):
         pass
 
@@ -113,6 +116,7 @@ def read(rpc: RpcClient | None, tensors: Mapping[str, Blocks]) -> dict[str, Arra
                 continue
             for part, values in block.pieces(whole):
                 arrays[key][part.index_in(whole)] = values
+                progress.count_bytes(values.nbytes)
     for _, key, part, values in _downloads(rpc, held):
         arrays[key][part.index_in(TensorSlice.whole(arrays[key].shape))] = values
     return arrays
@@ -144,6 +148,7 @@ def save(rpc: RpcClient | None, files: Sequence[tuple[FileLayout, Destination]])
     if rpc and commands:
         digests.update(rpc.call(commands).items())
     rest = [pair for pair in files if digests.get(pair[0].worker) is None]
+    progress.count_bytes(sum(one.nbytes for one, _ in files) - sum(one.nbytes for one, _ in rest))
     with contextlib.ExitStack() as stack:
         writers = {layout.worker: stack.enter_context(place.open()) for layout, place in rest}
         _stream(rpc, [layout for layout, _ in rest], writers)
@@ -176,6 +181,7 @@ def checksums(rpc: RpcClient, files: Sequence[StoredFile]) -> list[str]:
     found: dict[StoredFile, str | None] = {}
     for worker, digests in rpc.call(commands).items():
         found.update(zip(shares[worker], digests, strict=True))
+    progress.count_bytes(sum(file.reader.size for file in files if found[file]))
     return [found[file] or _checksum(file) for file in files]
 
 
@@ -184,6 +190,7 @@ def _checksum(file: StoredFile) -> str:
     for data in file.reader.contents():
         interrupts.while_waiting()
         digest.update(data)
+        progress.count_bytes(len(data))
     return digest.hexdigest()
 
 
@@ -224,7 +231,9 @@ def _writes(blocks: Iterable[tuple[Piece, SourceBlock]]) -> Iterator[Write]:
         for piece, block in blocks
         for part, array in block.pieces(piece.block)
     )
-    return map(Write, chunks(arrays, lambda pair: pair[1].nbytes, tensor_files.PIECE_BYTES))
+    for some in chunks(arrays, lambda pair: pair[1].nbytes, tensor_files.PIECE_BYTES):
+        yield Write(some)
+        progress.count_bytes(sum(array.nbytes for _, array in some))
 
 
 def _held(layout: FileLayout) -> list[tuple[str, HeldBlock]]:
@@ -240,6 +249,7 @@ def _stream(
             for _, array in one.pieces(one.block):
                 interrupts.while_waiting()
                 writers[None].write(array)
+                progress.count_bytes(array.nbytes)
     held = {layout.worker: _held(layout) for layout in layouts if layout.worker is not None}
     for worker, _, _, array in _downloads(rpc, held):
         writers[worker].write(array)
@@ -260,6 +270,7 @@ def _downloads(
         for worker, arrays in answers.items():
             for (key, piece, _), array in zip(batches[worker][turn], arrays, strict=True):
                 yield worker, key, piece.block, array
+                progress.count_bytes(array.nbytes)
 
 
 def _batches(blocks: Iterable[tuple[str, HeldBlock]]) -> Iterator[list[tuple[str, Piece, int]]]:

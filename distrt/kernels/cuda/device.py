@@ -18,6 +18,7 @@ import numpy as np
 from distrt.errors import DeviceError, OutOfMemoryError
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, DType, Shape
 from distrt.kernels.backend import Call
+from distrt.kernels.compiling import COMPILATIONS
 
 CHUNK, WARP, BLOCK, LARGEST_BLOCK = 8, 32, 256, 512  # as in source/common.cuh
 
@@ -185,7 +186,8 @@ class Gpu:
             self.activate()
             if module not in self._modules:  # CuPy compiles it once, and keeps it on disk
                 self._modules[module] = self.cupy.RawModule(code=module.source())
-            self._kernels[module, name] = self._modules[module].get_function(name)
+            with COMPILATIONS.one():
+                self._kernels[module, name] = self._modules[module].get_function(name)
         return self._kernels[module, name]
 
 

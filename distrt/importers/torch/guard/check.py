@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from distrt import progress
 from distrt.errors import ProgramError
 from distrt.importers.torch.capture import Call
 from distrt.importers.torch.guard.effects import Effects
@@ -37,6 +38,7 @@ class Guard:
         """Later probes follow these."""
         self._trials.take_examples(examples)
 
+    @progress.task("Checking the export against the module")
     def check(self, module: Any, export: Export, export_for: ExportFor, description: str) -> None:
         """`export_for` makes another in the same way, if this one holds only for large inputs."""
         try:

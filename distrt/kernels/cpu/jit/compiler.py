@@ -13,6 +13,7 @@ from numba.core.registry import cpu_target
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import Call
+from distrt.kernels.compiling import COMPILATIONS
 
 Real: TypeAlias = Any  # a float32 inside a loop
 f32: Any = np.float32  # a bare literal would widen a whole expression to float64
@@ -51,7 +52,8 @@ def loop(function: Callable[..., Any], variant: str = "") -> Callable[[], Callab
         # be those for different variants or for different CPUs.
         function.__qualname__ = f"{function.__name__}_{variant}_{_fingerprint()}"
         result: Callable[..., Any]
-        result = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)(function)
+        with COMPILATIONS.one():
+            result = numba.njit([signature], cache=True, nogil=True, **_OPTIONS)(function)
         return result
 
     return compiled
