@@ -5,11 +5,13 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from distrt import tensor_files
 from distrt.errors import ModelFileError
 from distrt.ir.types import Array
 from distrt.tensor_files import Location, Reader
@@ -20,8 +22,8 @@ _LEAST_MAPPED_BYTES = 1 << 20  # a mapping keeps its file open, which small file
 class WatchedFile:
     """It is held open, so removing it or renaming another file onto its name is no change."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.reader = path, Reader(Location(os.path.realpath(path)))
+    def __init__(self, path: Path, reader: Reader | None = None) -> None:
+        self.path, self.reader = path, reader or Reader(Location(os.path.realpath(path)))
         weakref.finalize(self, self.reader.close).atexit = False
         assert self.reader.file
         self.descriptor = self.reader.file.fileno()
@@ -47,6 +49,18 @@ class WatchedFile:
             )
 
 
+class OwnFile(WatchedFile):
+    """One without a name, which nobody else can write over."""
+
+    def __init__(self, descriptor: int) -> None:
+        file = open(os.dup(descriptor), "rb", 0)  # noqa: SIM115
+        super().__init__(Path("a scratch file"), Reader(Location(""), file))
+
+    @property
+    def has_changed(self) -> bool:
+        return False
+
+
 class _Mapping(mmap.mmap):
     file: WatchedFile
 
@@ -56,11 +70,16 @@ class FilePlace(NamedTuple):
     offset: int
 
 
+def is_worth_mapping(path: Path) -> bool:
+    return path.stat().st_size >= _LEAST_MAPPED_BYTES
+
+
 def read_or_map(path: Path) -> bytes | mmap.mmap:
     """A file's bytes. A layer takes an array that views a mapping as a place in that file."""
-    if path.stat().st_size < _LEAST_MAPPED_BYTES:
-        return path.read_bytes()
-    file = WatchedFile(path)
+    return map_file(WatchedFile(path)) if is_worth_mapping(path) else path.read_bytes()
+
+
+def map_file(file: WatchedFile) -> mmap.mmap:
     mapping = _Mapping(file.descriptor, 0, access=mmap.ACCESS_READ)
     mapping.file = file
     return mapping
@@ -76,6 +95,33 @@ def place_of(array: Array) -> FilePlace | None:
     if mapping is None or not array.flags.c_contiguous or not array.size:
         return None
     return FilePlace(mapping.file, array.ctypes.data - np.frombuffer(mapping, np.uint8).ctypes.data)
+
+
+def unmapped(array: Array) -> Array:
+    """The array, or a copy if it is mapped. The file is read instead of the mapping, whose pages
+    would count as this process's memory from then on.
+    """
+    if place_of(array) is None:
+        if array.ndim > 1 and place_of(array.T):
+            return unmapped(array.T).T
+        return array.copy() if is_mapped(array) else array
+    copy = np.empty(array.shape, array.dtype)
+    rest = copy.reshape(-1)
+    for piece in pieces(array):
+        rest[: piece.size], rest = piece, rest[piece.size :]
+    return copy
+
+
+def pieces(array: Array) -> Iterator[Array]:
+    """Its elements in order, a bounded number at a time, read as `unmapped` reads them."""
+    flat, step = array.reshape(-1), tensor_files.PIECE_BYTES // array.itemsize
+    for piece in (flat[start : start + step] for start in range(0, flat.size, step)):
+        if (place := place_of(piece)) is None:
+            yield piece
+            continue
+        data = os.pread(place.file.descriptor, piece.nbytes, place.offset)
+        place.file.check()
+        yield np.frombuffer(data, array.dtype)
 
 
 def _mapping_of(owner: object) -> _Mapping | None:

@@ -54,7 +54,7 @@ def pieces_of(block: TensorSlice, dtype: DType) -> Iterator[TensorSlice]:
 
 def header_for(types: Mapping[str, TensorType], **metadata: str) -> tuple[bytes, dict[str, int]]:
     """A file's first bytes, and the offset of each array, in the order in which to write them."""
-    entries: dict[str, Any] = {"__metadata__": metadata}
+    entries: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     offsets, end = {}, 0
     for key in sorted(types, key=lambda key: -types[key].dtype.itemsize):  # which aligns them all
         kind, offsets[key] = types[key], end

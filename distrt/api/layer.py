@@ -40,7 +40,7 @@ from distrt.errors import (
     suggestion,
 )
 from distrt.importers.load import load_model
-from distrt.importers.model import Model
+from distrt.importers.model import Model, Stream
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
 from distrt.ir.types import Array
@@ -112,8 +112,7 @@ class Layer:
         """Copies, of which the large are read when they are touched. A weight that the source
         knows by several names appears under each.
         """
-        state, aliases = lazy_copies(self._state()), self._model.aliases
-        return state | {alias: state[name] for alias, name in aliases.items() if name in state}
+        return self._with_aliases(lazy_copies(self._state()))
 
     def set_state_dict(
         self,
@@ -156,9 +155,10 @@ class Layer:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             if save:
-                save(target, lazy_copies(self._sources(self._parameters)))
+                sources = self._sources(self._parameters)
+                save(target, {name: Stream.of(one) for name, one in sources.items()})
             else:
-                write_weights(target, self.state_dict())
+                write_weights(target, self._with_aliases(self._state()))
         except OSError as error:
             raise ModelFileError(f"cannot write {target}: {error}") from error
 
@@ -202,6 +202,10 @@ class Layer:
 
     def _state(self) -> dict[str, Source]:
         return self._sources(name for name in self._parameters if name not in self._model.unsaved)
+
+    def _with_aliases(self, state: dict[str, Item]) -> dict[str, Item]:
+        aliases = self._model.aliases.items()
+        return state | {alias: state[name] for alias, name in aliases if name in state}
 
     def _as_stored(self, name: str, value: Any) -> Mapping[str, Array]:
         """The parameters' values that one entry of a state stands for."""

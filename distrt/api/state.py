@@ -22,10 +22,11 @@ from distrt.driver.state.sources import (
 )
 from distrt.driver.state.store import Kind, Store
 from distrt.errors import ArgumentError, ModelFileError, abridged
-from distrt.files import drafted
-from distrt.importers.model import Model
+from distrt.files import replacing
+from distrt.importers.model import Model, Stream
 from distrt.ir.types import Array, TensorType, is_float
-from distrt.mapped import is_mapped, place_of
+from distrt.mapped import is_mapped, place_of, unmapped
+from distrt.tensor_files import header_for
 
 
 class IncompatibleKeys(NamedTuple):
@@ -105,8 +106,9 @@ def kept_values(
     values: dict[str, Source] = {}
     for key, owner in names.items():
         given = arrays[key]
-        read = as_array(given) if isinstance(given, Deferred) else given
-        for name, value in as_stored(owner, read).items():
+        if isinstance(given, Deferred | np.ndarray):
+            given = unmapped(as_array(given))
+        for name, value in as_stored(owner, given).items():
             if name in values and not holds(values[name], value):
                 raise ArgumentError(f"{key!r} is tied to {owner!r}, but their values differ")
             base = store[name].base
@@ -115,12 +117,9 @@ def kept_values(
     return values
 
 
-def write_weights(path: Path, arrays: Mapping[str, Array]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    try:
-        with drafted(path) as (draft,):
-            save_file(dict(arrays), draft)
-    except SafetensorError as error:
-        raise ModelFileError(f"cannot write {path}: {error}") from error
+def write_weights(path: Path, sources: Mapping[str, Source]) -> None:
+    header, offsets = header_for({name: TensorType.of(one) for name, one in sources.items()})
+    with replacing(path) as file:
+        file.write(header)
+        for name in offsets:
+            Stream.of(sources[name]).write(file)

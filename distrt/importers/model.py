@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import io
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
+import numpy as np
+
+from distrt import mapped
 from distrt.deferred import Deferred
 from distrt.errors import DTypeError, ShapeError
 from distrt.ir.modes import EVAL, Modes
 from distrt.ir.program import OVERRIDE
 from distrt.ir.types import Array, DType, TensorType
+from distrt.tensor_files import Writer, pieces_of
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
 
@@ -86,6 +91,36 @@ class Function:
 
 
 @dataclass(frozen=True)
+class Stream:
+    """A tensor on its way between files. Each call of `pieces` gives all its elements in order."""
+
+    type: TensorType
+    pieces: Callable[[], Iterable[Array]]
+
+    @staticmethod
+    def of(x: Array | Deferred) -> Stream:
+        if isinstance(x, Deferred):
+            return Stream(x.type, lambda: map(x.read, pieces_of(x.whole, x.dtype)))
+        return Stream(TensorType.of(x), lambda: mapped.pieces(x))
+
+    def astype(self, dtype: DType) -> Stream:
+        return Stream(
+            self.type.with_dtype(dtype),
+            lambda: (piece.astype(dtype, copy=False) for piece in self.pieces()),
+        )
+
+    def write(self, file: BinaryIO) -> None:
+        writer = Writer(file, is_durable=False)
+        for piece in self.pieces():
+            writer.write(piece)
+
+    def whole(self) -> Array:
+        file = io.BytesIO()
+        self.write(file)
+        return np.frombuffer(file.getvalue(), self.type.dtype).reshape(self.type.shape)
+
+
+@dataclass(frozen=True)
 class Model:
     """`save(path, parameters)` writes the source format again, and refuses another's suffix."""
 
@@ -95,7 +130,7 @@ class Model:
     frozen: frozenset[str] = frozenset()
     attributes: Mapping[str, Any] = field(default_factory=dict)
     modes: Modes = EVAL  # that a layer starts in
-    save: Callable[[Path, Mapping[str, Array]], None] | None = None
+    save: Callable[[Path, Mapping[str, Stream]], None] | None = None
     is_borrowed: bool = False  # the parameters are the user's own arrays, for the layer to copy
     aliases: Mapping[str, str] = field(default_factory=dict)  # a tied weight's other names
     unsaved: frozenset[str] = frozenset()  # buffers that the source leaves out of its state

@@ -45,7 +45,7 @@ from distrt.importers.onnx.tensors import Store
 from distrt.importers.source import Block, Graph, Key, Node, Step, keys_in, keys_read
 from distrt.ir.program import Origin
 from distrt.ir.types import BOOL, FLOAT32, INT64, Array, DType
-from distrt.mapped import is_mapped
+from distrt.mapped import unmapped
 from distrt.tracing.expr import Expr
 
 MAX_NODES = 250_000  # with every call of a function written out
@@ -133,7 +133,7 @@ class Reader:
         for key, stored in self.stored.items():
             if key not in but:
                 kind, operands = ("default", (key,)) if key in inputs else ("Constant", ())
-                values = {"value": _own(stored.array)}
+                values = {"value": unmapped(stored.array)}  # which no change to a file reaches
                 steps.append(Node(kind, Origin("Constant"), operands, (key,), values))
         return steps
 
@@ -288,7 +288,7 @@ class Reader:
 
     def _value(self, attribute: AttributeProto) -> Any:
         if attribute.type == AttributeProto.TENSOR and attribute.t.data_type in DTYPES:
-            return _own(self._store.array(attribute.t))
+            return unmapped(self._store.array(attribute.t))
         if attribute.type == AttributeProto.STRING:
             return text(attribute.s)
         if attribute.type == AttributeProto.STRINGS:
@@ -300,11 +300,6 @@ def _declared_shape(value: ValueInfoProto) -> tuple[int | None, ...] | None:
     kind = value.type.tensor_type
     sizes = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in kind.shape.dim)
     return sizes if kind.HasField("shape") else None
-
-
-def _own(array: Array) -> Array:
-    """So that no later change to a file reaches it."""
-    return array.copy() if is_mapped(array) else array
 
 
 def _refusal(what: str, path: str, *results: Key | None) -> Node:

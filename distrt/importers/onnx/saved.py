@@ -1,13 +1,14 @@
 """An ONNX file as a whole, in and out."""
 
 import functools
+import io
+import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-import numpy as np
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
@@ -15,26 +16,26 @@ from distrt.errors import ModelFileError
 from distrt.files import drafted
 from distrt.importers.build import build_function
 from distrt.importers.limits import reading
-from distrt.importers.model import Model
+from distrt.importers.model import Model, Stream
 from distrt.importers.onnx.labels import part_from_literals
 from distrt.importers.onnx.reader import Reader
 from distrt.importers.onnx.scope import Scope, read_opsets
 from distrt.importers.onnx.table import TABLE
 from distrt.importers.onnx.tensors import Store, is_external, tensors_in
 from distrt.importers.onnx.weights import choose_parameters
+from distrt.importers.onnx.wire import LARGE_BYTES, Part, exchanged
 from distrt.importers.source import Graph
-from distrt.ir.types import Array
 
 MAX_FILE_BYTES = (1 << 31) - 1  # protobuf's own limit; larger models use external data
 
 _DATA_FIELDS = ("raw_data", "float_data", "double_data", "int32_data")
 _PARAMETER = "distrt.parameter"  # marks, in memory only, a tensor whose data was taken out
-_ALIGNMENT = 64
+_ALIGNMENT, _TICKET_BYTES = 64, 16
 
 
 def load_onnx(path: Path) -> Model:
     with reading(path, "an ONNX model"):
-        model, store = _parse(path), Store(path)
+        model = _parse(path, store := Store(path))
         part_from_literals(model.graph)
         reader, scope = Reader(store, model.functions), Scope(read_opsets(model.opset_import))
         # Before version 4 of the format, every initializer had to be listed as an input.
@@ -49,7 +50,7 @@ def load_onnx(path: Path) -> Model:
     function = build_function("forward", graph, TABLE, path)
     for key, name in names.items():
         _hollow(reader.stored[key].tensor, name)
-    if store.has_files:
+    if store.has_data:
         with reading(path, "an ONNX model"):
             store.close(tensor for tensor in tensors_in(model) if _parameter_of(tensor) is None)
     return Model(
@@ -62,13 +63,15 @@ def load_onnx(path: Path) -> Model:
     )
 
 
-def _parse(path: Path) -> ModelProto:
+def _parse(path: Path, store: Store) -> ModelProto:
     if (size := path.stat().st_size) > MAX_FILE_BYTES:
         raise ModelFileError(f"{size} bytes is past the limit of {MAX_FILE_BYTES}")
     if not path.is_file():
         raise ModelFileError("expected an ONNX model, but this is not a file")
+    with path.open("rb") as file:
+        parts = exchanged(file, functools.partial(store.take, file))
     try:
-        model: ModelProto = ModelProto.FromString(path.read_bytes())
+        model: ModelProto = ModelProto.FromString(b"".join(cast(list[bytes], parts)))
     except DecodeError:
         raise ModelFileError("expected an ONNX model, but it is damaged or cut short") from None
     if not model.HasField("graph") or not model.opset_import:
@@ -88,7 +91,7 @@ def _parameter_of(tensor: TensorProto) -> str | None:
     return next((entry.value for entry in tensor.external_data if entry.key == _PARAMETER), None)
 
 
-def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) -> None:
+def _save(hollow: bytes, store: Store, path: Path, weights: Mapping[str, Stream]) -> None:
     """Tensors that were external go to one file beside the model, `NAME.onnx.data`."""
     if path.suffix.lower() != ".onnx":
         raise ModelFileError(f"{path}: expected a name that ends in .onnx or .safetensors")
@@ -97,24 +100,39 @@ def _save(hollow: bytes, store: Store, path: Path, arrays: Mapping[str, Array]) 
     targets = [data_path, path] if any(map(is_external, tensors)) else [path]
     with drafted(*targets) as drafts, ExitStack() as stack:
         files = [stack.enter_context(draft.open("wb")) for draft in drafts]
+        inside: dict[bytes, Stream] = {}
         for tensor in tensors:
             if (name := _parameter_of(tensor)) is not None:
-                data = np.ascontiguousarray(arrays[name]).reshape(-1).view(np.uint8).data
-            elif is_external(tensor):
-                with reading(path, "the source's external data"):
-                    data = store.external_bytes(tensor)
+                data = weights[name]
+            elif store.has(tensor):
+                data = Stream.of(store.bytes_of(tensor))
             else:
                 continue
             tensor.ClearField("external_data")
             if is_external(tensor):
                 _append(files[0], data_path.name, tensor, data)
+            elif data.type.nbytes < LARGE_BYTES:
+                tensor.raw_data = data.whole().tobytes()
             else:
-                tensor.raw_data = bytes(data)
-        files[-1].write(model.SerializeToString())
+                inside[ticket := secrets.token_bytes(_TICKET_BYTES)] = data
+                tensor.raw_data = ticket.ljust(LARGE_BYTES)
+        _write(files[-1], model.SerializeToString(), inside)
 
 
-def _append(file: BinaryIO, location: str, tensor: TensorProto, data: memoryview) -> None:
+def _append(file: BinaryIO, location: str, tensor: TensorProto, data: Stream) -> None:
     file.write(bytes(-file.tell() % _ALIGNMENT))
-    for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
+    entries = {"location": location, "offset": file.tell(), "length": data.type.nbytes}
+    for key, value in entries.items():
         tensor.external_data.add(key=key, value=str(value))
-    file.write(data)
+    data.write(file)
+
+
+def _write(file: BinaryIO, model: bytes, by_ticket: Mapping[bytes, Stream]) -> None:
+    def data_at(start: int, count: int) -> Part:
+        return by_ticket.get(model[start : start + _TICKET_BYTES]) or model[start : start + count]
+
+    for part in exchanged(io.BytesIO(model), data_at):
+        if isinstance(part, bytes):
+            file.write(part)
+        else:
+            part.write(file)

@@ -1,9 +1,10 @@
 """Tensors as ONNX stores them: inside the model's file, or in files beside it."""
 
 import math
+import secrets
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from onnx import SparseTensorProto, TensorProto, numpy_helper
@@ -12,32 +13,48 @@ from distrt.errors import ModelFileError
 from distrt.importers.limits import MAX_TABLE_ELEMENTS, check_shape, decoding
 from distrt.importers.onnx.dtypes import NARROW, to_dtype
 from distrt.importers.onnx.scope import text
+from distrt.importers.shelf import BYTE, Shelf, bytes_in
 from distrt.ir.types import Array, TensorType
-from distrt.mapped import read_or_map
+from distrt.mapped import unmapped
 
 
 class Store:
-    """Decodes the tensors of one model. External data is mapped, so it is read when it is used."""
+    """Decodes the tensors of one model. Large ones are mapped, so they are read when they are used.
+
+    Those inside the model's own file are copied, since that is often written over.
+    """
 
     def __init__(self, model: Path) -> None:
         self._folder = model.absolute().parent
         # In a hub's cache, the model and its data are both links into one other folder.
         self._allowed = (self._folder.resolve(), model.resolve().parent)
-        self._files: dict[str, memoryview] = {}
-        self._copies: dict[tuple[str, int, int], memoryview] = {}
+        self._shelf = Shelf()
+        self._files: dict[str, Array] = {}
+        self._data: dict[bytes | tuple[str, int, int], Array] = {}  # by ticket or by span
 
     @property
-    def has_files(self) -> bool:
-        return bool(self._files)
+    def has_data(self) -> bool:
+        return bool(self._files or self._data)
+
+    def take(self, file: BinaryIO, start: int, count: int) -> bytes:
+        """Keep a tensor's data from the model's file, for a ticket that stands as `raw_data`."""
+        ticket = secrets.token_bytes(16)
+        self._data[ticket] = self._shelf.keep(bytes_in(file, start, count))
+        return ticket
+
+    def has(self, tensor: TensorProto) -> bool:
+        """Whether the message lacks its data, which `bytes_of` then gives."""
+        return is_external(tensor) or tensor.raw_data in self._data
 
     def array(self, tensor: TensorProto) -> Array:
         """For a narrow type, its bytes."""
         check_shape(tensor.dims)
         kind = _stored_type(tensor)
-        if is_external(tensor):
-            data = self.external_bytes(tensor)
+        if self.has(tensor):
+            data = self.bytes_of(tensor)
         elif tensor.data_type in NARROW:
-            data = memoryview(tensor.raw_data or bytes(byte & 255 for byte in tensor.int32_data))
+            raw = tensor.raw_data or bytes(byte & 255 for byte in tensor.int32_data)
+            data = np.frombuffer(raw, BYTE)
         else:
             try:
                 return numpy_helper.to_array(tensor)
@@ -49,7 +66,7 @@ class Store:
             raise ModelFileError(
                 f"expected {kind.nbytes} bytes for the tensor {tensor.name!r}, got {len(data)}"
             )
-        return np.frombuffer(data, kind.dtype).reshape(kind.shape)
+        return data.view(kind.dtype).reshape(kind.shape)
 
     def dense(self, sparse: SparseTensorProto) -> Array:
         shape = tuple(sparse.dims)
@@ -62,15 +79,15 @@ class Store:
         return array
 
     def close(self, still_needed: Iterable[TensorProto]) -> None:
-        """Copy the external data of these, and let go of the files, which may change."""
-        for tensor in filter(is_external, still_needed):
-            self._copies[_span(tensor)] = memoryview(bytes(self.external_bytes(tensor)))
-        self._files.clear()
+        """Copy the data of these, and let go of the files, which may change."""
+        kept = filter(self.has, still_needed)
+        self._data = {_key(tensor): np.array(unmapped(self.bytes_of(tensor))) for tensor in kept}
+        self._files, self._shelf = {}, Shelf()
 
-    def external_bytes(self, tensor: TensorProto) -> memoryview:
-        location, offset, length = span = _span(tensor)
-        if span in self._copies:
-            return self._copies[span]
+    def bytes_of(self, tensor: TensorProto) -> Array:
+        if (key := _key(tensor)) in self._data:
+            return self._data[key]
+        location, offset, length = _span(tensor)
         if location not in self._files:
             self._files[location] = self._open(location)
         if not 0 <= offset <= offset + length <= len(self._files[location]):
@@ -80,7 +97,7 @@ class Store:
             )
         return self._files[location][offset : offset + length]
 
-    def _open(self, location: str) -> memoryview:
+    def _open(self, location: str) -> Array:
         with decoding():
             relative, path = Path(location), (self._folder / location).resolve()
         if (
@@ -93,13 +110,17 @@ class Store:
             )
         if not path.is_file():
             raise ModelFileError(f"the file {location!r}, which holds its weights, is missing")
-        return memoryview(read_or_map(path))
+        return self._shelf.open(path)
 
 
 def _stored_type(tensor: TensorProto) -> TensorType:
     if narrow := NARROW.get(tensor.data_type):
-        return TensorType(((math.prod(tensor.dims) * narrow.bits + 7) // 8,), np.dtype(np.uint8))
+        return TensorType(((math.prod(tensor.dims) * narrow.bits + 7) // 8,), BYTE)
     return TensorType(tuple(tensor.dims), to_dtype(tensor.data_type))
+
+
+def _key(tensor: TensorProto) -> bytes | tuple[str, int, int]:
+    return _span(tensor) if is_external(tensor) else tensor.raw_data
 
 
 def _span(tensor: TensorProto) -> tuple[str, int, int]:

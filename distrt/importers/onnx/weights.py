@@ -12,6 +12,7 @@ from distrt.importers.onnx.reader import Stored
 from distrt.importers.onnx.table import RUNTIME_DOMAIN
 from distrt.importers.source import Graph, Key, Node, all_steps, keys_in
 from distrt.ir.types import Array, is_float
+from distrt.mapped import pieces
 
 Slots = Mapping[str, slice]
 """Some operands of each of some operators."""
@@ -157,8 +158,10 @@ def _deciding(keys: Iterable[Key], producers: Mapping[Key, Node]) -> set[Key]:
 
 def _is_mask(array: Array) -> bool:
     """Whether it holds zeros and ones, or zeros and a huge negative number, and nothing else."""
-    flat = array.reshape(-1)
-    for sample in (flat[:256], flat):  # so that a large weight is not read through
-        if len(values := np.unique(sample.astype(np.float32)).tolist()) > 2:
+    values: Array = np.empty(0, np.float32)
+    # First a few, so that a large weight is not read through.
+    for piece in chain(pieces(array.reshape(-1)[:256]), pieces(array)):
+        if len(values := np.union1d(values, piece.astype(np.float32))) > 2:
             return False
-    return values == [0, 1] or (values[0] <= _HIDDEN and values[-1] in (0, values[0]))
+    low, high = float(values[0]), float(values[-1])
+    return (low, high) == (0, 1) or (low <= _HIDDEN and high in (0, low))

@@ -13,7 +13,7 @@ from distrt.errors import ModelFileError
 from distrt.files import drafted
 from distrt.importers.build import build_function
 from distrt.importers.limits import read_program, reading
-from distrt.importers.model import Model
+from distrt.importers.model import Model, Stream
 from distrt.importers.paddle.files import LOOSE, ModelFiles, at_prefix, locate, strip_suffix
 from distrt.importers.paddle.legacy import read_legacy
 from distrt.importers.paddle.pickles import unpickle
@@ -23,7 +23,9 @@ from distrt.importers.paddle.schema import SCHEMA
 from distrt.importers.paddle.structure import fault_in_json, fault_in_protobuf
 from distrt.importers.paddle.table import paddle_table
 from distrt.importers.paddle.tensors import Declared, read_tensors, write_tensors
+from distrt.importers.shelf import Shelf
 from distrt.ir.types import Array
+from distrt.mapped import pieces
 
 _FORMATS = (".json", ".pdmodel", ".pdparams", ".onnx", ".pt2", ".pt", ".pth", ".npz")
 _PROPERTY_FIELDS = {1: "float", 2: "int", 3: "string", 6: "floats", 7: "ints", 8: "strings"}
@@ -60,7 +62,7 @@ def load_paddle(path: Path, batch_statistics: bool) -> Model:
         export.arrays,
         frozenset(name for name, declared in export.declared.items() if not declared.trainable),
         _attributes(export),
-        save=lambda target, arrays: _save(export, target, arrays),
+        save=lambda target, weights: _save(export, target, weights),
         structured_names={k: v for k, v in export.structured_names.items() if v in export.arrays},
     )
 
@@ -105,7 +107,7 @@ def _read_function(export: _Export, name: str) -> None:
 
 
 def _read_parameters(export: _Export) -> None:
-    files = export.files
+    files, shelf = export.files, Shelf()
     combined = files.file(".meta") in export.verbatim
     for name, program in list(export.programs.items()):
         declared = export.declared if combined and name == "forward" else program.declared
@@ -115,15 +117,21 @@ def _read_parameters(export: _Export) -> None:
             continue
         arrays: dict[str, Array] = {}
         for path, held in stores.items():
-            # A mapping keeps its file open, which a file for each parameter cannot afford.
-            arrays |= read_tensors(path, held, mapped=len(stores) == 1)
+            arrays |= read_tensors(path, held, shelf)
         shared = arrays.keys() & export.arrays.keys()
-        if all(np.array_equal(arrays[key], export.arrays[key], equal_nan=True) for key in shared):
+        if all(_are_equal(arrays[key], export.arrays[key]) for key in shared):
             export.arrays |= arrays
             export.stores |= stores
         else:  # `m.v2.json` beside `m.json` is another model, not a function of this one
             del export.programs[name], export.verbatim[files.file(files.suffix, name)]
             export.verbatim.pop(files.file(".pdiparams.info", name), None)
+
+
+def _are_equal(a: Array, b: Array) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    pairs = zip(pieces(a), pieces(b), strict=True)
+    return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
 def _stores(
@@ -157,7 +165,7 @@ def _attributes(export: _Export) -> dict[str, Any]:
     return attributes
 
 
-def _save(export: _Export, path: Path, arrays: Mapping[str, Array]) -> None:
+def _save(export: _Export, path: Path, weights: Mapping[str, Stream]) -> None:
     targets = _targets(export, path)
     for target in targets.values():
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -165,7 +173,7 @@ def _save(export: _Export, path: Path, arrays: Mapping[str, Array]) -> None:
         for source, draft in zip(targets, drafts, strict=True):
             with draft.open("wb") as file:
                 if source in export.stores:
-                    write_tensors(file, export.stores[source], arrays)
+                    write_tensors(file, export.stores[source], weights)
                 else:
                     file.write(export.verbatim[source])
 

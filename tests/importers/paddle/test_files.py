@@ -11,7 +11,9 @@ from numpy.testing import assert_array_equal
 import distrt
 from distrt.errors import ModelFileError
 from distrt.importers.load import load_model
+from distrt.importers.model import Stream
 from distrt.importers.paddle.tensors import Declared, read_tensors, write_tensors
+from distrt.importers.shelf import Shelf
 from support.paddle_programs import copied
 from support.paddle_records import ZOO, assert_close, assert_outputs, recorded
 
@@ -109,9 +111,9 @@ def test_bfloat16_weights_are_rounded_to_the_nearest_even_when_saved(tmp_path):
     ties = [1 + 2**-8, 1 + 3 * 2**-8, np.nan, -np.inf]
     weight = np.float32([*ties, *np.random.default_rng(0).normal(size=1000)])
     with path.open("wb") as file:
-        write_tensors(file, declared, {"w": weight})
+        write_tensors(file, declared, {"w": Stream.of(weight)})
     expected = weight.astype(ml_dtypes.bfloat16).astype(np.float32)
-    assert_array_equal(read_tensors(path, declared, mapped=True)["w"], expected)
+    assert_array_equal(read_tensors(path, declared, Shelf())["w"], expected)
 
 
 def test_saving_refuses_to_leave_a_model_that_would_load_wrongly(tmp_path):

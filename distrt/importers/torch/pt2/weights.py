@@ -15,7 +15,7 @@ from torch.export.pt2_archive import PT2ArchiveWriter
 from distrt.errors import ModelFileError
 from distrt.files import replacing
 from distrt.importers.limits import check_shape
-from distrt.importers.model import Model
+from distrt.importers.model import Model, Stream
 from distrt.importers.torch.pt2.archive import EXPORT_AGAIN, Archive, damaged
 from distrt.importers.torch.tensors import HELD_AS
 from distrt.ir.types import Array
@@ -140,7 +140,7 @@ class _Saver:
         self._others = [name for name in names if not name.startswith(known)]
         self._others += [name for name in programs if name != f"models/{model}.json"]
 
-    def __call__(self, path: Path, arrays: Mapping[str, Array]) -> None:
+    def __call__(self, path: Path, arrays: Mapping[str, Stream]) -> None:
         if path.suffix.lower() != ".pt2":
             raise ModelFileError(f"{path}: expected a name that ends in .pt2 or .safetensors")
         if self._others:
@@ -155,7 +155,7 @@ class _Saver:
             for name, content in self._kept.items():
                 writer.write_bytes(name, content)
 
-    def _members(self, folder: str, arrays: Mapping[str, Array]) -> Iterator[tuple[str, bytes]]:
+    def _members(self, folder: str, arrays: Mapping[str, Stream]) -> Iterator[tuple[str, bytes]]:
         """Each tensor gets a member of its own, which only its ties share."""
         table: dict[str, Any] = {}
         written: dict[str, Any] = {}
@@ -163,7 +163,8 @@ class _Saver:
             owner = self._owners.get(name, name)
             if one.folder == folder and owner not in written:
                 member = f"{_MEMBER_PREFIXES[folder]}{len(written)}"
-                content, meta = _packed(one, arrays[owner] if one.array is None else one.array)
+                array = arrays[owner].whole() if one.array is None else one.array
+                content, meta = _packed(one, array)
                 written[owner] = {"path_name": member, "tensor_meta": meta}
                 yield f"{folder}/{member}", content
             if one.folder == folder:
