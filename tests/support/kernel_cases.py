@@ -16,6 +16,8 @@ from distrt.opset.dropout import Dropout
 from distrt.opset.fused import FUSIBLE, Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.linalg import MatMul
+from distrt.opset.packed import PackedMatMul, Unpack
+from distrt.opset.quantise import scheme
 from distrt.opset.reduce import Sum
 from distrt.opset.updates import AdamRule, SgdRule
 from distrt.opset.window import Window
@@ -398,6 +400,15 @@ _WINDOWS = [
 ]
 
 
+def _stored_products():
+    chosen = scheme("int4", (24, 72))
+    stored = chosen.quantise(np.random.default_rng(0).standard_normal(chosen.shape))
+    yield case(Unpack(chosen.packing), *stored)
+    for count in (3, 20):
+        yield case(PackedMatMul(chosen.packing), (count, 24), *stored)
+        yield case(PackedMatMul(chosen.packing, transpose=True), (count, 72), *stored)
+
+
 def _convolutions():
     small = itertools.product(_WINDOWS, [(3, 3, 4, 1), (1, 4, 6, 2), (2, 3, 3, 3), (2, 2, 4, 2)])
     large = [  # so large that a kernel takes them in pieces
@@ -432,6 +443,7 @@ def _pools():
 CASES = [
     *_products(),
     *_grouped_products(),
+    *_stored_products(),
     *_activations(),
     *_sums(),
     *_softmaxes(),

@@ -20,6 +20,7 @@ from distrt.kernels.cpu import (
 from distrt.kernels.cpu.conv import convolution, depthwise, peaks
 from distrt.kernels.cpu.gemm import grouped, matmul
 from distrt.kernels.cpu.jit.compiler import direct
+from distrt.kernels.cpu.stored import binding as stored
 from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
@@ -37,6 +38,7 @@ from distrt.opset.norms import (
     Standardize,
     StandardizeGrad,
 )
+from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.pool import MaxPool, MaxPoolGrad, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.shape import Concat, Reshape, Spread
@@ -83,6 +85,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     LogSoftmax: softmax.softmax,
     MaxPool: depthwise.max_pool,
     MaxPoolGrad: peaks.max_pool_grad,
+    PackedMatMul: stored.packed_matmul,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
     Softmax: softmax.softmax,
@@ -92,6 +95,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     SumPool: depthwise.sum_pool,
     SumPoolGrad: depthwise.sum_pool_grad,
     Take: lookups.take,
+    Unpack: stored.unpack,
     Where: copies.where,
 }
 ACCUMULATING = frozenset(_ACCUMULATING)

@@ -100,13 +100,18 @@ def _suits(site: Site) -> bool:
     return suits_loops(site) and all(x.size and max((0, *x.shape)) < INDEX_LIMIT for x in arrays)
 
 
-def _prepared(site: Site, count: int, *matrices: Array) -> tuple[Array, ...]:
-    """The rows in their groups' order, where each group starts, and room for each of `matrices`."""
-    groups = site.dense(site.operands[2], INT64).reshape(-1)
+def sorted_by_group(site: Site, groups: Array, count: int) -> tuple[Array, Array]:
+    """The rows in their groups' order, and where each group starts. The last has those of none."""
+    groups = site.dense(groups, INT64).reshape(-1)
     order, starts = site.scratch(groups.shape, INT64), site.scratch((count + 2,), INT64)
     site.call(_sort_or_fail, _counting_sort(), groups, order, starts)
+    return order, starts
+
+
+def _prepared(site: Site, count: int, *matrices: Array) -> tuple[Array, ...]:
+    """What `sorted_by_group` gives, and room for each of `matrices`."""
     rooms = (site.scratch(x[:_MOST_ROWS].shape, FLOAT32) for x in matrices)
-    return order, starts, *rooms
+    return *sorted_by_group(site, site.operands[2], count), *rooms
 
 
 def grouped_matmul(op: GroupedMatMul, site: Site) -> bool:

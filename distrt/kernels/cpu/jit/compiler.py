@@ -9,6 +9,7 @@ from typing import Annotated, Any, TypeAlias, get_type_hints
 import numba
 import numpy as np
 from numba import extending, types
+from numba.core.cgutils import unpack_tuple
 from numba.core.registry import cpu_target
 
 from distrt.ir.types import Array
@@ -85,13 +86,33 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     return result
 
 
+def address_of(compiled: Any) -> int:
+    """For `call_loop`. A loop that takes another as an argument is compiled once for them all."""
+    (result,) = compiled.overloads.values()
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_func_name))
+
+
+@intrinsic
+def call_loop(typing: Any, address: Any, arguments: Any) -> Any:
+    """Call a loop that returns nothing, with a tuple of arguments of just the types it takes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kinds, convention = tuple(signature.args[1]), context.call_conv
+        pointer = convention.get_function_type(types.void, kinds).as_pointer()
+        callee, given = builder.inttoptr(values[0], pointer), unpack_tuple(builder, values[1])
+        convention.call_function(builder, callee, types.void, kinds, given)
+        return context.get_dummy_value()
+
+    return types.void(types.int64, arguments), emit
+
+
 @cache
 def _fingerprint() -> str:
     """Of the CPU that numba compiles for, and of the modules whose functions loops inline."""
     cpu = cpu_target.target_context.codegen().magic_tuple()  # its triple, name and features
     folder = Path(__file__).parents[1]
     inlined = "jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
-    inlined += " conv/frames conv/windows gemm/panels gemm/prefetch"
+    inlined += " conv/frames conv/windows gemm/panels gemm/prefetch stored/reading"
     sources = (folder / f"{name}.py" for name in inlined.split())
     contents = b"".join(map(Path.read_bytes, sources))
     return hashlib.sha256(repr(cpu).encode() + contents).hexdigest()[:8]

@@ -1,0 +1,1 @@
+"""Products with matrices that stay packed, or in half precision."""
