@@ -106,6 +106,10 @@ class DamagedCheckpointError(CheckpointError):
     """A checkpoint is cut short or altered."""
 
 
+class NoRoomError(DistrtError):
+    """Neither a scratch folder nor the driver's memory can take a copy of some tensors."""
+
+
 class StalledError(DistrtError):
     """A step made no progress within the timeout."""
 

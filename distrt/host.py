@@ -1,5 +1,6 @@
 """The cores and memory that this process may use, which in a container are not the machine's."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +26,36 @@ def usable_memory() -> int:
     for group in _control_groups("memory"):
         sizes += _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes")
     return min(sizes)
+
+
+def available_memory() -> int:
+    """What may still be taken, in bytes. Cached files count as free, since they can be dropped."""
+    import psutil
+
+    sizes = [psutil.virtual_memory().available]
+    for group in _control_groups("memory"):
+        if limits := _numbers(group, "memory.max", "memory.high", "memory.limit_in_bytes"):
+            used = sum(_numbers(group, "memory.current", "memory.usage_in_bytes"))
+            counts = dict(map(str.split, _read(group / "memory.stat").splitlines()))
+            names = ("active_file", "inactive_file")
+            cached = sum(int(counts.get(f"total_{name}", counts.get(name, 0))) for name in names)
+            sizes.append(min(limits) - used + cached)
+    return max(0, min(sizes))
+
+
+def is_in_memory(folder: str) -> bool:
+    """Whether its files take memory and not a disk, as on a tmpfs."""
+    try:
+        return _file_system(os.stat(folder).st_dev) in ("tmpfs", "ramfs")
+    except OSError:
+        return False
+
+
+@functools.cache
+def _file_system(device: int) -> str:
+    number = f"{os.major(device)}:{os.minor(device)}"
+    mounts = (line.split(" ") for line in _read(_PROCESS / "mountinfo").splitlines())
+    return next((fields[-3] for fields in mounts if fields[2] == number), "")
 
 
 def _control_groups(controller: str) -> Iterator[Path]:

@@ -146,16 +146,25 @@ class Writer:
 
 @contextlib.contextmanager
 def writing(location: Location, nbytes: int) -> Iterator[Writer]:
-    """A new file, which has reached the disk or the object store when this ends."""
-    if files := _filesystem(location):
-        part_bytes = max(_UPLOAD_BYTES, nbytes // _MOST_UPLOADS)
-        with files.open(location.path, "wb", block_size=part_bytes) as file:
-            yield Writer(file, is_durable=True)
-        return
-    with open(location.path, "wb") as file:
-        yield Writer(file, is_durable=True)
-        file.flush()
-        os.fsync(file.fileno())
+    """A new file, which has reached the disk or the object store when this ends.
+
+    A failure removes it. The driver does that too, but an aborted worker may write after it.
+    """
+    files = _filesystem(location)
+    try:
+        if files:
+            part_bytes = max(_UPLOAD_BYTES, nbytes // _MOST_UPLOADS)
+            with files.open(location.path, "wb", block_size=part_bytes) as file:
+                yield Writer(file, is_durable=True)
+        else:
+            with open(location.path, "wb") as file:
+                yield Writer(file, is_durable=True)
+                file.flush()
+                os.fsync(file.fileno())
+    except BaseException:
+        with contextlib.suppress(Exception):
+            (files.rm_file if files else os.remove)(location.path)
+        raise
 
 
 @contextlib.contextmanager

@@ -242,9 +242,10 @@ class Layer:
             try:
                 self._session.close()
             finally:
-                self._session = take(self._store)
-                for storage in self._storages.values():
-                    storage.session = self._session
+                if self._session.is_closed:  # with no room for its state, it stays open
+                    self._session = take(self._store)
+                    for storage in self._storages.values():
+                        storage.session = self._session
 
         with self._store.lock:
             interrupts.uninterrupted(move)

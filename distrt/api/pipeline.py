@@ -36,7 +36,7 @@ from distrt.driver.session import Session
 from distrt.driver.state.store import Store
 from distrt.driver.step import note_outcome, take_step
 from distrt.driver.stream import stream_calls
-from distrt.errors import ArgumentError
+from distrt.errors import ArgumentError, NoRoomError, extend_message
 from distrt.ir.program import Program
 from distrt.optim import Optimizer
 from distrt.schedule import Schedule
@@ -99,9 +99,12 @@ class Pipeline:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def close(self) -> None:
-        """Save to the `checkpoint_dir`, and end the workers. Raises if any work was lost."""
-        self._close(is_interrupted=sys.exception() is not None)
+    def close(self, *, discard: bool = False) -> None:
+        """Save to the `checkpoint_dir`, and end the workers. Raises if any work was lost.
+
+        With `discard`, what only the workers hold is given up, and not copied for the layer.
+        """
+        self._close(sys.exception() is not None, discard)
 
     @property
     def step(self) -> int:
@@ -224,14 +227,14 @@ class Pipeline:
         counters = Counters(config.seed, FIRST_LOSS_SCALE if config.precision == "float16" else 1.0)
         return Session(store, config, open_cluster, counters, is_pipeline=True)
 
-    def _close(self, is_interrupted: bool) -> None:
+    def _close(self, is_interrupted: bool, discard: bool = False) -> None:
         def close() -> None:
             interrupts.point_of_no_return()
             self._session.is_closing = True
             try:
-                self._checkpointer.close(is_interrupted)
+                self._checkpointer.save_last(is_interrupted)
             finally:
-                self._layer._detach()
+                self._end_session(discard)
 
         try:
             with self._session.lock:
@@ -241,6 +244,22 @@ class Pipeline:
             if self._session.is_closed:
                 termination.unwatch(self._close_at_exit)
                 self._progress.close()
+
+    def _end_session(self, discard: bool) -> None:
+        try:
+            self._session.close(discard)
+        except NoRoomError as error:
+            extend_message(
+                error,
+                "\nThe pipeline is still open, and has lost nothing. It can also close after "
+                "save(path) to another disk or a URL. close(discard=True) gives up whatever only "
+                "the workers hold.",
+            )
+            raise
+        finally:
+            if self._session.is_closed:
+                self._layer._detach()
+                self._checkpointer.close()
 
     def _close_at_exit(self) -> None:
         if self.config.checkpoint_dir:

@@ -10,10 +10,12 @@ from typing import Literal, Protocol, TypeVar
 
 from distrt import progress
 from distrt.buffers import Role
-from distrt.driver.state.journal import Change, Journal, KeptCall
+from distrt.driver.call import Call
+from distrt.driver.state.journal import WORK_PER_SNAPSHOT, Change, Journal, KeptCall
 from distrt.driver.state.store import Store
 from distrt.errors import (
     ClusterError,
+    NoRoomError,
     ParameterLostError,
     RestoredError,
     StalledError,
@@ -25,6 +27,7 @@ logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 _MOST_IN_A_ROW = 3  # a call that loses its workers more often than this is probably the cause
 _SNAPSHOT_BYTES_PER_SECOND = 5e8  # until one has been timed
+_RETRY_SECONDS = 30.0  # at least, after a snapshot has found no room
 _STATE_PER_WEIGHT = 3  # with Adam's moments
 
 
@@ -41,7 +44,10 @@ class Workers(Protocol):
 
 
 class Recovery:
-    """Its methods are called under the store's lock. `most_failures` is for the session's life."""
+    """Its methods are called under the store's lock. `most_failures` is for the session's life.
+
+    With no room for its journal, it is suspended until a snapshot has been taken.
+    """
 
     def __init__(self, store: Store, most_failures: int | Literal["auto"]) -> None:
         self.failures = 0
@@ -50,12 +56,14 @@ class Recovery:
         self._is_guarding = self.is_replaying = False
         self._cause: Exception | None = None  # of a rebuild that is still to be done
         self._journal: Journal | None = None
+        self._is_suspended = self._has_warned = False
+        self._next_try = 0.0  # of a periodic snapshot
         if most_failures:
             self.begin()
 
     @property
     def is_on(self) -> bool:
-        return self._journal is not None
+        return self._journal is not None or self._is_suspended
 
     @property
     def journal(self) -> Journal | None:
@@ -65,22 +73,42 @@ class Recovery:
     def begin(self) -> None:
         """Start from the store's sources, which it has for every buffer."""
         nbytes = _STATE_PER_WEIGHT * sum(self._store[name].type.nbytes for name in self._store)
-        self._journal = Journal(self._store.contents(), nbytes / _SNAPSHOT_BYTES_PER_SECOND)
+        self._start_journal(nbytes / _SNAPSHOT_BYTES_PER_SECOND)
 
     def renew(self) -> None:
         """Take a snapshot, from which any later recovery starts."""
         start, store = time.perf_counter(), self._store
         store.snapshot(store.buffers(store))
         if self.is_on:
-            self._journal = Journal(store.contents(), time.perf_counter() - start)
+            self._start_journal(time.perf_counter() - start)
+
+    def renew_if_free(self) -> None:
+        """If every buffer has a source already, as after a checkpoint."""
+        store, journal = self._store, self._journal
+        if self.is_on and not self.is_pinned and not store.unsaved(store.buffers(store)):
+            self._start_journal(journal.snapshot_seconds if journal else 0.0)
+
+    def keep(self, call: Call) -> KeptCall | None:
+        """A copy for the journal, if there is one, and room for it."""
+        try:
+            return journal.keep(call) if (journal := self.journal) else None
+        except NoRoomError as error:
+            self.suspend(str(error))
+            return None
+
+    def suspend(self, reason: str) -> None:
+        """Let go of the journal and its snapshot, which may itself make room for a new one."""
+        if self._journal is not None and self._cause is None:
+            self._journal, self._is_suspended, self._next_try = None, True, 0.0
+            logger.warning("A lost worker now ends the run, until a snapshot is taken: %s", reason)
 
     def end(self) -> None:
         """Let go of the journal and the store."""
-        self._journal, self._cause, self._store = None, None, Store()
+        self._journal, self._cause, self._store, self._is_suspended = None, None, Store(), False
 
     def guard(self, workers: Workers, action: Callable[[], Result]) -> Result:
         """Do `action`. If workers are lost, rebuild them as they were before it, and repeat it."""
-        if self._is_guarding or self._journal is None:
+        if self._is_guarding or not self.is_on:
             return action()
         self._is_guarding = True
         losses: list[Exception] = []
@@ -124,11 +152,35 @@ class Recovery:
                 "pipeline has been restored, and works. Look for a kernel that crashes on this "
                 "batch, or for a lack of memory."
             ) from losses[-1]
-        if self._journal is not None and self._journal.is_full and not self.is_pinned:
-            self.renew()
+        if (self._journal is None or self._journal.is_full) and not self.is_pinned:
+            self._renew_if_there_is_room()
         return action()
 
+    def _renew_if_there_is_room(self) -> None:
+        """Otherwise the run goes on, and the journal grows for as long as that is safe."""
+        if self._journal is not None and self._has_warned and self._journal.is_too_large:
+            self.suspend("there is no room for more batches.")
+        if (start := time.monotonic()) < self._next_try:
+            return
+        try:
+            self.renew()
+        except NoRoomError as error:
+            now = time.monotonic()
+            self._next_try = now + max(_RETRY_SECONDS, WORK_PER_SNAPSHOT * (now - start))
+            if not self._has_warned:
+                logger.warning("Going on without a new snapshot: %s", error)
+            self._has_warned = True
+
+    def _start_journal(self, snapshot_seconds: float) -> None:
+        if self._is_suspended:
+            logger.warning("A snapshot has been taken, so lost workers are replaced again.")
+        self._journal = Journal(self._store.contents(), snapshot_seconds)
+        self._is_suspended, self._has_warned, self._next_try = False, False, 0.0
+
     def _may_survive(self, workers: Workers, error: Exception, losses: list[Exception]) -> bool:
+        if self._is_suspended:
+            error.add_note("There was no room for the snapshot that recovery needs.")
+            return False
         is_spent = self._most_failures != "auto" and self.failures >= self._most_failures
         if isinstance(error, StalledError):
             # New workers mend a link that has gone silent, but not a loop that never ends.

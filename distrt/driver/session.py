@@ -34,6 +34,7 @@ from distrt.errors import (
     ClusterLostError,
     DistrtError,
     GradientError,
+    NoRoomError,
     ParameterLostError,
     WorkerLostError,
 )
@@ -134,15 +135,15 @@ class Session:
 
     def finish(self, execution: Execution, is_new: bool) -> Execution:
         """A call that `is_new` uses up the random stream that it took."""
-        journal, changes = self.recovery.journal, bool(execution.trained or execution.written)
-        kept = journal.keep(execution.call) if journal and changes else None  # while workers work
+        changes = bool(execution.trained or execution.written)
+        kept = self.recovery.keep(execution.call) if changes else None  # while the workers work
         self._wait_for(execution)
         execution.commit()
         if is_new and execution.is_random:
             self.counters.random_calls += 1
         self.recent_attempts = [*self.recent_attempts[-31:], *execution.attempts]
         self.recent_plan = execution.summary
-        if journal and kept and execution.is_finite:
+        if kept and execution.is_finite and (journal := self.recovery.journal):
             journal.add(kept, time.perf_counter() - execution.started)
         if not self.recovery.is_replaying:
             interrupts.point_of_no_return()
@@ -293,17 +294,23 @@ class Session:
 
     # Closing
 
-    def close(self) -> None:
-        """Give every buffer a source, and end the workers. Raises if weights were lost."""
+    def close(self, discard: bool = False) -> None:
+        """Give every buffer a source, and end the workers. Raises if weights were lost.
+
+        With no room for the sources it stays open. With `discard` it makes none.
+        """
 
         def close() -> None:
             interrupts.point_of_no_return()
             self.is_closing = True
             try:
-                cause = self._collect()
+                cause = None if discard else self._collect()
+            except NoRoomError:
+                self.is_closing = False
+                raise
             finally:
-                lost = self._end()
-            if lost:
+                lost = self._end() if self.is_closing else []
+            if lost and not discard:
                 raise ParameterLostError(
                     f"{len(lost)} parameters were lost with their workers, such as {lost[0]!r}. "
                     "Restore a checkpoint, or give them values again with set_state_dict."
@@ -320,6 +327,10 @@ class Session:
             if store.unsaved(store.buffers(store)):
                 self.guard(lambda: store.snapshot(store.buffers(store)))
             return None
+        except NoRoomError:
+            if any(store[name].needs_workers(kind) for name, kind in store.buffers(store)):
+                raise
+            return None  # a checkpoint in an object store has it all
         except DistrtError as error:
             for worker in range(len(self.rpc.cluster.workers)):  # a survivor may have a copy
                 held = [name for name in store if worker in store[name].placement]

@@ -7,7 +7,6 @@ import pytest
 import distrt
 from distrt import ops
 from distrt.driver.cluster.inprocess import InProcessCluster
-from distrt.driver.state import transfer
 from distrt.driver.state.journal import Journal, KeptCall
 from distrt.errors import (
     ClusterError,
@@ -220,23 +219,6 @@ def test_closing_without_a_cluster_rebuilds_the_weights_in_this_process(
     assert_same(layer.state_dict(), undisturbed(5)[1])
     with open_run(checkpoint_dir=tmp_path)[1] as resumed:
         assert_same(train(resumed, 7), undisturbed(7)[0][5:])
-
-
-def test_a_full_scratch_disk_loses_nothing(reaper, monkeypatch, caplog):
-    def save(*arguments):
-        raise OSError(28, "No space left on device")
-
-    monkeypatch.setattr("distrt.driver.state.sources.SMALL_BYTES", 0)
-    monkeypatch.setattr(transfer, "save", save)
-    monkeypatch.setattr("distrt.driver.state.sources.ScratchFile.writing", save)
-    monkeypatch.setattr(Journal, "is_full", property(lambda journal: len(journal.changes) > 4))
-    layer, pipeline = open_run(stages=2)
-    with pipeline:
-        losses = train(pipeline, 4)
-        reaper.kill_in(3)
-        losses += train(pipeline, 6)
-    assert "in memory" in caplog.text
-    assert_same((losses, layer.state_dict()), undisturbed(6, stages=2), 0)
 
 
 def test_only_the_first_wait_for_room_is_long_at_each_recovery(reaper, monkeypatch):

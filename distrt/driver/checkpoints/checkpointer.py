@@ -22,8 +22,8 @@ from distrt.driver.cluster import interrupts
 from distrt.driver.counters import OpenStep
 from distrt.driver.optimizers import OptimizerState, live_optimizers
 from distrt.driver.session import Session
-from distrt.driver.state.sources import is_remote
-from distrt.errors import CheckpointError
+from distrt.driver.state.sources import is_remote, is_worth_a_file
+from distrt.errors import CheckpointError, NoRoomError
 
 logger = logging.getLogger(__name__)
 
@@ -85,17 +85,28 @@ class Checkpointer:
             before = step if step and step.has_backward else None
             self._write(self._capture(user_text(self.user_state), before), folder)
 
-    def close(self, is_interrupted: bool) -> None:
-        """Save the last whole step, unless the run's folder has it already."""
+    def save_last(self, is_interrupted: bool) -> None:
+        """The last whole step, unless the run's folder has it already."""
+        if self._run is None:
+            return
+        step = self._session.open_step
+        if self._rounds.is_under_way and is_interrupted:
+            if self._last_whole is None or self._session.recovery.journal is None:
+                logger.warning("No last checkpoint: the run ended between two optimizers' steps.")
+            else:
+                self._write(self._last_whole.contents, None, self._last_whole.changes)
+            return
+        before = step if step and (step.has_backward or is_interrupted) else None
+        user = self._user_at_step if before or is_interrupted else user_text(self.user_state)
+        if self._fingerprint_of(whole := self._capture(user, before)) != self._fingerprint:
+            self._write(whole, None)
+
+    def close(self) -> None:
         _OPEN.pop(id(self), None)
-        try:
-            if self._run is not None:
-                self._save_at_close(is_interrupted)
-        finally:
-            self._run, self._saved, self._stepped, self._last_whole = None, [], {}, None
-            self._store.optimizers.clear()
-            if self._lease is not None:
-                self._lease.release()
+        self._run, self._saved, self._stepped, self._last_whole = None, [], {}, None
+        self._store.optimizers.clear()
+        if self._lease is not None:
+            self._lease.release()
 
     # What optimizers tell it
 
@@ -114,8 +125,9 @@ class Checkpointer:
         if not self._rounds.would_end(optimizer.id, self._everyone()):
             self._leave_remote_files()  # now, since the journal must then stay as it is
             whole = self._capture(self._user_at_step, self._session.open_step)
-            self._last_whole = _LastWholeStep(whole, len(recovery.journal.changes))
-            recovery.is_pinned = True
+            if journal := recovery.journal:
+                self._last_whole = _LastWholeStep(whole, len(journal.changes))
+                recovery.is_pinned = True
 
     def after_update(self, optimizer: OptimizerState, is_applied: bool) -> None:
         session, counters = self._session, self._session.counters
@@ -135,23 +147,10 @@ class Checkpointer:
             try:
                 self._write(self._capture(self._user_at_step, None), None)
                 logger.info("step %d: checkpoint written to %s", counters.step, self._run)
-            except CheckpointError as error:  # the run is worth more; closing tries again
+            except (CheckpointError, NoRoomError) as error:  # closing tries again
                 logger.error("step %d: no checkpoint was written: %s", counters.step, error)
 
     # Saving
-
-    def _save_at_close(self, is_interrupted: bool) -> None:
-        step = self._session.open_step
-        if self._rounds.is_under_way and is_interrupted:
-            if self._last_whole is None:
-                logger.warning("No last checkpoint: the run ended between two optimizers' steps.")
-            else:
-                self._write(self._last_whole.contents, None, self._last_whole.changes)
-            return
-        before = step if step and (step.has_backward or is_interrupted) else None
-        user = self._user_at_step if before or is_interrupted else user_text(self.user_state)
-        if self._fingerprint_of(whole := self._capture(user, before)) != self._fingerprint:
-            self._write(whole, None)
 
     def _capture(self, user: str, before: OpenStep | None) -> Contents:
         optimizers = [self._stepped[key] for key in sorted(self._stepped)]
@@ -174,17 +173,34 @@ class Checkpointer:
             with (
                 contextlib.nullcontext() if changes is None else recovery.rewound(session, changes)
             ):
-                write_to(target, whole.tensors(self._store), state, session.rpc)
+                written = write_to(target, whole.tensors(self._store), state, session.rpc)
+            if changes is None:
+                self._use_as_snapshot(whole, written)
 
         self._leave_remote_files()
         session.guard(write)
         if is_in_run:
             self._fingerprint = self._fingerprint_of(whole)
 
+    def _use_as_snapshot(self, whole: Contents, written: files.Written) -> None:
+        """So that neither closing nor recovery writes the same bytes again."""
+        if not is_worth_a_file(written.nbytes):
+            return
+        store, held = self._store, whole.held
+        keys = {held[key]: key for key in written.tensors if key in held}
+        with contextlib.suppress(CheckpointError):  # the checkpoint is whole nonetheless
+            sources = written.sources()
+            store.note_copies({one: sources[keys[one]] for one in store.unsaved(keys)})
+            self._session.recovery.renew_if_free()
+
     def _leave_remote_files(self) -> None:
         """Recovery must not need a checkpoint that the next one may replace or prune."""
         if self._reads_remote_files:
-            self._session.guard(self._session.recovery.renew)
+            recovery = self._session.recovery
+            try:
+                self._session.guard(recovery.renew)
+            except NoRoomError as error:  # a new checkpoint is worth more
+                recovery.suspend(str(error))
             self._reads_remote_files = False
 
     def _fingerprint_of(self, whole: Contents) -> object:

@@ -21,10 +21,11 @@ from distrt.driver.checkpoints.folder import Folder
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import transfer
 from distrt.driver.state.sources import StoredFile
-from distrt.driver.state.transfer import Blocks
+from distrt.driver.state.transfer import Blocks, FileLayout
 from distrt.errors import CheckpointError, DamagedCheckpointError
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import TensorType
+from distrt.scheduler.report.plan import format_bytes
 from distrt.tensor_files import Reader, Witness, writing
 
 logger = logging.getLogger(__name__)
@@ -64,23 +65,41 @@ class Checkpoint(NamedTuple):
     state: Mapping[str, Any]
 
 
+class Written(NamedTuple):
+    """A checkpoint that has just become whole."""
+
+    folder: Folder
+    layouts: Mapping[str, FileLayout]  # by the file's name
+    tensors: Mapping[str, Blocks]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layout.nbytes for layout in self.layouts.values())
+
+    def sources(self) -> dict[str, FileSource]:
+        with self.folder.reporting("read"):
+            files = [(layout, _opened(self.folder, name)) for name, layout in self.layouts.items()]
+        return transfer.sources_in(files, self.tensors)
+
+
 def write(
     folder: Folder, tensors: Mapping[str, Blocks], state: Mapping[str, Any], rpc: RpcClient
-) -> None:
+) -> Written:
     """Whatever was in `folder` stays whole until the new manifest replaces its own."""
     token, layouts = secrets.token_hex(4), transfer.lay_out(tensors)
     draft = f"{_MANIFEST}.{token}"
     names = [f"arrays-{token}-{number}.safetensors" for number in range(len(layouts))]
-    with folder.reporting("write"):
+    written = Written(folder, dict(zip(names, layouts, strict=True)), tensors)
+    with folder.reporting(f"write {format_bytes(written.nbytes)} to"):
         folder.create()
         try:
             _put(folder, draft, token.encode())
             witness = Witness(folder.location(draft), token.encode())
             files = [
                 (layout, transfer.durable(witness, folder.location(name), layout.nbytes))
-                for name, layout in zip(names, layouts, strict=True)
+                for name, layout in written.layouts.items()
             ]
-            with progress.task("Saving a checkpoint", sum(one.nbytes for one in layouts), "B"):
+            with progress.task("Saving a checkpoint", written.nbytes, "B"):
                 digests = dict(zip(names, transfer.save(rpc, files), strict=True))
             types = {key: [kind.dtype.name, kind.shape] for key, (kind, _) in tensors.items()}
             content = {"files": digests, "arrays": types, "state": state}
@@ -94,23 +113,25 @@ def write(
             raise
         folder.rename(draft, _MANIFEST)
         _remove_arrays(folder, but=digests)
+    return written
 
 
 def write_periodic(
     run: Folder, tensors: Mapping[str, Blocks], state: Mapping[str, Any], rpc: RpcClient
-) -> None:
+) -> Written:
     """Add to a run's checkpoints, and only then remove the oldest of those that were so made."""
     step = state["counters"]["step"]
     with run.reporting("write"):
         folder, number = run / f"step-{step:08d}", 0
         while _MANIFEST in folder.names() and not _is_periodic(folder):
             folder = run / f"step-{step:08d}-{(number := number + 1)}"
-    write(folder, tensors, {**state, "is_periodic": True}, rpc)
+    written = write(folder, tensors, {**state, "is_periodic": True}, rpc)
     try:
         with run.reporting("prune"):
             _prune(run)
     except CheckpointError as error:
         logger.warning("The oldest checkpoints stay: %s", error)
+    return written
 
 
 def is_found_from(run: Folder, folder: Folder) -> bool:
@@ -184,7 +205,7 @@ def _open(manifest: Manifest, rpc: RpcClient) -> Checkpoint:
     folder, files = manifest.folder, {}
     for name in manifest.files:
         with _checking(folder, name):
-            files[name] = StoredFile(Reader(folder.location(name)), str(folder / name))
+            files[name] = _opened(folder, name)
     ranges: dict[str, list[FileRange]] = defaultdict(list)
     with progress.task("Checking a checkpoint", sum(f.reader.size for f in files.values()), "B"):
         digests = transfer.checksums(rpc, list(files.values()))
@@ -205,6 +226,10 @@ def _open(manifest: Manifest, rpc: RpcClient) -> Checkpoint:
     arrays = {key: FileSource(kind, tuple(ranges[key])) for key, kind in manifest.arrays.items()}
     checkpoint = Checkpoint(folder, arrays, manifest.state)
     return _from_version_1(checkpoint) if manifest.version == 1 else checkpoint
+
+
+def _opened(folder: Folder, name: str) -> StoredFile:
+    return StoredFile(Reader(folder.location(name)), str(folder / name))
 
 
 def _from_version_1(old: Checkpoint) -> Checkpoint:

@@ -7,12 +7,13 @@ from typing import NamedTuple, TypeAlias
 
 from distrt.deferred import Deferred
 from distrt.driver.call import Call
+from distrt.driver.state.room import spare_memory
 from distrt.driver.state.sources import Source, Spool, as_array, type_of
 from distrt.driver.state.store import Assign, ClearGradients, Contents
 from distrt.driver.state.updates import Update
 
 LEAST_SECONDS = 10.0  # of work, before a new snapshot is worth taking
-_WORK_PER_SNAPSHOT = 100  # so that snapshots take a hundredth of the time
+WORK_PER_SNAPSHOT = 100  # so that snapshots take a hundredth of the time
 _MOST_HEAP_BYTES, _MOST_FILE_BYTES = 1 << 25, 1 << 30
 _ENTRY_BYTES = 1024
 
@@ -43,11 +44,11 @@ class Journal:
     """`snapshot_seconds` is what a new snapshot is expected to cost."""
 
     def __init__(self, base: Contents, snapshot_seconds: float) -> None:
-        self.base = base
+        self.base, self.snapshot_seconds = base, snapshot_seconds
         self.changes: list[Change] = []
         self._spool = Spool()
         self._heap_bytes = self._file_bytes = 0
-        self._seconds_left = max(LEAST_SECONDS, _WORK_PER_SNAPSHOT * snapshot_seconds)
+        self._seconds_left = max(LEAST_SECONDS, WORK_PER_SNAPSHOT * snapshot_seconds)
         held = (one for sources, _ in base.values() for one in sources.values() if one is not None)
         # Giving a large model new weights must not copy all of it over and over.
         self._most_file_bytes = max(_MOST_FILE_BYTES, sum(type_of(one).nbytes for one in held))
@@ -76,6 +77,12 @@ class Journal:
             or self._heap_bytes > _MOST_HEAP_BYTES
             or self._file_bytes > self._most_file_bytes
         )
+
+    @property
+    def is_too_large(self) -> bool:
+        """To be kept at all, where no snapshot can take its place."""
+        is_heavy = self._heap_bytes > _MOST_HEAP_BYTES and self._heap_bytes > spare_memory()
+        return is_heavy or self._file_bytes > 2 * self._most_file_bytes
 
     def _count(self, sources: Iterable[Source | None]) -> None:
         for source in sources:

@@ -17,7 +17,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from distrt import progress
 from distrt.deferred import Deferred, FileRange, FileSource, reshaped
+from distrt.driver.state import room
 from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType
@@ -86,9 +88,9 @@ class ScratchFile(StoredFile):
 
     is_scratch = True
 
-    def __init__(self, start: bytes) -> None:
-        self._file = file = tempfile.TemporaryFile(prefix="distrt", buffering=0)  # noqa: SIM115
-        self._owner = os.getpid()
+    def __init__(self, folder: str, start: bytes) -> None:
+        file = tempfile.TemporaryFile(prefix="distrt", dir=folder, buffering=0)  # noqa: SIM115
+        self.folder, self._file, self._owner = folder, file, os.getpid()
         with self.writing(0) as writer:
             writer.write(start)
         super().__init__(Reader(Location(f"/proc/{self._owner}/fd/{file.fileno()}"), file))
@@ -107,6 +109,17 @@ class ScratchFile(StoredFile):
         with open(self._file.fileno(), "wb", closefd=False) as file:
             file.seek(offset)
             yield Writer(file, is_durable=False)
+
+    @contextlib.contextmanager
+    def growing(self) -> Iterator[None]:
+        """A failure gives the space back at once, though a worker may still have the file open."""
+        size = self.size
+        try:
+            yield
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self._file.truncate(size)
+            raise
 
     def mapped(self) -> mmap.mmap:
         """Writing to it changes only this mapping."""
@@ -214,24 +227,31 @@ class Spool:
         self._current: weakref.ref[ScratchFile] | None = None
 
     def keep(self, source: Source) -> Source:
-        """A copy that depends on nothing else. On a full disk it goes to the heap after all."""
+        """A copy that depends on nothing else. On a full disk it goes to the heap, if it fits."""
         if isinstance(source, np.ndarray) and source.nbytes < SMALL_BYTES:
             return source.copy()
         kind = type_of(source)
         if isinstance(source, np.ndarray) and source.size > 1 and not any(source.strides):
             return np.broadcast_to(source.flat[0], kind.shape)  # so that planning needs no memory
-        if self._uses_files and kind.nbytes >= SMALL_BYTES:
-            with self._lock, contextlib.suppress(OSError):
-                return FileSource(kind, tuple(map(self._append, blocks_of(source))))
-        return as_array(source) if isinstance(source, Deferred) else source.copy()
 
-    def _append(self, block: SourceBlock) -> FileRange:
+        def in_folder(folder: str) -> Source:
+            with self._lock:
+                return FileSource(kind, tuple(self._append(folder, b) for b in blocks_of(source)))
+
+        def on_heap(_: object = None) -> Source:
+            return as_array(source) if isinstance(source, Deferred) else source.copy()
+
+        if self._uses_files and kind.nbytes >= SMALL_BYTES:
+            return room.keep(kind.nbytes, in_folder, on_heap)
+        return on_heap()
+
+    def _append(self, folder: str, block: SourceBlock) -> FileRange:
         file = self._current() if self._current else None
-        if file is None or not file.is_ours or file.size > _SPOOL_BYTES:
-            file = ScratchFile(secrets.token_bytes(_HEAD_BYTES))
+        if file is None or not file.is_ours or file.folder != folder or file.size > _SPOOL_BYTES:
+            file = ScratchFile(folder, secrets.token_bytes(_HEAD_BYTES))
             self._current = weakref.ref(file)
         offset = file.size + -file.size % 64
-        with file.writing(offset) as writer:
+        with file.growing(), file.writing(offset) as writer:
             for _, array in block.pieces(block.block):
                 writer.write(array)
         return FileRange(file, offset, block.block)
@@ -239,9 +259,12 @@ class Spool:
 
 def lazy_copies(sources: Mapping[str, Source]) -> dict[str, Array]:
     """Arrays of the caller's own. The large ones are mapped, and so read when they are touched."""
-    spool, copies = Spool(), {}
+    spool, kept, copies = Spool(), {}, {}
     mappings: dict[StoredFile, mmap.mmap] = {}
-    kept = {n: one if _is_mappable(one) else spool.keep(one) for n, one in sources.items()}
+    with progress.task("Copying weights", sum(one.nbytes for one in sources.values()), "B") as task:
+        for name, source in sources.items():
+            kept[name] = source if _is_mappable(source) else spool.keep(source)
+            task.advance(source.nbytes)
     for name, source in kept.items():
         if not isinstance(source, FileSource) or not _is_mappable(source):
             copies[name] = np.require(as_array(source), requirements=["C", "W"])

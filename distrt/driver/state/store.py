@@ -16,7 +16,7 @@ from distrt import progress
 from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
 from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.driver.state import sources, transfer
+from distrt.driver.state import room, sources, transfer
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote, type_of
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError
@@ -208,7 +208,7 @@ class Store:
     # From the workers
 
     def read(self, name: str, kind: BufferKind) -> Array:
-        if not self._entries[name].needs_workers(kind):
+        if not self.unsaved([(name, kind)]):
             return as_array(self._source(name, kind))
         return transfer.read(self.rpc, self.blocks({name: (name, kind)}))[name]
 
@@ -241,18 +241,29 @@ class Store:
         return holders
 
     def snapshot(self, buffers: Iterable[Buffer], workers: Collection[int] | None = None) -> None:
-        """Give each a source that lasts: in scratch files, unless it is small or the disk full."""
+        """Give each a source that lasts. With no room for that, nothing changes."""
         unsaved = {str(number): one for number, one in enumerate(self.unsaved(buffers))}
         tensors = self.blocks(unsaved, workers)
-        saved: Mapping[str, Source] = {}
-        if sources.is_worth_a_file(nbytes := sum(one.type.nbytes for one in tensors.values())):
-            try:
-                with progress.task("Taking a snapshot", nbytes, "B"):
-                    saved = transfer.to_scratch(self.rpc, tensors)
-            except OSError as error:
-                logger.warning("Keeping a snapshot in memory, not in a scratch file: %s", error)
-        for key, source in (saved or transfer.read(self.rpc, tensors)).items():
-            name, kind = unsaved[key]
+        nbytes = sum(one.type.nbytes for one in tensors.values())
+
+        def in_folder(folder: str) -> Mapping[str, Source]:
+            with progress.task("Taking a snapshot", nbytes, "B"):
+                return transfer.to_scratch(self.rpc, tensors, folder)
+
+        def on_heap(reasons: Sequence[str]) -> Mapping[str, Source]:
+            logger.warning("Keeping a snapshot in memory: %s.", "; ".join(reasons))
+            with progress.task("Taking a snapshot", nbytes, "B"):
+                return transfer.read(self.rpc, tensors)
+
+        if sources.is_worth_a_file(nbytes):
+            saved = room.keep(nbytes, in_folder, on_heap)
+        else:
+            saved = transfer.read(self.rpc, tensors)
+        self.note_copies({unsaved[key]: source for key, source in saved.items()})
+
+    def note_copies(self, copies: Mapping[Buffer, Source]) -> None:
+        """These hold what the buffers do now."""
+        for (name, kind), source in copies.items():
             self._entries[name].sources[kind] = source
 
     def sources(self, buffers: Collection[Buffer]) -> dict[Buffer, Source]:

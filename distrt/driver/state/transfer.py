@@ -155,10 +155,22 @@ def save(rpc: RpcClient | None, files: Sequence[tuple[FileLayout, Destination]])
     return [digests.get(layout.worker) or _sum_of(writers, layout) for layout, _ in files]
 
 
-def to_scratch(rpc: RpcClient | None, tensors: Mapping[str, Blocks]) -> dict[str, FileSource]:
+def to_scratch(
+    rpc: RpcClient | None, tensors: Mapping[str, Blocks], folder: str
+) -> dict[str, FileSource]:
     """On the driver's node, so they outlast any loss that the driver itself survives."""
-    files = [(layout, ScratchFile(layout.header)) for layout in lay_out(tensors)]
-    save(rpc, [(layout, _in_scratch(rpc, layout.worker, file)) for layout, file in files])
+    files = [(layout, ScratchFile(folder, layout.header)) for layout in lay_out(tensors)]
+    with contextlib.ExitStack() as stack:
+        for _, file in files:
+            stack.enter_context(file.growing())
+        save(rpc, [(layout, _in_scratch(rpc, layout.worker, file)) for layout, file in files])
+    return sources_in(files, tensors)
+
+
+def sources_in(
+    files: Sequence[tuple[FileLayout, StoredFile]], tensors: Mapping[str, Blocks]
+) -> dict[str, FileSource]:
+    """Where `save` has put them."""
     ranges: dict[str, list[FileRange]] = {key: [] for key in tensors}
     for layout, file in files:
         for key, one, offset in layout.entries:
