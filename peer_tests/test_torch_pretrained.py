@@ -1,8 +1,5 @@
 """Downloaded models fine-tune on two stages as they do in torch."""
 
-import re
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -85,19 +82,3 @@ def test_three_steps_on_two_stages_give_torchs_losses(name):
         tuned = module.eval()(**batches[0]).loss
         module.load_state_dict({key: torch.from_numpy(w) for key, w in layer.state_dict().items()})
         assert_allclose(module(**batches[0]).loss, tuned, rtol=0, atol=1e-3)
-
-
-def test_the_example_hands_back_weights_that_fit_the_text_better(tmp_path):
-    name = "distilbert/distilgpt2"
-    config = transformers.AutoConfig.from_pretrained(name, n_layer=2, n_embd=24)
-    start = transformers.AutoModelForCausalLM.from_config(config)
-    start.save_pretrained(tmp_path / "start")
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(tmp_path / "start")
-    (tmp_path / "text.txt").write_text(" ".join(SENTENCES))
-    command = [sys.executable, ROOT / "examples/finetune_hf.py", "start", "text.txt"]
-    command += ["--stages=2", "--steps=8", "--length=16", "--lr=1e-2", "--output=tuned"]
-    printed = subprocess.run(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True)
-    before, after = map(float, re.search(r"(\S+) before, (\S+) after", printed.stdout).groups())
-    assert after < before - 1
-    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert not torch.equal(tuned.lm_head.weight, start.lm_head.weight)

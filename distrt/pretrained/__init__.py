@@ -44,7 +44,7 @@ def from_config(
     quantize: str | None = None,
     **arguments: Any,
 ) -> PretrainedLayer:
-    """As `from_pretrained`, for planning alone: it needs no file of weights, and cannot run."""
+    """As `from_pretrained`, for planning alone: it needs no file of weights, and has zeros."""
     _require_libraries()
     from distrt.pretrained.build import build
 

@@ -6,6 +6,7 @@ import copy
 import functools
 import importlib.util
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -122,11 +123,7 @@ def merged(adapted: Any) -> Any:
     for layer in tuners_in(adapted):
         if id(layer) not in inner:
             defer(layer)
-    module = adapted.unload()
-    if module.get_input_embeddings().weight is not getattr(
-        module.get_output_embeddings(), "weight", None
-    ):
-        module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = (
-            False
-        )
-    return module
+    for layer in tuners_in(adapted):
+        layer.merge = lambda *arguments, **options: None  # which is done by now
+    with warnings.catch_warnings(action="ignore"):  # of ties, which saving deals with
+        return adapted.merge_and_unload()

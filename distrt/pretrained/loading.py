@@ -7,20 +7,18 @@ import copy
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 from unittest import mock
 
+import numpy as np
 import torch
 import transformers
 from transformers.utils import logging as transformers_logging
 
 from distrt.api.weight_files import open_weights
-from distrt.deferred import Deferred
+from distrt.deferred import Deferred, Held
 from distrt.errors import ArgumentError, DistrtError, ModelFileError, abridged, suggestion
 from distrt.importers.torch.tensors import DTYPES
-from distrt.ir.slices import TensorSlice
-from distrt.ir.types import Array, TensorType
 from distrt.pretrained.lazy import Lazy
 from distrt.pretrained.repository import CONFIG, Repository
 
@@ -39,12 +37,6 @@ _OF_A_LAYER = re.compile(r"\.\d+\.|\b(weight|bias)$")
 class Loaded(NamedTuple):
     module: Any
     new: list[str]  # the parameters that the files lack, which were initialised
-
-
-@dataclass(frozen=True, eq=False)
-class _Absent(Deferred):
-    def read(self, block: TensorSlice) -> Array:
-        raise ModelFileError("this layer was made from a config alone, and has no weights")
 
 
 def load_module(
@@ -67,7 +59,7 @@ def load_module(
             for name in extras:
                 files |= open_weights(repository.folder / name)
         else:
-            files = _absent_weights(blank, config)
+            files = _zero_weights(blank, config)
         if repository.has("generation_config.json") and "generation_config" not in options:
             options["generation_config"] = transformers.GenerationConfig.from_pretrained(
                 repository.folder
@@ -157,16 +149,15 @@ def _blank(kind: Any, config: Any, trusts: bool, for_model: Mapping[str, Any]) -
         return kind.from_config(copy.deepcopy(config), trust_remote_code=trusts, **for_model)
 
 
-def _absent_weights(blank: Any, config: Any) -> dict[str, Deferred]:
-    """In the type that the config says they are stored in."""
+def _zero_weights(blank: Any, config: Any) -> dict[str, Deferred]:
+    """They take no memory, and have the type that the config gives the files."""
     stored = config.dtype if config.dtype in DTYPES else torch.float32
-    tensors = dict(blank.named_parameters())
-    return {
-        name: _Absent(
-            TensorType(tuple(x.shape), DTYPES[stored if x.is_floating_point() else x.dtype])
-        )
-        for name, x in tensors.items()
-    }
+
+    def zeros(tensor: Any) -> Deferred:
+        dtype = DTYPES[stored if tensor.is_floating_point() else tensor.dtype]
+        return Held.of(np.broadcast_to(np.zeros((), dtype), tensor.shape))
+
+    return {name: zeros(tensor) for name, tensor in blank.named_parameters()}
 
 
 class _Checks:

@@ -112,11 +112,12 @@ def _staged(folder: Path, is_adapter: bool) -> Iterator[Path]:
 
 
 def _write_model(module: Any, folder: Path, max_shard_size: int | str) -> None:
+    state = _without_ties(module)
     module.config.architectures = [type(module).__name__]
     module.config.save_pretrained(folder)
     if module.can_generate():  # as it is: its own method refuses settings that the hub accepts
         module.generation_config.to_json_file(folder / "generation_config.json")
-    named = revert_weight_conversion(module, _without_ties(module))
+    named = revert_weight_conversion(module, state)
     tensors = {key: contents_of(tensor) for key, tensor in named.items()}
     shards = huggingface_hub.split_state_dict_into_shards_factory(
         tensors,
@@ -133,10 +134,14 @@ def _write_model(module: Any, folder: Path, max_shard_size: int | str) -> None:
 
 
 def _without_ties(module: Any) -> dict[str, Any]:
-    """transformers ties those again, and fills the keys that it leaves out."""
+    """transformers ties those again. If an adapter has broken a tie, the config loses them all."""
     state, ties = module.state_dict(keep_vars=True), module.all_tied_weights_keys
-    tied = {name for name, to in ties.items() if state.get(name) is state.get(to)}
-    left_out = tied.union(module._keys_to_ignore_on_save or ())
+    left_out = set(module._keys_to_ignore_on_save or ())
+    if all(state.get(name) is state.get(other) for name, other in ties.items()):
+        left_out.update(ties)
+    else:
+        for config in (module.config, module.config.get_text_config()):
+            config.tie_word_embeddings = False
     return {name: tensor.detach() for name, tensor in state.items() if name not in left_out}
 
 

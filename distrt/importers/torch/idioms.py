@@ -4,8 +4,10 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
+from torch.nn.utils import parametrize
 
 from distrt.importers.torch.checks import keeping_checks
 from distrt.importers.torch.experts import grouping_experts
@@ -22,12 +24,19 @@ def exportable(module: Any) -> Iterator[None]:
     """No replacement changes a result."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(grouping_experts(module))
+        stack.enter_context(mock.patch.object(parametrize, "_maybe_set", _set_unless_same))
         for part in module.modules():
             if hint := _CAUSAL_HINTS.get(type(part)):
                 hook = functools.partial(_read_the_mask, *hint)
                 stack.enter_context(part.register_forward_pre_hook(hook, with_kwargs=True))
         with keeping_checks(), _Calls():
             yield
+
+
+def _set_unless_same(tensor: Any, source: Any, set_data: Any = parametrize._maybe_set) -> None:
+    """peft adds a parametrization to experts during each call, which sets a weight to itself."""
+    if source is not tensor:
+        set_data(tensor, source)
 
 
 def _read_the_mask(name: str, position: int, module: Any, args: Any, kwargs: Any) -> Any:
