@@ -1,7 +1,7 @@
 """Frozen matrices that stay in a small form, and products that read them in it.
 
 A matrix is *stored* either as one array of half-precision floats, or as `(codes, scales)` or
-`(codes, scales, zeros)`, which a `Packing` describes. Stored arrays get no gradient.
+`(codes, scales, zeros)`, which a `Packing` describes. A product gives them no gradient.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import FLOAT32, HALVES, Array, TensorType
 from distrt.opset.grouped import GroupedMatMul, members
 from distrt.opset.linalg import MatMul
+from distrt.opset.shape import Spread
 from distrt.opset.summing import product
 
 BYTE = np.dtype(np.uint8)
@@ -91,6 +92,29 @@ class Unpack(Op):
 
     def compute(self, xp: ArrayModule, *stored: Array) -> Array:
         return self.packing.unpack(xp, stored, range(stored[0].shape[-2]))
+
+    def vjp(
+        self,
+        dy: TensorLike,
+        y: TensorLike,
+        codes: TensorLike,
+        scales: TensorLike,
+        *zeros: TensorLike,
+    ) -> tuple[TensorLike | None, ...]:
+        """For scales or zeros that are trained after all."""
+        centered = self(codes, scales.scalar(1).broadcast_to(scales.shape), *zeros)
+        dzeros = -self._block_sums(dy) * scales.astype(FLOAT32)
+        dscales = self._block_sums(dy * centered).astype(scales.dtype)
+        return None, dscales, *(dzeros.astype(one.dtype) for one in zeros)
+
+    def _block_sums(self, x: TensorLike) -> TensorLike:
+        for axis, step in enumerate(self.packing.block, x.ndim - 2):
+            size = x.shape[axis]
+            count, step = -(-size // step), min(step, size)
+            if size < count * step:
+                x = Spread(axis, range(size), count * step)(x)
+            x = x.reshape(x.type.with_axis(axis, count, step).shape).sum(axis + 1)
+        return x
 
     def split(self, *stored: TensorType) -> Axes:
         last = stored[0].ndim - 1

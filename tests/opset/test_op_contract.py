@@ -20,7 +20,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
-from distrt.opset.packed import PackedMatMul, Unpack
+from distrt.opset.packed import PackedMatMul, Unpack, Unpack
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.widened import Widened
 from distrt.tracing.tensor import EAGER
@@ -101,7 +101,8 @@ def test_vjp_matches_finite_differences(case):
     skip = [1] if isinstance(case.op, OnlyAt) else []  # which is never differentiated
     if isinstance(case.op, PackedMatMul):  # whose matrix is frozen
         skip = range(1, len(case.operands))
-    assert_gradients(lambda *x: EAGER.apply(case.op, x), *case.arrays(), skip=skip)
+    step = 64 if isinstance(case.op, Unpack) else 1e-6  # it is linear in each, and in float32
+    assert_gradients(lambda *x: EAGER.apply(case.op, x), *case.arrays(), skip=skip, step=step)
 
 
 def piece_of(array, layout, start, rows):

@@ -11,7 +11,7 @@ def _floats(returned):
     return [y for y in results if y is not None and y.dtype.kind == "f"]
 
 
-def assert_gradients(function, *arrays, skip=()):
+def assert_gradients(function, *arrays, skip=(), step=1e-6):
     """Compare the gradients of a random mix of `function`'s float results, at float64 `arrays`."""
     tensors = [Tensor(x, stop_gradient=False) for x in arrays]
     random = np.random.default_rng(1)
@@ -21,8 +21,8 @@ def assert_gradients(function, *arrays, skip=()):
     def mixed(results):
         return sum((y * weight).sum() for y, weight in zip(results, weights, strict=True))
 
-    def moved(position, step):
-        shifted = [x + step if n == position else x for n, x in enumerate(arrays)]
+    def moved(position, shift):
+        shifted = [x + shift if n == position else x for n, x in enumerate(arrays)]
         return mixed([y.numpy() for y in _floats(function(*map(Tensor, shifted)))])
 
     mixed(results).backward()
@@ -33,7 +33,8 @@ def assert_gradients(function, *arrays, skip=()):
         assert gradient.shape == tensor.shape
         # Any wrong element shows in the slope along a random direction.
         for direction in random.normal(size=(3, *tensor.shape)):
-            slope = (moved(position, 1e-6 * direction) - moved(position, -1e-6 * direction)) / 2e-6
+            rise = moved(position, step * direction) - moved(position, -step * direction)
+            slope = rise / (2 * step)
             expected = (gradient * direction).sum()
             assert np.isfinite(slope)
             assert_allclose(expected, slope, rtol=1e-5, atol=1e-6, err_msg=f"operand {position}")

@@ -203,11 +203,14 @@ class Reader:
             steps, call = self._with_packing(call)
         elif steps := self._refuse_narrow(operands, origin, *results):
             return steps
+        is_stored = kind == "DequantizeLinear" and bool(operands) and operands[0] in self.stored
+        facts = {"is_stored": True} if is_stored else {}
         if not domain:
-            return [*steps, *self._standard(node, call, scope)]
+            return [*steps, *self._standard(node, call, scope, facts)]
         if domain != RUNTIME_DOMAIN or origin.source not in TABLE.rows:
             return [_refusal(origin.source, origin.path, *results)]
-        return [*steps, Node(origin.source, origin, call.operands, results, self.plain(attributes))]
+        values = self.plain(attributes) | facts
+        return [*steps, Node(origin.source, origin, call.operands, results, values)]
 
     def _refuse_narrow(
         self, keys: Iterable[Key | None], origin: Origin, *results: Key | None
@@ -229,7 +232,9 @@ class Reader:
             self._narrow.update((key, {}) for key in keys_in(call.results))
         return steps, replace(call, operands=tuple(operands))
 
-    def _standard(self, node: NodeProto, call: Call, scope: Scope) -> list[Step]:
+    def _standard(
+        self, node: NodeProto, call: Call, scope: Scope, facts: dict[str, Any]
+    ) -> list[Step]:
         origin, kind, results = call.origin, call.origin.source, call.results
         if (opset := scope.opsets.get("")) is None:
             raise ModelFileError(f"{origin}: expected the model to import the default opset")
@@ -246,7 +251,7 @@ class Reader:
         if kind in CONTROL and (kind != "Scan" or opset > 8):
             return CONTROL[kind](self, call)
         values = self.plain(call.attributes)
-        facts: dict[str, Any] = {"opset": opset, "outputs": [r is not None for r in results]}
+        facts = {**facts, "opset": opset, "outputs": [r is not None for r in results]}
         if schema and has_body(schema):
             bare = _bare(kind, call)
             facts["body"] = functools.partial(_run_body, self._store, origin, bare, opset)

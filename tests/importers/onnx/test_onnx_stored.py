@@ -8,6 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distrt
 from distrt.errors import ArgumentError, UnsupportedOpError
+from distrt.ir.types import TensorType
+from distrt.opset.linalg import MatMul
+from distrt.opset.packed import PackedMatMul, Unpack
+from distrt.scheduler.passes import optimize
 from support.onnx_models import assert_outputs, load, model, node, normal, reference
 
 X, W, GAIN = normal(6, 4), normal(4, 3), normal(3)
@@ -121,7 +125,13 @@ def test_narrow_values_go_nowhere_but_to_a_conversion(last, tmp_path):
         load(model(nodes, {"x": X}, "z" if last else "y", stored), tmp_path)
 
 
-def test_a_gradient_passes_through_packed_weights(tmp_path):
+def ops_run(layer, *inputs):
+    """The kinds of op that are left once the program has been rewritten."""
+    program = optimize(layer.program(*inputs), (), None)
+    return {type(one.op) for one in program.operations}
+
+
+def test_gradients_pass_through_packed_weights_and_may_reach_their_scales(tmp_path):
     numbers, scales, x = (
         narrow(ml_dtypes.uint4, 3, 32).astype(np.uint8),
         normal(3, 2),
@@ -131,8 +141,43 @@ def test_a_gradient_passes_through_packed_weights(tmp_path):
     sizes = {"K": 20, "N": 3, "block_size": 16}
     product = node("MatMulNBits", "x data scales", "y", domain="com.microsoft", **sizes)
     layer = load(model([product], {"x": x}, stored=stored), tmp_path)
+    assert {name: one.type for name, one in layer.parameters().items()} == {
+        name: TensorType.of(array) for name, array in stored.items()
+    }
+    assert ops_run(layer, x) & {PackedMatMul, Unpack, MatMul} == {PackedMatMul}
     weight = ((numbers - 8.0) * scales.repeat(16, 1))[:, :20]
-    y = layer(tensor := distrt.Tensor(x, stop_gradient=False))
-    y.sum().backward()
-    assert_allclose(y.numpy(), x @ weight.T, rtol=1e-5)
-    assert_allclose(tensor.grad.numpy()[0], weight.sum(0), atol=1e-5)
+    for is_frozen in (True, False):
+        layer.parameters()["scales"].stop_gradient = is_frozen
+        y = layer(tensor := distrt.Tensor(x, stop_gradient=False))
+        y.sum().backward()
+        assert_allclose(y.numpy(), x @ weight.T, rtol=1e-5)
+        assert_allclose(tensor.grad.numpy()[0], weight.sum(0), atol=1e-5)
+    terms = (numbers[:, :20] - 8.0) * x.sum(0)
+    expected = np.add.reduceat(terms, [0, 16], axis=1)
+    assert_allclose(layer.parameters()["scales"].grad.numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, ml_dtypes.int4, ml_dtypes.uint2])
+@pytest.mark.parametrize(
+    ("sizes", "settings"),
+    [
+        ((), {}),
+        ((35,), {"axis": 0}),
+        ((36,), {"axis": -1}),
+        ((3, 36), {"axis": 0, "block_size": 16}),
+        ((35, 3), {"axis": 1, "block_size": 16}),
+    ],
+)
+def test_products_read_a_dequantised_matrix_as_it_is_stored(dtype, sizes, settings, tmp_path):
+    nodes = [
+        node("DequantizeLinear", "codes scales zeros", "w", **settings),
+        node("MatMul", "x w", "h"),
+        node("Gemm", "h w", "y", transB=1),
+        node("Gather", "w ids", "rows"),
+    ]
+    stored = {"codes": narrow(dtype, 35, 36), "zeros": narrow(dtype, *sizes)}
+    stored["scales"] = normal(*sizes) / (ml_dtypes.iinfo(dtype).max * np.float32(6))
+    inputs = {"x": normal(4, 35), "ids": np.array([34, 0, 17, -2])}
+    layer = load(proto := model(nodes, inputs, "y rows", stored, opset=25), tmp_path)
+    assert_outputs(layer, inputs, reference(proto, inputs), 1e-4)
+    assert ops_run(layer, *inputs.values()) & {PackedMatMul, MatMul} == {PackedMatMul}

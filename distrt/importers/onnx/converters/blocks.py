@@ -6,9 +6,9 @@ import numpy as np
 
 from distrt.importers.constants import choice
 from distrt.importers.onnx.dtypes import Narrow
-from distrt.importers.onnx.packed import Packed, codes, unpack
+from distrt.importers.onnx.packed import Codes, Packed, integers, look_up, numbers_in
 from distrt.importers.source import Row
-from distrt.ir.types import FLOAT32, Array, normalize_axis
+from distrt.ir.types import FLOAT32, normalize_axis
 from distrt.ops.arithmetic import where
 from distrt.ops.shapes import repeat
 from distrt.tracing.expr import Expr
@@ -26,8 +26,8 @@ _NF4 = np.array(
 ).ravel()
 
 
-def _unsigned(bits: int) -> Array:
-    return codes(Narrow(choice("bits", bits, 2, 4, 8), is_signed=False))
+def _unsigned(bits: int) -> Narrow:
+    return Narrow(choice("bits", bits, 2, 4, 8), is_signed=False)
 
 
 def _matmul_n_bits(
@@ -63,20 +63,17 @@ def _matrix(
     block_size: int,
 ) -> Expr:
     """`groups` gives the block of each column, where they are not in order."""
-    (rows, columns), table = shape, _unsigned(bits)
-    scales = scales.reshape(rows, -1).astype(FLOAT32)
-    if zeros is None:
-        zeros = scales.scalar(1 << bits - 1).broadcast_to(scales.shape)
-    elif zeros.type.is_float:
-        zeros = zeros.reshape(scales.shape).astype(FLOAT32)
-    else:
-        zeros = unpack(zeros.reshape(rows, -1), table, scales.shape[1])
+    (rows, columns), kind = shape, _unsigned(bits)
+    data, scales, middle = data.reshape(rows, -1), scales.reshape(rows, -1), 1 << bits - 1
+    if zeros is not None and zeros.type.is_float:
+        zeros = zeros.reshape(scales.shape)
+    elif zeros is not None:
+        zeros = numbers_in(zeros.reshape(rows, -1), kind, scales.shape[1])
+    block = (1, block_size)
     if groups is not None:
-        numbers, groups = unpack(data.reshape(rows, -1), table, columns), groups[:columns]
-        return (numbers - take(zeros, groups, 1)) * take(scales, groups, 1)
-    numbers = unpack(data.reshape(*scales.shape, -1), table, block_size)
-    whole = ((numbers - zeros[..., None]) * scales[..., None]).reshape(rows, -1)
-    return slice_axis(whole, 1, slice(columns))
+        block, scales = (1, 1), take(scales, groups[:columns], 1)
+        zeros = None if zeros is None else take(zeros, groups[:columns], 1)
+    return Codes(data, kind, columns).scaled(scales, middle if zeros is None else zeros, block)
 
 
 def _matmul_bnb(
@@ -92,8 +89,8 @@ def _matmul_bnb(
     training_mode: int = 0,  # only whether the runtime keeps what a gradient needs
 ) -> Expr:
     values = _NF4 if choice("quant_type", quant_type, 0, 1) else _FP4
-    table = values[_unsigned(4).astype(int)[:, ::-1]].astype(FLOAT32)  # the high bits come first
-    numbers = unpack(data.reshape(data.size), table, N * K)
+    table = values[integers(_unsigned(4))[:, ::-1]].astype(FLOAT32)  # the high bits come first
+    numbers = look_up(data.reshape(data.size), table, N * K)
     weight = (numbers * _spread(scales, 0, block_size, N * K)).reshape(N, K).astype(x.dtype)
     return x @ (weight.T if transB else weight)
 
@@ -118,7 +115,7 @@ def _gather_blocks(
     def picked(x: Expr | Packed, places: Expr, count: int) -> Expr:
         if isinstance(x, Packed):
             return x.take(places, axis)
-        return unpack(take(x, places, axis), _unsigned(bits), count)
+        return numbers_in(take(x, places, axis), _unsigned(bits), count)
 
     def spread(term: Expr) -> Expr:
         moved = blocked + (indices.ndim - 1) * (blocked > axis)

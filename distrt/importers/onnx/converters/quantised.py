@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from distrt.importers.constants import ints
 from distrt.importers.decompositions.gathers import per_axis
 from distrt.importers.onnx.converters.images import Sizes, convolve
 from distrt.importers.onnx.dtypes import NARROW, Narrow, to_code, to_dtype
-from distrt.importers.onnx.packed import Packed, values_of
+from distrt.importers.onnx.packed import Codes, Packed, values_of
 from distrt.importers.source import Row
 from distrt.ir.types import FLOAT32, FLOAT64, DType, normalize_axis
 from distrt.ops import special
@@ -71,10 +72,44 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    is_stored: bool = False,
 ) -> Expr:
-    x, zero = values_of(x), None if zero is None else values_of(zero)
-    y = _centered(x, zero, FLOAT32, axis, block_size) * _aligned(scale, x, axis, block_size)
+    zero = None if zero is None else values_of(zero)
+    if is_stored and (codes := _codes(x)):
+        y = _matrix(codes, scale, zero, axis, block_size)
+    else:
+        x = values_of(x)
+        y = _centered(x, zero, FLOAT32, axis, block_size) * _aligned(scale, x, axis, block_size)
     return y.astype(to_dtype(output_dtype) if output_dtype else scale.dtype)
+
+
+def _codes(x: Expr | Packed) -> Codes | None:
+    """Of a matrix with at most 8 bits an element."""
+    if len(x.shape) != 2 or 0 in x.shape:
+        return None
+    if isinstance(x, Packed):
+        return x.rows()
+    return Codes(x, Narrow(8, x.dtype.kind == "i"), x.shape[1]) if x.dtype.itemsize == 1 else None
+
+
+def _matrix(codes: Codes, scale: Expr, zero: Expr | None, axis: int, block_size: int) -> Expr:
+    shape = (codes.data.shape[0], codes.columns)
+    count = max(scale.size, 1 if zero is None else zero.size)
+    block, sizes = [*shape], [1, 1]
+    if count > 1:
+        axis = normalize_axis(axis, 2)
+        block = [1, 1] if block_size else block
+        block[axis] = min(block_size or 1, shape[axis])
+        sizes = [-(-size // step) for size, step in zip(shape, block, strict=True)]
+
+    def in_blocks(term: Expr) -> Expr:
+        return term.reshape(sizes if term.size > 1 else ()).broadcast_to(sizes)
+
+    zeros: Expr | int = 0
+    if zero is not None:
+        is_one = zero.known is not None and len(np.unique(zero.known)) == 1
+        zeros = ints(zero)[0] if is_one else in_blocks(zero.astype(FLOAT32))
+    return codes.scaled(in_blocks(scale), zeros, (block[0], block[1]))
 
 
 def quantize_by_range(x: Expr) -> tuple[Expr, Expr, Expr]:
