@@ -3,6 +3,8 @@
 Both start from the same weights and batch, keep float32 master weights, take the batch from the
 host and read the loss back every step. PyTorch gets autocast, its fused attention and fused AdamW.
 Each runs in a process of its own, and their first losses must agree.
+
+With `--int4` the blocks' matrices are frozen: distrt has them in 4 bits, and PyTorch in bfloat16.
 """
 
 import argparse
@@ -18,6 +20,8 @@ LEARNING_RATE = 1e-4
 WARM_UP = 3
 # GPT-2's vocabulary is odd, which slows torch's products; users who know that round it up.
 VARIANTS = [[], ["--vocabulary=50304"], ["--vocabulary=50304", "--microbatches=8"]]
+VARIANTS += [["--vocabulary=50304", "--int4"], ["--int4", "--batch=1", "--length=8"]]
+STEP = 2**-7  # between the values of a 4-bit weight
 
 
 def initial_weights(size):
@@ -36,6 +40,12 @@ def initial_weights(size):
         weights[f"{name}.weight"] = np.ones(width, np.float32)
         weights[f"{name}.bias"] = np.zeros(width, np.float32)
     return weights
+
+
+def frozen_codes(size, weights):
+    """For each frozen matrix, integers from 0 to 15 that stand for `(code - 8) * STEP`."""
+    frozen = [name for name, w in weights.items() if size.int4 and w.ndim == 2 and "." in name]
+    return {n: np.clip(np.rint(weights[n] / STEP) + 8, 0, 15).astype(np.uint8) for n in frozen}
 
 
 def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack):
@@ -58,6 +68,7 @@ def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack):
 def time_distrt(size, tokens, labels):
     import distrt
     from distrt import ops
+    from distrt.opset.packed import Packing, Unpack
 
     functions = {
         "embed": ops.embedding,
@@ -67,7 +78,19 @@ def time_distrt(size, tokens, labels):
         "attend": lambda q, k, v: ops.attention(q, k, v, causal=True),
         "unstack": lambda x: [x[:, :, part] for part in range(3)],
     }
-    layer = distrt.trace(lambda w, ids: gpt(size, w, ids, **functions), initial_weights(size))
+    weights, unpackings = initial_weights(size), {}
+    for name, codes in frozen_codes(size, weights).items():
+        packing = Packing(4, codes.shape[1], (1, 32), zero=8)
+        weights[name], unpackings[name] = codes[:, ::2] + 16 * codes[:, 1::2], Unpack(packing)
+        weights[f"{name}.scales"] = np.full(packing.scales_shape(codes.shape), STEP, np.float16)
+
+    def forward(w, ids):
+        wide = {name: op(w[name], w[f"{name}.scales"]) for name, op in unpackings.items()}
+        return gpt(size, {**w, **wide}, ids, **functions)
+
+    layer = distrt.trace(forward, weights)
+    for name in unpackings:
+        layer.parameters()[f"{name}.scales"].stop_gradient = True
     with distrt.Pipeline(
         layer,
         loss=ops.cross_entropy,
@@ -87,9 +110,12 @@ def time_torch(size, tokens, labels):
     from torch.nn import functional
 
     device = "cuda" if size.device == "gpu" else "cpu"
-    arrays = initial_weights(size).items()
-    weights = {name: torch.tensor(w, device=device, requires_grad=True) for name, w in arrays}
-    optimizer = torch.optim.AdamW(weights.values(), lr=LEARNING_RATE, fused=True)
+    arrays = initial_weights(size)
+    weights = {n: torch.tensor(w, device=device, requires_grad=True) for n, w in arrays.items()}
+    for name, codes in frozen_codes(size, arrays).items():
+        weights[name] = torch.tensor((codes - 8.0) * STEP, dtype=torch.bfloat16, device=device)
+    trained = [w for w in weights.values() if w.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, fused=True)
     functions = {
         "embed": functional.embedding,
         "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
@@ -149,6 +175,7 @@ def main():
     sizes = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257, "length": 1024}
     for name, default in {**sizes, "batch": 8, "microbatches": 1, "steps": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--int4", action="store_true", help="freeze the matrices, in 4 bits")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
     parser.add_argument("--only", choices=["distrt", "torch"], help="time one side, print JSON")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from distrt.ir.types import BFLOAT16, FLOAT16
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from distrt.kernels import cuda
 from distrt.kernels.cuda.device import FLOATS, WORDS, Module
 from support.stand_in.kernels import kernel_names
@@ -16,12 +16,18 @@ MODULES = [
     *(Module(file, dtype) for file in FILES if file not in ("copy", "flash") for dtype in FLOATS),
     Module("flash", BFLOAT16, dim=64),
     Module("flash", FLOAT16, dim=128),
+    *(
+        Module(file, dtype, scales, bits)
+        for file in ("packed", "packed_groups")
+        for dtype, scales, bits in [(BFLOAT16, BFLOAT16, 4), (FLOAT16, FLOAT32, 8)]
+    ),
+    *(Module("packed", FLOAT32, BFLOAT16, bits) for bits in (0, 4, 8)),
     *(Module("copy", dtype) for dtype in WORDS),
     *(Module("copy", *pair) for pair in itertools.permutations(FLOATS, 2)),
 ]
 
 
-@pytest.mark.parametrize("module", MODULES, ids=lambda m: f"{m.file}-{m.dtype}-{m.target}")
+@pytest.mark.parametrize("module", MODULES, ids=lambda m: f"{m.file}-{m.dtype}-{m.target}-{m.dim}")
 def test_nvrtc_compiles_every_kernel_without_a_warning(module):
     # Each kernel meets both targets, each with one half type and one wide type.
     arch = "sm_90" if module.dtype.name in ("bfloat16", "float32", "uint16", "uint32") else "sm_80"

@@ -4,14 +4,16 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
 TINY = "--layers 1 --width 64 --heads 1 --vocabulary 601 --length 16 --batch 2 --steps 1"
 
 
-def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, monkeypatch, capsys):
+@pytest.mark.parametrize("variant", ["", " --int4"])
+def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, variant, monkeypatch, capsys):
     def losses(device):
-        arguments = [*TINY.split(), "--only", "distrt", "--device", device]
+        arguments = [*(TINY + variant).split(), "--only", "distrt", "--device", device]
         monkeypatch.setattr(sys, "argv", [SCRIPT, *arguments])
         runpy.run_path(SCRIPT, run_name="__main__")
         return json.loads(capsys.readouterr().out)["losses"]

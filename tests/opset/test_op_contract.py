@@ -20,7 +20,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
-from distrt.opset.packed import PackedMatMul, Unpack, Unpack
+from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.widened import Widened
 from distrt.tracing.tensor import EAGER

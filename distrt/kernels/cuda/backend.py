@@ -13,7 +13,7 @@ from distrt.ir.strides import View
 from distrt.ir.types import FLOAT64, HALVES, Array, DType
 from distrt.kernels.backend import Call, Kernel, Site
 from distrt.kernels.blocks import binding as blocks
-from distrt.kernels.cuda import graphs, grouped, pointwise, products, rows, sums
+from distrt.kernels.cuda import graphs, grouped, packed, pointwise, products, rows, sums
 from distrt.kernels.cuda.arrays import CudaArrays
 from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
 from distrt.kernels.cuda.transfers import Downloads, Uploads
@@ -55,6 +55,7 @@ class CudaBackend:
             pointwise.KERNELS
             | products.KERNELS
             | grouped.KERNELS
+            | packed.KERNELS
             | rows.KERNELS
             | sums.KERNELS
             | blocks.KERNELS

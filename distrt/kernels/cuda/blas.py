@@ -100,7 +100,7 @@ class Blas:
         return self._gpu.empty((_WORKSPACE_BYTES,), np.dtype(np.uint8))
 
     def product(self, c: Matrices, a: Matrices, b: Matrices, scale: float, add: bool) -> Launch:
-        """A call that sets `c`, which is dense, to `scale * a @ b`, or adds that to it."""
+        """A call that sets `c`, whose rows are dense, to `scale * a @ b`, or adds that to it."""
         handle, library, workspace = self._handle, self._library, self._workspace
         # cuBLAS counts by columns, so it sees each matrix transposed: c.T = b.T @ a.T.
         dtype, matrices = real(a.array.dtype), (b, a, c, c)

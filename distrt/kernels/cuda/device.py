@@ -29,7 +29,12 @@ WORDS = {
     np.dtype(np.uint32): "unsigned",
     np.dtype(np.uint64): "unsigned long long",
 }
-_HEADERS = {"flash": ("tensor_cores.cuh", "tiles.cuh"), "grouped": ("tensor_cores.cuh",)}
+_HEADERS = {
+    "flash": ("tensor_cores.cuh", "tiles.cuh"),
+    "grouped": ("tensor_cores.cuh", "squares.cuh"),
+    "packed": ("stored.cuh",),
+    "packed_groups": ("tensor_cores.cuh", "squares.cuh", "stored.cuh"),
+}
 
 
 def load_cupy() -> Any:
@@ -70,7 +75,7 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Module:
-    """A file of kernels, at its element type. Copies also have a `target`, and heads a `dim`."""
+    """A file of kernels, at its element type. Some have a second type, and a size."""
 
     file: str
     dtype: DType

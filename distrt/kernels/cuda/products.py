@@ -27,7 +27,7 @@ _DROPOUT = np.dtype([("numbers", "u8", 5), ("gain", "f8")])
 
 
 def multiply(site: Site, c: Array, a: Array, b: Array, scale: float = 1, add: bool = False) -> None:
-    """`c = scale * a @ b` for a dense `c`. An operand is copied only if its strides demand it."""
+    """`c = scale * a @ b`, where `c` has dense rows. An operand is copied only if it must be."""
     if b.size == b.shape[-2] * b.shape[-1]:  # one weight for all rows: one tall product
         left = Matrices.tall(a) or Matrices.tall(dense(site, a))
         right = _readable(site, b[(0,) * (b.ndim - 2)], ())
