@@ -57,7 +57,8 @@ class Task:
 
         class Counter(tqdm):  # type: ignore[type-arg]
             def __init__(self, *arguments: Any, **options: Any) -> None:
-                super().__init__(*arguments, **options | {"disable": True})
+                options["disable"] = True
+                super().__init__(*arguments, **options)
                 # huggingface_hub counts the bytes again, with no total, as they cross the network.
                 shows_total = "total" in (options.get("bar_format") or "total")
                 self.counts = options.get("unit") == "B" and shows_total
