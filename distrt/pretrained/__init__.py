@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import importlib.util
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from distrt import progress
 from distrt.api.places import CPUPlace, Place
 from distrt.errors import ArgumentError
 
@@ -30,9 +32,7 @@ def from_pretrained(
     is a `peft.LoraConfig`, or the name or folder of an adapter. `quantize` is "int8" or "int4",
     and freezes the matrices. `arguments` go to transformers, as `revision` or `num_labels`.
     """
-    _require_libraries()
-    from distrt.pretrained.build import build
-
+    build = _builder()
     return build(name_or_folder, auto_class, lora, quantize, place, arguments, has_weights=True)
 
 
@@ -45,12 +45,14 @@ def from_config(
     **arguments: Any,
 ) -> PretrainedLayer:
     """As `from_pretrained`, for planning alone: it needs no file of weights, and has zeros."""
-    _require_libraries()
-    from distrt.pretrained.build import build
-
+    build = _builder()
     return build(name_or_folder, auto_class, lora, quantize, _CPU, arguments, has_weights=False)
 
 
-def _require_libraries() -> None:
+@progress.task("Importing torch and transformers")
+def _builder() -> Callable[..., PretrainedLayer]:
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise ArgumentError("a pretrained model needs `pip install 'distrt[transformers]'`")
+    from distrt.pretrained.build import build
+
+    return build

@@ -102,7 +102,7 @@ def _staged(folder: Path, is_adapter: bool) -> Iterator[Path]:
         files = [path.relative_to(drafts) for path in drafts.rglob("*") if path.is_file()]
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
-            with (drafts / file).open("rb") as written:
+            with progress.task(f"Flushing {file}"), (drafts / file).open("rb") as written:
                 os.fsync(written.fileno())
         for file in sorted(files, key=lambda file: file.name.endswith(INDEX)):
             (drafts / file).replace(folder / file)
