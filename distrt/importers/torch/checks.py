@@ -120,6 +120,8 @@ def _give_line(graph: Any, node: Any) -> None:
     places = _PLACE.findall(node.meta.get("stack_trace") or "")
     line = f"{os.path.basename(places[-1][0])}:{places[-1][1]}" if places else ""
     node.args = flag, _message(line, said)
+    if node.target is _aten._assert_async.default:  # which FX would drop as unused
+        node.target = _aten._assert_async.msg
     # torch repeats a check in its own words, which should not be the first to fail.
     if node.target is _aten._assert_scalar.default and _is_data(flag):
         graph.output_node().prepend(node)
