@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import peft
 import pytest
 
 import distrt
@@ -14,6 +15,7 @@ from distrt.errors import (
 )
 from peer_tests.torch_cases.architectures import CAUSAL, OTHERS, build
 from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
+from peer_tests.torch_cases.plain import assert_same_as_plain
 
 
 def listed(file):
@@ -59,6 +61,21 @@ def test_experts_train_whichever_way_transformers_runs_them(name, way):
     module.set_experts_implementation(way)
     assert_trains(module, inputs)
     assert module.config._experts_implementation == way
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5/Seq2SeqLM"]
+)
+def test_a_deep_model_has_the_program_of_a_plain_export(name):
+    module, inputs = build(name, repeats=3)
+    assert_same_as_plain(module.train(), inputs(rows=2, length=8), inputs(rows=3, length=9))
+
+
+def test_a_deep_model_with_adapters_has_the_program_of_a_plain_export():
+    module, inputs = build("llama", repeats=3)
+    chosen = {"layers_to_transform": [1, 2, 5], "rank_pattern": {"layers.5.self_attn.q_proj": 2}}
+    module = peft.get_peft_model(module, peft.LoraConfig(lora_dropout=0.1, **chosen))
+    assert_same_as_plain(module.train(), inputs(rows=2, length=8))
 
 
 def test_longrope_takes_its_table_by_the_length():

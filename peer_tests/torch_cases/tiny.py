@@ -57,27 +57,28 @@ _ALWAYS = """num_experts num_local_experts n_routed_experts num_experts_per_tok 
     pad_token_id intermediate_size"""
 _RANDOM = re.compile("drop|jitter|noise")
 _DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
+_HALVES = ("num_encoder_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
 
 
-def tiny_config(model_type, **settings):
-    """A setting for a nested configuration is a dict of its own settings."""
+def tiny_config(model_type, repeats=1, **settings):
+    """The layers come `repeats` times. A nested configuration has a dict of its own settings."""
     try:
         default = transformers.AutoConfig.for_model(model_type)
     except Exception:  # some defaults contradict each other
         default = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(settings))
-    return _shrunk(default, copy.deepcopy(settings))
+    return _shrunk(default, copy.deepcopy(settings), repeats)
 
 
-def _shrunk(config, settings):
+def _shrunk(config, settings, repeats):
     stored, chosen = vars(config), {}
     for field in dataclasses.fields(config):
         key, value = field.name, stored.get(field.name)
         if isinstance(value, transformers.PreTrainedConfig):
-            chosen[key] = _shrunk(value, settings.pop(key, {}))
+            chosen[key] = _shrunk(value, settings.pop(key, {}), repeats)
         elif field.default is None and key not in _ALWAYS.split():
             continue
         elif key in _SMALL:
-            chosen[key] = _SMALL[key]
+            chosen[key] = _SMALL[key] * (repeats if key in (*_DEPTHS, *_HALVES) else 1)
         elif _RANDOM.search(key) and isinstance(value, float):
             chosen[key] = 0.0
         elif re.search("_token_(id|index)$", key) and isinstance(value, int):
@@ -86,10 +87,10 @@ def _shrunk(config, settings):
             chosen[key] = value
     if "kv_lora_rank" in stored:  # latent attention has as many keys as queries
         chosen |= {key: 4 for key in chosen if key.endswith("num_key_value_heads")}
-    return type(config)(**chosen | _few_layers(config) | settings)
+    return type(config)(**chosen | _few_layers(config, repeats) | settings)
 
 
-def _few_layers(config):
+def _few_layers(config, repeats):
     """The depth, and every list that has an item for each layer."""
     key = next((key for key in _DEPTHS if key in vars(config)), None)
     lists = {
@@ -102,7 +103,7 @@ def _few_layers(config):
     if not kinds:
         return {}
     kept = sorted({value.index(kind) for value in kinds for kind in value} | {0})
-    kept = kept if len(kept) > 1 else [0, 1]
+    kept = (kept if len(kept) > 1 else [0, 1]) * repeats
     cut = {name: [value[at] for at in kept] for name, value in lists.items()}
     cut |= {name: [_SMALL[name]] * len(kept) for name in cut if name in _SMALL}
     return cut | ({key: len(kept)} if key else {})

@@ -1,5 +1,6 @@
 """Run `torch.export` on a module whose arguments and results may have any structure."""
 
+import contextlib
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
 from distrt.importers.torch.questions import Questions
+from distrt.importers.torch.repeats import reusing_work, without_python_code
 from distrt.importers.torch.tensors import TORCH_DTYPES
 from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.types import TensorType
@@ -77,9 +79,13 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
 
         self.run: Callable[[Any], list[Any]] = lambda x: run_carrying(twin, run, x, excuse)
         self.results: Callable[[], Any] = lambda: results[0]
+        self.afterwards = contextlib.ExitStack()  # from the module's return to the exporter's
 
     def forward(self, tensors: Mapping[str, Any]) -> list[Any]:
-        return self.run(tensors)
+        with reusing_work():
+            returned = self.run(tensors)
+        self.afterwards.enter_context(without_python_code())
+        return returned
 
 
 def capture(
@@ -105,7 +111,8 @@ def capture(
         blanks = {n: torch.zeros(t.shape, dtype=TORCH_DTYPES[t.dtype]) for n, t in types.items()}
         # Pruning and recurrent layers do this harmlessly. The guard refuses it where it matters.
         warnings.filterwarnings("ignore", r"The tensor attributes? .* assigned during export")
-        program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
+        with flat.afterwards:
+            program = torch.export.export(flat, (blanks,), dynamic_shapes=(axes,), strict=False)
     arguments = {"tensors": {name: trees.Slot(name) for name in types}}
     outputs = list(trees.slots(flat.results()))
     owners = {tensor.data_ptr(): name for name, tensor in state.items() if tensor.numel()}

@@ -28,6 +28,7 @@ from distrt.importers.torch.markers import SEEDS
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.questions import Questions
 from distrt.importers.torch.recipes import Inputs, copied
+from distrt.importers.torch.repeats import without_full_collections
 from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.importers.torch.train_method import Setting, in_modes
@@ -196,6 +197,7 @@ class _Exports:
             function = next(fitting, None) or self._export(types, inputs, setting, self._module)
         return replace(function, body=functools.partial(_run, function, setting, self._watch))
 
+    @without_full_collections()
     def _export(
         self,
         types: Mapping[str, TensorType],
