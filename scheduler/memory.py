@@ -102,18 +102,27 @@ def _find_views(
     roots = {value: value for value in boundary}
     views = {value: View.dense(value.type.shape) for value in boundary}
     running: dict[Phase, list[Operation]] = {phase: [] for phase in phases}
+    reads = Counter(v for ops in phases.values() for one in ops for v in one.operands)
+    reads.update(boundary)
+    spare: set[Value] = set()  # dense values whose memory only their one reader looks at
     for phase, operations in phases.items():
         for operation in operations:
             result = operation.results[0]
             if operation.operands and result not in targets:
                 view = operation.op.view(views[operation.operands[0]])
                 if view is not None:
-                    roots[result], views[result] = roots[operation.operands[0]], view
+                    source = operation.operands[0]
+                    roots[result], views[result] = roots[source], view
+                    if source in spare and reads[result] == 1 and view == View.dense(view.shape):
+                        spare.add(result)
                     continue
             for value in operation.results:
                 roots[value], views[value] = value, View.dense(value.type.shape)
+            if operation.op.overwrites and operation.operands[0] in spare and result not in targets:
+                roots[result] = roots[operation.operands[0]]
             if not isinstance(operation.op, Constant):
                 running[phase].append(operation)
+                spare.update(v for v in operation.results if reads[v] == 1 and v not in targets)
     return roots, views, {phase: tuple(operations) for phase, operations in running.items()}
 
 
@@ -129,7 +138,7 @@ def _pack(
     for index, operation in enumerate(operations):
         taken = [block for block in taken if block[2] >= index]
         for value in operation.results:
-            if value in homes:
+            if roots[value] in homes:
                 continue
             size, start = aligned(value.type.nbytes), 0
             for block_start, block_end, _ in taken:

@@ -20,8 +20,10 @@ from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
 from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
+from distrt.transforms.fusion.losses import fuse_losses
 from distrt.transforms.fusion.mixed_precision import fuse_mixed_precision
 from distrt.transforms.fusion.slice_gradients import sum_slice_gradients
+from distrt.transforms.fusion.thin_products import add_products_in_place, scale_before_products
 from distrt.transforms.heads.backward import chunks_in_backward
 from distrt.transforms.heads.chunks import in_chunks
 from distrt.transforms.heads.find import find_heads, without_cuts_in
@@ -50,7 +52,7 @@ def optimize(
     indices = {operation.origin.index for operation in program.operations}
     if swallowed := tuple(index for index in barriers if index not in indices):
         program = _fused(simple, swallowed)
-    program = widen_at_uses(program, wanted)
+    program = scale_before_products(widen_at_uses(program, wanted))
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
     return program
@@ -87,14 +89,17 @@ def make_stages(
     finished = []
     for stage, is_recomputed in zip(stages, recomputed, strict=True):
         # These fusions come late, since they need to know what the backward pass reads.
-        forward, backward = fuse_elementwise(stage.forward), stage.backward
+        forward, backward = _in_few_passes(stage.forward, on_gpu), stage.backward
         if backward is not None:
-            backward = sum_slice_gradients(backward)
-            backward = fuse_mixed_precision(backward)
-            backward = fuse_elementwise(backward)
+            backward = _in_few_passes(fuse_mixed_precision(sum_slice_gradients(backward)), on_gpu)
         fused = replace(stage, forward=forward, backward=backward)
         finished.append(recompute(fused) if is_recomputed else fused)
     return finished
+
+
+def _in_few_passes(program: Program, on_gpu: bool) -> Program:
+    """Only the CPU has kernels for the ops that work in place."""
+    return fuse_elementwise(program if on_gpu else add_products_in_place(fuse_losses(program)))
 
 
 class PassManager:

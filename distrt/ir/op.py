@@ -27,6 +27,8 @@ class Op:
     name: ClassVar[str]
     widens: ClassVar[bool] = True
     """Whether `compute` sees half-precision operands as float32, so that results round once."""
+    overwrites: ClassVar[bool] = False
+    """Whether the first result takes the first operand's memory, if nothing else reads that."""
 
     if TYPE_CHECKING:  # each op spells out its own operands
         infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]

@@ -109,8 +109,8 @@ class Site:
     """One operation while it is being bound.
 
     The arrays keep their addresses but have no meaningful contents yet. Operands may have any
-    strides, zero and negative ones included. Results are dense and overlap no operand. With
-    `accumulate`, the kernel adds to its result instead of overwriting it.
+    strides, zero and negative ones included. Results are dense and overlap no operand, except as
+    `Op.overwrites` says. With `accumulate`, the kernel adds to its result instead of setting it.
     """
 
     backend: Backend

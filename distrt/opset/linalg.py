@@ -78,6 +78,25 @@ class MatMul(Op):
 
 
 @dataclass(frozen=True)
+class AddProduct(Op):
+    """`(y, a, b)` gives `y + product(a, b)`. Programs are differentiated before this is applied."""
+
+    overwrites = True
+
+    product: MatMul
+
+    def infer(self, y: TensorType, a: TensorType, b: TensorType) -> TensorType:
+        common_dtype(y, a, b)
+        return y.require_shape(self.product.infer(a, b).shape)
+
+    def compute(self, xp: ArrayModule, y: Array, a: Array, b: Array) -> Array:
+        return y + self.product.compute(xp, a, b)
+
+    def flops(self, y: TensorType, a: TensorType, b: TensorType) -> int:
+        return self.product.flops(a, b)
+
+
+@dataclass(frozen=True)
 class Inverse(Op):
     """Of the matrices on the last two axes."""
 

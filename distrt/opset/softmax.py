@@ -151,6 +151,29 @@ class PaddedCrossEntropyGrad(CrossEntropyGrad):
 
 
 @dataclass(frozen=True)
+class CrossEntropyGradAndLoss(Op):
+    """`(logits, dy, labels)` gives the results of `CrossEntropyGrad` and of `CrossEntropy`."""
+
+    overwrites = True
+
+    ignore_index: int
+
+    def infer(
+        self, logits: TensorType, dy: TensorType, labels: TensorType
+    ) -> tuple[TensorType, TensorType]:
+        return logits, CrossEntropy(self.ignore_index).infer(logits, labels)
+
+    def compute(
+        self, xp: ArrayModule, logits: Array, dy: Array, labels: Array
+    ) -> tuple[Array, Array]:
+        losses = CrossEntropy(self.ignore_index).compute(xp, logits, labels)
+        return CrossEntropyGrad(self.ignore_index).compute(xp, dy, logits, labels), losses
+
+    def flops(self, logits: TensorType, dy: TensorType, labels: TensorType) -> int:
+        return CrossEntropy(self.ignore_index).flops(logits, labels)
+
+
+@dataclass(frozen=True)
 class Attention(Op):
     """`(q, k, v[, mask][, context])` on `[batch, heads, length, dim]`.
 

@@ -47,7 +47,9 @@ class OpCosts:
         self._seconds: dict[Device, dict[Phase, Array]] = {}
 
         def kept(operation: Operation) -> int:
-            places = ((v.type.nbytes, code.places[v.name].region) for v in operation.results)
+            reused = [code.places[v.name] for v in operation.operands[: operation.op.overwrites]]
+            made = (v for v in operation.results if code.places[v.name] not in reused)
+            places = ((v.type.nbytes, code.places[v.name].region) for v in made)
             return sum(nbytes for nbytes, region in places if region is Region.SLOT)
 
         phases = {phase: code.operations.get(phase, ()) for phase in Phase}

@@ -15,7 +15,7 @@ from distrt.opset import activations, conv, elementwise, index, norms, pool, sha
 from distrt.opset.dropout import Dropout
 from distrt.opset.fused import FUSIBLE, Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
-from distrt.opset.linalg import MatMul
+from distrt.opset.linalg import AddProduct, MatMul
 from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.quantise import scheme
 from distrt.opset.reduce import Sum
@@ -214,6 +214,9 @@ def _products():
         b = (*b[:-2], b[-1], b[-2]) if flip_b else b
         for dtype in ("float32", "float64"):
             yield case(MatMul(flip_a, flip_b), a, b, dtype=dtype, tolerance=1e-4)
+    yield case(MatMul(True, False), (130, 256), (130, 7), tolerance=1e-4)
+    yield case(AddProduct(MatMul(False, True)), (2, 9, 40), (2, 9, 8), (40, 8), tolerance=1e-4)
+    yield case(AddProduct(MatMul()), (3, 2), (3, 0), (0, 2))
 
 
 def _activations():
@@ -257,6 +260,7 @@ def _softmaxes():
         labels.reshape(-1)[1::4] = ignored
         yield case(softmax.CrossEntropy(ignored), sizes, labels, spread=5)
         yield case(softmax.CrossEntropyGrad(ignored), sizes[:-1], sizes, labels, spread=5)
+        yield case(softmax.CrossEntropyGradAndLoss(ignored), sizes, sizes[:-1], labels, spread=5)
 
 
 def _norms():

@@ -30,7 +30,7 @@ from distrt.opset.custom import Custom, OpMetaInfo
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.fused import Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
-from distrt.opset.linalg import Determinant, Inverse, MatMul
+from distrt.opset.linalg import AddProduct, Determinant, Inverse, MatMul
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
@@ -182,6 +182,7 @@ def _products():
     yield case(MatMul(True, False), normal(2, 1, 4, 3), normal(3, 4, 2))
     yield case(MatMul(True, True), normal(4, 3), normal(2, 5, 4))
     yield case(MatMul(), normal(3, 0), normal(0, 2))
+    yield case(AddProduct(MatMul(False, True)), normal(2, 3, 5), normal(2, 3, 4), normal(5, 4))
     groups = np.array([[3, 0, 4], [0, 3, 1]])  # group 2 is empty, and 4 is no group
     yield case(GroupedMatMul(), normal(2, 3, 4), normal(4, 4, 5), groups)
     yield case(GroupedMatMul(transposed=True), normal(6, 3), normal(4, 2, 3), groups.ravel())
@@ -231,6 +232,7 @@ def _layers():
     labels = [[0, -100, 3], [2, 2, -100]]
     yield case(softmax.CrossEntropy(-100), x, labels)
     yield case(softmax.CrossEntropyGrad(-100), normal(2, 3), x, labels)
+    yield case(softmax.CrossEntropyGradAndLoss(-100), x, normal(2, 3), labels)
     yield case(softmax.PaddedCrossEntropyGrad(-100, 7), normal(2, 3), x, labels)
     yield case(Widened(norms.LayerNormWeightGrad(1e-3, True)), dy, x)
     yield case(Dropout(0.4, site=3), x, [-12345, 0])

@@ -87,6 +87,11 @@ def preferred(p, ids, labels):
     return ops.tanh(shifted(tied(p, ids), labels, reduction="none").sum(1) / 9).mean()
 
 
+def weighed(p, ids, labels):
+    losses = ops.cross_entropy(tied(p, ids), labels, reduction="none")
+    return shifted(low_rank(p, ids) * losses[..., None], labels)
+
+
 FUSED = {
     "plain": plain,
     "shifted": lambda p, ids, y: shifted(tied(p, ids), y, reduction="sum") / 7,
@@ -100,6 +105,7 @@ FUSED = {
     "made weight": lambda p, ids, y: shifted(hidden(p, ids) @ ops.tanh(p["head"]), y),
     "penalty": lambda p, ids, y: plain(p, ids, y) + (p["head"] ** 2).sum(),
     "smoothed": smoothed,
+    "weighed by another": weighed,
     "preferred": preferred,
     "two heads": lambda p, ids, y: plain(p, ids, y) + shifted(low_rank(p, ids), y),
 }
@@ -136,7 +142,7 @@ def in_pipeline(function, labels=PADDED, weights=WEIGHTS, **settings):
 @pytest.mark.parametrize("name", FUSED)
 def test_chunks_give_the_loss_and_gradients_of_the_tape(name, settings, found):
     assert_same(in_pipeline(FUSED[name], **settings), on_tape(FUSED[name]))
-    assert found() == (2 if name == "two heads" else 1)
+    assert found() == (2 if name in ("two heads", "weighed by another") else 1)
 
 
 @pytest.mark.parametrize("name", LEFT_ALONE)

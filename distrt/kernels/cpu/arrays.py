@@ -9,6 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from distrt.ir.types import FLOAT32, FLOAT64, Array, Shape
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.jit.scalars import RUN
+from distrt.kernels.cpu.jit.threads import call_shared
 
 
 def suits_loops(site: Site) -> bool:
@@ -53,6 +54,14 @@ def clear(site: Site, array: Array) -> None:
     """Zero a result, unless the operation adds to it."""
     if not site.accumulate:
         site.call(array.fill, 0)
+
+
+def overwritten(site: Site) -> Array:
+    """The first result, which begins as a copy of the first operand unless it is that already."""
+    source, result = site.operands[0], site.results[0]
+    if not np.may_share_memory(source, result):
+        call_shared(site, np.copyto, [result, source], axes=())
+    return result
 
 
 def carried(site: Site, count: int, size: int) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.arrays import flat, rows, suits_loops
+from distrt.kernels.cpu.arrays import flat, overwritten, rows, suits_loops
 from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
 from distrt.kernels.cpu.jit.scalars import (
     STRETCH,
@@ -24,6 +24,7 @@ from distrt.kernels.cpu.jit.threads import call_shared
 from distrt.opset.softmax import (
     CrossEntropy,
     CrossEntropyGrad,
+    CrossEntropyGradAndLoss,
     LogSoftmax,
     Softmax,
     SoftmaxGrad,
@@ -42,16 +43,25 @@ def _exponentials(positions: range, x: Array, top: Real, y: Array) -> Real:
 
 
 @inline
-def _log_denominator(x: Array, top: Real) -> Real:
+def _excess(x: Array, top: Real, overwrite: bool) -> Real:
+    """The softmax's denominator less one. With `overwrite`, `x` becomes its numerators."""
     all_rest, all_ties = 0.0, 0.0
     for start in range(0, x.size, STRETCH):
         rest, ties = f32(0), f32(0)
         for j in stretch(start, x.size):
             gap = x[j] - top
-            rest = plus(rest, f32(0) if gap == 0 else exp_negative(gap))
+            term = exp_negative(gap)
+            if overwrite:
+                x[j] = term
+            rest = plus(rest, f32(0) if gap == 0 else term)
             ties = plus(ties, f32(gap == 0))
         all_rest, all_ties = all_rest + rest, all_ties + ties
-    return math.log1p(f32(all_rest + (all_ties - 1)))
+    return f32(all_rest + (all_ties - 1))
+
+
+@inline
+def _log_denominator(x: Array, top: Real) -> Real:
+    return math.log1p(_excess(x, top, False))
 
 
 @loop
@@ -80,7 +90,7 @@ def _softmax_grad(dy: Dense2, y: Dense2, dx: Dense2) -> None:
 
 
 @loop
-def _losses(logits: Dense2, labels: Integers, ignored: int, losses: Dense1) -> bool:
+def _losses(logits: Dense2, labels: Integers, losses: Dense1, ignored: int) -> bool:
     """Returns whether every label was in range."""
     for i in range(labels.size):
         if labels[i] == ignored:
@@ -110,6 +120,29 @@ def _losses_grad(dy: Dense1, logits: Dense2, labels: Integers, dx: Dense2, ignor
             row[label] = (chosen * factor - f32(1)) * weight
 
 
+@loop
+def _losses_and_grad(x: Dense2, dy: Dense1, labels: Integers, losses: Dense1, ignored: int) -> bool:
+    """The logits `x` become their gradient. Returns whether every label was in range."""
+    for i in range(labels.size):
+        row, label = x[i], labels[i]
+        if label == ignored:
+            losses[i] = 0
+            for j in range(row.size):
+                row[j] = 0
+            continue
+        if not 0 <= label < row.size:
+            return False
+        top = largest(row)
+        gap = row[label] - top
+        excess = _excess(row, top, True)
+        losses[i] = math.log1p(excess) - gap
+        factor, chosen, weight = f32(1) / (f32(1) + excess), row[label], dy[i]
+        for j in range(row.size):
+            row[j] = row[j] * factor * weight
+        row[label] = (chosen * factor - f32(1)) * weight
+    return True
+
+
 _ROW_LOOPS = {Softmax: _softmax, LogSoftmax: _log_softmax, SoftmaxGrad: _softmax_grad}
 
 
@@ -134,11 +167,19 @@ def cross_entropy(op: CrossEntropy, site: Site) -> bool:
     return True
 
 
-def _checked(
-    run: Callable[..., Any], logits: Array, labels: Array, losses: Array, ignored: int
-) -> None:
-    if not run(logits, labels, ignored, losses):
-        raise bad_label(logits.shape[1], ignored)
+def cross_entropy_grad_and_loss(op: CrossEntropyGradAndLoss, site: Site) -> bool:
+    if not suits_loops(site):
+        return False
+    (_, dy, labels), losses = site.operands, flat(site, site.results[1])
+    arrays = rows(site, overwritten(site)), flat(site, dy), site.dense(labels, INT64).reshape(-1)
+    call_shared(site, partial(_checked, _losses_and_grad()), [*arrays, losses], op.ignore_index)
+    return True
+
+
+def _checked(run: Callable[..., Any], logits: Array, *rest: Any) -> None:
+    """The last argument is the label to ignore."""
+    if not run(logits, *rest):
+        raise bad_label(logits.shape[1], rest[-1])
 
 
 def cross_entropy_grad(op: CrossEntropyGrad, site: Site) -> bool:

@@ -28,7 +28,7 @@ from distrt.opset.elementwise import Cast, Where
 from distrt.opset.fused import Fused
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
-from distrt.opset.linalg import MatMul
+from distrt.opset.linalg import AddProduct, MatMul
 from distrt.opset.norms import (
     BatchNorm,
     LayerNorm,
@@ -48,6 +48,7 @@ from distrt.opset.softmax import (
     AttentionScoresGrad,
     CrossEntropy,
     CrossEntropyGrad,
+    CrossEntropyGradAndLoss,
     LogSoftmax,
     Softmax,
     SoftmaxGrad,
@@ -66,6 +67,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     **_ACCUMULATING,
     **dict.fromkeys(activations.ACTIVATIONS, activations.activation),
     ActivationGrad: activations.activation_grad,
+    AddProduct: matmul.add_product,
     Attention: attention.attention,
     AttentionGrad: attention.attention_grad,
     AttentionScoresGrad: attention.attention_scores_grad,
@@ -76,6 +78,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     ConvInputGrad: convolution.conv_input_grad,
     CrossEntropy: softmax.cross_entropy,
     CrossEntropyGrad: softmax.cross_entropy_grad,
+    CrossEntropyGradAndLoss: softmax.cross_entropy_grad_and_loss,
     Dropout: dropout.dropout,
     Epilogue: activations.epilogue,
     Fused: fused.fused,

@@ -13,6 +13,7 @@ from distrt.ir.program import Operation, Value
 from distrt.transforms.autodiff import Differentiated
 from distrt.transforms.cut import enclose
 from distrt.transforms.heads.chunks import Chunks
+from distrt.transforms.stored.widenings import renamed
 
 
 def chunks_in_backward(
@@ -34,7 +35,8 @@ def chunks_in_backward(
     later = {value for one in after for value in one.results}
     needed = {*awaited, *stage.backward.inputs, *(new for _, new in stage.forward.updates)}
     needed.update(value for one in inside for value in one.operands)
-    outputs = [value for value in stage.forward.outputs if value not in set(stage.saved)]
+    private = set(stage.saved)
+    outputs = [value for value in stage.forward.outputs if value not in private]
     late: list[Value] = []
     if later.isdisjoint(needed):
         late, moved = [value for value in outputs if value in later], {*inside, *after}
@@ -85,8 +87,5 @@ def _interleaved(
 
 
 def _renamed(operation: Operation, names: Mapping[Value, Value]) -> Operation:
-    operands, results = (
-        tuple(names.get(value, value) for value in values)
-        for values in (operation.operands, operation.results)
-    )
+    operands, results = renamed(operation.operands, names), renamed(operation.results, names)
     return replace(operation, operands=operands, results=results)

@@ -6,7 +6,7 @@ like any others, and run on the kernels of either backend.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -19,7 +19,7 @@ from distrt.opset.elementwise import Cast
 from distrt.opset.index import Take
 from distrt.opset.shape import Broadcast, Concat, Constant, Rearrangement, Reshape, Slice, Transpose
 from distrt.opset.softmax import CrossEntropy
-from distrt.transforms.heads.find import Head, Step, head_from
+from distrt.transforms.heads.find import Finder, Head, Step
 
 # Each chunk reads the weight and adds to its gradient, so it needs enough rows to repay that.
 _LEAST_ROWS = 256
@@ -36,29 +36,18 @@ class Chunks:
     are_several: bool = False  # for some head
 
 
-def in_chunks(stage: Program, heads: Iterable[Set[str]], on_gpu: bool) -> tuple[Program, Chunks]:
+def in_chunks(stage: Program, heads: Sequence[Set[str]], on_gpu: bool) -> tuple[Program, Chunks]:
     """Each of `heads` is the names of its products. One that a cut divides is left as it is."""
     chunks = Chunks()
-    for products in heads:
-        if head := head_from(stage, products):
-            written = _Writer(stage, head, chunks).write(_GPU_LOGITS if on_gpu else _CPU_LOGITS)
-            stage = replace(stage, operations=_in_place_of(head, written, stage.operations))
-    return stage, chunks
-
-
-def _in_place_of(
-    head: Head, written: Sequence[Operation], operations: Sequence[Operation]
-) -> tuple[Operation, ...]:
-    members = {step.operation for step in head.steps}
-    end = operations.index(head.steps[-1].operation)
-    before: list[Operation] = []
-    readers: list[Operation] = []  # of its results, where it gives several in turn
-    made = {value for operation in members for value in operation.results}
-    for operation in (one for one in operations[:end] if one not in members):
-        waits = not made.isdisjoint(operation.operands)
-        (readers if waits else before).append(operation)
-        made.update(operation.results if waits else ())
-    return *before, *written, *readers, *operations[end + 1 :]
+    if not heads:
+        return stage, chunks
+    finder, changed = Finder(stage), dict[Operation, Sequence[Operation]]()
+    for head in filter(None, map(finder.head_from, heads)):
+        written = _Writer(head, finder.makers, chunks).write(_GPU_LOGITS if on_gpu else _CPU_LOGITS)
+        changed |= dict.fromkeys(head.operations, ())
+        changed[head.steps[-1].operation] = *written, *head.readers
+    operations = (new for one in stage.operations for new in changed.get(one, [one]))
+    return replace(stage, operations=tuple(operations)), chunks
 
 
 def _spans(rows: int, most: int) -> list[range]:
@@ -71,9 +60,8 @@ def _spans(rows: int, most: int) -> list[range]:
 class _Writer:
     """It turns each value of a head into a matrix of rows by classes."""
 
-    def __init__(self, stage: Program, head: Head, chunks: Chunks) -> None:
-        self._head, self._chunks = head, chunks
-        self._makers = {value: one for one in stage.operations for value in one.results}
+    def __init__(self, head: Head, makers: Mapping[Value, Operation], chunks: Chunks) -> None:
+        self._head, self._makers, self._chunks = head, makers, chunks
         self._inside = {step.operation.results[0] for step in head.steps}
         self._builder = Builder(f"{head.steps[-1].operation.results[0].name}@chunk")
         self._origin = Origin()

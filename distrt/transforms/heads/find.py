@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import math
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
@@ -50,69 +51,89 @@ class Step(NamedTuple):
 class Head:
     steps: tuple[Step, ...]
     products: frozenset[str]  # the names of the results of those that begin it
+    readers: tuple[Operation, ...]  # that need one of its results, and come before its last step
 
     @property
     def kept(self) -> Array:
         """The rows of the products that reach the loss, in the order in which they do."""
         return self.steps[-1].rows.numbers.ravel()
 
+    @property
+    def operations(self) -> set[Operation]:
+        return {*(step.operation for step in self.steps), *self.readers}
+
 
 def find_heads(program: Program) -> list[Head]:
     """Those whose logits nothing else reads. No two share an operation."""
-    makers = {value: one for one in program.operations for value in one.results}
-    found: dict[Operation, Head] = {}
-    for operation in program.operations:
-        if not isinstance(operation.op, CrossEntropy | LogSoftmax) or operation in found:
-            continue
-        if head := head_from(program, set(_products_behind(operation.operands[0], makers))):
-            found |= {step.operation: head for step in head.steps}
-    return list({id(head): head for head in found.values()}.values())
+    losses = [one for one in program.operations if isinstance(one.op, CrossEntropy | LogSoftmax)]
+    if not losses:
+        return []
+    finder, taken, heads = Finder(program), set[Operation](), []
+    for loss in losses:
+        head = finder.head_from(set(_products_behind(loss.operands[0], finder.makers)))
+        if head and taken.isdisjoint(head.operations):
+            taken |= head.operations
+            heads.append(head)
+    return heads
 
 
-def head_from(program: Program, products: Set[str]) -> Head | None:
-    """The head that begins with the results of these names, if all that they lead to fits one."""
-    steps: list[Step] = []
-    wide: dict[Value, Rows] = {}
-    after: set[Value] = set()
-    for operation in program.operations if products else ():
-        begins = operation.results[0].name in products
-        is_inside = not wide.keys().isdisjoint(operation.operands)
-        is_after = not after.isdisjoint(operation.operands)
-        if not begins and not is_inside:
-            after.update(operation.results if is_after else ())
-            continue
-        step = _first_step(operation) if begins else _step(operation, wide)
-        if step is None or is_after or (begins and is_inside):
+class Finder:
+    """It reads only a head's own stretch of a program, since each turn of a loop may have one."""
+
+    def __init__(self, program: Program) -> None:
+        self._operations, self._kept = program.operations, set(program.live_out)
+        self.makers = {value: one for one in program.operations for value in one.results}
+        self._made_at = {one.results[0].name: n for n, one in enumerate(program.operations)}
+        self._last_read = {v: n for n, one in enumerate(program.operations) for v in one.operands}
+
+    def head_from(self, products: Set[str]) -> Head | None:
+        """The head that begins with the results of these names, if all they lead to fits one."""
+        starts = [self._made_at[name] for name in products if name in self._made_at]
+        if not starts:
             return None
-        steps.append(step)
-        if step.is_last:
-            after.update(operation.results)
-        else:
-            wide[operation.results[0]] = step.rows
-    if not steps or not wide.keys().isdisjoint(program.live_out):
-        return None
-    head = Head(tuple(steps), frozenset(products))
-    lasts = (step.rows.numbers.ravel() for step in steps if step.is_last)
-    return head if head.kept.size and all(np.array_equal(one, head.kept) for one in lasts) else None
+        steps, readers = list[Step](), list[Operation]()
+        wide, after, end = dict[Value, Rows](), set[Value](), max(starts)
+        for position in itertools.count(min(starts)):
+            if position > end:
+                break
+            operation = self._operations[position]
+            is_inside = not wide.keys().isdisjoint(operation.operands)
+            is_after, result = not after.isdisjoint(operation.operands), operation.results[0]
+            if is_inside or position in starts:
+                step = _step(operation, wide) if is_inside else _first_step(operation)
+                if step is None or is_after or (result in self._kept and not step.is_last):
+                    return None
+                steps.append(step)
+                if step.is_last:
+                    after.add(result)
+                else:
+                    wide[result], end = step.rows, max(end, self._last_read.get(result, 0))
+            elif is_after:
+                readers.append(operation)
+                after.update(operation.results)
+        head = Head(tuple(steps), frozenset(products), tuple(readers))
+        lasts = (step.rows.numbers.ravel() for step in steps if step.is_last)
+        return head if head.kept.size and all(np.array_equal(n, head.kept) for n in lasts) else None
 
 
 def without_cuts_in(program: Program, heads: Sequence[Head], barriers: Sequence[int]) -> Program:
-    """Give the index of each head's start to all that follows, as far as the next large product.
+    """Give the index of each head's start to all that follows, until there is other work to do.
 
     No stage then begins inside a head, or between it and the sum of its losses, unless the user
     asks for that with `barriers`.
     """
-    operations = list(program.operations)
-    for head in heads:
-        members = {step.operation for step in head.steps}
-        start = program.operations.index(head.steps[0].operation)
-        index, most = operations[start].origin.index, _SMALL_SHARE * sum(map(_flops, members))
-        for position, one in enumerate(program.operations[start:], start):
-            if bisect.bisect(barriers, one.origin.index) != bisect.bisect(barriers, index):
-                break
-            if one not in members and _flops(one) > most:
-                break
-            operations[position] = replace(one, origin=replace(one.origin, index=index))
+    starts = {head.steps[0].operation: head for head in heads}
+    operations, members, index, allowance = [], set[Operation](), 0, -1.0
+    for one in program.operations:
+        if allowance >= 0 and one not in members:
+            allowance -= _flops(one)
+        if bisect.bisect(barriers, one.origin.index) != bisect.bisect(barriers, index):
+            allowance = -1
+        if one in starts:
+            members, index = starts[one].operations, one.origin.index
+            allowance = _SMALL_SHARE * sum(map(_flops, members))
+        joins = allowance >= 0
+        operations.append(replace(one, origin=replace(one.origin, index=index)) if joins else one)
     return replace(program, operations=tuple(operations))
 
 

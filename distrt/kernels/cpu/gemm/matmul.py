@@ -1,6 +1,7 @@
 """Matrix products, which read their operands in place wherever BLAS can."""
 
 import math
+from dataclasses import replace
 from typing import Annotated, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ from numba import types
 
 from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.backend import Site
-from distrt.kernels.cpu.arrays import clear, expanded, rows
+from distrt.kernels.cpu.arrays import clear, expanded, overwritten, rows
 from distrt.kernels.cpu.gemm.packed import THIN_ROWS
 from distrt.kernels.cpu.gemm.thin import thin_product
 from distrt.kernels.cpu.gemm.threaded import bind_shared
@@ -24,12 +25,13 @@ from distrt.kernels.cpu.jit.blas import (
 from distrt.kernels.cpu.jit.compiler import Strided4, loop
 from distrt.kernels.cpu.jit.tiles import HAS_WIDE_VECTORS, LANES
 from distrt.kernels.cpu.parts import add_parts
-from distrt.opset.linalg import MatMul
+from distrt.opset.linalg import AddProduct, MatMul
 from distrt.opset.summing import depth_parts
 
 _LEAST_WORK = 1 << 22  # multiplications; smaller products need no packing at all
 _LEAST_SHARE = 1 << 24  # for each thread; BLAS wakes its own sooner
 _FEW_ROWS, _FEW_COLUMNS = 8, 127
+_LEAST_TURNED = 1 << 15  # elements
 
 _Doubles: TypeAlias = Annotated[Array, types.float64[:, :, :, :]]
 
@@ -64,6 +66,13 @@ def matmul(op: MatMul, site: Site) -> bool:
     return True
 
 
+def add_product(op: AddProduct, site: Site) -> bool:
+    inner = replace(site, operands=site.operands[1:], results=[overwritten(site)], accumulate=True)
+    is_bound = matmul(op.product, inner)
+    site.used = inner.used
+    return is_bound
+
+
 def _stacked(site: Site, a: Array) -> Array:
     try:
         return a.reshape(-1, a.shape[-1], copy=False)
@@ -86,6 +95,8 @@ def _bind_shallow(site: Site, a: Array, b: Array, c: Array, accumulate: bool) ->
         a, b, c = (x.reshape(x.shape[-2:]) for x in (a, b, c))
         if _packing_wins(a, b):
             return bind_shared(site, a, b, c, accumulate)
+        if _turning_wins(a, b):
+            return _bind_turned(site, a, b, c, accumulate)
     _bind_unpacked(site, a, b, c, accumulate)
 
 
@@ -101,6 +112,18 @@ def _packing_wins(a: Array, b: Array) -> bool:
         return work >= threads * _LEAST_SHARE and threads_rest()
     # With AVX-512, BLAS can be a quarter faster once enough rows share its own packing.
     return LANES == 8 or min(height, depth) <= THIN_ROWS
+
+
+def _turning_wins(a: Array, b: Array) -> bool:
+    """As for the gradient of a low-rank factor. BLAS is slow to pack the columns of `a`."""
+    is_narrow = b.shape[1] <= _FEW_ROWS and len(a) > _FEW_COLUMNS
+    return is_narrow and a.strides[0] == a.itemsize and a.size >= _LEAST_TURNED
+
+
+def _bind_turned(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
+    turned = site.scratch(c.shape[::-1], c.dtype)
+    _bind_unpacked(site, b.T, a.T, turned, False)
+    site.call(*((np.add, c, turned.T, c) if accumulate else (np.copyto, c, turned.T)))
 
 
 def _bind_unpacked(site: Site, a: Array, b: Array, c: Array, accumulate: bool) -> None:
