@@ -86,16 +86,20 @@ def _called(
     if not is_module:
         try:
             return loss(forward.pack(outputs), *targets)
-        except (TypeError, AttributeError) as error:
-            if torch is None or isinstance(error, DistrtError):
+        except (TypeError, AttributeError, ShapeError) as error:
+            # torch's `transpose(1, 2)`, for one, is a wrong shape to distrt.
+            is_ours = isinstance(error, DistrtError) and not isinstance(error, ShapeError)
+            if torch is None or is_ours:
                 raise
             failure = error
     from distrt.importers.torch.loss import trace_loss
 
     try:
         return trace_loss(trace, loss, forward.pack, forward.source.weight_in, outputs, targets)
-    except DistrtError as error:
-        if failure:
+    except Exception as error:
+        if isinstance(failure, ShapeError):
+            raise failure from None
+        if failure and isinstance(error, DistrtError):
             extend_message(error, f"\nThe loss was taken for torch code, after {failure!r:.200}")
         raise
 

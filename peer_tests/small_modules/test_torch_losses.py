@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import distrt
-from distrt.errors import ArgumentError
+from distrt.errors import ArgumentError, ShapeError
 
 torch.manual_seed(0)
 X, Y = torch.randn(2, 6, 6, dtype=torch.float64)
@@ -87,6 +87,19 @@ def test_a_change_to_what_a_function_reads_counts(changed):
         settings[changed] *= 2
 
     assert_trains_alike(loss, Y, change)
+
+
+def test_a_transposition_means_what_it_does_in_torch():
+    def loss(out, labels):
+        return functional.cross_entropy(out[None].transpose(1, 2), labels[None])
+
+    assert_trains_alike(loss, LABELS)
+
+
+def test_a_wrong_shape_in_a_loss_of_distrt_s_ops_is_reported_as_that():
+    with training(mlp(), distrt.ops.cross_entropy) as pipeline:  # noqa: SIM117
+        with pytest.raises(ShapeError, match="a label per row"):
+            pipeline.train_step(X, LABELS[:4])
 
 
 def test_a_loss_may_call_a_teacher():
