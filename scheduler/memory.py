@@ -29,7 +29,7 @@ def lay_out(
     targets: dict[Value, str] = {}
     if backward:
         phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
-        lasting += (*backward.inputs, *stage.late)
+        lasting += (*backward.inputs, *stage.lasting)
     if backward and splits_backward:
         urgent = {value for value, _ in stage.returned}
         urgent.update(o.results[0] for o in backward.operations if o.origin.index in stage.unsplit)

@@ -25,7 +25,7 @@ class Differentiated:
     terms: tuple[tuple[Value, str], ...] = ()  # to add to the named parameter's gradient
     returned: tuple[tuple[Value, str], ...] = ()  # the gradients of the stage's named inputs
     saved: tuple[Value, ...] = ()  # the outputs of `forward` that only `backward` reads
-    late: tuple[Value, ...] = ()  # outputs of the stage that `backward` makes
+    lasting: tuple[Value, ...] = ()  # that `backward` makes and the slot holds, such as the loss
     unsplit: frozenset[int] = frozenset()  # operation indices whose weights' gradients cannot wait
 
 

@@ -11,6 +11,7 @@ from distrt import ops
 from distrt.errors import DeviceError, IndexRangeError, OutOfMemoryError
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
+from distrt.transforms.heads import chunks, find
 from distrt.workers.executor import Executor
 from support.gpu_models import (
     BLOCKS,
@@ -43,6 +44,27 @@ def expected():
 )
 def test_training_gives_what_the_cpu_does(cuda, expected, settings):
     assert_allclose(history_of(**settings), expected, rtol=1e-8, atol=1e-10)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bfloat16", 2e-2)])
+def test_an_output_layer_in_chunks_gives_what_the_cpu_does(cuda, monkeypatch, precision, tolerance):
+    random = np.random.default_rng(0)
+    table = random.normal(0, 0.4, (515, 8)).astype(np.float32)  # padded for the tensor cores
+    ids = random.integers(len(table), size=(4, 11))
+
+    def loss_and_gradient(**settings):
+        layer = distrt.trace(lambda p, x: (p["table"][x] @ p["table"].T)[:, :-1], {"table": table})
+        settings |= {"cluster": "inprocess", "stages": 1, "microbatches": 1}
+        with distrt.Pipeline(layer, loss=ops.cross_entropy, **settings) as pipeline:
+            loss = pipeline.forward_backward(ids, ids[:, 1:]).loss
+            return np.append(layer.parameters()["table"].grad.numpy() * 40, loss)
+
+    expected = loss_and_gradient(device="cpu")
+    monkeypatch.setattr(find, "LEAST_CLASSES", len(table))
+    monkeypatch.setattr(chunks, "_LEAST_ROWS", 16)
+    monkeypatch.setattr(chunks, "_GPU_LOGITS", 1)
+    actual = loss_and_gradient(device="gpu", precision=precision)
+    assert_allclose(actual, expected, tolerance, tolerance)
 
 
 def test_workers_take_the_cards_in_turn_and_the_plan_shows_their_links(cuda):

@@ -13,6 +13,7 @@ from distrt.opset.quantise import scheme
 from distrt.scheduler import passes
 from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import Costs
+from distrt.scheduler.memory import lay_out
 from distrt.transforms.heads import chunks, find
 from support import onnx_models
 from support.models import assert_same, gradients, normal
@@ -237,6 +238,18 @@ def large(classes):
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
+def one_stage(wanted, on_gpu=False, recomputed=False):
+    """For 1,024 rows of 8,192 classes."""
+    ids = np.zeros((4, 256), np.int64)
+
+    def loss(p, ids, labels):
+        return ops.cross_entropy(hidden(p, ids) @ p["table"].T, labels)
+
+    program = distrt.trace(loss, large(8192)).program(ids, ids)
+    spec = CallSpec(program, frozenset(wanted), frozenset({program.outputs[0].name}))
+    return passes.PassManager(spec, distrt.Config(), (), on_gpu).stages(1, [0], [recomputed])[0]
+
+
 @pytest.mark.parametrize("settings", SETTINGS, ids=["whole", "zero_bubble", "recomputed"])
 @pytest.mark.parametrize("function", [FUSED["capped"], preferred], ids=["capped", "preferred"])
 def test_memory_holds_a_chunk_of_logits_however_many_rows_there_are(function, settings):
@@ -247,17 +260,21 @@ def test_memory_holds_a_chunk_of_logits_however_many_rows_there_are(function, se
         assert chunk < max(pipeline.plan((ids, ids)).peak_bytes) < 8 * chunk
 
 
+@pytest.mark.parametrize(("on_gpu", "held"), [(False, 1), (True, 2)], ids=["cpu", "gpu"])
+def test_each_chunk_takes_the_room_of_the_one_before(on_gpu, held, monkeypatch):
+    monkeypatch.setattr(chunks, "_GPU_LOGITS", 1)
+    stage = one_stage({"inner", "table"}, on_gpu)
+    assert lay_out(stage, splits_backward=False).scratch_bytes // (256 * 8192 * 4) == held
+
+
 @pytest.mark.parametrize("recomputed", [False, True])
 @pytest.mark.parametrize(
-    ("wanted", "products"), [({"inner"}, 2), ({"inner", "table", "bias"}, 3)], ids=["frozen", "all"]
+    ("wanted", "products"), [({"inner"}, 2), ({"inner", "table"}, 3)], ids=["frozen", "all"]
 )
 def test_no_product_is_repeated(wanted, products, recomputed):
-    ids = np.zeros((4, 256), np.int64)
-    program = distrt.trace(plain, large(8192)).program(ids, ids)
-    spec = CallSpec(program, frozenset(wanted), frozenset({program.outputs[0].name}))
-    (stage,) = passes.PassManager(spec, distrt.Config(), ()).stages(1, [0], [recomputed])
+    stage = one_stage(wanted, recomputed=recomputed)
     operations = *stage.forward.operations, *stage.backward.operations
     work = sum(
         o.op.flops(*(v.type for v in o.operands)) for o in operations if o.name() == "matmul"
     )
-    assert work // (2 * ids.size * WIDTH * 8192) == products
+    assert work // (2 * 1024 * WIDTH * 8192) == products

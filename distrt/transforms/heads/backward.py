@@ -37,9 +37,12 @@ def chunks_in_backward(
     needed.update(value for one in inside for value in one.operands)
     private = set(stage.saved)
     outputs = [value for value in stage.forward.outputs if value not in private]
-    late: list[Value] = []
+    late, losses = list[Value](), list[Value]()
     if later.isdisjoint(needed):
         late, moved = [value for value in outputs if value in later], {*inside, *after}
+        # In scratch, each chunk's losses would split the room that the next chunk needs.
+        made = {one.results[0] for one in inside}
+        losses = [value for one in after for value in one.operands if value in made]
         forward = [one for one in forward if one not in moved]
         backward = [*_interleaved(groups, backward), *after]
     elif chunks.are_several:  # one is as cheap to keep as to repeat
@@ -56,7 +59,7 @@ def chunks_in_backward(
         forward=replace(stage.forward, operations=tuple(forward), outputs=(*early, *saved)),
         backward=program,
         saved=saved,
-        late=tuple(late),
+        lasting=(*late, *losses),
         unsplit=frozenset(one.origin.index for one in inside),
     )
 
@@ -75,15 +78,26 @@ def _following(operations: Sequence[Operation], sources: Set[Operation]) -> list
 def _interleaved(
     groups: Sequence[Sequence[Operation]], operations: Sequence[Operation]
 ) -> list[Operation]:
-    """`operations`, with each group before the first that reads from it, or else at the end."""
+    """`operations`, with each group before the first that reads from it, or else at the end.
+
+    A chunk's losses come after its gradients. Its logits then last until those have their places,
+    so that none of them lies in the room that the next chunk needs.
+    """
     numbers = {one.results[0]: number for number, group in enumerate(groups) for one in group}
+    read = {value for operation in operations for value in operation.operands if value in numbers}
     waiting = dict(enumerate(groups))
-    ordered: list[Operation] = []
+    ordered, rest = list[Operation](), list[Operation]()
     for operation in operations:
-        for value in operation.operands:
-            ordered += waiting.pop(numbers.get(value, -1), ())
+        due = [waiting.pop(numbers[v]) for v in operation.operands if numbers.get(v) in waiting]
+        if rest and (due or operation.origin.index != rest[-1].origin.index):
+            ordered += rest
+            rest = []
+        for group in due:
+            first = needed_for(group, (one.results[0] for one in group if one.results[0] in read))
+            ordered += first
+            rest += (one for one in group if one not in first)
         ordered.append(operation)
-    return [*ordered, *(one for group in waiting.values() for one in group)]
+    return [*ordered, *rest, *(one for group in waiting.values() for one in group)]
 
 
 def _renamed(operation: Operation, names: Mapping[Value, Value]) -> Operation:
