@@ -17,7 +17,7 @@ from distrt.opset.packed import BYTE, Packing
 
 _BITS = {"int8": 8, "int4": 4}
 _BLOCK = 32
-_PIECE = 2**16  # weights, whose few arrays stay in a core's own cache
+_PIECE = 2**17  # weights, whose few arrays stay in the cache
 _LEAST_SCALE = 2.0**-100  # so that no value is subnormal
 _ZERO_STEPS = 16  # in one code. bfloat16 holds all such zeros, and unpacking then never rounds
 
@@ -51,7 +51,7 @@ class Scheme:
             for start in range(0, count if columns else 0, height):
                 piece = matrix[start : start + height]
                 for whole, part in zip(stored, rounded(_blocks(piece)), strict=True):
-                    in_rows = part.T.reshape(len(piece), -1)
+                    in_rows = part.reshape(len(piece), -1)
                     whole[start : start + height] = in_rows[:, : whole.shape[1]]
         return tuple(one.reshape(*rows.shape[:-1], one.shape[1]) for one in stored)
 
@@ -67,10 +67,21 @@ def scheme(name: str, shape: Shape) -> Scheme:
 
 
 def _blocks(rows: Array) -> Array:
-    """A new float32 array with a block in each column, since NumPy is slow along short axes."""
+    """A new float32 array with a block in each row."""
     if missing := -rows.shape[1] % _BLOCK:
         rows = np.concatenate([rows, np.zeros((len(rows), missing), rows.dtype)], 1)
-    return rows.astype(FLOAT32, copy=False).reshape(-1, _BLOCK).T.copy()
+    return rows.astype(FLOAT32, order="C").reshape(-1, _BLOCK)
+
+
+def _bounds(blocks: Array) -> tuple[Array, Array]:
+    """How far each block reaches below zero, and above it."""
+    columns = blocks.T.copy()  # since NumPy is slow along short axes
+    return np.abs(columns.min(0, initial=0)), columns.max(0, initial=0)
+
+
+def _spread(factors: Array) -> Array:
+    """Repeating them is quicker than broadcasting along so short an axis."""
+    return factors.repeat(_BLOCK).reshape(-1, _BLOCK)
 
 
 def _as_scales(steps: Array) -> Array:
@@ -82,21 +93,21 @@ def _as_scales(steps: Array) -> Array:
 def _cleared(blocks: Array, scales: Array) -> Array:
     """NaN becomes a different integer on each kind of CPU."""
     if (broken := np.isnan(scales)).any():
-        blocks[..., broken] = 0
+        blocks[broken] = 0
     return blocks
 
 
 def _to_8_bits(blocks: Array) -> tuple[Array, Array]:
-    scales = _as_scales(np.maximum(blocks.max(0), -blocks.min(0)) / 127)
-    blocks /= scales
+    scales = _as_scales(np.maximum(*_bounds(blocks)) / 127)
+    blocks /= _spread(scales)
     return _cleared(np.rint(blocks, blocks), scales).astype(np.int8).view(BYTE), scales
 
 
 def _to_4_bits(blocks: Array) -> tuple[Array, Array, Array]:
-    low, high = np.minimum(blocks.min(0), 0), np.maximum(blocks.max(0), 0)
-    scales = _as_scales(high / 15 - low / 15)
-    zeros = _cleared(np.rint(np.abs(low) / scales * _ZERO_STEPS) / _ZERO_STEPS, scales)
-    blocks /= scales
-    blocks += zeros
-    codes = _cleared(np.rint(blocks, blocks), scales).astype(BYTE)
-    return codes[::2] + codes[1::2] * 16, scales, zeros
+    below, above = _bounds(blocks)
+    scales = _as_scales(above / 15 + below / 15)
+    zeros = _cleared(np.rint(below / scales * _ZERO_STEPS) / _ZERO_STEPS, scales)
+    blocks /= _spread(scales)
+    blocks += _spread(zeros)
+    pairs = _cleared(np.rint(blocks, blocks), scales).astype(BYTE).view("<u2")
+    return (pairs | pairs >> 4).astype(BYTE), scales, zeros

@@ -1,5 +1,6 @@
 """The quantiser and the unpacking, against their definitions."""
 
+import hashlib
 import pickle
 
 import numpy as np
@@ -57,6 +58,17 @@ def test_any_run_of_rows_gives_those_rows(name):
     for rows in (np.s_[1, 7:8], np.s_[:, 20:], np.s_[2]):
         for part, whole in zip(chosen.quantise(matrix[rows]), chosen.quantise(matrix), strict=True):
             assert_array_equal(part, whole[rows], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), [("int8", "4dd0299b614dffb5"), ("int4", "4f4d2e29681238be")]
+)
+def test_the_bits_never_change_since_checkpoints_make_them_again(name, digest):
+    n = np.arange(90 * 333).reshape(90, 333)
+    matrix = np.ldexp(n * n * 7919 % 20011 - 9000, n // 333 - 70).astype(FLOAT32)
+    matrix[0, :40], matrix[1, 5], matrix[2, 70] = 0, np.nan, -np.inf
+    stored = scheme(name, matrix.shape).quantise(matrix)
+    assert hashlib.sha256(b"".join(x.tobytes() for x in stored)).hexdigest()[:16] == digest
 
 
 def test_an_unknown_name_is_refused():

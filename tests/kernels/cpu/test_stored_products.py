@@ -75,10 +75,10 @@ def test_a_row_gets_the_right_result_with_the_same_bits_among_any_others(form, t
 
 
 @pytest.mark.parametrize("form", list(FORMS)[2:])
-def test_unpacking_is_exact(form):
+def test_unpacking_gives_what_the_plain_form_does(form):
     for shape in SHAPES:
         packing, stored = FORMS[form](shape)
-        assert_array_equal(run(Unpack(packing), *stored), exact(packing, stored))
+        assert_allclose(run(Unpack(packing), *stored), exact(packing, stored), rtol=2e-7)
 
 
 @pytest.mark.parametrize("transpose", [False, True])

@@ -86,6 +86,11 @@ def intrinsic(function: Callable[..., Any]) -> Callable[..., Any]:
     return result
 
 
+def compiles_for(feature: str) -> bool:
+    """Whether loops may use that extension of the CPU. numba can be told to leave some out."""
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
 def address_of(compiled: Any) -> int:
     """For `call_loop`. A loop that takes another as an argument is compiled once for them all."""
     (result,) = compiled.overloads.values()

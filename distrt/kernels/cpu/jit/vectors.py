@@ -23,7 +23,7 @@ class _Lanes(types.Type):  # type: ignore[misc]
     pass
 
 
-LANES_TYPE = _Lanes("lanes")
+_LANES = _Lanes("lanes")
 register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, VECTOR))
 
 
@@ -83,7 +83,7 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, array: Any, position: Any) -> Any:
-    return LANES_TYPE(array, types.int64), lambda *call: emit_load(call[1], _address(*call))
+    return _LANES(array, types.int64), lambda *call: emit_load(call[1], _address(*call))
 
 
 @intrinsic
@@ -91,7 +91,7 @@ def load_first(typing: Any, array: Any, position: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return emit_load(builder, _address(context, builder, signature, arguments), arguments[2])
 
-    return LANES_TYPE(array, types.int64, types.int64), emit
+    return _LANES(array, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -100,7 +100,7 @@ def store(typing: Any, array: Any, position: Any, value: Any) -> Any:
         emit_store(builder, arguments[2], _address(context, builder, signature, arguments))
         return context.get_dummy_value()
 
-    return types.void(array, types.int64, LANES_TYPE), emit
+    return types.void(array, types.int64, _LANES), emit
 
 
 @intrinsic
@@ -115,7 +115,7 @@ def store_first(typing: Any, array: Any, position: Any, count: Any, value: Any) 
                 emit_store(builder, value, pointer, count)
         return context.get_dummy_value()
 
-    return types.void(array, types.int64, types.int64, LANES_TYPE), emit
+    return types.void(array, types.int64, types.int64, _LANES), emit
 
 
 @intrinsic
@@ -131,7 +131,7 @@ def prefetch(typing: Any, array: Any, position: Any) -> Any:
 
 @intrinsic
 def splat(typing: Any, value: Any) -> Any:
-    return LANES_TYPE(types.float32), lambda _, builder, __, values: emit_splat(builder, *values)
+    return _LANES(types.float32), lambda _, builder, __, values: emit_splat(builder, *values)
 
 
 @intrinsic
@@ -179,7 +179,7 @@ def _arithmetic(symbol: Callable[..., Any], instruction: str) -> None:
 
         return a(a, b), emit
 
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == LANES_TYPE else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _LANES else None)
 
 
 _arithmetic(operator.add, "fadd")

@@ -4,28 +4,29 @@ Every loop takes each sum in the same order: one term at a time within a part of
 part by part. So a row's result has the same bits with any other rows, on any number of threads.
 """
 
+import platform
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite.binding import get_host_cpu_features
 
-from distrt.ir.types import FLOAT32, HALVES, Array, DType
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, rows
 from distrt.kernels.cpu.gemm.grouped import sorted_by_group
 from distrt.kernels.cpu.gemm.panels import WIDTH
-from distrt.kernels.cpu.jit.compiler import address_of, direct
+from distrt.kernels.cpu.jit.compiler import address_of, compiles_for, direct
 from distrt.kernels.cpu.jit.threads import (
     PRODUCTS_PER_ELEMENT,
     call_in_turns,
     shares,
     shrinking,
 )
-from distrt.kernels.cpu.stored.few_rows import BAND, SWEPT, by_bands, by_sweeps, in_a_word
+from distrt.kernels.cpu.stored.bands import BAND, by_bands, in_a_word
 from distrt.kernels.cpu.stored.many_rows import through_panels
 from distrt.kernels.cpu.stored.reading import BITS, Form, Stored, widener
+from distrt.kernels.cpu.stored.sweeps import SWEPT, by_sweeps
 from distrt.opset.packed import BYTE, PackedMatMul, Packing, Unpack
 
 _DEPTH, _UNIT = 256, 64  # the longest part of a sum; and what parts and pieces are multiples of
@@ -33,14 +34,18 @@ _BLOCK = 1 << 16  # widened weights, which stay in a core's own cache
 _BAND_ROWS, _SWEEP_ROWS, _SWEEP = 16, 4, 1024
 _READING = 4  # reading a weight takes as long as multiplying so many rows by it
 _WHOLE_ROW = 1 << 30
-_FEATURES = get_host_cpu_features()
-_READABLE = {FLOAT32.name, "bfloat16", *["float16"] * _FEATURES.get("f16c", True)}
+_EXACT_ZERO = 256  # every float type holds the integers up to this
+
+
+def _is_readable(dtype: DType) -> bool:
+    """On x86 without that extension, LLVM would call a library that is not there."""
+    if dtype == FLOAT16:
+        return compiles_for("f16c") or platform.machine() in ("aarch64", "arm64")
+    return dtype in (FLOAT32, BFLOAT16)
 
 
 def _bytes(site: Site, array: Array, dtype: DType) -> Array:
-    has_rows = array.dtype == dtype and (
-        array.strides[-1] == array.itemsize or array.shape[-1] == 1
-    )
+    has_rows = array.dtype == dtype and array.strides[-1] == array.itemsize
     return (array if has_rows else site.dense(array, dtype)).view(BYTE)
 
 
@@ -48,23 +53,25 @@ def _as_stored(site: Site, packing: Packing | None, arrays: Sequence[Array]) -> 
     values = _bytes(site, arrays[0], arrays[0].dtype)
     if packing is None:
         return Form(arrays[0].dtype.name), (values, values, values, 1)
-    factors, (height, block) = list(arrays[1:]), packing.block
-    if len(factors) == 1 and packing.zero:
-        row = site.scratch(
-            factors[0].shape[-1:], factors[0].dtype if abs(packing.zero) <= 256 else FLOAT32
-        )
-        site.call(row.fill, packing.zero)
-        factors.append(expanded(row, factors[0].shape))
+    factors, (height, width) = list(arrays[1:]), packing.block
     dtype = factors[0].dtype
-    dtype = dtype if dtype == factors[-1].dtype and dtype.name in _READABLE else FLOAT32
+    if dtype != factors[-1].dtype or not _is_readable(dtype) or abs(packing.zero) > _EXACT_ZERO:
+        dtype = FLOAT32
+    if len(factors) == 1 and packing.zero:
+        zeros = site.scratch(factors[0].shape[-1:], dtype)
+        site.call(zeros.fill, packing.zero)
+        factors.append(expanded(zeros, factors[0].shape))
     factors = [_bytes(site, one, dtype) for one in factors]
     if factors[0].shape[-2] == 1:  # every row has the same
         height, factors = 1, [expanded(one, (*values.shape[:-1], one.shape[-1])) for one in factors]
     kind = f"{'int' if packing.signed else 'uint'}{packing.bits}"
-    form = Form(
-        kind, dtype.name, block if block < packing.columns else _WHOLE_ROW, len(factors) > 1
+    width = width if width < packing.columns else _WHOLE_ROW
+    return Form(kind, dtype.name, width, len(factors) > 1), (
+        values,
+        factors[0],
+        factors[-1],
+        height,
     )
-    return form, (values, factors[0], factors[-1], height)
 
 
 def _rounded_up(number: int, unit: int) -> int:
@@ -99,7 +106,7 @@ def _loop(
 
 def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     (x, *others), (y,) = site.operands, site.results
-    is_readable = op.packing or (others[0].dtype in HALVES and others[0].dtype.name in _READABLE)
+    is_readable = op.packing or (others[0].dtype in HALVES and _is_readable(others[0].dtype))
     if x.dtype != FLOAT32 or not is_readable or not all(one.size for one in (y, *site.operands)):
         return False
     arrays, transpose = op.stored(others), op.transpose
@@ -119,9 +126,8 @@ def packed_matmul(op: PackedMatMul, site: Site) -> bool:
         pieces = [slice(start, start + size) for start in range(0, width, size)]
     arguments = [(x, stored, y, one.start, min(one.stop, width)) for one in pieces]
     loops = (choose(x, pieces[0].stop) for _ in range(threads))
-    call_in_turns(
-        site, [[[direct(partial(run, *one, *rooms))] for one in arguments] for run, *rooms in loops]
-    )
+    menus = [[[direct(partial(run, *one, *rest))] for one in arguments] for run, *rest in loops]
+    call_in_turns(site, menus)
     return True
 
 

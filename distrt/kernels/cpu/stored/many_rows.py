@@ -32,16 +32,11 @@ def through_panels(
             for i in range(0, height, WIDTH):
                 part = tile[: min(WIDTH, height - i), :length]
                 call_loop(widen, (stored, top + i, side, part))
-                pack(
-                    part.T if transpose else part,
-                    panels[i // WIDTH :, :] if transpose else panels[:, i:],
-                )
-            is_last = first + depth == total
-            k, j = (0, left + width) if is_last else (first + depth, left)
-            top, side = (j, k) if transpose else (k, j)
-            following = stored[0][
-                top : top + height, side * bits // 8 : (side + length) * bits // 8
-            ]
+                target = panels[i // WIDTH :, :] if transpose else panels[:, i:]
+                pack(part.T if transpose else part, target)
+            k, j = (0, left + width) if first + depth == total else (first + depth, left)
+            top, byte = (j, k * bits // 8) if transpose else (k, j * bits // 8)
+            following = stored[0][top : top + height, byte : byte + length * bits // 8]
             a, across = x[:, first : first + depth], tiles_across(width)
             far = through(following, across * -(-len(x) // HEIGHT), depth, panels)
             near = through(a[HEIGHT : 2 * HEIGHT], across, depth, panels)
