@@ -1,6 +1,6 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
-python benchmarks/run.py [steps] [imported] [planning] [faults] [driver_memory] [scaling]
+python benchmarks/run.py [steps] [imported] [planning] [faults] [driver_memory] [scaling] [packed]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -101,7 +101,7 @@ def print_row(one):
 
 
 def main():
-    sections = ["steps", "imported", "planning", "faults", "driver_memory", "scaling"]
+    sections = ["steps", "imported", "planning", "faults", "driver_memory", "scaling", "packed"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)

@@ -23,8 +23,8 @@ from distrt.opset.packed import PackedMatMul, Packing, Unpack
 from distrt.opset.shape import Constant, Reshape, Slice, Transpose
 from distrt.transforms.stored.widenings import Widenings, renamed
 
-_Step: TypeAlias = tuple[Op, *tuple[Value, ...]]  # an op and its operands
-_Matrix: TypeAlias = tuple[Packing | None, bool, Sequence[Value]]
+_Step: TypeAlias = tuple[Op, Sequence[Value]]  # an op and its operands
+_Matrix: TypeAlias = tuple[Packing | None, bool, Sequence[Value]]  # and whether it is transposed
 
 
 def widen_at_uses(program: Program, wanted: Set[str]) -> Program:
@@ -69,10 +69,10 @@ class _Rewriting:
     def add(self, operation: Operation) -> None:
         self._origin = operation.origin
         if wide := [value for value in operation.operands if value in self._known.wide]:
-            op, *operands = (
+            op, operands = (
                 self._before_widening(operation)
                 or self._as_product(operation)
-                or (operation.op, *self._here(operation.operands, wide))
+                or (operation.op, self._here(operation.operands, wide))
             )
             operation = replace(operation, op=op, operands=tuple(operands))
         self._append(operation)
@@ -102,9 +102,9 @@ class _Rewriting:
             return None
         maker = self._known.makers[x]
         if isinstance(op, StopGradient):
-            return maker.op, *self._here(maker.operands)
+            return maker.op, self._here(maker.operands)
         if isinstance(maker.op, Cast) and isinstance(op, Take | Slice | Reshape | Transpose):
-            return maker.op, self._emit(op, *self._here(maker.operands), *others)
+            return maker.op, [self._emit(op, *self._here(maker.operands), *others)]
         if isinstance(maker.op, Unpack):
             return self._before_unpacking(operation, maker.op.packing, maker.operands)
         return None
@@ -122,18 +122,18 @@ class _Rewriting:
             leading = y.type.shape[: -1 if height == 1 else -2]
             kept = len(leading) - y.type.ndim
             shaped = (Reshape((*leading, *one.type.shape[kept:])) for one in stored)
-            return Unpack(packing), *map(self._emit, shaped, self._here(stored))
+            return Unpack(packing), list(map(self._emit, shaped, self._here(stored)))
         if not isinstance(op, Take | Slice) or op.axis > rows:
             return None
         codes, *factors = self._here(stored)
         if op.axis < rows or height == 1:
-            return Unpack(packing), *(self._emit(op, one, *others) for one in (codes, *factors))
+            return Unpack(packing), [self._emit(op, one, *others) for one in (codes, *factors)]
         # Each row that is picked takes its block's scales along.
         blocks = self._emit(Constant(np.arange(x.type.shape[rows]) // height))
         blocks = self._emit(replace(op, axis=0), blocks, *others)
         factors = [self._emit(Take(rows), one, blocks) for one in factors]
         by_rows = replace(packing, block=(1, packing.block[1]))
-        return Unpack(by_rows), self._emit(op, codes, *others), *factors
+        return Unpack(by_rows), [self._emit(op, codes, *others), *factors]
 
     def _matrix(self, value: Value, rank: int) -> _Matrix | None:
         """The packing, transposition and stored arrays of a widened matrix, or of a stack."""
@@ -155,27 +155,23 @@ class _Rewriting:
     def _as_product(self, operation: Operation) -> _Step | None:
         op, operands = operation.op, operation.operands
         if isinstance(op, GroupedMatMul) and (matrix := self._matrix(operands[1], 3)):
-            return *self._product(operands[0], matrix, op.transposed, True), operands[2]
+            return self._product(operands[0], matrix, op.transposed, operands[2])
         if not isinstance(op, MatMul):
             return None
         a, b = operands
         if matrix := self._matrix(b, 2):
             return self._product(self._turned(a, op.transpose_a), matrix, op.transpose_b)
         if matrix := self._matrix(a, 2):
-            turned = self._product(self._turned(b, not op.transpose_b), matrix, not op.transpose_a)
-            return _swap(b.type.ndim), self._emit(*turned)
+            x = self._turned(b, not op.transpose_b)
+            product, read = self._product(x, matrix, not op.transpose_a)
+            return _swap(b.type.ndim), [self._emit(product, *read)]
         return None
 
     def _turned(self, x: Value, transpose: bool) -> Value:
         return self._emit(_swap(x.type.ndim), x) if transpose else x
 
-    def _product(
-        self,
-        x: Value,
-        matrix: _Matrix,
-        transpose: bool,
-        grouped: bool = False,
-    ) -> _Step:
+    def _product(self, x: Value, matrix: _Matrix, transpose: bool, *groups: Value) -> _Step:
         packing, is_turned, stored = matrix
         (x,) = self._here([x]) if x in self._known.wide else (x,)
-        return PackedMatMul(packing, transpose != is_turned, grouped), x, *self._here(stored)
+        op = PackedMatMul(packing, transpose != is_turned, grouped=bool(groups))
+        return op, [x, *self._here(stored), *groups]

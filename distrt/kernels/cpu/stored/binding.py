@@ -93,8 +93,8 @@ def _loop(
     depth, scratch = _even_part(total, _DEPTH), partial(site.scratch, dtype=FLOAT32)
     if transpose and count <= _BAND_ROWS and height == 1 and total % each == form.block % each == 0:
         blocks = -(-total // form.block) if form.block else 0
-        rooms = (depth // each, BAND), (2, blocks, BAND), (count, BAND)
-        return by_bands(form), *map(scratch, rooms)
+        words, factors = scratch((depth // each, BAND)), scratch((2, blocks, BAND))
+        return by_bands(form), words, factors, scratch((count, BAND))
     widening = address_of(widener(form)), BITS[form.values]
     if not transpose and count <= _SWEEP_ROWS and total % SWEPT == 0:
         length = _even_part(width, _SWEEP)
@@ -141,18 +141,18 @@ def _bind_groups(
     sorted_x, sorted_y = site.scratch(x.shape, FLOAT32), site.scratch(y.shape, FLOAT32)
     site.call(np.take, x, order, 0, sorted_x, "clip")  # which, unlike "raise", needs no buffer
 
-    def multiply(few: Sequence[Any], many: Sequence[Any], group: int) -> None:
+    def multiply(pair: Sequence[Any], group: int) -> None:
         members = slice(*starts[group : group + 2])
         if group == len(matrices):
             sorted_y[members] = 0
         elif count := members.stop - members.start:
-            run, *rooms = few if count <= _SWEEP_ROWS else many
+            run, *rooms = pair[0] if count <= _SWEEP_ROWS else pair[1]
             run(sorted_x[members], matrices[group], sorted_y[members], 0, y.shape[1], *rooms)
         y[order[members]] = sorted_y[members]
 
     loops = [[choose(x[:n], y.shape[1]) for n in (_SWEEP_ROWS, len(x))] for _ in range(threads)]
     groups = range(len(matrices) + 1)
-    call_in_turns(site, [[[partial(multiply, *pair, n)] for n in groups] for pair in loops])
+    call_in_turns(site, [[[partial(multiply, pair, n)] for n in groups] for pair in loops])
 
 
 def unpack(op: Unpack, site: Site) -> bool:
