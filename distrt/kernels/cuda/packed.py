@@ -30,7 +30,7 @@ class _Stored:
     ) -> None:
         self._site, self._dtype, self._bits = site, dtype, packing.bits if packing else 0
         self.rows, self.columns = arrays[0].shape[-2:]
-        codes, *factors = arrays if packing else (None, *arrays)
+        codes, factors = (arrays[0], arrays[1:]) if packing else (None, arrays)
         sizes = (1, 1, 0, 0)
         if packing:
             self.columns, (down, across) = packing.columns, packing.block
