@@ -31,8 +31,7 @@ def lay_out(
         phases[Phase.BACKWARD], targets = _with_sums(stage, backward.operations)
         lasting += (*backward.inputs, *stage.lasting)
     if backward and splits_backward:
-        urgent = {value for value, _ in stage.returned}
-        urgent.update(o.results[0] for o in backward.operations if o.origin.index in stage.unsplit)
+        urgent = {*stage.urgent, *stage.lasting, *(value for value, _ in stage.returned)}
         first, second = split_backward(phases[Phase.BACKWARD], urgent)
         if second:
             phases[Phase.BACKWARD], phases[Phase.WEIGHT] = first, second

@@ -26,7 +26,7 @@ class Differentiated:
     returned: tuple[tuple[Value, str], ...] = ()  # the gradients of the stage's named inputs
     saved: tuple[Value, ...] = ()  # the outputs of `forward` that only `backward` reads
     lasting: tuple[Value, ...] = ()  # that `backward` makes and the slot holds, such as the loss
-    unsplit: frozenset[int] = frozenset()  # operation indices whose weights' gradients cannot wait
+    urgent: frozenset[Value] = frozenset()  # that a split backward pass must not put off
 
 
 def gradient_name(name: str, stage: int | None = None) -> str:

@@ -10,6 +10,7 @@ from distrt.errors import IndexRangeError
 from distrt.ir.types import BFLOAT16
 from distrt.opset.packed import Unpack
 from distrt.opset.quantise import scheme
+from distrt.schedule import Phase
 from distrt.scheduler import passes
 from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import Costs
@@ -265,6 +266,12 @@ def test_each_chunk_takes_the_room_of_the_one_before(on_gpu, held, monkeypatch):
     monkeypatch.setattr(chunks, "_GPU_LOGITS", 1)
     stage = one_stage({"inner", "table"}, on_gpu)
     assert lay_out(stage, splits_backward=False).scratch_bytes // (256 * 8192 * 4) == held
+
+
+def test_a_split_backward_pass_puts_off_one_chunk():
+    code = lay_out(one_stage({"inner", "table"}), splits_backward=True)
+    shapes = [one.operands[0].type.shape for one in code.operations[Phase.WEIGHT]]
+    assert shapes.count((256, 8192)) == code.slot_bytes // (256 * 8192 * 4) == 1
 
 
 @pytest.mark.parametrize("recomputed", [False, True])

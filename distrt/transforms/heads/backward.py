@@ -37,7 +37,7 @@ def chunks_in_backward(
     needed.update(value for one in inside for value in one.operands)
     private = set(stage.saved)
     outputs = [value for value in stage.forward.outputs if value not in private]
-    late, losses = list[Value](), list[Value]()
+    late, losses, again = list[Value](), list[Value](), dict[Value, Value]()
     if later.isdisjoint(needed):
         late, moved = [value for value in outputs if value in later], {*inside, *after}
         # In scratch, each chunk's losses would split the room that the next chunk needs.
@@ -60,8 +60,20 @@ def chunks_in_backward(
         backward=program,
         saved=saved,
         lasting=(*late, *losses),
-        unsplit=frozenset(one.origin.index for one in inside),
+        urgent=frozenset(_before_last_chunk(groups, program.operations, again)),
     )
+
+
+def _before_last_chunk(
+    groups: Sequence[Sequence[Operation]],
+    operations: Sequence[Operation],
+    names: Mapping[Value, Value],
+) -> list[Value]:
+    """What the heads have made by then. A weight gradient that waits keeps its chunk's logits."""
+    indices = {one.origin.index for group in groups for one in group}
+    firsts = set(renamed([group[0].results[0] for group in groups], names))
+    end = max((n for n, one in enumerate(operations) if one.results[0] in firsts), default=0)
+    return [one.results[0] for one in operations[:end] if one.origin.index in indices]
 
 
 def _following(operations: Sequence[Operation], sources: Set[Operation]) -> list[Operation]:
