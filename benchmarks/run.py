@@ -1,6 +1,7 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
 python benchmarks/run.py [steps] [imported] [planning] [faults] [driver_memory] [scaling] [packed]
+                         [plan_command]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -102,6 +103,7 @@ def print_row(one):
 
 def main():
     sections = ["steps", "imported", "planning", "faults", "driver_memory", "scaling", "packed"]
+    sections += ["plan_command"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)

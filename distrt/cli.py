@@ -16,20 +16,30 @@ import numpy as np
 
 from distrt import progress
 from distrt.api.axis_names import AxisNames
+from distrt.api.batches import Batches
 from distrt.api.layer import Layer, load
 from distrt.api.pipeline import Pipeline
 from distrt.config import Config, parse_yaml
-from distrt.driver.cluster.resources import asks_for_gpu, devices_of, worker_specs
-from distrt.errors import ArgumentError, DistrtError, ImporterError, suggestion
-from distrt.host import usable_cores
+from distrt.driver.cluster.resources import asks_for_gpu, cpu_share, devices_of, worker_specs
+from distrt.errors import (
+    ArgumentError,
+    DistrtError,
+    DoesNotFitError,
+    ImporterError,
+    extend_message,
+    suggestion,
+)
+from distrt.host import usable_cores, usable_memory
 from distrt.importers.limits import check_shape
 from distrt.importers.load import load_model
 from distrt.importers.model import Function, InputSpec, Model
 from distrt.importers.npz import read_inputs, write_arrays
 from distrt.importers.survey import survey
-from distrt.ir.types import FLOAT32, Array, Shape, TensorType
+from distrt.ir.types import FLOAT32, Array, DType, Shape, TensorType
+from distrt.pretrained import planning
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
+from distrt.scheduler.cost import Device
 from distrt.scheduler.report.plan import format_bytes
 from distrt.tracing.tape import no_grad
 
@@ -69,10 +79,10 @@ def _config(config: Path | None, **flags: str | None) -> Config:
     return Config.from_yaml(config, **settings) if config else Config(**settings)
 
 
-def _open(model: Path, flags: Mapping[str, Any]) -> tuple[Config, Layer]:
+def _apply(flags: Mapping[str, Any]) -> Config:
     config = _config(**flags)
     click.get_current_context().with_resource(progress.Choice(config.progress))
-    return config, load(model)
+    return config
 
 
 def _setting(name: str, text: str) -> Any:
@@ -96,7 +106,7 @@ def inspect(model: Path, shapes: Sequence[str]) -> None:
     """
     loaded = load_model(model)
     known = {spec.name: spec for one in loaded.functions.values() for spec in one.inputs}
-    if unknown := [name for name in _given_types(known, shapes) if name not in known]:
+    if unknown := [name for name in _given_types(shapes, _dtypes_in(known)) if name not in known]:
         raise ArgumentError(f"there is no input {unknown[0]!r}; {suggestion(unknown[0], known)}")
     for function in loaded.functions.values():
         click.echo(f"function {function.name}")
@@ -122,7 +132,7 @@ def inspect(model: Path, shapes: Sequence[str]) -> None:
 
 def _verdict(model: Model, function: Function, shapes: Sequence[str]) -> Iterator[str]:
     specs = {spec.name: spec for spec in function.inputs}
-    given = {name: kind for name, kind in _given_types(specs, shapes).items() if name in specs}
+    given = {n: kind for n, kind in _given_types(shapes, _dtypes_in(specs)).items() if n in specs}
     for name, kind in given.items():
         specs[name].check(kind)
     found = survey(model, function, given)
@@ -139,33 +149,52 @@ def _verdict(model: Model, function: Function, shapes: Sequence[str]) -> Iterato
 
 
 @main.command()
-@_MODEL
+@click.argument("model")
 @_FUNCTION
 @_SHAPES
 @click.option("--inference", is_flag=True, help="Plan the forward pass alone.")
+@click.option("--lora-rank", type=click.IntRange(1), help="Train only LoRA adapters of this rank.")
+@click.option("--quantize", type=click.Choice(["int8", "int4"]), help="For the frozen matrices.")
 @click.option("--save-config", type=_FILE, help="Write the settings that repeat this plan.")
 @_with_settings
 def plan(
-    model: Path,
+    model: str,
     function: str,
     shapes: Sequence[str],
     inference: bool,
+    lora_rank: int | None,
+    quantize: str | None,
     save_config: Path | None,
     **flags: Any,
 ) -> None:
-    """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster."""
-    config, layer = _open(model, flags)
-    program = layer.function(function)._program((), _placeholders(layer, function, shapes))
-    AxisNames(layer, config.batch_axis).check(program)
-    request = CallSpec(program)
-    if not inference:
-        wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
-        seeded = frozenset(value.name for value in program.outputs if value.type.is_float)
-        request = CallSpec(program, wanted, seeded, moments=2)
-    seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
-    devices = devices_of(config, [(seat.device, seat.threads, "", math.inf) for seat in seats])
+    """Show the cut, the memory and the schedule of a step with Adam. Starts no cluster.
+
+    MODEL may also be a name on the Hugging Face hub, or a folder of transformers. Only its config
+    is read.
+    """
+    config = _apply(flags)
+    if planning.is_pretrained(model):
+        given = _placeholders(_given_types(shapes, planning.usual_dtype))
+        if not given:
+            raise ArgumentError("expected an input, as in --input input_ids=8x2048")
+        layer = planning.layer_to_plan(model, lora_rank, quantize)
+        if not inference:
+            layer.train()
+        inputs = given if inference else planning.with_labels(layer, given)
+        request = _request(layer, function, inputs, config, inference, "labels" in inputs)
+    elif lora_rank or quantize:
+        raise ArgumentError(f"--lora-rank and --quantize need a model of transformers, got {model}")
+    else:
+        loaded = load(model)
+        inputs = _placeholders(_input_types(_input_specs(loaded, function), shapes))
+        request = _request(loaded, function, inputs, config, inference, has_loss=False)
     with progress.task("Planning"):
-        summary = compile_call(request, config, Target(devices)).summary
+        try:
+            summary = compile_call(request, config, Target(_devices(config))).summary
+        except DoesNotFitError as error:
+            if config.memory_limit is None:
+                extend_message(error, "\nTo plan for other machines, give --memory-limit.")
+            raise
     click.echo(summary)
     if save_config:
         summary.config.to_yaml(save_config)
@@ -179,7 +208,7 @@ def plan(
 @_with_settings
 def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -> None:
     """Run inference through a pipeline."""
-    config, layer = _open(model, flags)
+    config, layer = _apply(flags), load(model)
     if layer.training:  # as a .pt2 may be
         layer.eval()
     arrays = read_inputs(inputs, _input_specs(layer, function))
@@ -194,29 +223,70 @@ def run(model: Path, function: str, inputs: Path, outputs: Path, **flags: Any) -
         click.echo(f"{name}: {tensor.type}")
 
 
+def _request(
+    layer: Layer,
+    function: str,
+    inputs: Mapping[str, Array],
+    config: Config,
+    inference: bool,
+    has_loss: bool,
+) -> CallSpec:
+    """With no loss, every output gets a gradient."""
+    program = layer.function(function)._program((), inputs)
+    AxisNames(layer, config.batch_axis).check(program)
+    if inference:
+        return CallSpec(program)
+    if has_loss:
+        step = Batches(layer, None, config.batch_axis).training(inputs, (), None, None)
+        return dataclasses.replace(step.spec, moments=2)
+    wanted = frozenset(n for n, one in layer.parameters().items() if not one.stop_gradient)
+    seeded = frozenset(value.name for value in program.outputs if value.type.is_float)
+    return CallSpec(program, wanted, seeded, moments=2)
+
+
+def _devices(config: Config) -> list[Device]:
+    """Of memory, only this machine's own is known."""
+    seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
+    share = math.inf
+    if config.cluster in (None, "inprocess"):
+        processes = len(seats) if config.cluster is None else 0
+        share = cpu_share(usable_memory(), len(seats), processes, has_driver=True)
+    kinds = [(s.device, s.threads, "", share if s.device == "cpu" else math.inf) for s in seats]
+    return devices_of(config, kinds)
+
+
 def _input_specs(layer: Layer, function: str) -> dict[str, InputSpec]:
     return {spec.name: spec for spec in layer.function(function)._programs.source.inputs}
 
 
-def _placeholders(layer: Layer, function: str, shapes: Sequence[str]) -> dict[str, Array]:
-    """Arrays that take no memory. An input whose shape is fixed need not be given."""
-    specs = _input_specs(layer, function)
+def _input_types(specs: Mapping[str, InputSpec], shapes: Sequence[str]) -> dict[str, TensorType]:
+    """An input whose shape is fixed need not be given."""
     kinds = {
         name: TensorType(cast(Shape, spec.shape), spec.dtype or FLOAT32)
         for name, spec in specs.items()
         if spec.shape is not None and None not in spec.shape and not spec.optional
     }
-    kinds |= _given_types(specs, shapes)
+    return kinds | _given_types(shapes, _dtypes_in(specs))
+
+
+def _placeholders(kinds: Mapping[str, TensorType]) -> dict[str, Array]:
+    """Arrays that take no memory."""
     return {name: np.broadcast_to(np.ones((), one.dtype), one.shape) for name, one in kinds.items()}
 
 
-def _given_types(specs: Mapping[str, InputSpec], shapes: Sequence[str]) -> dict[str, TensorType]:
+def _dtypes_in(specs: Mapping[str, InputSpec]) -> Callable[[str], DType | None]:
+    return lambda name: specs[name].dtype if name in specs else None
+
+
+def _given_types(
+    shapes: Sequence[str], usual_dtype: Callable[[str], DType | None]
+) -> dict[str, TensorType]:
     kinds = {}
     for text in shapes:
         found = re.fullmatch(r"(.+)=((?:\d{1,18}[xX,]?)*)(?::(\w+))?", text.strip())
         if not found or (found[3] and found[3].lower() not in np.sctypeDict):
             raise ArgumentError(f"expected an input such as x=8x3x224x224, got {text!r}")
-        dtype = (found[3] or "").lower() or getattr(specs.get(found[1]), "dtype", None)
+        dtype = (found[3] or "").lower() or usual_dtype(found[1])
         check_shape(shape := tuple(map(int, re.findall(r"\d+", found[2]))))
         kinds[found[1]] = TensorType(shape, np.dtype(dtype or FLOAT32))
     return kinds

@@ -70,6 +70,10 @@ class PlanError(DistrtError):
     """The requested cut or schedule cannot be carried out."""
 
 
+class DoesNotFitError(PlanError):
+    """No plan fits in the workers' memory. The message says what would."""
+
+
 class DeviceError(DistrtError):
     """A device is missing or out of memory."""
 

@@ -58,6 +58,14 @@ def _file_system(device: int) -> str:
     return next((fields[-3] for fields in mounts if fields[2] == number), "")
 
 
+def own_memory() -> int:
+    """The bytes that this process holds, without the files that it has mapped."""
+    import psutil
+
+    held = psutil.Process().memory_info()
+    return int(held.rss - getattr(held, "shared", 0))
+
+
 def _control_groups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of those around it, whose limits hold too."""
     paths = {}  # by controller; version 2 has one path for all, under an empty name

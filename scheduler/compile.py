@@ -1,21 +1,26 @@
 """From a full-batch program to the fastest plan that fits."""
 
+import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from distrt.config import Config
-from distrt.errors import PlanError
 from distrt.executable import Executable
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
+from distrt.scheduler.cost import Costs
 from distrt.scheduler.cuts import resolve_cuts
 from distrt.scheduler.lowering.assemble import assemble
 from distrt.scheduler.passes import PassManager
-from distrt.scheduler.report.plan import Plan, format_bytes
+from distrt.scheduler.refusal import Refusal, fits
+from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.report.summary import summarize
+from distrt.scheduler.search.op_costs import parameter_bytes
 from distrt.scheduler.search.search import Search
 
 # The search only estimates memory. Each time that its choice does not fit, it gets warier.
 _MARGINS = (0.85, 1.0, 1.15, 1.4, 2.0)
+_LARGE = 1 << 32  # bytes of parameters and values, beside which kernels' workspace is small
 
 
 class Planned(NamedTuple):
@@ -37,32 +42,37 @@ def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
 
 
 def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:
-    cuts = _fixed_cuts(passes.spec, config, target.placement)
-    tried: dict[Choice, list[str]] = {}
-    for choice in _choices(Search(passes, config, target, cuts), target.hint):
+    if target.costs.is_measured and target.hint is None and _may_not_fit(passes, target):
+        _first_that_fits(passes, config, replace(target, costs=Costs()))  # to refuse at once
+    return _first_that_fits(passes, config, target)
+
+
+def _first_that_fits(passes: PassManager, config: Config, target: Target) -> Planned:
+    search = Search(passes, config, target, _fixed_cuts(passes.spec, config, target.placement))
+    tried: dict[Choice, Plan] = {}
+    for choice in _choices(search, target.hint):
         if choice is None or choice in tried:
             continue
         assembly = assemble(passes, choice, target)
-        summary = summarize(assembly, config, passes.batch)
-        needs = zip(summary.peak_bytes, choice.placement.devices, strict=False)
-        tried[choice] = shortfalls = [
-            f"\n  worker {worker} needs {format_bytes(need)} "
-            f"and has {format_bytes(device.memory)}: {format_bytes(need - device.memory)} short"
-            for worker, (need, device) in enumerate(needs)
-            if need > device.memory
-        ]
-        if not shortfalls:
+        tried[choice] = summary = summarize(assembly, config, passes.batch)
+        if fits(summary, choice.placement.devices):
             readers: dict[str, list[int]] = {}
             for index, stage in zip(assembly.graph.used, assembly.graph.stages, strict=True):
                 for value in stage.forward.parameters:
                     readers.setdefault(value.name, []).append(index)
             return Planned(choice, assembly.executable, summary, readers)
     assert choice is not None
-    raise PlanError(
-        f"nothing that the settings allow fits in memory. Even with {choice.microbatches} "
-        f"micro-batches on {len(choice.placement.owners)} stages:{''.join(tried[choice])}\n"
-        "Use more workers, a smaller batch, a lower precision or a higher memory_limit."
+    raise Refusal(search, choice, tried[choice]).error()
+
+
+def _may_not_fit(passes: PassManager, target: Target) -> bool:
+    """Whether the model is large enough both to be slow to measure and to fill the workers."""
+    program, spec = passes.program, passes.spec
+    nbytes = sum(value.type.nbytes for one in program.operations for value in one.results) + sum(
+        parameter_bytes(value.type, value.name in spec.wanted, spec.moments, spec.accumulates)
+        for value in program.parameters
     )
+    return nbytes > max(_LARGE, sum(device.memory for device in target.devices) / 2)
 
 
 def _fixed_cuts(
@@ -78,5 +88,5 @@ def _choices(search: Search, hint: Choice | None) -> Iterator[Choice | None]:
     if hint is not None:
         yield from search.like(hint)
     yield search.only()
-    yield from map(search.fastest, _MARGINS)
+    yield from itertools.takewhile(bool, map(search.fastest, _MARGINS))
     yield search.leanest()

@@ -9,6 +9,7 @@ from typing import Protocol, runtime_checkable
 
 from distrt.driver.eager import EagerCall
 from distrt.driver.local import local_session, new_counters
+from distrt.driver.optimizers import live_optimizers
 from distrt.driver.session import Session
 from distrt.driver.state.store import Store
 from distrt.driver.storage import Parameter
@@ -40,7 +41,10 @@ class InProcessEngine:
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
     ) -> Sequence[Tensor]:
-        return run_on(self._session, program, inputs, parameters)
+        session = self._session
+        optimizers = (one for one in live_optimizers() if session.store.id in one.store_ids)
+        session.moments = max((one.rule.moments for one in optimizers), default=0)
+        return run_on(session, program, inputs, parameters)
 
     def _take(self, store: Store) -> Session:
         self._session = local_session(store, self._device, self._counters)

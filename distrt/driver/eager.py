@@ -10,7 +10,7 @@ from distrt.buffers import Role
 from distrt.driver.call import Call
 from distrt.driver.execution import Execution
 from distrt.driver.session import Session
-from distrt.errors import ClosedError, GradientError
+from distrt.errors import ClosedError, DoesNotFitError, GradientError
 from distrt.ir.builder import free_values, needed_for
 from distrt.ir.program import Program
 from distrt.ir.types import Array
@@ -86,8 +86,18 @@ class EagerCall:
         try:
             return self._session.run_program(Call(spec, inputs, depth=depth))
         except GradientError:  # which is an error only if a gradient does take that path
-            self._usage.seeded = frozenset()
-        return self._session.run_program(Call(self._expecting(frozenset()), inputs, depth=depth))
+            refusal = None
+        except DoesNotFitError as error:  # likewise, where nothing shows that the layer will train
+            if self._session.is_pipeline or self._session.moments or not spec.seeded:
+                raise
+            refusal = error
+        call = Call(self._expecting(frozenset()), inputs, depth=depth)
+        try:
+            forward = self._session.run_program(call)
+        except DoesNotFitError as error:
+            raise refusal or error from None
+        self._usage.seeded = frozenset()
+        return forward
 
     def _expecting(self, seeded: frozenset[str]) -> CallSpec:
         if not seeded:

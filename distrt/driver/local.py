@@ -10,13 +10,12 @@ from distrt.driver.counters import Counters
 from distrt.driver.session import Session
 from distrt.driver.state.store import Store
 
-# One worker cannot wait on another or die alone, and the device itself says when it is full.
+# One worker cannot wait on another or die alone.
 _CONFIG = Config(
     stages=1,
     microbatches=1,
     batch_axis=None,
     timeout=math.inf,
-    memory_limit=1 << 62,
     max_failures=0,
 )
 _SEEDS = itertools.count(1 << 62)  # far from those that people give to pipelines

@@ -160,10 +160,12 @@ class Session:
         self._kinds_run.add(kind)
 
     def with_memory_needs(self, spec: CallSpec) -> CallSpec:
-        """So that a pipeline's plan counts the optimizer's state, and any earlier gradients."""
-        if not self.is_pipeline or not spec.wanted:
+        """So that a plan counts the optimizer's state, and a pipeline's any earlier gradients."""
+        if not spec.wanted:
             return spec
-        accumulates = not spec.wanted.isdisjoint(self.store.having(self.store, Role.GRADIENT))
+        accumulates = self.is_pipeline and not spec.wanted.isdisjoint(
+            self.store.having(self.store, Role.GRADIENT)
+        )
         if (spec.moments, spec.accumulates) == (self.moments, accumulates):
             return spec
         return replace(spec, moments=self.moments, accumulates=accumulates)

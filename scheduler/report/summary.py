@@ -26,13 +26,16 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
     ends = (
         span.end + assembly.after[span.worker % placement.workers] for span in assembly.timeline
     )
+    busy = [0.0] * len(assembly.graph.used)  # in the first replica
+    for span in assembly.timeline:
+        busy[span.action.stage] += (span.end - span.start) * (span.worker < placement.workers)
     used, available = len(placement.devices), len(target.devices)
     fewer = (
         f"{used} of the {available} workers {'is' if used == 1 else 'are'} faster than all would be"
     )
     return Plan(
         stage_summaries=tuple(
-            _stage(assembly, i, microbatches) for i in range(len(assembly.graph.used))
+            _stage(assembly, i, microbatches, busy[i]) for i in range(len(assembly.graph.used))
         ),
         rows=batch.rows,
         batch_axes=_axes(assembly.spec, batch),
@@ -54,11 +57,10 @@ def _axes(spec: CallSpec, batch: BatchAxes) -> dict[str, int | None]:
     return {public_name(n): batch.inputs[n].axis if n in batch.inputs else None for n in names}
 
 
-def _stage(assembly: Assembly, index: int, microbatches: int) -> StageSummary:
+def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) -> StageSummary:
     forward, worker = assembly.graph.stages[index].forward, assembly.graph.owners[index]
     operations = computing(forward)
     flows = [flow for (_, stage), flow in assembly.graph.flows.items() if stage == index]
-    spans = [one for one in assembly.timeline if (one.action.stage, one.worker) == (index, worker)]
     return StageSummary(
         worker=worker,
         first=operations[0].origin.index,
@@ -66,7 +68,7 @@ def _stage(assembly: Assembly, index: int, microbatches: int) -> StageSummary:
         begins_at=operations[0].origin.path or operations[0].describe(),
         parameters=tuple(value.name for value in forward.parameters),
         parameter_count=sum(value.type.size for value in forward.parameters),
-        seconds=sum(span.end - span.start for span in spans),
+        seconds=seconds,
         sent_bytes=microbatches * sum(message_bytes(v) for f in flows for v in f.sent.values()),
         recompute=assembly.choice.recompute[assembly.graph.used[index]],
     )

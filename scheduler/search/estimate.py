@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from distrt.errors import PlanError
 from distrt.ir.types import Array
 from distrt.schedule import Phase, Schedule
 from distrt.scheduler.choice import CallSpec
@@ -30,6 +31,12 @@ class Estimate:
     cuts: tuple[int, ...]
     recompute: tuple[bool, ...]
     seconds: float = math.inf
+
+
+def too_many_stages(stages: int, most: int) -> PlanError:
+    return PlanError(
+        f"cannot cut the program into {stages} stages: after fusion it has room for at most {most}"
+    )
 
 
 def around_passes(
@@ -108,7 +115,8 @@ class Estimator:
 
         self._choose_places(self._op_costs.memory)
         found = self._best(tables, lambda stage: self._least_bytes / shares[stage])
-        assert found is not None
+        if found is None:
+            raise too_many_stages(len(recompute), len(self._op_costs.origins))
         return Estimate(self._cuts_at(found[0]), found[1])
 
     def _choose_places(self, totals: Callable[[], Array]) -> None:

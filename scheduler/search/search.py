@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from distrt.config import Config
-from distrt.errors import BatchCoupledError, PlanError
+from distrt.errors import BatchCoupledError
 from distrt.schedule import Schedule
 from distrt.scheduler.choice import Choice, Placement, Target
 from distrt.scheduler.cost import Device
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
-from distrt.scheduler.search.estimate import Estimator
+from distrt.scheduler.search.estimate import Estimator, too_many_stages
 from distrt.scheduler.search.op_costs import OpCosts, origins
 from distrt.settings import STAGES_PER_WORKER
 
@@ -49,12 +49,23 @@ class Search:
     def __init__(
         self, passes: PassManager, config: Config, target: Target, cuts: tuple[int, ...] | None
     ) -> None:
-        self._passes, self._config, self._target, self._cuts = passes, config, target, cuts
+        self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
         self._op_costs: dict[int, OpCosts] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
         self._meshes = self._possible_meshes()
+
+    def given(self, config: Config, target: Target, cuts: tuple[int, ...] | None) -> Search:
+        """A search for other workers with the same costs, which repeats none of this one's work."""
+        other = Search(self.passes, config, target, cuts)
+        other._op_costs, other._is_coupled = self._op_costs, self._is_coupled
+        return other
+
+    def most_stages_when_split(self) -> int:
+        """A micro-batch lacks the operations that the driver runs beforehand."""
+        pieces = self.passes.microbatched(2 if self._can_split(2) else 1)
+        return min(self._most_stages, len(origins(pieces.program)))
 
     def like(self, hint: Choice) -> Iterator[Choice]:
         """What an earlier call chose, wherever the settings leave the choice open."""
@@ -78,7 +89,7 @@ class Search:
         if others or (count := self._required_count(mesh)) is None:
             return None
         (name, schedule), *rivals = self._schedules(mesh.workers, count).items()
-        if rivals or (self._cuts is None and len(schedule.owners) > 1):
+        if rivals or (self.cuts is None and len(schedule.owners) > 1):
             return None
         return self._choice(mesh, name, schedule, (), list(map(bool, self._recompute(schedule))))
 
@@ -86,7 +97,7 @@ class Search:
         """The best of those estimated to fit with `margin` times the memory that they need."""
         best, best_seconds = None, math.inf
         for mesh in self._meshes:
-            handicap = _WAITING if self._target.cores and mesh.size > 1 else 1.0
+            handicap = _WAITING if self.target.cores and mesh.size > 1 else 1.0
             before = math.inf
             for count in self._counts(mesh):
                 if self._is_hopeless(mesh, margin):
@@ -122,7 +133,7 @@ class Search:
 
     def _possible_meshes(self) -> list[_Mesh]:
         """The smallest first."""
-        config, placement, devices = self._config, self._target.placement, len(self._target.devices)
+        config, placement, devices = self.config, self.target.placement, len(self.target.devices)
         if placement is not None:
             return [_Mesh(placement.workers, placement.replicas)]
         if config._worker_count:
@@ -139,17 +150,16 @@ class Search:
             if workers * replicas <= devices
         ]
         if not meshes:
-            raise PlanError(
-                f"cannot cut the program into {config._stage_count or config._worker_count or 2} "
-                f"stages: after fusion it has room for at most {self._most_stages}"
+            raise too_many_stages(
+                config._stage_count or config._worker_count or 2, self._most_stages
             )
         return sorted(meshes, key=lambda mesh: (mesh.size, mesh.replicas))
 
     def _replica_counts(self, workers: int) -> set[int]:
-        config = self._config
+        config = self.config
         if config.replicas != "auto":
             return {config.replicas}
-        most = max(1, len(self._target.devices) // workers)
+        most = max(1, len(self.target.devices) // workers)
         if not self._can_split(most):
             return {1}
         if config.batch_coupling == "per_microbatch":
@@ -158,11 +168,11 @@ class Search:
 
     def _rows(self, mesh: _Mesh) -> int:
         """Of the replica that has the most."""
-        return -(-self._passes.rows // mesh.replicas)
+        return -(-self.passes.rows // mesh.replicas)
 
     def _required_count(self, mesh: _Mesh) -> int | None:
         """The count that the settings call for, or None if speed may decide."""
-        config = self._config
+        config = self.config
         if isinstance(config.schedule, Schedule):
             return config.schedule.microbatches
         if config.microbatches != "auto":
@@ -170,7 +180,7 @@ class Search:
         if config.batch_coupling != "per_microbatch":
             return None
         # Not `mesh.workers`, which costs may have decided.
-        workers = config._worker_count or len(self._target.devices) // mesh.replicas
+        workers = config._worker_count or len(self.target.devices) // mesh.replicas
         count = min(_MICROBATCHES_PER_WORKER * workers, self._rows(mesh))
         return count if workers > 1 and self._can_split(count * mesh.replicas) else 1
 
@@ -183,28 +193,28 @@ class Search:
         if not self._can_split(counts[0] * mesh.replicas):
             yield 1
             return
-        if counts[0] > 1 and self._passes.repeats_work(counts[0] * mesh.replicas):
+        if counts[0] > 1 and self.passes.repeats_work(counts[0] * mesh.replicas):
             counts.insert(0, 1)
         yield from (count for count in counts if self._can_split(count * mesh.replicas))
 
     def _can_split(self, total: int) -> bool:
         """Whether the batch can be divided into `total` micro-batches, over all replicas."""
-        if min(total, self._passes.rows) == 1:
+        if min(total, self.passes.rows) == 1:
             return True
         if not self._is_coupled:
             try:
-                self._passes.microbatched(total)
+                self.passes.microbatched(total)
             except BatchCoupledError as error:
-                if self._passes.batch.doubt:  # one micro-batch would be a guess as well
+                if self.passes.batch.doubt:  # one micro-batch would be a guess as well
                     raise
-                if self._config.microbatches == "auto":
+                if self.config.microbatches == "auto":
                     logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
                 self._is_coupled = True
         return not self._is_coupled
 
     def _schedule_names(self, workers: int) -> list[str]:
         """Those with a number of stages that will do. None is built, so a refusal is cheap."""
-        config, placement = self._config, self._target.placement
+        config, placement = self.config, self.target.placement
         if isinstance(config.schedule, Schedule):
             stages = {"custom": len(config.schedule.owners)}
         elif config.schedule == "auto":  # GPipe is never faster than 1F1B
@@ -217,14 +227,14 @@ class Search:
                 return count == len(placement.owners)
             if config._stage_count is None and config.schedule == "auto" and workers == 1:
                 return count == 1
-            has_room = self._cuts is not None or count <= self._most_stages
+            has_room = self.cuts is not None or count <= self._most_stages
             return has_room and config._stage_count in (None, count)
 
         return [name for name, count in stages.items() if will_do(count)]
 
     def _schedules(self, workers: int, count: int) -> dict[str, Schedule]:
         """By name, the simplest first."""
-        own, placement = self._config.schedule, self._target.placement
+        own, placement = self.config.schedule, self.target.placement
         found = {}
         for name in self._schedule_names(workers):
             schedule = own if isinstance(own, Schedule) else _schedule(name, workers, count)
@@ -239,25 +249,25 @@ class Search:
 
     def _recompute(self, schedule: Schedule) -> Sequence[bool | None]:
         """By stage. None leaves it to need."""
-        setting = self._config.recompute if self._spec.seeded else False
+        setting = self.config.recompute if self._spec.seeded else False
         if isinstance(setting, tuple):
             return setting
         return [None if setting == "auto" else bool(setting)] * len(schedule.owners)
 
     def _devices(self, mesh: _Mesh) -> tuple[Device, ...]:
-        target = self._target
+        target = self.target
         if target.placement is not None:
             return target.placement.devices
         threads = target.cores // mesh.size
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[: mesh.size])
 
     def _estimator(self, mesh: _Mesh, schedule: Schedule) -> Estimator:
-        total = min(schedule.microbatches * mesh.replicas, self._passes.rows)
-        costs = self._target.costs
+        total = min(schedule.microbatches * mesh.replicas, self.passes.rows)
+        costs = self.target.costs
         if total not in self._op_costs:
-            self._op_costs[total] = OpCosts(self._passes, total, costs)
+            self._op_costs[total] = OpCosts(self.passes, total, costs)
         op_costs, devices = self._op_costs[total], self._devices(mesh)
-        return Estimator(op_costs, self._spec, costs, schedule, devices, mesh.replicas, self._cuts)
+        return Estimator(op_costs, self._spec, costs, schedule, devices, mesh.replicas, self.cuts)
 
     def _choice(
         self,
@@ -267,7 +277,7 @@ class Search:
         cuts: tuple[int, ...],
         recompute: Sequence[bool],
     ) -> Choice:
-        cuts = cuts if self._cuts is None else self._cuts
+        cuts = cuts if self.cuts is None else self.cuts
         placement = Placement(cuts, schedule.owners, mesh.replicas, self._devices(mesh))
         return Choice(placement, schedule.microbatches, name, schedule, tuple(recompute))
 

@@ -17,6 +17,7 @@ from distrt.config import Config
 from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.cluster.resources import (
     asks_for_gpu,
+    cpu_share,
     devices_of,
     per_worker,
     worker_count,
@@ -102,6 +103,10 @@ class _WorkerThread:
             del item  # or its arrays would stay until the next order
 
 
+def _share(device: str, memory: int, workers: int) -> float:
+    return cpu_share(memory, workers, 0, has_driver=True) if device == "cpu" else memory / workers
+
+
 class InProcessCluster:
     rendezvous = False
     cores = 0
@@ -140,7 +145,7 @@ class InProcessCluster:
         ]
         sharers = Counter(devices)
         kinds = [
-            (device[:3], threads, hardware, memory / sharers[device])
+            (device[:3], threads, hardware, _share(device, memory, sharers[device]))
             for device, (hardware, memory) in zip(devices, described, strict=True)
         ]
         self.devices: Sequence[Device] = devices_of(config, kinds)

@@ -21,7 +21,7 @@ from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.cluster.ray_placement import Group, find_worker_specs
 from distrt.driver.cluster.ray_private import close_folder
 from distrt.driver.cluster.ray_session import ray_session
-from distrt.driver.cluster.resources import WorkerSpec, devices_of
+from distrt.driver.cluster.resources import WorkerSpec, cpu_share, devices_of
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
 from distrt.host import usable_cores
 from distrt.protocol import Order, Status
@@ -264,11 +264,12 @@ class RayCluster:
             for i in range(count)
         ]
         shares = [
-            s.resources.get("GPU", 1 / nodes.count(n)) for s, n in zip(seats, nodes, strict=True)
+            cpu_share(total, nodes.count(node), nodes.count(node), node == self.driver_node)
+            if seat.device == "cpu"
+            else total * seat.resources["GPU"]
+            for seat, node, total in zip(seats, nodes, memory, strict=True)
         ]
-        kinds = [
-            (s.device, threads[i], hardware[i], memory[i] * shares[i]) for i, s in enumerate(seats)
-        ]
+        kinds = [(seat.device, threads[i], hardware[i], shares[i]) for i, seat in enumerate(seats)]
         self.devices: Sequence[Device] = devices_of(config, kinds)
         is_flexible = self._connection.is_private and config.threads == "auto"
         self.cores = usable_cores() * (is_flexible and not config.resources and not any(gpus))

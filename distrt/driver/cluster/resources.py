@@ -8,9 +8,11 @@ from typing import Any
 
 from distrt.config import Config
 from distrt.errors import ConfigError
+from distrt.host import own_memory
 from distrt.scheduler.cost import Device
 
 _MOST_CPU_STAGES = 4  # unless the user asks: more stages need more micro-batches to stay busy
+_NODE_BYTES, _INTERPRETER_BYTES = 1 << 28, 1 << 28  # of the system and Ray; of a worker's process
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ def worker_count(config: Config, available: int) -> int:
     if replicas == "auto":
         return workers * max(1, available // workers) if workers else max(1, available)
     return replicas * (workers or max(1, available // replicas))
+
+
+def cpu_share(memory: float, workers: int, processes: int, has_driver: bool) -> float:
+    """What a plan may give each of the `workers` that share a node's `memory`.
+
+    The rest is for the driver, which may hold the weights too, and for the interpreters.
+    """
+    taken = _NODE_BYTES + processes * _INTERPRETER_BYTES + has_driver * own_memory()
+    return max(memory - taken, memory / 4) / workers  # a large driver may have swap
 
 
 def devices_of(config: Config, kinds: Sequence[tuple[str, int, str, float]]) -> list[Device]:

@@ -1,6 +1,9 @@
 """torch's tensors and dtypes as NumPy's."""
 
-from collections.abc import Mapping
+import math
+import mmap
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,21 @@ DTYPES[torch.bfloat16] = BFLOAT16
 TORCH_DTYPES = {ours: theirs for theirs, ours in DTYPES.items()}
 # A complex tensor is held as its real and imaginary parts, on one more axis.
 HELD_AS = DTYPES | {torch.complex64: DTYPES[torch.float32], torch.complex128: DTYPES[torch.float64]}
+_LEAST_UNRESERVED, _MAP_NORESERVE = 1 << 30, 0x4000
+
+
+def untouched(shape: Sequence[int], dtype: Any) -> Any:
+    """Zeros that take no memory until they are written, unlike torch's own.
+
+    Linux refuses to reserve more than the machine has, as one layer's experts may be.
+    """
+    nbytes = math.prod(shape) * dtype.itemsize
+    if nbytes < _LEAST_UNRESERVED or sys.platform != "linux":
+        pages: Any = np.zeros(nbytes, np.uint8)
+    else:
+        pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+    flat = torch.frombuffer(pages, dtype=dtype) if nbytes else torch.empty(0, dtype=dtype)
+    return flat.view(tuple(shape)).detach()
 
 
 def is_complex(value: Any) -> bool:

@@ -14,7 +14,7 @@ from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
 from distrt.importers.torch.references import copy_with_functions, owned
 from distrt.importers.torch.substitution import storage_of, substituting
-from distrt.importers.torch.tensors import to_tensor
+from distrt.importers.torch.tensors import to_tensor, untouched
 
 _OPAQUE = (torch.Tensor, torch.export.ExportedProgram, torch.fx.Graph, logging.Logger)
 
@@ -96,7 +96,7 @@ class Twin:
             self._require_values(tensor)
             with torch.inference_mode(False):
                 if id(tensor) in state and isinstance(tensor, torch.nn.Parameter):
-                    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    blank = untouched(tensor.shape, tensor.dtype)
                     # All that can have gradients do, so that the user may thaw any of them.
                     made = torch.nn.Parameter(blank, blank.is_floating_point())
                 elif stored := self._stored.get(id(tensor)):  # a buffer, which code may ask about

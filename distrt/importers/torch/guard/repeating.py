@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from distrt.importers.torch.tensors import untouched
 from distrt.ir.arrays import HOST
 from distrt.ir.op import Op
 from distrt.ir.program import Program
@@ -147,10 +148,9 @@ def _corner(x: Any) -> Any:
 
 
 def _zeros(like: Any, shape: Shape) -> Any:
-    """They take no memory until they are written, unlike torch's own."""
-    if not torch.is_tensor(like):
-        return np.zeros(shape, like.dtype)
-    return torch.from_numpy(np.zeros(shape, f"i{like.itemsize}")).view(like.dtype)
+    if torch.is_tensor(like):
+        return untouched(shape, like.dtype)
+    return untouched((*shape[:-1], shape[-1] * like.itemsize), torch.uint8).numpy().view(like.dtype)
 
 
 def _folded(x: Any) -> Any:
