@@ -15,6 +15,7 @@ from distrt.opset.updates import AdamRule
 from distrt.workers.transport.link import Link, Tag
 
 _ROUNDS = 4  # the first also loads the kernels
+_STEADY_SECONDS = 0.05  # an op that has been timed for this long is not run again
 _MEMORY_VALUES, _LINK_VALUES, _LINK_TRIPS = 1 << 21, 1 << 17, 8
 
 
@@ -31,6 +32,8 @@ def time_ops(backend: Backend, probes: Sequence[Probe]) -> list[tuple[float, int
     idle = min(_timed(backend, []) for _ in range(_ROUNDS))
     for _ in range(_ROUNDS):
         for index, site in list(sites.items()):
+            if sum(times[index][1:]) > _STEADY_SECONDS:
+                continue
             try:
                 times[index].append(max(1e-6, _timed(backend, site.calls) - idle))
             except Exception:
