@@ -1,7 +1,7 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
 python benchmarks/run.py [steps] [imported] [planning] [faults] [driver_memory] [scaling] [packed]
-                         [plan_command]
+                         [plan_command] [large_models] [perplexity]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -88,7 +88,7 @@ def step_rows(turns):
 
 def imported_rows(turns):
     """Both sides take turns within one process, so the form that suits the peer better counts."""
-    for script in ("distilgpt2.py", "resnet.py", "minilm.py", "ocr.py"):
+    for script in ("distilgpt2.py", "smollm.py", "resnet.py", "minilm.py", "ocr.py"):
         forms = [results_of(script, variables=form) for form in ({}, peers.TUNED)]
         for pair in zip(*forms, strict=True):
             yield min(pair, key=lambda one: one["peer_s"] / one["ours_s"])
@@ -103,7 +103,7 @@ def print_row(one):
 
 def main():
     sections = ["steps", "imported", "planning", "faults", "driver_memory", "scaling", "packed"]
-    sections += ["plan_command"]
+    sections += ["plan_command", "large_models", "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)

@@ -1,5 +1,6 @@
 """Downloaded models fine-tune on two stages as they do in torch."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -82,3 +83,11 @@ def test_three_steps_on_two_stages_give_torchs_losses(name):
         tuned = module.eval()(**batches[0]).loss
         module.load_state_dict({key: torch.from_numpy(w) for key, w in layer.state_dict().items()})
         assert_allclose(module(**batches[0]).loss, tuned, rtol=0, atol=1e-3)
+
+
+def test_the_page_on_large_models_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page, scope = (ROOT / "docs/large-models.md").read_text(), {}
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), scope)
+    assert scope["losses"][-1] < scope["losses"][0]
+    assert any(x.any() for name, x in scope["tuned"].named_parameters() if "lora_B" in name)

@@ -17,6 +17,7 @@ RUN_ELSEWHERE = {
     "README.md",
     "docs/custom-operators.md",
     "docs/gpus.md",
+    "docs/large-models.md",
     "docs/model-formats.md",
     "docs/onnx.md",
     "docs/torch.md",

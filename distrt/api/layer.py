@@ -22,9 +22,8 @@ from distrt.api.state import (
     read_state,
     require_all,
     store_of,
-    write_weights,
 )
-from distrt.api.weight_files import open_weights
+from distrt.api.weight_files import open_weights, write_safetensors
 from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
@@ -39,6 +38,7 @@ from distrt.errors import (
     blame_operator,
     suggestion,
 )
+from distrt.files import replacing
 from distrt.importers.load import load_model
 from distrt.importers.model import Model, Stream
 from distrt.importers.trace import traced_model
@@ -158,7 +158,8 @@ class Layer:
                 sources = self._sources(self._parameters)
                 save(target, {name: Stream.of(one) for name, one in sources.items()})
             else:
-                write_weights(target, self._with_aliases(self._state()))
+                with replacing(target) as file:
+                    write_safetensors(file, self._with_aliases(self._state()))
         except OSError as error:
             raise ModelFileError(f"cannot write {target}: {error}") from error
 

@@ -22,11 +22,9 @@ from distrt.driver.state.sources import (
 )
 from distrt.driver.state.store import Kind, Store
 from distrt.errors import ArgumentError, ModelFileError, abridged
-from distrt.files import replacing
-from distrt.importers.model import Model, Stream
+from distrt.importers.model import Model
 from distrt.ir.types import Array, TensorType, is_float
 from distrt.mapped import is_mapped, place_of, unmapped
-from distrt.tensor_files import header_for
 
 
 class IncompatibleKeys(NamedTuple):
@@ -115,11 +113,3 @@ def kept_values(
             is_base = base is not None and not has_changed(base) and holds(base, value)
             values[name] = base if base and is_base else store.spool.keep(value)
     return values
-
-
-def write_weights(path: Path, sources: Mapping[str, Source]) -> None:
-    header, offsets = header_for({name: TensorType.of(one) for name, one in sources.items()})
-    with replacing(path) as file:
-        file.write(header)
-        for name in offsets:
-            Stream.of(sources[name]).write(file)

@@ -1,15 +1,20 @@
-"""A model's weights in one file or in shards, of which only the headers are read."""
+"""A model's weights in one file or in shards, which are read and written in pieces."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import BinaryIO
 
+from distrt import progress
 from distrt.deferred import Deferred, FileSource
-from distrt.driver.state.sources import ModelFile
+from distrt.driver.state.sources import ModelFile, Source
 from distrt.errors import ModelFileError
+from distrt.importers.model import Stream
+from distrt.ir.types import TensorType
 from distrt.mapped import WatchedFile
+from distrt.tensor_files import header_for
 
 INDEX = ".index.json"
 
@@ -33,7 +38,7 @@ def open_weights(
 ) -> dict[str, Deferred]:
     """`path` is a file of weights, the index of several, or a folder with one of those."""
     path = _only_weights_in(path) if path.is_dir() else path
-    if not path.name.lower().endswith(INDEX):
+    if path.suffix.lower() != ".json":
         return dict(open_file(path))
     places = read_index(path)
     names = sorted(set(places.values()))
@@ -58,6 +63,15 @@ def read_index(path: Path) -> dict[str, str]:
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         raise ModelFileError(f"{path}: expected an index with a weight_map: {error}") from None
     return places
+
+
+def write_safetensors(file: BinaryIO, sources: Mapping[str, Source], **metadata: str) -> None:
+    types = {name: TensorType.of(one) for name, one in sources.items()}
+    header, offsets = header_for(types, **metadata)
+    file.write(header)
+    for name in offsets:
+        Stream.of(sources[name]).write(file)
+        progress.count_bytes(types[name].nbytes)
 
 
 def _only_weights_in(folder: Path) -> Path:

@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from distrt import progress
-from distrt.api.weight_files import INDEX, open_safetensors, open_weights, read_index
+from distrt.api.weight_files import open_safetensors, open_weights, read_index
 from distrt.deferred import Deferred
 from distrt.errors import ModelFileError
 from distrt.pretrained.pickled import open_pickled
@@ -46,7 +46,7 @@ class Repository:
             return Repository(os.path.abspath(name), Path(name, subfolder).absolute())
         if os.path.exists(name) or name.startswith((".", "/", "~")):
             raise ModelFileError(f"{name}: expected a folder that holds a {CONFIG}")
-        small = [CONFIG, ADAPTER_CONFIG, "generation_config.json", f"*{INDEX}", *_COMPANIONS]
+        small = [CONFIG, ADAPTER_CONFIG, "generation_config.json", "*.index*.json", *_COMPANIONS]
         snapshot = _download(name, subfolder, small, hub)
         return Repository(name, snapshot / subfolder, subfolder, hub | {"revision": snapshot.name})
 

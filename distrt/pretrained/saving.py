@@ -18,13 +18,12 @@ from safetensors import SafetensorError
 from transformers.core_model_loading import revert_weight_conversion
 
 from distrt import progress
-from distrt.api.weight_files import INDEX
+from distrt.api.weight_files import INDEX, write_safetensors
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, ModelFileError, abridged
 from distrt.pretrained.adapters import ADAPTER_WEIGHTS, merged
 from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
 from distrt.pretrained.repository import ADAPTER_CONFIG, CONFIG
-from distrt.tensor_files import Writer, header_for, pieces_of
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -125,9 +124,10 @@ def _write_model(module: Any, folder: Path, max_shard_size: int | str) -> None:
         filename_pattern="model{suffix}.safetensors",
         max_shard_size=max_shard_size,
     )
-    with progress.task("Saving the model", shards.metadata["total_size"], "B") as task:
+    with progress.task("Saving the model", shards.metadata["total_size"], "B"):
         for name, keys in shards.filename_to_tensors.items():
-            _write_shard(folder / name, {key: tensors[key] for key in keys}, task)
+            with (folder / name).open("wb") as file:
+                write_safetensors(file, {key: tensors[key] for key in keys}, format="pt")
     if shards.is_sharded:
         index = {"metadata": shards.metadata, "weight_map": shards.tensor_to_filename}
         (folder / f"model.safetensors{INDEX}").write_text(json.dumps(index, indent=2))
@@ -143,14 +143,3 @@ def _without_ties(module: Any) -> dict[str, Any]:
         for config in (module.config, module.config.get_text_config()):
             config.tie_word_embeddings = False
     return {name: tensor.detach() for name, tensor in state.items() if name not in left_out}
-
-
-def _write_shard(path: Path, tensors: Mapping[str, Deferred], task: progress.Task) -> None:
-    header, offsets = header_for({key: one.type for key, one in tensors.items()}, format="pt")
-    with path.open("wb") as file:
-        writer = Writer(file, is_durable=False)
-        writer.write(header)
-        for tensor in map(tensors.__getitem__, offsets):
-            for piece in pieces_of(tensor.whole, tensor.dtype):
-                writer.write(array := tensor.read(piece))
-                task.advance(array.nbytes)

@@ -52,9 +52,9 @@ def assert_same(actual, expected, tolerance=1e-12):
 
 
 def test_every_op_has_a_case():
-    found = set()
+    found, left_out = set(), ("distrt.__main__", "distrt.importers.torch.", "distrt.pretrained.")
     for info in pkgutil.walk_packages(distrt.__path__, "distrt."):
-        if not info.name.startswith(("distrt.__main__", "distrt.importers.torch.")):
+        if not info.name.startswith(left_out):
             members = vars(importlib.import_module(info.name)).values()
             found.update(m for m in members if inspect.isclass(m) and issubclass(m, Op))
     covered = {type(case.op) for case in CASES}

@@ -1,12 +1,21 @@
+import shutil
 import socket
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import ray
 from ray.cluster_utils import Cluster
+from safetensors.numpy import save_file
 
+import distrt
+from distrt.api.weight_files import open_safetensors
+from distrt.deferred import cast
 from distrt.driver.cluster.ray_private import local_environment
 from distrt.errors import ClusterError
-from distrt.protocol import Read, Save
+from distrt.importers.trace import traced_model
+from distrt.ir.types import FLOAT64
+from distrt.protocol import Read, Save, Write
 from support.models import assert_same, gradients, mlp, tied_gpt
 from support.orders import orders_to
 from support.processes import eventually, is_running, short_home
@@ -60,6 +69,23 @@ def test_a_worker_larger_than_any_node_times_out_with_the_figures(nodes):
     with pytest.raises(ClusterError, match=r"within 1 s.*ask for: 3 CPU.*have: 2 CPU; 2 CPU"):
         mlp().pipeline(cluster=None, stages=1, threads=3, timeout=1)
     eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_far_worker_reads_a_models_file_only_if_it_is_the_same(nodes, tmp_path, is_replaced):
+    weights = {name: np.full((8, 8), 0.5, "float32") for name in "ab"}
+    save_file(weights, path := tmp_path / "w.safetensors")
+    stored = {name: cast(one, FLOAT64) for name, one in open_safetensors(path).items()}
+    model = traced_model(lambda w, x: x @ w["a"] @ w["b"], weights)
+    layer = distrt.Layer(replace(model, parameters=stored))
+    if is_replaced:  # by one with the same size, header and time
+        save_file({name: 0 * one for name, one in weights.items()}, other := tmp_path / "other")
+        shutil.copystat(path, other)
+        other.replace(path)
+    resources = [{"CPU": 1, "far": 1}] * 2
+    with distrt.Pipeline(layer, resources=resources) as pipeline, orders_to(pipeline) as sent:
+        assert (layer(np.ones((2, 8))).numpy() == 16).all()
+    assert sent[Write] == ({0, 1} if is_replaced else set())
 
 
 def take_a_snapshot_through_the_driver(pipeline):
