@@ -4,6 +4,8 @@ from pathlib import Path
 
 import peft
 import pytest
+import torch
+import transformers
 
 import distrt
 from distrt.errors import (
@@ -13,6 +15,7 @@ from distrt.errors import (
     UnsupportedOpError,
     VaryingShapeError,
 )
+from distrt.pretrained import from_config
 from peer_tests.torch_cases.architectures import CAUSAL, OTHERS, build
 from peer_tests.torch_cases.compare import assert_same_gradients, assert_same_outputs
 from peer_tests.torch_cases.plain import assert_same_as_plain
@@ -76,6 +79,15 @@ def test_a_deep_model_with_adapters_has_the_program_of_a_plain_export():
     chosen = {"layers_to_transform": [1, 2, 5], "rank_pattern": {"layers.5.self_attn.q_proj": 2}}
     module = peft.get_peft_model(module, peft.LoraConfig(lora_dropout=0.1, **chosen))
     assert_same_as_plain(module.train(), inputs(rows=2, length=8))
+
+
+def test_experts_of_more_than_100_gib_are_imported_and_checked(tmp_path, caplog):
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 256, "vocab_size": 1000}
+    transformers.MixtralConfig(**sizes, dtype="float32").save_pretrained(tmp_path)
+    layer = from_config(tmp_path, auto_class="AutoModelForCausalLM")
+    program = layer.program(input_ids=torch.arange(32).view(4, 8))
+    assert max(value.type.nbytes for value in program.parameters) > 100 << 30
+    assert "was not compared" not in caplog.text
 
 
 def test_longrope_takes_its_table_by_the_length():
