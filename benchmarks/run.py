@@ -88,7 +88,14 @@ def step_rows(turns):
 
 def imported_rows(turns):
     """Both sides take turns within one process, so the form that suits the peer better counts."""
-    for script in ("distilgpt2.py", "smollm.py", "resnet.py", "minilm.py", "ocr.py"):
+    for script in (
+        "distilgpt2.py",
+        "smollm.py",
+        "resnet.py",
+        "minilm.py",
+        "ocr.py",
+        "deep_import.py",
+    ):
         forms = [results_of(script, variables=form) for form in ({}, peers.TUNED)]
         for pair in zip(*forms, strict=True):
             yield min(pair, key=lambda one: one["peer_s"] / one["ours_s"])

@@ -9,23 +9,14 @@ from __future__ import annotations
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch._dispatch.python import no_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 
-_SETTINGS = (
-    bool,
-    int,
-    float,
-    str,
-    type(None),
-    torch.dtype,
-    torch.device,
-    torch.layout,
-    torch.memory_format,
-)
+_PLAIN = (bool, int, float, str, type(None))
+_SETTINGS = (*_PLAIN, torch.dtype, torch.device, torch.layout, torch.memory_format)
 _UNFIT_TAGS = {
     torch.Tag.data_dependent_output,
     torch.Tag.dynamic_output_shape,
@@ -55,12 +46,15 @@ class _Result:
         return FakeTensor(fake_mode, made, _CPU)
 
 
+_Known: TypeAlias = _Result | tuple[_Result, ...] | list[_Result] | None
+
+
 class Layouts:
     """For one export, whose guards on sizes stay once the first use has made them."""
 
     def __init__(self, fake_mode: Any) -> None:
         self._mode, self._plainly = fake_mode, fake_mode._cached_dispatch_impl
-        self._known: dict[Hashable, _Result | tuple[_Result, ...] | None] = {}
+        self._known: dict[Hashable, _Known] = {}
 
     def dispatch(self, op: Any, types: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         operands: list[Any] = []
@@ -69,7 +63,7 @@ class Layouts:
         if isinstance(known, _Result):
             return known.make(self._mode, operands)
         if known:
-            return tuple(one.make(self._mode, operands) for one in known)
+            return type(known)([one.make(self._mode, operands) for one in known])
         returned = self._plainly(op, types, args, kwargs)
         if key is not None and key not in self._known:
             self._known[key] = self._noted(returned, operands)
@@ -91,7 +85,7 @@ class Layouts:
     def _described(self, value: Any, tensors: list[Any]) -> Hashable:
         """It adds the tensors that it meets to `tensors`."""
         if type(value) in _SETTINGS:
-            return type(value), value
+            return type(value).__name__, value
         if isinstance(value, list | tuple):
             return tuple([self._described(one, tensors) for one in value])
         if not self._is_plain(value):
@@ -109,26 +103,24 @@ class Layouts:
             and not (value.is_conj() or value.is_neg() or value.is_quantized)
         )
 
-    def _noted(
-        self, returned: Any, operands: Sequence[Any]
-    ) -> _Result | tuple[_Result, ...] | None:
+    def _noted(self, returned: Any, operands: Sequence[Any]) -> _Known:
         try:
-            if type(returned) is tuple:
-                results = tuple(self._result(one, operands) for one in returned)
-                are_apart = len({id(one.untyped_storage()) for one in returned}) == len(returned)
-                return results if are_apart else None
-            return self._result(returned, operands)
+            if type(returned) not in (tuple, list):
+                return self._result(returned, operands)
+            results = [self._result(one, operands) for one in returned]
         except _UnfitError:
             return None
+        fresh = [x for x, one in zip(returned, results, strict=True) if one.operand is None]
+        if len({id(x.untyped_storage()) for x in fresh}) < len(fresh):
+            return None
+        return tuple(results) if type(returned) is tuple else results
 
     def _result(self, tensor: Any, operands: Sequence[Any]) -> _Result:
         if not self._is_plain(tensor) or tensor.constant is not None or tensor.requires_grad:
             raise _UnfitError
         self._described(tensor, [])  # which objects to sizes that depend on data
-        memory, layout = (
-            tensor.untyped_storage(),
-            (tensor.shape, tensor.stride(), tensor.storage_offset()),
-        )
+        memory = tensor.untyped_storage()
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         for place, operand in enumerate(operands):
             if operand.untyped_storage() is memory:
                 if operand is tensor or operand.dtype != tensor.dtype:

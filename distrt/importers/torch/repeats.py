@@ -30,11 +30,11 @@ _ARITHMETIC = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge")
 def reusing_work() -> Iterator[None]:
     """For the export that is running."""
     tracer, fake_mode = proxy_tensor.get_proxy_mode().tracer, torch._guards.detect_fake_mode()
-    arithmetic = {name: _worked_out_once(name, fake_mode.shape_env) for name in _ARITHMETIC}
+    sums: dict[str, Any] = {one: _worked_out_once(one, fake_mode.shape_env) for one in _ARITHMETIC}
     with (
         mock.patch.object(tracer, "create_node", _noting_lines_once(tracer)),
         mock.patch.object(fake_mode, "_cached_dispatch_impl", Layouts(fake_mode).dispatch),
-        mock.patch.multiple(SymNode, **arithmetic),
+        mock.patch.multiple(SymNode, **sums),
         # It works out a tensor's memory format, for a note on each node that nothing here reads.
         _in_this_thread(proxy_tensor, "_extract_tensor_metadata", lambda tensor: None),
     ):

@@ -6,6 +6,7 @@ Both take their random numbers from one fixed pattern, so dropout and noise can 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -128,6 +129,7 @@ class Pinned(TorchDispatchMode):  # type: ignore[misc]
         return result.zero_() if name in _EMPTY else result
 
 
+@functools.cache
 def _may_draw(func: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
 

@@ -143,8 +143,11 @@ def _turned(x: Any, is_wanted: bool = True) -> Any:
 
 
 def _corner(x: Any) -> Any:
-    corner = x[..., :_CORNER, :_CORNER]
-    return corner.contiguous() if torch.is_tensor(x) else np.ascontiguousarray(corner)
+    return _contiguous(x[..., :_CORNER, :_CORNER])
+
+
+def _contiguous(x: Any) -> Any:
+    return x.contiguous() if torch.is_tensor(x) else np.ascontiguousarray(x)
 
 
 def _zeros(like: Any, shape: Shape) -> Any:
@@ -167,5 +170,4 @@ def _folded(x: Any) -> Any:
 
 def _tiled(x: Any, length: int) -> Any:
     tile = torch.tile if torch.is_tensor(x) else np.tile
-    tiled = tile(x[..., :PERIOD], (-(-length // PERIOD),))[..., :length]
-    return tiled.contiguous() if torch.is_tensor(x) else np.ascontiguousarray(tiled)
+    return _contiguous(tile(x[..., :PERIOD], (-(-length // PERIOD),))[..., :length])

@@ -1,0 +1,33 @@
+"""Time the import of a narrow GPT-2 of 10 and of 100 layers, beside `torch.export` alone.
+
+distrt's side exports too, then checks the export against the module and traces its program.
+"""
+
+import torch
+from rows import row, take_turns
+from transformers import GPT2Config, GPT2LMHeadModel
+
+import distrt
+
+TARGETS = {10: 1.0, 100: 3.5}
+
+
+def seconds_for(layers):
+    sizes = {"n_embd": 32, "n_head": 4, "vocab_size": 100, "bos_token_id": 0, "eos_token_id": 0}
+    module = GPT2LMHeadModel(GPT2Config(n_layer=layers, use_cache=False, **sizes))
+    batch = {name: torch.randint(100, (8, 16)) for name in ("input_ids", "labels")}
+    free = dict.fromkeys(batch, (torch.export.Dim.AUTO,) * 2)
+    seconds, _ = take_turns(
+        lambda: distrt.from_torch(module, batch).program(**batch),
+        lambda: torch.export.export(module, (), batch, dynamic_shapes=free),
+        turns=1,
+        warm_up=0,
+    )
+    return seconds
+
+
+if __name__ == "__main__":
+    seconds_for(1)  # in which torch loads its exporter
+    for layers, target in TARGETS.items():
+        work = f"Importing a GPT-2 of {layers} layers"
+        print(row(work, "`torch.export` alone", seconds_for(layers), target))
