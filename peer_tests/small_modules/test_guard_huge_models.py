@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import distrt
 from distrt.errors import ProgramError
-from distrt.importers.torch.guard import samples
+from distrt.importers.torch.guard import repeating, samples
 from distrt.importers.torch.guard.repeating import PERIOD, Shortcuts, Strip
 from distrt.opset import linalg
 from distrt.opset.grouped import GroupedMatMul
@@ -21,6 +21,7 @@ X = torch.zeros(3, WIDTH)
 @pytest.fixture(autouse=True)
 def _huge_and_compared(monkeypatch, caplog):
     monkeypatch.setattr(samples, "_HUGE_MODEL", 0)
+    monkeypatch.setattr(repeating, "_HUGE", 0)
     yield
     assert not [one for one in caplog.get_records("call") if "not compared" in one.getMessage()]
 

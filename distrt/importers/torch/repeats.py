@@ -70,7 +70,7 @@ def _in_this_thread(owner: Any, name: str, replacement: Callable[..., Any]) -> I
 
 def _noting_lines_once(tracer: Any) -> Callable[..., Any]:
     """The text of a node's stack trace is made once for each place in the code."""
-    create, texts = tracer.create_node, dict[tuple[int, ...], str | None]()
+    create, texts = tracer.create_node, dict[tuple[Any, ...], str | None]()
 
     def create_node(*args: Any, **kwargs: Any) -> Any:
         place, records = tuple(_place()), tracer.record_stack_traces

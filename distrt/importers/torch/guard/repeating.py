@@ -31,6 +31,7 @@ from distrt.opset.shape import Transpose
 PERIOD = 251  # a prime, so that heads and experts differ from each other
 _CORNER = 256  # a little more, since torch wants the rows of a grouped product aligned
 _ALIGNED = 8  # elements, for the same reason
+_HUGE = 1 << 23  # elements, more than in any value of a probe, so the shape tells a gradient
 _STEPS = 3  # of different lengths from row to row
 
 _aten = torch.ops.aten
@@ -76,7 +77,7 @@ def needed_whole(program: Program) -> set[str]:
 class Shortcuts(TorchDispatchMode):  # type: ignore[misc]
     """For the repeating ones among these weights.
 
-    Of such a weight's gradient only a corner is compared, so `backward` computes no more.
+    Only a corner of such a weight's gradient is compared. Of a huge one, `backward` makes no more.
     """
 
     supports_higher_order_operators = True
@@ -85,7 +86,7 @@ class Shortcuts(TorchDispatchMode):  # type: ignore[misc]
         super().__init__()
         strips = {name: x.base for name, x in weights.items() if isinstance(x.base, Strip)}
         self.names, self._spans = frozenset(strips), {one.addresses for one in strips.values()}
-        shapes = {weights[name].shape for name in strips if backward}
+        shapes = {weights[n].shape for n in strips if backward and weights[n].size >= _HUGE}
         self._gradients = shapes | {shape[::-1] for shape in shapes}
 
     def compared(self, name: str, gradient: Any) -> Any:
@@ -97,11 +98,9 @@ class Shortcuts(TorchDispatchMode):  # type: ignore[misc]
             a, b = map(_turned, arrays, (op.transpose_a, op.transpose_b))
             return (self._product(lambda *xs: MatMul().evaluate(HOST, xs)[0], a, b),)
         if isinstance(op, GroupedMatMul) and self._repeats(arrays[1]):
-            a, b, groups = arrays
+            a, b, groups = arrays[0], _turned(arrays[1], op.transposed), arrays[2]
             plain = functools.partial(GroupedMatMul().evaluate, HOST)
-            return (
-                self._product(lambda *xs: plain([*xs, groups])[0], a, _turned(b, op.transposed)),
-            )
+            return (self._product(lambda *xs: plain([*xs, groups])[0], a, b),)
         return op.evaluate(HOST, arrays)
 
     def in_torch(self) -> contextlib.AbstractContextManager[Any]:
