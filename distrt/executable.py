@@ -109,11 +109,12 @@ PassInstruction: TypeAlias = Feed | Receive | Run | Send | Collect
 
 
 class Collective(NamedTuple):
-    """The copies of one tensor's buffer, which must end up equal."""
+    """The copies of a stretch of one tensor's buffer, which must end up equal."""
 
     name: str
     holders: tuple[int, ...]  # the first sums the gradients, or has written the statistic
     message: int
+    elements: range
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from distrt.buffers import Role
 from distrt.executable import Collective
+from distrt.ir.strides import View
 from distrt.ir.types import Array, TensorType
 from distrt.workers.binding import Memory
 from distrt.workers.transport.link import Link, Tag
@@ -17,7 +18,7 @@ class Collectives:
 
     def __init__(self, index: int, memory: Memory, links: Mapping[int, Link], watch: Watch) -> None:
         self._index, self._memory, self._links, self._watch = index, memory, links, watch
-        self._arrays: dict[tuple[str, Role], Array] = {}
+        self._arrays: dict[tuple[int, Role], Array] = {}
 
     def contribute(self, collectives: Sequence[Collective]) -> None:
         for one in collectives:
@@ -47,8 +48,9 @@ class Collectives:
                 self._receive(one.holders[0], one, self._array(one, role))
 
     def _array(self, collective: Collective, role: Role) -> Array:
-        if (key := (collective.name, role)) not in self._arrays:
-            self._arrays[key] = self._memory.scope.array(*key)
+        if (key := (collective.message, role)) not in self._arrays:
+            view = View.dense((len(collective.elements),), collective.elements.start)
+            self._arrays[key] = self._memory.scope.array(collective.name, role, view)
         return self._arrays[key]
 
     def _send(self, peer: int, collective: Collective, array: Array) -> None:

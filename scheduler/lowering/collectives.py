@@ -1,5 +1,6 @@
 """Add the instructions that keep copies equal: of tied weights, replicas and statistics."""
 
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import replace
@@ -21,6 +22,7 @@ from distrt.ir.types import TensorType
 from distrt.scheduler.choice import Target
 
 _BUCKET_BYTES = 1 << 23  # tensors are exchanged together, up to this size
+_MOST_ELEMENTS = 1 << 22  # a larger one goes in pieces, so that no link or sum holds a whole copy
 _FIRST_MESSAGE = 1 << 40  # past every message between stages
 
 
@@ -38,14 +40,23 @@ def with_collectives(
 ) -> Executable:
     """`holders` may include workers that have a copy only for the sake of other plans."""
     types = {name: t for plan in executable.workers.values() for name, t in plan.tensors.items()}
-    gradients, statistics = [], []
+    messages = itertools.count(_FIRST_MESSAGE)
+
+    def pieces(name: str, order: tuple[int, ...]) -> Iterator[Collective]:
+        elements = range(types[name].size)
+        step = _MOST_ELEMENTS if len(order) > 1 else len(elements) + 1
+        for start in range(0, len(elements) or 1, step):
+            yield Collective(name, order, next(messages), elements[start : start + step])
+
+    gradients: list[Collective] = []
+    statistics: list[Collective] = []
     for turn, name in enumerate(executable.trained):
         first = turn % len(holders[name])  # they take turns at adding, and at measuring
         order = *holders[name][first:], *holders[name][:first]
-        gradients.append(Collective(name, order, _FIRST_MESSAGE + turn))
-    for turn, (name, writer) in enumerate(executable.writers.items(), len(gradients)):
+        gradients += pieces(name, order)
+    for name, writer in executable.writers.items():
         order = writer, *(worker for worker in holders[name] if worker != writer)
-        statistics.append(Collective(name, order, _FIRST_MESSAGE + turn))
+        statistics += pieces(name, order)
     lowering = _Lowering(gradients, statistics, types, target)
     idle = WorkerPlan(((),) * len(next(iter(executable.workers.values())).parts), {})
     involved = (worker for one in (*gradients, *statistics) for worker in one.holders)
@@ -90,9 +101,9 @@ class _Lowering:
             },
             backlog=Counter(plan.backlog) | self._backlog(worker, [*reduced, *broadcast]),
             workspace_bytes=max([plan.workspace_bytes, *map(self._nbytes, terms)]),
-            trained=tuple(one.name for one in gradients),
-            measured=tuple(one.name for one in gradients if one.holders[0] == worker),
-            written=tuple(one.name for one in statistics),
+            trained=_names(gradients),
+            measured=_names(one for one in gradients if one.holders[0] == worker),
+            written=_names(statistics),
         )
 
     def _buckets(self, collectives: Iterable[Collective]) -> list[list[Collective]]:
@@ -116,7 +127,12 @@ class _Lowering:
         return most
 
     def _nbytes(self, collective: Collective) -> int:
-        return buffer_bytes(self._types[collective.name], Role.GRADIENT)
+        piece = self._types[collective.name].with_shape([len(collective.elements)])
+        return buffer_bytes(piece, Role.GRADIENT)
+
+
+def _names(collectives: Iterable[Collective]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(one.name for one in collectives))
 
 
 def _held(worker: int, collectives: Iterable[Collective]) -> tuple[Collective, ...]:
@@ -129,19 +145,19 @@ def _with_early_terms(
     """The last part, with each term sent as soon as it is whole; and the terms so sent."""
     instructions = plan.parts[-1]
     ends = dict(_term_ends(plan)) if wanted else {}
-    sends: dict[int, dict[int, Collective]] = defaultdict(dict)  # by instruction and operation
+    sends: dict[int, dict[int, list[Collective]]] = defaultdict(dict)  # by instruction and op
     for one in wanted:
         if one.name in ends:
             position, stop = ends[one.name]
-            sends[position][stop] = one
+            sends[position].setdefault(stop, []).append(one)
     result: list[Instruction] = []
     for position, instruction in enumerate(instructions):
-        for stop, one in sorted(sends[position].items()):
+        for stop, pieces in sorted(sends[position].items()):
             assert isinstance(instruction, Run)
-            result += [replace(instruction, stop=stop), Contribute((one,))]
+            result += [replace(instruction, stop=stop), Contribute(tuple(pieces))]
             instruction = replace(instruction, start=stop)
         result.append(instruction)
-    return result, {one for some in sends.values() for one in some.values()}
+    return result, {one for one in wanted if one.name in ends}
 
 
 def _term_ends(plan: WorkerPlan) -> Iterator[tuple[str, tuple[int, int]]]:

@@ -212,3 +212,18 @@ def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatc
     case.check(workers=2, replicas=2, microbatches=2, schedule=schedule)
     copies = len(case.weights) + 2 * (schedule != "zero_bubble_v")  # the table has four holders
     assert len(early) == copies
+
+
+@pytest.mark.parametrize("is_networked", [False, True])
+def test_large_tensors_are_exchanged_in_pieces(is_networked, monkeypatch):
+    def start(cluster, config, real=InProcessCluster._start):
+        real(cluster, config)
+        cluster.background_links = set(itertools.permutations(range(4 * is_networked), 2))
+
+    case, settings = tied_gpt(), {"stages": 2, "replicas": 2, "microbatches": 2}
+    monkeypatch.setattr(InProcessCluster, "_start", start)
+    whole = plan_of(case, **settings)
+    monkeypatch.setattr("distrt.scheduler.lowering.collectives._MOST_ELEMENTS", 7)
+    monkeypatch.setattr("distrt.scheduler.lowering.collectives._BUCKET_BYTES", 28)
+    case.check(**settings)
+    assert plan_of(case, **settings).buffers[0]["workspace"] < whole.buffers[0]["workspace"]
