@@ -27,6 +27,7 @@ from distrt.errors import (
     DoesNotFitError,
     ImporterError,
     extend_message,
+    format_bytes,
     suggestion,
 )
 from distrt.host import usable_cores, usable_memory
@@ -40,7 +41,6 @@ from distrt.pretrained import planning
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Device
-from distrt.scheduler.report.plan import format_bytes
 from distrt.tracing.tape import no_grad
 
 _MODEL = click.argument("model", type=click.Path(path_type=Path))

@@ -137,6 +137,14 @@ def abridged(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(map(repr, names[:most])) + more
 
 
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} GiB"
+
+
 def redacted(text: str, url: str) -> str:
     """`text` without the password or the query of `url`, either of which may be a credential."""
     password = re.search(r"://[^/:@]*:(.+)@", url)

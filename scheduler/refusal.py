@@ -11,11 +11,11 @@ from typing import Any
 
 from distrt.buffers import Role
 from distrt.config import Config
-from distrt.errors import DoesNotFitError
+from distrt.errors import DoesNotFitError, format_bytes
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cost import Device
 from distrt.scheduler.lowering.assemble import assemble
-from distrt.scheduler.report.plan import Plan, format_bytes
+from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.report.summary import summarize
 from distrt.scheduler.search.search import Search
 from distrt.settings import MAX_STAGES

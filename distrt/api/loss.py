@@ -46,7 +46,7 @@ def with_loss(
         if loss is None and (labels or not isinstance(output, Expr) or output.size != 1):
             raise ArgumentError(
                 "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
-                "or a layer whose one output is the loss"
+                "or a layer that returns one, as a model of transformers does when given labels"
             )
         value = output if loss is None else _called(trace, loss, forward, outputs, labels)
         if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:

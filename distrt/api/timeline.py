@@ -6,12 +6,12 @@ from pathlib import Path
 
 from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.session import Session
-from distrt.errors import ArgumentError
+from distrt.errors import ArgumentError, format_bytes
 from distrt.executable import Span
 from distrt.files import replacing
 from distrt.protocol import RecentSpans
 from distrt.scheduler.report import pictures
-from distrt.scheduler.report.plan import Plan, format_bytes
+from distrt.scheduler.report.plan import Plan
 
 _PAGE = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><title>distrt timeline</title>

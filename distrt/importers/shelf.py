@@ -1,6 +1,5 @@
 """Where a reader puts weights whose own file cannot stay open, or cannot be relied on."""
 
-import contextlib
 import os
 import resource
 import secrets
@@ -12,7 +11,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from distrt import mapped, tensor_files
+from distrt import mapped, room, tensor_files
 from distrt.errors import ModelFileError
 from distrt.importers.model import Stream
 from distrt.ir.types import Array, TensorType
@@ -27,7 +26,7 @@ class Shelf:
     """One model's. Copies lie side by side in nameless files, which workers read for themselves."""
 
     def __init__(self) -> None:
-        self._heap_bytes, self._free = _HEAP_BYTES, np.empty(0, BYTE)
+        self._heap_bytes, self._free, self._folder = _HEAP_BYTES, np.empty(0, BYTE), ""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # A mapping takes two descriptors, and most belong to the rest of the program.
         self._mappings = limit // 4 if limit > 0 else 1 << 16
@@ -41,26 +40,23 @@ class Shelf:
             return self.keep(bytes_in(file, 0, path.stat().st_size))
 
     def keep(self, stream: Stream) -> Array:
-        """On a full disk the copy goes to the heap after all."""
-        kind = stream.type
-        if kind.nbytes <= self._heap_bytes:
-            self._heap_bytes -= kind.nbytes
-        else:
-            with contextlib.suppress(OSError):
-                return self._append(stream).view(kind.dtype).reshape(kind.shape)
+        """On a full disk the copy goes to the heap after all, if it fits there."""
+        if (nbytes := stream.type.nbytes) > self._heap_bytes:
+            return room.keep(nbytes, partial(self._append, stream), lambda _: stream.whole())
+        self._heap_bytes -= nbytes
         return stream.whole()
 
-    def _append(self, stream: Stream) -> Array:
+    def _append(self, stream: Stream, folder: str) -> Array:
         nbytes = stream.type.nbytes
-        if nbytes > self._free.size:
-            self._free = _new_file(max(nbytes, _FILE_BYTES))
-        room, self._free = self._free[:nbytes], self._free[nbytes + -nbytes % _ALIGNMENT :]
-        place = mapped.place_of(room)
+        if nbytes > self._free.size or folder != self._folder:
+            self._free, self._folder = _new_file(folder, max(nbytes, _FILE_BYTES)), folder
+        taken, self._free = self._free[:nbytes], self._free[nbytes + -nbytes % _ALIGNMENT :]
+        place = mapped.place_of(taken)
         assert place is not None
         with open(place.file.descriptor, "wb", closefd=False) as file:
             file.seek(place.offset)
             stream.write(file)
-        return room
+        return taken.view(stream.type.dtype).reshape(stream.type.shape)
 
 
 def bytes_in(file: BinaryIO, start: int, count: int) -> Stream:
@@ -75,9 +71,9 @@ def _pieces(file: BinaryIO, start: int, stop: int) -> Iterator[Array]:
         yield np.frombuffer(data, BYTE)
 
 
-def _new_file(nbytes: int) -> Array:
+def _new_file(folder: str, nbytes: int) -> Array:
     """It takes room on the disk only as it is written. Workers know it by its first bytes."""
-    with tempfile.TemporaryFile(prefix="distrt", buffering=0) as file:
+    with tempfile.TemporaryFile(prefix="distrt", dir=folder, buffering=0) as file:
         file.write(secrets.token_bytes(_TOKEN_BYTES))
         file.truncate(_TOKEN_BYTES + nbytes)
         return np.frombuffer(mapped.map_file(mapped.OwnFile(file.fileno())), BYTE)[_TOKEN_BYTES:]

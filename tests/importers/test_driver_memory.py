@@ -124,7 +124,7 @@ def test_the_weights_go_from_file_to_file(form, tmp_path):
 
 @pytest.mark.parametrize("disk", ["roomy", "full"])
 def test_a_model_with_its_weights_inside_may_be_written_over(disk, tmp_path, monkeypatch):
-    def refuse(nbytes):
+    def refuse(folder, nbytes):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     if disk == "full":

@@ -22,10 +22,9 @@ from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import transfer
 from distrt.driver.state.sources import StoredFile
 from distrt.driver.state.transfer import Blocks, FileLayout
-from distrt.errors import CheckpointError, DamagedCheckpointError
+from distrt.errors import CheckpointError, DamagedCheckpointError, format_bytes
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import TensorType
-from distrt.scheduler.report.plan import format_bytes
 from distrt.tensor_files import Reader, Witness, writing
 
 logger = logging.getLogger(__name__)

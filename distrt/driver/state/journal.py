@@ -7,10 +7,10 @@ from typing import NamedTuple, TypeAlias
 
 from distrt.deferred import Deferred
 from distrt.driver.call import Call
-from distrt.driver.state.room import spare_memory
 from distrt.driver.state.sources import Source, Spool, as_array, type_of
 from distrt.driver.state.store import Assign, ClearGradients, Contents
 from distrt.driver.state.updates import Update
+from distrt.room import spare_memory
 
 LEAST_SECONDS = 10.0  # of work, before a new snapshot is worth taking
 WORK_PER_SNAPSHOT = 100  # so that snapshots take a hundredth of the time

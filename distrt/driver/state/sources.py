@@ -17,9 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from distrt import progress
+from distrt import progress, room
 from distrt.deferred import Deferred, FileRange, FileSource, reshaped
-from distrt.driver.state import room
 from distrt.errors import CheckpointError, DamagedCheckpointError, redacted
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array, DType, TensorType

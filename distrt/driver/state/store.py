@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
-from distrt import progress
+from distrt import progress, room
 from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
 from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
-from distrt.driver.state import room, sources, transfer
+from distrt.driver.state import sources, transfer
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote, type_of
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt import host, tensor_files
+from distrt import host, room, tensor_files
 from distrt.driver import recovery
-from distrt.driver.state import journal, room, transfer
+from distrt.driver.state import journal, transfer
 from distrt.driver.state.journal import Journal
 from distrt.driver.state.sources import ScratchFile
 from distrt.errors import CheckpointError, NoRoomError, ParameterLostError, WorkerLostError

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from distrt import host
-from distrt.errors import NoRoomError
-from distrt.scheduler.report.plan import format_bytes
+from distrt.errors import NoRoomError, format_bytes
 
 Kept = TypeVar("Kept")
 _MOST_RESERVED_BYTES = 1 << 30
