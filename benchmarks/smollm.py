@@ -37,7 +37,7 @@ def contest(work, lora, target):
         lambda: module(input_ids=tokens, labels=tokens, use_cache=False).loss,
     )
     optimizer = distrt.optim.AdamW(layer.parameters(), lr=LEARNING_RATE)
-    with distrt.Pipeline(layer, optimizer=optimizer) as pipeline:
+    with distrt.Pipeline(layer, optimizer=optimizer, replicas="auto") as pipeline:
         print(pipeline.plan(batch))
         seconds, losses = take_turns(lambda: pipeline.train_step(batch).loss, torch_step, TURNS)
     np.testing.assert_allclose(*losses, atol=1e-2)

@@ -19,6 +19,7 @@ from distrt.api.weight_files import open_weights
 from distrt.deferred import Deferred, Held
 from distrt.errors import ArgumentError, DistrtError, ModelFileError, abridged, suggestion
 from distrt.importers.torch.tensors import DTYPES
+from distrt.importers.torch.twin import state_of_module
 from distrt.pretrained.lazy import Lazy
 from distrt.pretrained.repository import CONFIG, Repository
 
@@ -157,7 +158,8 @@ def _zero_weights(blank: Any, config: Any) -> dict[str, Deferred]:
         dtype = DTYPES[stored if tensor.is_floating_point() else tensor.dtype]
         return Held.of(np.broadcast_to(np.zeros((), dtype), tensor.shape))
 
-    return {name: zeros(tensor) for name, tensor in blank.named_parameters()}
+    saved = blank.state_dict()
+    return {name: zeros(x) for name, x in state_of_module(blank).items() if name in saved}
 
 
 class _Checks:

@@ -26,8 +26,8 @@ _MOST_MICROBATCHES = 256
 _MICROBATCHES_PER_WORKER = 4  # where speed may not decide: 1F1B then idles under a fifth of a call
 _WORTH_IT = 0.98  # a later, more intricate option must beat this share of the best time
 # Cores vary from moment to moment. A worker's threads even that out, but workers wait for the
-# slower, which the simulator does not see.
-_WAITING = 1.1
+# slower, which the simulator does not see. Stages wait at each micro-batch, and replicas only once.
+_STAGES_WAITING, _REPLICAS_WAITING = 1.1, 1.05
 
 
 class _Mesh(NamedTuple):
@@ -97,7 +97,8 @@ class Search:
         """The best of those estimated to fit with `margin` times the memory that they need."""
         best, best_seconds = None, math.inf
         for mesh in self._meshes:
-            handicap = _WAITING if self.target.cores and mesh.size > 1 else 1.0
+            waiting = _STAGES_WAITING if mesh.workers > 1 else _REPLICAS_WAITING
+            handicap = waiting if self.target.cores and mesh.size > 1 else 1.0
             before = math.inf
             for count in self._counts(mesh):
                 if self._is_hopeless(mesh, margin):

@@ -120,7 +120,7 @@ def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     if op.grouped:
         _bind_groups(site, choose, x, stored, y, threads)
         return True
-    pieces = list(shrinking(width, threads, _UNIT))
+    pieces = list(shrinking(width, threads, _UNIT // 2))  # or the last would often have no partner
     if threads == 1 or len(x) <= _BAND_ROWS:  # too short for taking turns to pay
         size = _rounded_up(-(-width // threads), _UNIT)
         pieces = [slice(start, start + size) for start in range(0, width, size)]
