@@ -9,8 +9,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import distrt
 
-TARGETS = {10: 1.0, 100: 3.5}
-
 
 def seconds_for(layers):
     sizes = {"n_embd": 32, "n_head": 4, "vocab_size": 100, "bos_token_id": 0, "eos_token_id": 0}
@@ -28,6 +26,6 @@ def seconds_for(layers):
 
 if __name__ == "__main__":
     seconds_for(1)  # in which torch loads its exporter
-    for layers, target in TARGETS.items():
+    for layers in (10, 100):
         work = f"Importing a GPT-2 of {layers} layers"
-        print(row(work, "`torch.export` alone", seconds_for(layers), target))
+        print(row(work, "`torch.export` alone", seconds_for(layers), 1.0))
