@@ -37,6 +37,7 @@ def build(
         raise ArgumentError(f"expected quantize to be 'int8' or 'int4', got {quantize!r}")
     arguments = dict(arguments)
     hub = {key: arguments.pop(key) for key in HUB_ARGUMENTS if key in arguments}
+    hub["trusts"] = bool(arguments.get("trust_remote_code"))
     repository = Repository.find(as_path(name), arguments.pop("subfolder", ""), **hub)
     hub.pop("revision", None)  # which is that repository's alone
     if repository.has(ADAPTER_CONFIG):

@@ -21,12 +21,14 @@ from distrt.pretrained.pickled import open_pickled
 HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_files_only")
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
-# What tokenizers and processors save, and a model's own code.
+# What tokenizers and processors save. Nothing else in a user's folder may travel with a model.
 _COMPANIONS = (
-    *("*token*.json", "*vocab*.json", "vocab*.txt", "merges.txt", "normalizer.json", "*.model"),
-    *("*.spm", "*.tiktoken", "bpe.codes", "tekken.json", "*processor_config.json"),
-    *("chat_template.*", "additional_chat_templates/*", "*.py"),
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("*vocab.json", "vocab*.txt", "merges.txt", "normalizer.json", "bpe.codes"),
+    *("tokenizer.model*", "s*piece*.model", "spm*.model", "*.spm", "*.tiktoken"),
+    *("*processor_config.json", "chat_template.*", "additional_chat_templates/*"),
 )
+_CODE = "*.py"
 _FORMATS = {"model{}.safetensors": open_safetensors, "pytorch_model{}.bin": open_pickled}
 
 
@@ -36,19 +38,22 @@ class Repository:
 
     name: str
     folder: Path
+    patterns: Sequence[str]  # of the files that go with the model when it is saved
     subfolder: str = ""
     hub: Mapping[str, Any] | None = None
 
     @staticmethod
-    def find(name: str, subfolder: str = "", **hub: Any) -> Repository:
-        """Fetches its small files."""
+    def find(name: str, subfolder: str = "", trusts: bool = False, **hub: Any) -> Repository:
+        """Fetches its small files, and if the user `trusts` it, its code."""
+        companions = (*_COMPANIONS, _CODE) if trusts else _COMPANIONS
         if os.path.isdir(name):
-            return Repository(os.path.abspath(name), Path(name, subfolder).absolute())
+            return Repository(os.path.abspath(name), Path(name, subfolder).absolute(), companions)
         if os.path.exists(name) or name.startswith((".", "/", "~")):
             raise ModelFileError(f"{name}: expected a folder that holds a {CONFIG}")
-        small = [CONFIG, ADAPTER_CONFIG, "generation_config.json", "*.index*.json", *_COMPANIONS]
+        small = [CONFIG, ADAPTER_CONFIG, "generation_config.json", "*.index*.json", *companions]
         snapshot = _download(name, subfolder, small, hub)
-        return Repository(name, snapshot / subfolder, subfolder, hub | {"revision": snapshot.name})
+        pinned = hub | {"revision": snapshot.name}
+        return Repository(name, snapshot / subfolder, companions, subfolder, pinned)
 
     def has(self, name: str) -> bool:
         return (self.folder / name).is_file()
@@ -76,7 +81,7 @@ class Repository:
 
     def companions(self) -> dict[str, bytes]:
         """Read now, since the folder may be gone when the model is saved."""
-        paths = {path for pattern in _COMPANIONS for path in self.folder.glob(pattern)}
+        paths = {path for pattern in self.patterns for path in self.folder.glob(pattern)}
         names = (str(path.relative_to(self.folder)) for path in paths if path.is_file())
         return {name: (self.folder / name).read_bytes() for name in names}
 

@@ -158,7 +158,9 @@ def test_code_that_the_user_trusts(folder, module, monkeypatch, tmp_path):
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
     edit_config(folder, model_type="own_llama", architectures=["Own"], auto_map=classes)
     layer = distrt.from_pretrained(folder, trust_remote_code=True)
-    assert_same_state(layer.state_dict(), module)
+    layer.save_pretrained(tmp_path / "saved")
+    again = distrt.from_pretrained(tmp_path / "saved", trust_remote_code=True)
+    assert_same_state(again.state_dict(), module)
 
 
 @pytest.mark.parametrize(

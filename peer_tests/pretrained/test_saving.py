@@ -86,3 +86,11 @@ def test_a_full_disk_loses_nothing(llama, tmp_path, monkeypatch):
     assert contents(tmp_path) == before
     layer.save_pretrained(tmp_path)
     assert_same_state(layer.state_dict(), loaded(CAUSAL, tmp_path))
+
+
+def test_other_files_of_the_source_stay_there(llama, tmp_path):
+    source = shutil.copytree(llama, tmp_path / "source")
+    for name in ("train.py", "hub_token.json"):
+        (source / name).write_text("private")
+    distrt.from_pretrained(source).save_pretrained(tmp_path / "saved")
+    assert b"private" not in contents(tmp_path / "saved").values()
