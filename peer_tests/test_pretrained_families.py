@@ -35,7 +35,8 @@ def test_weights_and_buffers_are_those_of_ordinary_loading(name, tmp_path, monke
     assert_same_state(layer.state_dict(), module)
     for key, buffer in module.named_buffers():
         expected = torch.view_as_real(buffer) if buffer.is_complex() else buffer
-        np.testing.assert_array_equal(layer.parameters()[key].numpy(), expected, key)
+        actual = layer.parameters()[key].numpy()
+        np.testing.assert_array_equal(actual.astype(float), expected.double(), key)
 
     layer.save_pretrained(tmp_path / "again", max_shard_size="30KB")
     assert keys_in(tmp_path / "again") == keys_in(tmp_path / "base")

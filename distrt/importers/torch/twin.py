@@ -85,7 +85,7 @@ class Twin:
         is_blank = tensor.is_meta and id(tensor) not in self._stored
         if is_blank or torch.nn.parameter.is_lazy(tensor):
             raise ArgumentError(
-                f"{self._label} has tensors without values; load or initialise them, or name "
+                f"{self._label} has weights without values; load or initialise them, or name "
                 "their file with weights="
             )
 
