@@ -22,6 +22,7 @@ from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
 from distrt.pretrained.repository import ADAPTER_CONFIG, Repository
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_FILES = (ADAPTER_WEIGHTS, "adapter_model.bin")
 _MERGED_AT_ONCE = 2  # a file may alternate between the slices of two stacks of experts
 
 
@@ -34,7 +35,7 @@ def find_adapter(lora: Any, hub: Mapping[str, Any]) -> Any:
     found = config = copy.deepcopy(lora)
     if isinstance(lora, str | os.PathLike):
         found = Repository.find(os.fspath(lora), **hub)
-        found.fetch([ADAPTER_WEIGHTS, "adapter_model.bin"])
+        found.fetch(ADAPTER_FILES)
         if not found.has(ADAPTER_CONFIG) or not any(found.folder.glob("adapter_model.*")):
             raise ModelFileError(f"{lora}: expected an {ADAPTER_CONFIG} and an {ADAPTER_WEIGHTS}")
         config = peft.PeftConfig.from_pretrained(str(found.folder))

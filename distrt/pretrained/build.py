@@ -15,7 +15,7 @@ from distrt.api.places import Place
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
 from distrt.importers.torch.module import import_by_name
-from distrt.pretrained.adapters import ADAPTER_WEIGHTS, adapt, find_adapter
+from distrt.pretrained.adapters import ADAPTER_FILES, adapt, find_adapter
 from distrt.pretrained.frozen import choose_quantised, keep_small
 from distrt.pretrained.layer import PretrainedLayer
 from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
@@ -59,7 +59,7 @@ def _base_and_adapter(
     """As in transformers, an adapter's name stands for its base model with that adapter."""
     if lora is not None:
         raise ArgumentError(f"{repository.name} has an adapter, so it takes no second one as lora")
-    repository.fetch([ADAPTER_WEIGHTS, "adapter_model.bin"])
+    repository.fetch(ADAPTER_FILES)
     if repository.has(CONFIG):
         return repository, repository.folder
     config = json.loads((repository.folder / ADAPTER_CONFIG).read_bytes())

@@ -42,20 +42,20 @@ class PretrainedLayer(Layer):
         A failure leaves the folder as it was.
         """
         with self._store.lock:
-            values = {name: _deferred(one) for name, one in self._state().items()}
+            values = _deferred(self._state())
             bases = {name: self._store[name].is_base for name in self._model.base}
         save(self._original, values, bases, Path(as_path(folder)), merge, max_shard_size)
 
     def _state(self) -> dict[str, Source]:
         names = [name for one in self._quantised.values() for name in one.names]
-        stored = {name: _deferred(one) for name, one in self._sources(names).items()}
+        stored = _deferred(self._sources(names))
         rounded = {name: one.rounded(stored) for name, one in self._quantised.items()}
         return super()._state() | rounded
 
     def _as_stored(self, name: str, value: Any) -> Mapping[str, Any]:
         if (quantised := self._quantised.get(name)) is None:
             return super()._as_stored(name, value)
-        stored = {key: _deferred(one) for key, one in self._sources(quantised.names).items()}
+        stored = _deferred(self._sources(quantised.names))
         if np.shape(value) != quantised.scheme.shape:
             raise ShapeError(
                 f"expected the shape {list(quantised.scheme.shape)} for {name!r}, "
@@ -72,5 +72,5 @@ class PretrainedLayer(Layer):
         )
 
 
-def _deferred(source: Source) -> Deferred:
-    return source if isinstance(source, Deferred) else Held.of(source)
+def _deferred(sources: Mapping[str, Source]) -> dict[str, Deferred]:
+    return {name: x if isinstance(x, Deferred) else Held.of(x) for name, x in sources.items()}

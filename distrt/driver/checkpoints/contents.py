@@ -15,10 +15,11 @@ from distrt.driver.checkpoints.saved_optimizers import SavedOptimizer, describe
 from distrt.driver.counters import Counters, OpenStep
 from distrt.driver.optimizers import OptimizerState
 from distrt.driver.session import Session
-from distrt.driver.state.sources import Source, blocks_of, type_of
+from distrt.driver.state.sources import Source, blocks_of
 from distrt.driver.state.store import Assign, Buffer, Store
 from distrt.driver.state.transfer import Blocks
 from distrt.errors import CheckpointError
+from distrt.ir.types import TensorType
 
 _MOST_USER_BYTES = 1 << 20
 _KINDS = {"parameter": Role.VALUE, "master": Role.MASTER}
@@ -31,7 +32,9 @@ class Contents(NamedTuple):
 
     def tensors(self, store: Store) -> dict[str, Blocks]:
         held = {key: one for key, one in self.held.items() if one[1] in store[one[0]].sources}
-        others = {key: Blocks(type_of(one), blocks_of(one)) for key, one in self.others.items()}
+        others = {
+            key: Blocks(TensorType.of(one), blocks_of(one)) for key, one in self.others.items()
+        }
         return store.blocks(held) | others
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from distrt.deferred import Deferred
 from distrt.driver.call import Call
-from distrt.driver.state.sources import Source, Spool, as_array, type_of
+from distrt.driver.state.sources import Source, Spool, as_array
 from distrt.driver.state.store import Assign, ClearGradients, Contents
 from distrt.driver.state.updates import Update
 from distrt.room import spare_memory
@@ -51,7 +51,7 @@ class Journal:
         self._seconds_left = max(LEAST_SECONDS, WORK_PER_SNAPSHOT * snapshot_seconds)
         held = (one for sources, _ in base.values() for one in sources.values() if one is not None)
         # Giving a large model new weights must not copy all of it over and over.
-        self._most_file_bytes = max(_MOST_FILE_BYTES, sum(type_of(one).nbytes for one in held))
+        self._most_file_bytes = max(_MOST_FILE_BYTES, sum(one.nbytes for one in held))
 
     def keep(self, call: Call) -> KeptCall:
         keep = self._spool.keep

@@ -171,10 +171,6 @@ class SourceBlock(NamedTuple):
                 yield piece, as_array(self.source)[(*piece.index_in(self.block), ...)]
 
 
-def type_of(source: Source) -> TensorType:
-    return TensorType.of(source)
-
-
 def files_of(source: Source) -> Iterator[StoredFile]:
     return source.files() if isinstance(source, Deferred) else iter(())
 
@@ -229,7 +225,7 @@ class Spool:
         """A copy that depends on nothing else. On a full disk it goes to the heap, if it fits."""
         if isinstance(source, np.ndarray) and source.nbytes < SMALL_BYTES:
             return source.copy()
-        kind = type_of(source)
+        kind = TensorType.of(source)
         if isinstance(source, np.ndarray) and source.size > 1 and not any(source.strides):
             return np.broadcast_to(source.flat[0], kind.shape)  # so that planning needs no memory
 

@@ -17,7 +17,7 @@ from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
 from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import sources, transfer
-from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote, type_of
+from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError
 from distrt.ir.slices import TensorSlice
@@ -111,7 +111,9 @@ class Store:
 
     def add(self, name: str, source: Source, kind: Kind, is_optional: bool = False) -> None:
         default = source if is_optional else None
-        self._entries[name] = Entry(type_of(source), kind, {Role.VALUE: source}, default=default)
+        self._entries[name] = Entry(
+            TensorType.of(source), kind, {Role.VALUE: source}, default=default
+        )
 
     def entries(self, names: Iterable[str]) -> Iterator[Entry]:
         return map(self._entries.__getitem__, names)
@@ -222,7 +224,7 @@ class Store:
             entry = self._entries[name]
             if kind not in entry.loaded:
                 source = self._source(name, kind)
-                found[key] = Blocks(type_of(source), blocks_of(source))
+                found[key] = Blocks(TensorType.of(source), blocks_of(source))
                 continue
             held, dtype = [], entry.type_of(kind).dtype
             for block, holders in self.holders(name).items():
