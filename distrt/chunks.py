@@ -20,3 +20,9 @@ def chunks(
         total += size(item)
     if chunk:
         yield chunk
+
+
+def even_shares(size: int, count: int) -> list[range]:
+    """As NCCL divides: all have one length, but for those that reach the end."""
+    step, whole = -(-size // count), range(size)
+    return [whole[index * step : (index + 1) * step] for index in range(count)]
