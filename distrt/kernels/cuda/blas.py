@@ -90,7 +90,7 @@ class Blas:
         except (ImportError, RuntimeError) as error:
             raise DeviceError(
                 f"products on a GPU need nvmath-python and cuBLAS, which do not load ({error}). "
-                "distrt[gpu] and distrt[gpu-cuda13] include them."
+                "distrt[gpu] and distrt[gpu-cuda12] include them."
             ) from error
         weakref.finalize(self, self._library.destroy, handle).atexit = False
         return handle

@@ -43,7 +43,7 @@ def load_cupy() -> Any:
     except ImportError as error:
         raise DeviceError(
             f"a GPU needs CuPy, which cannot be imported ({error}). "
-            "Install distrt[gpu] for CUDA 12, or distrt[gpu-cuda13] for CUDA 13."
+            "Install distrt[gpu] for CUDA 13, or distrt[gpu-cuda12] for CUDA 12."
         ) from error
 
 
@@ -56,7 +56,8 @@ def device_count() -> int:
         if "cudaErrorNoDevice" not in str(error):
             raise DeviceError(
                 f"a GPU needs an NVIDIA driver that suits the installed CuPy, and none works here "
-                f"({error}). Check nvidia-smi."
+                f"({error}). Check nvidia-smi. If it shows CUDA 12, install distrt[gpu-cuda12] "
+                "in a new environment: distrt[gpu] needs CUDA 13."
             ) from error
         count = 0
     if not count:
