@@ -64,7 +64,7 @@ def two_nodes():
     import ray
     from ray.cluster_utils import Cluster
 
-    from distrt.driver.cluster.ray_private import local_environment
+    from distrt.driver.cluster.private_cluster import local_environment
 
     with tempfile.TemporaryDirectory(dir="/tmp") as home, local_environment(Path(home)):
         os.environ["RAY_TMPDIR"] = home

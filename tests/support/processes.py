@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from distrt.driver.cluster.ray_private import local_variables
+from distrt.driver.cluster.private_cluster import local_variables
 
 ROOT = Path(__file__).parents[2]
 DRIVER = Path(__file__).with_name("driver.py")

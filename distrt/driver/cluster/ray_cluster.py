@@ -15,11 +15,11 @@ from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, Ray
 from ray.util.metrics import Gauge
 
 from distrt.config import Config
-from distrt.driver.cluster import bootstrap
+from distrt.driver.cluster import bootstrap, ray_internals
 from distrt.driver.cluster.channels import Channels
 from distrt.driver.cluster.interface import WorkerInfo
+from distrt.driver.cluster.private_cluster import close_folder
 from distrt.driver.cluster.ray_placement import Group, find_worker_specs
-from distrt.driver.cluster.ray_private import close_folder
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import WorkerSpec, cpu_share, devices_of
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
@@ -57,8 +57,7 @@ class RayCluster:
         with contextlib.ExitStack() as stack:
             self._connection = stack.enter_context(ray_session(config.cluster, timeout))
             stack.callback(self._vacate)
-            is_client = ray.util.client.ray.is_connected()  # which gives the head's id as its own
-            self.driver_node: str = "" if is_client else ray.get_runtime_context().get_node_id()
+            self.driver_node: str = ray.get_runtime_context().get_node_id()
             self._config, self._seats = config, self._find_seats(config, None)
             self._start_afresh(timeout)
             self._cleanup = stack.pop_all()
@@ -98,7 +97,7 @@ class RayCluster:
         except GetTimeoutError:
             return None
         except RayActorError as error:
-            ids = [actor._actor_id.hex() for actor in self._actors]
+            ids = [ray_internals.actor_id(actor) for actor in self._actors]
             name = f"worker {ids.index(error.actor_id)}" if error.actor_id in ids else "a worker"
             raise WorkerLostError(f"{name} died, and its parameters with it") from error
         except OutOfMemoryError as error:

@@ -14,7 +14,6 @@ import os
 import select
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -24,15 +23,13 @@ from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import ray_constants
-from ray._private import worker as ray_worker
 
-from distrt.driver.cluster.ray_private import overriding, start_private
+from distrt.driver.cluster import ray_internals
+from distrt.driver.cluster.private_cluster import start_private
 from distrt.errors import ClusterError, ClusterLostError
 
 Result = TypeVar("Result")
 
-_GCS_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which Ray ends the process
 _NODE_DIED = "the Ray node that this driver runs on has died"
 _LOOK_SECONDS = 0.25
 _CALL_SECONDS = 120.0  # for a GCS that takes connections, and answers none
@@ -49,7 +46,7 @@ class Connection:
     def __init__(self, address: str | None, timeout: float) -> None:
         """With no `address`, it watches the connection that the user has made."""
         self.is_private, self.address = address == "local", address
-        self._node: Any = None
+        self._identity: object = None
         self._loss: str | None = None
         self._stop = SimpleQueue[None]()
         self._errands = SimpleQueue[tuple[futures.Future[Any], Callable[[], Any]] | None]()
@@ -86,7 +83,7 @@ class Connection:
             self._keeper.join(_SHUTDOWN_SECONDS)
 
     def _is_current(self) -> bool:
-        return bool(ray.is_initialized()) and ray_worker._global_node is self._node
+        return bool(ray.is_initialized()) and ray_internals.connection_identity() is self._identity
 
     def _keep(self, timeout: float, ready: futures.Future[None]) -> None:
         with contextlib.ExitStack() as stack:
@@ -94,29 +91,30 @@ class Connection:
             try:
                 if self.address is not None:
                     _connect(self.address, timeout, stack)
-                self._node = ray_worker._global_node
-                raylet = stack.enter_context(_raylet_socket(self._node))
+                self._identity = ray_internals.connection_identity()
+                head = str(ray.get_runtime_context().gcs_address)
+                raylet = stack.enter_context(_raylet_socket())
             except BaseException as error:
                 if self.address is not None:
                     _shut_down()
                 ready.set_exception(error)
                 return
             ready.set_result(None)
-            self._watch(raylet)
+            self._watch(raylet, head)
             if (self.address is not None or self._loss) and self._is_current():
                 _shut_down()
             self._loss = self._loss or "the connection to Ray has been closed"
 
-    def _watch(self, raylet: socket.socket | None) -> None:
+    def _watch(self, raylet: socket.socket, head: str) -> None:
         """Returns when it is time to disconnect."""
-        limit = float(os.environ.get(_GCS_TIMEOUT, 60))
+        limit = float(os.environ.get(ray_internals.GCS_TIMEOUT, 60))
         silent_since = math.inf
         while not self._is_stopped(_LOOK_SECONDS * 2):
-            if raylet is None or not self._is_current():  # Ray Client ends no process
+            if not self._is_current():
                 continue
             if _is_closed(raylet):
                 self._lose(_NODE_DIED)
-            now, head = time.monotonic(), self._node.gcs_address
+            now = time.monotonic()
             if self._loss:
                 # It is too late to raise the limit of the user's own connection.
                 silent_since = min(silent_since, now)
@@ -140,8 +138,7 @@ class Connection:
         return False
 
     def _lose(self, reason: str) -> None:
-        if sys.excepthook is ray_worker.custom_excepthook:  # which reports to the GCS
-            sys.excepthook = ray_worker.normal_excepthook
+        ray_internals.stop_reporting_exceptions()
         self._loss = self._loss or reason
 
     def _run_errands(self) -> None:
@@ -162,7 +159,7 @@ class Connection:
 
 
 def host_and_port(address: str) -> tuple[str, int]:
-    parts = urlsplit(address if "://" in address else f"//{address}")
+    parts = urlsplit(f"//{address}")
     if not parts.hostname or not parts.port:
         raise ValueError("expected host:port, 'auto', 'local' or 'inprocess'")
     return parts.hostname, parts.port
@@ -175,15 +172,9 @@ def _started(target: Callable[[], None], name: str) -> threading.Thread:
 
 
 def _connect(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
-    # Ray asks whether this process lives, in place of the raylet, before it ends this process.
-    undying = {_GCS_TIMEOUT: str(10**8), "RAY_RAYLET_PID": str(os.getpid())}
     debugger = {"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}  # which Ray changes
     try:
-        with (
-            overriding(os.environ, undying | debugger),
-            overriding(vars(ray_constants), {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": True}),
-        ):
-            ray._config.initialize("")  # reads the variables again
+        with ray_internals.overriding(os.environ, debugger), ray_internals.undying() as undying:
             if address == "local":
                 start_private(stack, undying)
                 return
@@ -196,12 +187,12 @@ def _connect(address: str, timeout: float, stack: contextlib.ExitStack) -> None:
 
 
 @contextlib.contextmanager
-def _raylet_socket(node: Any) -> Iterator[socket.socket | None]:
+def _raylet_socket() -> Iterator[socket.socket]:
     """A connection on which nothing is ever said, and which closes when the raylet dies."""
     with socket.socket(socket.AF_UNIX) as raylet:
-        if node is not None and raylet.connect_ex(node.raylet_socket_name):
+        if raylet.connect_ex(ray_internals.raylet_socket_path()):
             raise ClusterLostError(_NODE_DIED)
-        yield node and raylet
+        yield raylet
 
 
 def _is_closed(connection: socket.socket) -> bool:

@@ -13,8 +13,9 @@ from collections.abc import Iterator
 import psutil
 import ray
 
+from distrt.driver.cluster import ray_internals
 from distrt.driver.cluster.ray_connection import Connection, host_and_port
-from distrt.errors import ClusterError
+from distrt.errors import ClusterError, redacted
 
 _LOCK = threading.RLock()
 _USERS: list[Connection] = []  # an entry for each, the latest connection last
@@ -23,6 +24,7 @@ _USERS: list[Connection] = []  # an entry for each, the latest connection last
 @contextlib.contextmanager
 def ray_session(address: str | None, timeout: float) -> Iterator[Connection]:
     """Be connected to Ray. A connection that distrt made ends with its last user."""
+    _refuse_remote_driver(address)
     with _LOCK:
         connection = _USERS[-1] if _USERS else None
         if connection and connection.loss:
@@ -65,13 +67,30 @@ def _machines(host: str) -> set[str]:
     return {"here" if ip in ours or ipaddress.ip_address(ip).is_loopback else ip for ip in found}
 
 
+def _refuse_remote_driver(address: str | None) -> None:
+    """A driver watches its node's raylet and moves weights through it, so it needs a node."""
+    inherited = address in (None, "auto") and not ray.is_initialized()
+    given = os.environ.get("RAY_ADDRESS", "") if inherited else address or ""
+    if ray_internals.is_client():
+        problem = "this process is connected through Ray Client (ray://)"
+    elif "://" in given:
+        kind = "is for Ray Client (ray://)" if given.lower().startswith("ray://") else "is a URL"
+        source = "RAY_ADDRESS" if inherited else "the cluster"
+        problem = f"{source} {redacted(given, given)!r} {kind}"
+    else:
+        return
+    raise ClusterError(
+        f"{problem}, but a pipeline's driver must run on a node of its cluster. Send the script "
+        "there with `distrt submit --address http://HEAD:8265 SCRIPT`, or run it on a node with "
+        "cluster='auto'. For workers on this machine, use cluster='local' with no ray.init"
+    )
+
+
 def _check_same_cluster(address: str | None, connection: Connection | None) -> None:
     if address is None or address in ("auto", connection and connection.address):
         return
     current = str(ray.get_runtime_context().gcs_address)
-    # Ray Client's address is not the head's, and only a connection of ours remembers it.
-    is_users_client = ray.util.client.ray.is_connected() and not (connection and connection.address)
-    if not (is_users_client if "://" in address else is_same_address(address, current)):
+    if not is_same_address(address, current):
         raise ClusterError(
             f"cannot use the cluster {address!r}: this process is connected to the one at {current}"
         )

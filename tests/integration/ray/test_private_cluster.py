@@ -2,7 +2,6 @@ import contextlib
 import os
 import signal
 import threading
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -11,6 +10,7 @@ import ray
 
 import distrt
 from distrt import ops
+from distrt.driver.cluster import ray_internals
 from distrt.driver.cluster.ray_cluster import RayCluster
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import fewer_workers
@@ -205,5 +205,5 @@ def test_a_large_output_does_not_outlive_its_call():
 
 
 def test_the_clusters_folder_is_closed_to_others():
-    folder = Path(ray._private.worker._global_node.get_temp_dir_path())
+    folder = ray_internals.temp_folder()
     assert folder.parent.stat().st_mode & 0o077 == 0

@@ -11,7 +11,8 @@ from safetensors.numpy import save_file
 import distrt
 from distrt.api.weight_files import open_safetensors
 from distrt.deferred import cast
-from distrt.driver.cluster.ray_private import local_environment
+from distrt.driver.cluster import ray_internals
+from distrt.driver.cluster.private_cluster import local_environment
 from distrt.errors import ClusterError
 from distrt.importers.trace import traced_model
 from distrt.ir.types import FLOAT64
@@ -29,7 +30,7 @@ def nodes():
     """A Ray that the user has started: two nodes of two CPUs."""
     with short_home() as home, local_environment(home), pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_TMPDIR", str(home))
-        ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+        ray_internals.forget_token()
         # Ray misses a node after five checks, which are otherwise three seconds apart.
         checks = {"health_check_period_ms": 500}
         head = {"num_cpus": 2, "include_dashboard": False, "_system_config": checks}

@@ -7,15 +7,14 @@ import logging
 import os
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 from platformdirs import user_cache_path
-from ray._private import ray_constants, services
 
+from distrt.driver.cluster import ray_internals
 from distrt.host import usable_cores
 
 
@@ -25,26 +24,23 @@ def start_private(stack: contextlib.ExitStack, driver_only: Mapping[str, str]) -
     parent = os.environ.get("RAY_TMPDIR", "/tmp")
     scratch = tempfile.TemporaryDirectory(prefix="distrt", dir=parent, ignore_cleanup_errors=True)
     home = Path(stack.enter_context(scratch))
-    tokens = ray._raylet.AuthenticationTokenLoader.instance()
-    tokens.reset_cache()
-    stack.callback(tokens.reset_cache)
+    ray_internals.forget_token()
+    stack.callback(ray_internals.forget_token)
     with local_environment(home, driver_only):
-        ray.init(
-            "local",
+        ray_internals.start_in(
+            home / "ray",  # Ray opens it to everyone, so it lies in a closed one
             num_cpus=usable_cores(),
             include_dashboard=False,
             logging_level=logging.ERROR,
-            _temp_dir=str(home / "ray"),  # Ray opens it to everyone, so it lies in a closed one
         )
     # Without a GCS the raylet is too slow to end, and is killed before it has ended its agents.
-    (raylet,) = ray._private.worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-    for child in psutil.Process(raylet.process.pid).children():
+    for child in psutil.Process(ray_internals.raylet_pid()).children():
         stack.callback(_kill, child)
 
 
 def close_folder() -> None:
     """Each process that starts opens it again. Until this is called, only its parent guards it."""
-    Path(ray._private.worker._global_node.get_temp_dir_path()).chmod(0o700)
+    ray_internals.temp_folder().chmod(0o700)
 
 
 def _kill(process: psutil.Process) -> None:
@@ -78,33 +74,15 @@ def local_variables(home: Path) -> dict[str, str]:
 @contextlib.contextmanager
 def local_environment(home: Path, driver_only: Mapping[str, str] | None = None) -> Iterator[None]:
     """The processes that Ray starts get `local_variables`. This one gets only Ray's own of them."""
-    variables, popen = local_variables(home), services.ConsolePopen
+    variables = local_variables(home)
 
-    def start(command: list[str], env: Mapping[str, str], **options: Any) -> Any:
+    def start(popen: Any, command: list[str], env: Mapping[str, str], **options: Any) -> Any:
         passed = {name: value for name, value in env.items() if name not in (driver_only or ())}
         # A signal to the driver's group must leave it workers to save from. Where the kernel
         # does not end them with the driver, Ray does that through the group.
-        group = 0 if ray._private.utils.detect_fate_sharing_support() else None
+        group = 0 if ray_internals.kernel_ends_children() else None
         return popen(command, env=passed | variables, process_group=group, **options)
 
-    # Ray read their variables when it was imported.
-    constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-    with (
-        overriding(os.environ, {n: v for n, v in variables.items() if n.startswith("RAY_")}),
-        overriding(vars(ray_constants), constants),
-        overriding(vars(services), {"ConsolePopen": start}),
-    ):
+    rays = {name: value for name, value in variables.items() if name.startswith("RAY_")}
+    with ray_internals.overriding(os.environ, rays), ray_internals.starting_locally(start):
         yield
-
-
-@contextlib.contextmanager
-def overriding(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
-    """Other keys are left alone, so what other threads set meanwhile stays."""
-    before = {name: mapping[name] for name in values if name in mapping}
-    mapping.update(values)
-    try:
-        yield
-    finally:
-        mapping.update(before)
-        for name in values.keys() - before.keys():
-            mapping.pop(name, None)

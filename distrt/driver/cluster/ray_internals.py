@@ -1,0 +1,118 @@
+"""All that distrt uses of Ray which Ray does not promise to keep.
+
+Any release may change it, so pyproject.toml allows only those that this file was checked against.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import ray
+from ray._private import ray_constants, services, utils, worker
+
+from distrt.errors import ClusterError
+
+GCS_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which Ray ends the process
+
+
+def is_client() -> bool:
+    """Whether this process is connected through a `ray://` address."""
+    return bool(ray.util.client.ray.is_connected())
+
+
+def actor_id(actor: Any) -> str:
+    """As Ray's errors give it."""
+    return str(actor._actor_id.hex())
+
+
+def connection_identity() -> object:
+    """Another object after each `ray.init`."""
+    return worker._global_node
+
+
+def raylet_socket_path() -> str:
+    return str(worker._global_node.raylet_socket_name)
+
+
+def raylet_pid() -> int:
+    """Of a cluster that this process started."""
+    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    return int(raylet.process.pid)
+
+
+def temp_folder() -> Path:
+    return Path(worker._global_node.get_temp_dir_path())
+
+
+def start_in(folder: Path, **options: Any) -> None:
+    ray.init("local", _temp_dir=str(folder), **options)
+
+
+def forget_token() -> None:
+    """Ray reads its token once, though the next cluster may have another."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+def stop_reporting_exceptions() -> None:
+    """Ray reports an uncaught one to the GCS, and waits for an answer."""
+    if sys.excepthook is worker.custom_excepthook:
+        sys.excepthook = worker.normal_excepthook
+
+
+def kernel_ends_children() -> bool:
+    """Whether the processes that Ray starts die with this one, whatever their group."""
+    return bool(utils.detect_fate_sharing_support())
+
+
+@contextlib.contextmanager
+def undying() -> Iterator[Mapping[str, str]]:
+    """Ray never ends a driver that connects meanwhile. Yields the variables that tell it so."""
+    # Ray asks whether this process lives, in place of the raylet, before it ends this process.
+    variables = {GCS_TIMEOUT: str(10**8), "RAY_RAYLET_PID": str(os.getpid())}
+    with (
+        overriding(os.environ, variables),
+        _patched(ray_constants, RAY_DISABLE_FAILURE_SIGNAL_HANDLER=True),
+    ):
+        ray._config.initialize("")  # reads the variables again
+        yield variables
+
+
+@contextlib.contextmanager
+def starting_locally(start: Callable[..., Any]) -> Iterator[None]:
+    """Ray takes the loopback address, and makes each process by `start(popen, command, ...)`."""
+    popen = services.ConsolePopen
+    with (
+        # Ray read their variables when it was imported.
+        _patched(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
+        _patched(services, ConsolePopen=lambda *given, **named: start(popen, *given, **named)),
+    ):
+        yield
+
+
+def _patched(module: ModuleType, **values: Any) -> contextlib.AbstractContextManager[None]:
+    """Setting a name that Ray no longer reads would do nothing, and say nothing."""
+    if missing := sorted(values.keys() - vars(module).keys()):
+        raise ClusterError(
+            f"distrt does not know Ray {ray.__version__}, which lacks {missing[0]}. "
+            "Install distrt again, and pip picks a Ray that fits"
+        )
+    return overriding(vars(module), values)
+
+
+@contextlib.contextmanager
+def overriding(mapping: MutableMapping[str, Any], values: Mapping[str, Any]) -> Iterator[None]:
+    """Other keys are left alone, so what other threads set meanwhile stays."""
+    before = {name: mapping[name] for name in values if name in mapping}
+    mapping.update(values)
+    try:
+        yield
+    finally:
+        mapping.update(before)
+        for name in values.keys() - before.keys():
+            mapping.pop(name, None)
