@@ -7,7 +7,8 @@ import pytest
 from click.testing import CliRunner
 
 import distrt
-from distrt.cli import _config, main
+from distrt.cli import main
+from distrt.cli.settings import config_from
 
 ROOT = Path(__file__).parents[1]
 MODEL = ROOT / "tests/fixtures/paddle/lenet.json"
@@ -45,16 +46,16 @@ def test_plan_shows_the_batch_and_keeps_the_setting(layer, tmp_path, text):
     output = invoke("plan", MODEL, "--input", f"{name}=8x1x28x28", *flags).output
     assert f"batch of 8 rows; on axis 0: {name}" in output
     saved = distrt.Config.from_yaml(tmp_path / "plan.yaml")
-    assert saved.batch_axis == _config(None, batch_axis=flags[1]).batch_axis
+    assert saved.batch_axis == config_from(None, batch_axis=flags[1]).batch_axis
 
 
 @pytest.mark.parametrize(("text", "axis"), [("none", None), ("x: 1, y: None", {"x": 1, "y": None})])
 def test_none_on_the_command_line_keeps_an_input_whole(text, axis):
-    assert _config(None, batch_axis=text).batch_axis == axis
+    assert config_from(None, batch_axis=text).batch_axis == axis
 
 
 def test_flags_need_no_brackets_or_quotes():
-    config = _config(None, resources="CPU: 1, GPU: 0.5", threads="1, 2", checkpoint_dir="2024")
+    config = config_from(None, resources="CPU: 1, GPU: 0.5", threads="1, 2", checkpoint_dir="2024")
     expected = {"resources": {"CPU": 1, "GPU": 0.5}, "threads": [1, 2], "checkpoint_dir": "2024"}
     assert config == distrt.Config(**expected)
 

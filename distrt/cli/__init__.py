@@ -1,0 +1,28 @@
+"""The command line. Each command has a file of its own."""
+
+import logging
+from typing import Any
+
+import click
+
+from distrt.cli import inspect, plan, run
+from distrt.errors import DistrtError, ImporterError
+
+_COMMANDS = [inspect.inspect, plan.plan, run.run]
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ImporterError:
+            raise  # a report of it needs the traceback
+        except (DistrtError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+
+
+@click.group(cls=_Commands, commands=_COMMANDS)
+@click.version_option(package_name="distrt")
+def main() -> None:
+    """Run a Paddle, ONNX or .pt2 MODEL as a pipeline."""
+    logging.basicConfig(format="%(message)s")
