@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-from functools import partial
 
 import numpy as np
 import pytest
@@ -10,38 +9,12 @@ import pytest
 from distrt.driver.cluster import inprocess
 from distrt.errors import ClusterError
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.transport import nccl, probe
-from distrt.workers.transport.mesh import Listener
+from distrt.workers.transport import nccl
+from distrt.workers.transport.nccl_group import NcclGroup
 from distrt.workers.watch import AbortedError, Watch
-from distrt.workers.worker import open_backend
 from support.gpu_models import history, language_model, text, training, unsplit_history
-from support.links import ARRAY, End, LinkContract, NcclContract, pass_one, together
-
-
-@pytest.fixture
-def linked(monkeypatch):
-    """`linked(*devices)[a][b]` is worker a's end of its link to b."""
-    monkeypatch.setenv("STAND_IN_PEERS_ARE_THREADS", "1")
-    made = []
-
-    def make(*devices, nodes=None, watches=None):
-        nodes = nodes or "a" * len(devices)
-        doors = [Listener(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
-
-        def connect(index):
-            backend, watch = open_backend(devices[index]), watches[index] if watches else Watch()
-            chooser = probe.Probe(index, nodes[index], backend, 60)
-            addresses = [door.address for door in doors]
-            links = doors[index].connect(index, addresses, b"secret", watch, 60, chooser.link)
-            return {peer: End(link, watch, backend) for peer, link in links.items()}
-
-        workers = together(*(partial(connect, index) for index in range(len(devices))))
-        made.extend(end.link for ends in workers for end in ends.values())
-        return workers
-
-    yield make
-    for link in made:
-        link.close()
+from support.groups import GroupContract, Member
+from support.links import ARRAY, LinkContract, NcclContract, pass_one, together
 
 
 def pair(workers, name):
@@ -77,9 +50,23 @@ class TestNccl(NcclContract):
     """Real NCCL needs a process for each rank on one card, which test_real_nccl.py gives it."""
 
     @pytest.fixture
-    def ends(self, stand_in, linked, monkeypatch):
-        monkeypatch.setattr(nccl, "PIECE_BYTES", 2**20 + 8)
+    def ends(self, stand_in, linked):
         return pair(linked("gpu:0", "gpu:1"), "NCCL")
+
+
+class TestNcclGroup(GroupContract):
+    @pytest.fixture
+    def members(self, stand_in, linked):
+        return group_of(linked("gpu:0", "gpu:1", "gpu:2"), (0, 2, 1))
+
+
+def group_of(workers, members):
+    def member(index):
+        links = {peer: end.link for peer, end in workers[index].items()}
+        end = next(iter(workers[index].values()))
+        return Member(NcclGroup(index, members, links), end.watch, end.backend, [*links.values()])
+
+    return list(map(member, members))
 
 
 def test_an_error_that_nccl_reports_later_ends_the_wait(stand_in, linked):
@@ -140,7 +127,7 @@ def _one_rank_fails(module, monkeypatch):
 
 def _hanging(module, monkeypatch):
     monkeypatch.setattr(module, "NcclCommunicator", lambda *_: threading.Event().wait(60))
-    monkeypatch.setattr(probe, "NCCL_SECONDS", 0.1)
+    monkeypatch.setattr(nccl, "FORMING_SECONDS", 0.1)
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ from distrt.driver.cluster.ray_session import ray_session
 from distrt.errors import IndexRangeError
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.transport import nccl, probe
+from distrt.workers.transport import nccl, nccl_team, probe
 from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.watch import Watch
 from distrt.workers.worker import open_backend
@@ -47,7 +47,7 @@ class TestLink(NcclContract):
     @pytest.fixture
     def ends(self, separate_hosts):
         def listen():
-            nccl.PIECE_BYTES = 2**20 + 8
+            nccl_team.PIECE_BYTES = 2**20 + 8
             nccl.use_interface_of("127.0.0.1")
             return Listener("node", "127.0.0.1", False)
 

@@ -154,7 +154,7 @@ class NcclContract(LinkContract):
     def stuck(self, ends, cure, error):
         """Worker 1 waits on its device for a message that is never sent, until `cure`."""
         sender, receiver = ends
-        together(lambda: sender.send((0, 0), ARRAY), lambda: receiver.receive((0, 0), ARRAY))
+        pass_one(receiver, sender, 0)
         threading.Timer(0.2, cure).start()
         with pytest.raises(error):  # noqa: PT012 (a real device fails in the second call)
             receiver.receive((0, 1), ARRAY)
@@ -177,7 +177,8 @@ class NcclContract(LinkContract):
         pass_one(sender, receiver, 1)  # before news of the abort has reached either
 
     def test_attempts_that_succeed_share_a_communicator(self, ends):
-        first = ends[0].link._communicator
+        used = set()
         for attempt in range(3):
             pass_one(*ends, attempt)
-        assert ends[0].link._communicator is first
+            used.add(ends[0].link._team.communicator)
+        assert len(used) == 1

@@ -6,10 +6,9 @@ Both ends run the same steps and tell each other how each went, so they always c
 from __future__ import annotations
 
 import os
-import select
 import socket
-import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -21,11 +20,12 @@ from distrt.workers.transport import nccl
 from distrt.workers.transport.cuda_ipc import CudaIpcLink, OwnSlot, PeerSlot
 from distrt.workers.transport.link import Link, Tag
 from distrt.workers.transport.mesh import host_link
+from distrt.workers.transport.nccl_link import NcclLink, rehearsal
+from distrt.workers.transport.nccl_team import Traffic
 from distrt.workers.transport.notes import hear, swap, tell
 from distrt.workers.transport.staged import StagedLink
 from distrt.workers.watch import Watch
 
-NCCL_SECONDS = 60.0  # to form; where the network or peer access is broken, NCCL hangs instead
 _LONGEST_REASON = 120
 
 
@@ -33,9 +33,11 @@ class Probe:
     """One worker's side. All workers must take their peers in ascending order."""
 
     def __init__(self, index: int, node: str, backend: Backend, timeout: float) -> None:
-        self._index, self._timeout = index, timeout
+        self._index, self._node, self._timeout = index, node, timeout
         self._backend = backend if isinstance(backend, CudaBackend) else None
         self._card = self._no_nccl = None
+        self._traffic: Traffic | None = None
+        self._verdicts: dict[str, str] = {}  # by node: why NCCL does not reach it, or ""
         if self._backend:
             # NCCL takes workers with different ids for different machines, even on one card.
             self._card = f"{node} {os.getenv('NCCL_HOSTID', '')} {self._backend.gpu.bus}"
@@ -50,7 +52,7 @@ class Probe:
 
     def _choose(self, peer: int, watch: Watch, connection: socket.socket) -> Link:
         backend, remark = self._backend, ""
-        theirs = swap(connection, card=self._card, no_nccl=self._no_nccl)
+        theirs = swap(connection, node=self._node, card=self._card, no_nccl=self._no_nccl)
         if not backend and not theirs["card"]:
             return host_link(peer, watch, connection)
         if backend and theirs["card"] == self._card:
@@ -58,20 +60,31 @@ class Probe:
                 return CudaIpcLink(peer, watch, backend.gpu, connection)
             remark = f" (no CUDA IPC: {fault})"
         elif backend and theirs["card"]:
+            self._traffic = self._traffic or Traffic(self._index, backend, watch)
             if not (fault := self._no_nccl or theirs["no_nccl"]):
-                communicator = _try_nccl(backend, int(self._index > peer), connection)
-                if not (fault := communicator.failure):
-                    if abs(self._index - peer) > 1:  # it holds memory, and may never be needed
-                        communicator.abort("it is not in use")
-                    return nccl.NcclLink(
-                        self._index, peer, watch, backend, connection, communicator
-                    )
-                self._no_nccl = fault = _short(fault)  # rather than wait again with every peer
+                fault = self._nccl_fault(self._traffic, peer, theirs["node"], connection)
+            if not fault:
+                return NcclLink(peer, self._traffic, connection)
             remark = f" (no NCCL: {fault})"
         host = _two_way(peer, watch, connection, self._index < peer)
         link: Link = StagedLink(host, backend) if backend else host
         link.name += remark
         return link
+
+    def _nccl_fault(self, traffic: Traffic, peer: int, node: str, connection: socket.socket) -> str:
+        """A trial can cost a long wait, so what either end has learned of two nodes stands."""
+        verdict = self._verdicts.get(node)
+        across = [fault for other, fault in self._verdicts.items() if other != self._node]
+        if verdict is None and node != self._node and len(across) > 1 and all(across):
+            verdict = across[0]  # the fault is evidently this node's
+        theirs = swap(connection, verdict=verdict)["verdict"]
+        verdicts = [one for one in (verdict, theirs) if one is not None]
+        # Within a node, each pair of cards has a route of its own.
+        if any(verdicts) or (verdicts and node != self._node):
+            self._verdicts[node] = max(verdicts)
+        else:
+            self._verdicts[node] = _try_nccl(traffic, int(self._index > peer), connection)
+        return self._verdicts[node]
 
 
 def _short(reason: object) -> str:
@@ -102,23 +115,27 @@ def _try_ipc(backend: CudaBackend, connection: socket.socket) -> str | None:
     return swap(connection, fault=fault)["fault"] or fault
 
 
-def _try_nccl(backend: CudaBackend, rank: int, connection: socket.socket) -> nccl.Communicator:
-    """A communicator that has carried a byte each way, or else has a `failure` at both ends."""
+def _try_nccl(traffic: Traffic, rank: int, connection: socket.socket) -> str:
+    """Carries a byte each way. Returns what went wrong at either end, or ""."""
     identity = "" if rank else nccl.new_identity()
-    identity = swap(connection, identity=identity)["identity"] or identity
-    communicator = nccl.Communicator(backend.gpu, rank, identity)
-    deadline, verdict = time.monotonic() + NCCL_SECONDS, None
-    while communicator.is_forming():
-        if verdict is None and select.select([connection], [], [], 0)[0]:
-            verdict = hear(connection)
-        if verdict and verdict["fault"]:
-            communicator.abort(verdict["fault"])
-        elif time.monotonic() > deadline:
-            communicator.abort(f"it did not start within {NCCL_SECONDS:g} s")
-    tell(connection, fault=communicator.failure and _short(communicator.failure))
-    if fault := (verdict or hear(connection))["fault"]:
-        communicator.abort(fault)
-    return communicator
+    identity += swap(connection, identity=identity)["identity"]
+
+    def their_fault() -> str | None:
+        if not theirs.done():
+            return None
+        return "the peer is gone" if theirs.exception() else theirs.result()["fault"]
+
+    communicator = nccl.Communicator(traffic.gpu, traffic.stream, their_fault)
+    with ThreadPoolExecutor(1) as listener:
+        theirs = listener.submit(hear, connection)
+        try:
+            traffic.follow_computing()
+            communicator.form(2, rank, identity, rehearsal(traffic, rank))
+            fault = _short(communicator.failure or "")
+            tell(connection, fault=fault)
+            return max(fault, str(theirs.result()["fault"]))
+        finally:
+            communicator.fail("the trial is over")  # it holds memory, and may never be needed
 
 
 def _two_way(peer: int, watch: Watch, connection: socket.socket, is_first: bool) -> Link:

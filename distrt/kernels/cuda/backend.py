@@ -66,7 +66,6 @@ class CudaBackend:
         )
         self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
         self.background = weakref.WeakSet[Background]()
-        self.last_transfer = self.gpu.cupy.cuda.Event(disable_timing=True)  # on any of its links
         self._peak_bytes = 0
 
     def allocate(self, nbytes: int) -> Array:

@@ -176,10 +176,10 @@ class Gpu:
         fill = self.runtime.memsetAsync
         return Launch(self, lambda stream: fill(array.data.ptr, 0, array.nbytes, stream.ptr))
 
-    def copy(self, target: int, source: int, nbytes: int) -> None:
+    def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
         """Between two addresses on this device, which must be the current one."""
         within = self.runtime.memcpyDeviceToDevice
-        self.runtime.memcpyAsync(target, source, nbytes, within, self.compute.ptr)
+        self.runtime.memcpyAsync(target, source, nbytes, within, (stream or self.compute).ptr)
 
     def launcher(self, module: Module, name: str, grid: Grid, *arguments: object) -> Launch:
         """A call that queues a kernel. Python's numbers are passed as 64 bits, and None as null."""

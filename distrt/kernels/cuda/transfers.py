@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,16 +30,20 @@ def densely(gpu: Gpu, arrays: Sequence[Array]) -> list[Array]:
     return [array if array.flags.c_contiguous else array.copy() for array in arrays]
 
 
-def gather(gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range) -> None:
+def gather(
+    gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range, stream: Any = None
+) -> None:
     """Copy the bytes `piece` of dense arrays, laid end to end, to the address `buffer`."""
     for address, offset, size in _overlaps(arrays, piece):
-        gpu.copy(buffer + offset, address, size)
+        gpu.copy(buffer + offset, address, size, stream)
 
 
-def scatter(gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range) -> None:
+def scatter(
+    gpu: Gpu, arrays: Sequence[Array], buffer: int, piece: range, stream: Any = None
+) -> None:
     """The reverse of `gather`."""
     for address, offset, size in _overlaps(arrays, piece):
-        gpu.copy(address, buffer + offset, size)
+        gpu.copy(address, buffer + offset, size, stream)
 
 
 def _overlaps(arrays: Sequence[Array], piece: range) -> Iterator[tuple[int, int, int]]:

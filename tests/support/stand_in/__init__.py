@@ -16,7 +16,8 @@ _RUNTIME = """CUDARuntimeError deviceGetPCIBusId eventDestroy eventRecord getDev
     ipcCloseMemHandle ipcGetEventHandle ipcGetMemHandle ipcOpenEventHandle ipcOpenMemHandle
     memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync
     setDevice streamWaitEvent"""
-_NCCL = "NCCL_UINT8 NcclCommunicator NcclError available get_unique_id"
+_NCCL = """NCCL_BFLOAT16 NCCL_FLOAT16 NCCL_FLOAT32 NCCL_FLOAT64 NCCL_SUM NCCL_UINT8
+    NcclCommunicator NcclError available get_unique_id"""
 
 
 def _chosen(source, names):

@@ -25,6 +25,10 @@ class State:
         self.waits = []  # the thread of each time that the host waited for the device
         self.finished = 0  # the last tick of the default stream that the host has seen end
         self.touched = {}  # from an address to the tick of its last copy on the default stream
+        self.computed = {}  # by device: the tick of the last work on the default stream
+        self.transfers = {}  # by device: NCCL's that are unfinished, with their streams
+        self.communicators = []
+        self.faults = []  # the rules of NCCL that were broken
         self.replayed = 0  # launches that graphs have made
         self.ticks = itertools.count(1)
         self.local = threading.local()
@@ -227,7 +231,8 @@ class Stream:
         if self._captured is not None:
             return self._captured.append(work)
         if not self.ptr:
-            STATE.touched.update(dict.fromkeys(addresses, next(STATE.ticks)))
+            tick = STATE.computed[getDevice()] = next(STATE.ticks)
+            STATE.touched.update(dict.fromkeys(addresses, tick))
             return work()
         require_current(self.device_id)
         if any(STATE.touched.get(at, 0) > max(self._seen, STATE.finished) for at in addresses):
