@@ -36,6 +36,7 @@ class Probe(NamedTuple):
 class Region(enum.Enum):
     SCRATCH = "lasts for one action; shared by all of a worker's stages"
     SLOT = "lasts while a micro-batch is in flight"
+    PREPARED = "made from weights alone, once for all of a call's micro-batches"
     CONSTANT = "part of the program"
     PARAMETER = "a parameter's own array"
     GRADIENT = "a parameter's gradient; writing to it means adding"
@@ -43,7 +44,7 @@ class Region(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a value lies. `key` is a byte offset in scratch and slots, and elsewhere a name."""
+    """Where a value lies. `key` is a name, or a byte offset where the plan lays out memory."""
 
     region: Region
     key: int | str
@@ -62,6 +63,8 @@ class StageCode:
     places: Mapping[str, Place]
     slot_bytes: int
     scratch_bytes: int
+    preparation: tuple[Operation, ...]  # which runs before the call's first pass
+    prepared_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +156,7 @@ class WorkerPlan:
     spans: tuple[range, ...] = ()  # the rows of each micro-batch
     code: Mapping[tuple[int, int], StageCode] = field(default_factory=dict)  # by stage and rows
     slots: Mapping[tuple[int, int], int] = field(default_factory=dict)  # by stage and micro-batch
+    prepared: Mapping[tuple[int, int], int] = field(default_factory=dict)  # as `code`; after slots
     whole: Mapping[str, tuple[TensorType, Sharding]] = field(default_factory=dict)  # fed, collected
     backlog: Mapping[int, int] = field(default_factory=dict)  # by peer: bytes sent, not received
     slot_bytes: int = 0

@@ -54,6 +54,7 @@ class Choice:
     name: str
     schedule: Schedule
     recompute: tuple[bool, ...]  # by stage
+    prepares: bool  # whether what comes from weights alone is made once for all micro-batches
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from distrt.executable import Place, Region, StageCode
 from distrt.ir.program import CONTEXT, Operation, Value
@@ -41,25 +41,39 @@ def lay_out(
     if any(CONTEXT in operation.operands for operation in everything):
         lasting.append(CONTEXT)
 
-    roots, views, running = _find_views(phases, targets, [*lasting, *forward.parameters])
+    each_time = (one for one in everything if one.results[0] not in stage.prepared)
+    read = itertools.chain(lasting, *(one.operands for one in each_time))
+    prepared = [value for value in read if value in stage.prepared]
+
+    boundary = [*lasting, *prepared, *forward.parameters]
+    roots, views, running = _find_views(phases, targets, boundary)
+    both = running[Phase.FORWARD]
+    preparation = tuple(one for one in both if one.results[0] in stage.prepared)
+    running[Phase.FORWARD] = tuple(one for one in both if one.results[0] not in stage.prepared)
     constants = tuple(o for o in everything if isinstance(o.op, Constant))
     homes: dict[Value, tuple[Region, int | str]] = {
         **{v: (Region.PARAMETER, v.name) for v in forward.parameters if v not in state},
         **{o.results[0]: (Region.CONSTANT, o.results[0].name) for o in constants},
         **{value: (Region.GRADIENT, name) for value, name in targets.items()},
     }
-    slot_bytes = 0
-    for root in (roots[value] for value in lasting):
-        if root not in homes:
-            homes[root] = (Region.SLOT, slot_bytes)
-            slot_bytes += aligned(root.type.nbytes)
-    scratch_bytes = max(_pack(operations, roots, homes) for operations in running.values())
+    prepared_bytes = _line_up((roots[value] for value in prepared), Region.PREPARED, homes)
+    slot_bytes = _line_up((roots[value] for value in lasting), Region.SLOT, homes)
+    scratch_bytes = max(_pack(ops, roots, homes) for ops in (preparation, *running.values()))
     places = {
         value.name: Place(*homes[root], value.type.dtype, views[value])
         for value, root in roots.items()
     }
-    copied = tuple(value.name for value in state)
-    return StageCode(running, constants, copied, forward.updates, places, slot_bytes, scratch_bytes)
+    return StageCode(
+        operations=running,
+        constants=constants,
+        statistics=tuple(value.name for value in state),
+        updates=forward.updates,
+        places=places,
+        slot_bytes=slot_bytes,
+        scratch_bytes=scratch_bytes,
+        preparation=preparation,
+        prepared_bytes=prepared_bytes,
+    )
 
 
 def _with_sums(
@@ -123,6 +137,18 @@ def _find_views(
                 running[phase].append(operation)
                 spare.update(v for v in operation.results if reads[v] == 1 and v not in targets)
     return roots, views, {phase: tuple(operations) for phase, operations in running.items()}
+
+
+def _line_up(
+    values: Iterable[Value], region: Region, homes: dict[Value, tuple[Region, int | str]]
+) -> int:
+    """Put the homeless values one after another in `region`. Returns the bytes used."""
+    used = 0
+    for value in values:
+        if value not in homes:
+            homes[value] = (region, used)
+            used += aligned(value.type.nbytes)
+    return used
 
 
 def _pack(

@@ -32,6 +32,7 @@ from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.patterns.masks import shrink_masks
 from distrt.transforms.precision import lower_precision
+from distrt.transforms.preparation import prepare
 from distrt.transforms.recompute import recompute
 from distrt.transforms.simplify import simplify
 from distrt.transforms.stored.uses import widen_at_uses
@@ -71,6 +72,7 @@ def make_stages(
     heads: Sequence[Set[str]] = (),
     on_gpu: bool = False,
     pauses: bool = False,
+    prepares: bool = False,
 ) -> list[Differentiated]:
     """Cut a micro-batch's program at `starts`, and give each stage its backward pass.
 
@@ -86,13 +88,14 @@ def make_stages(
         widen_again(chunks_in_backward(stage, own, awaited), wanted)
         for stage, own in zip(differentiated, chunks, strict=True)
     ]
-    finished = []
+    finished, statistics = [], {value.name for value, _ in program.updates}
     for stage, is_recomputed in zip(stages, recomputed, strict=True):
         # These fusions come late, since they need to know what the backward pass reads.
         forward, backward = _in_few_passes(stage.forward, on_gpu), stage.backward
         if backward is not None:
             backward = _in_few_passes(fuse_mixed_precision(sum_slice_gradients(backward)), on_gpu)
         fused = replace(stage, forward=forward, backward=backward)
+        fused = prepare(fused, wanted, statistics) if prepares else fused
         finished.append(recompute(fused) if is_recomputed else fused)
     return finished
 
@@ -150,12 +153,17 @@ class PassManager:
         return {whole.name: part.name for whole, part in pairs}
 
     def stages(
-        self, count: int, starts: Sequence[int], recomputed: Sequence[bool], rows: int | None = None
+        self,
+        count: int,
+        starts: Sequence[int],
+        recomputed: Sequence[bool],
+        rows: int | None = None,
+        prepares: bool = False,
     ) -> list[Differentiated]:
         """The stages for a micro-batch of `rows`, one from each of `starts`."""
         program, outputs = self.microbatched(count, rows).program, self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
-        how = self._heads, self._on_gpu, self.spec.pauses
+        how = self._heads, self._on_gpu, self.spec.pauses, prepares
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:

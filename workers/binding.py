@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -49,9 +49,15 @@ class BoundStage:
         memory: Memory,
         constants: Mapping[str, Array],
         slot: int,
+        prepared: int,
         chained: Collection[str],
     ) -> None:
-        self._code, self._memory, self._constants, self._slot = code, memory, constants, slot
+        self._code, self._memory, self._constants = code, memory, constants
+        self._starts = {
+            Region.SCRATCH: (memory.scratch, 0),
+            Region.SLOT: (memory.slots, slot),
+            Region.PREPARED: (memory.slots, prepared),
+        }
         self._chained = chained
         self._arrays: dict[str, Array] = {}
         self._calls: dict[tuple[Phase, int, int | None], list[Call]] = {}
@@ -69,13 +75,14 @@ class BoundStage:
     def calls(self, phase: Phase, start: int, stop: int | None) -> list[Call]:
         """For a stretch of a pass's operations."""
         if (phase, start, stop) not in self._calls:
-            operations = self._code.operations[phase][start:stop]
-            calls = [call for operation in operations for call in self._bind(operation)]
-            self._bound += calls
+            calls = self._bind_all(self._code.operations[phase][start:stop])
             if phase is Phase.FORWARD:
                 calls = self._with_statistics(calls)
             self._calls[phase, start, stop] = self._memory.backend.joined(calls)
         return self._calls[phase, start, stop]
+
+    def preparation(self) -> list[Call]:
+        return self._memory.backend.joined(self._bind_all(self._code.preparation))
 
     def operation_of(self, call: Call | None) -> Operation | None:
         return self._operations.get(id(call))
@@ -95,6 +102,11 @@ class BoundStage:
         ]
         return [*loads, *calls, *stores]
 
+    def _bind_all(self, operations: Iterable[Operation]) -> list[Call]:
+        calls = [call for operation in operations for call in self._bind(operation)]
+        self._bound += calls
+        return calls
+
     def _bind(self, operation: Operation) -> list[Call]:
         backend = self._memory.backend
         operands = [self.array(value.name) for value in operation.operands]
@@ -111,8 +123,7 @@ class BoundStage:
     def _locate(self, name: str) -> Array:
         place, memory = self._code.places[name], self._memory
         if isinstance(place.key, int):
-            in_slot = place.region is Region.SLOT
-            buffer, start = (memory.slots, self._slot) if in_slot else (memory.scratch, 0)
+            buffer, start = self._starts[place.region]
             return memory.backend.window(buffer, start + place.key, place.dtype, place.view)
         if place.region is Region.CONSTANT:
             return memory.backend.window(self._constants[place.key], 0, place.dtype, place.view)

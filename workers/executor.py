@@ -19,7 +19,7 @@ from distrt.executable import (
 )
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.collectives import Collectives
-from distrt.workers.steps import Pass, Step, Turn, collect, feed, make_room, transfer
+from distrt.workers.steps import Pass, Step, Turn, Work, collect, feed, make_room, transfer
 from distrt.workers.transport.link import Link
 from distrt.workers.watch import Watch
 
@@ -39,9 +39,14 @@ class Executor:
         for (stage, microbatch), slot in plan.slots.items():
             key = stage, len(plan.spans[microbatch])
             if (*key, slot) not in bound:
-                code = plan.code[key]
-                bound[*key, slot] = BoundStage(code, memory, constants[key], slot, plan.chained)
+                how = constants[key], slot, plan.prepared[key], plan.chained
+                bound[*key, slot] = BoundStage(plan.code[key], memory, *how)
             self._stages[stage, microbatch] = bound[*key, slot]
+        self._preparing = {
+            (stage, plan.prepared[stage, rows]): one
+            for (stage, rows, _), one in bound.items()
+            if plan.code[stage, rows].preparation
+        }
         self._parts: dict[int, list[Step]] = {}
 
     def run(self, plan: WorkerPlan, part: int, turn: Turn) -> None:
@@ -60,6 +65,8 @@ class Executor:
         openers = {name: one for one in collects for name in one.names}
         for name, kind in self.plan.collected(part).items():  # while the last stage would only wait
             yield make_room(name, kind, self._backend)
+        for (number, _), stage in self._preparing.items() if part == 0 else ():
+            yield Work(stage, stage.preparation, f"preparing stage {number}", self._watch).run
         for one in instructions:
             match one:
                 case Contribute():

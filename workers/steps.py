@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeAlias
 
 import numpy as np
@@ -44,26 +44,21 @@ class Turn:
 Step: TypeAlias = Callable[[Turn], None]
 
 
-class Pass:
+class Work:
     """It prints as the op that is running, which is looked up only if somebody asks."""
 
     def __init__(
-        self, stage: BoundStage, run: Run, first_row: int, backend: Backend, watch: Watch
+        self, stage: BoundStage, bind: Callable[[], list[Call]], title: object, watch: Watch
     ) -> None:
-        self._stage, self._run, self._action = stage, run, run.action
-        self._first_row, self._backend, self._watch = first_row, backend, watch
-        self._needs_context = run.action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
+        self._stage, self._bind, self._title, self._watch = stage, bind, title, watch
         self._running: Call | None = None
 
     def run(self, turn: Turn) -> None:
-        start = turn.passes.pop()[1] if self._run.start else time.time()  # it goes on with a pass
         self._running = None
         watch, attempt = self._watch, self._watch.attempt
         watch.advance(self)
         try:
-            if self._needs_context:
-                context = np.array([turn.stream, self._first_row], INT64)
-                self._backend.upload(self._stage.array(CONTEXT.name), context)
+            self._begin(turn)
             for call in self._calls:
                 self._running = call
                 call()
@@ -73,16 +68,38 @@ class Pass:
             raise
         except Exception as error:
             raise OperationError(error, str(self)) from error
-        turn.passes.append((self._action, start, time.time()))
+
+    def _begin(self, turn: Turn) -> None:
+        """Put in place what the calls need of `turn`."""
 
     @cached_property
     def _calls(self) -> list[Call]:
-        """Bound by the first run, so that a long compilation shows as this pass."""
-        return self._stage.calls(self._action.phase, self._run.start, self._run.stop)
+        """Bound by the first run, so that a long compilation shows as this work."""
+        return self._bind()
 
     def __str__(self) -> str:
         operation = self._stage.operation_of(self._running)
-        return f"{operation.describe()}, in {self._action}" if operation else str(self._action)
+        return f"{operation.describe()}, in {self._title}" if operation else str(self._title)
+
+
+class Pass(Work):
+    def __init__(
+        self, stage: BoundStage, run: Run, first_row: int, backend: Backend, watch: Watch
+    ) -> None:
+        bind = partial(stage.calls, run.action.phase, run.start, run.stop)
+        super().__init__(stage, bind, run.action, watch)
+        self._run, self._first_row, self._backend = run, first_row, backend
+        self._needs_context = run.action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
+
+    def run(self, turn: Turn) -> None:
+        start = turn.passes.pop()[1] if self._run.start else time.time()  # it goes on with a pass
+        super().run(turn)
+        turn.passes.append((self._run.action, start, time.time()))
+
+    def _begin(self, turn: Turn) -> None:
+        if self._needs_context:
+            context = np.array([turn.stream, self._first_row], INT64)
+            self._backend.upload(self._stage.array(CONTEXT.name), context)
 
 
 def transfer(

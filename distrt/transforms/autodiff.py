@@ -27,6 +27,7 @@ class Differentiated:
     saved: tuple[Value, ...] = ()  # the outputs of `forward` that only `backward` reads
     lasting: tuple[Value, ...] = ()  # that `backward` makes and the slot holds, such as the loss
     urgent: frozenset[Value] = frozenset()  # that a split backward pass must not put off
+    prepared: frozenset[Value] = frozenset()  # that `forward` makes once for all micro-batches
 
 
 def gradient_name(name: str, stage: int | None = None) -> str:

@@ -13,7 +13,8 @@ def recompute(stage: Differentiated) -> Differentiated:
     forward, backward = stage.forward, stage.backward
     if backward is None:
         return stage
-    repeated = needed_for(forward.operations, stage.saved)
+    each_time = [one for one in forward.operations if one.results[0] not in stage.prepared]
+    repeated = needed_for(each_time, stage.saved)
     again = {v: Value(f"{v.name}@again", v.type) for one in repeated for v in one.results}
 
     def renamed(values: tuple[Value, ...]) -> tuple[Value, ...]:
@@ -23,11 +24,14 @@ def recompute(stage: Differentiated) -> Differentiated:
         replace(one, operands=renamed(one.operands), results=renamed(one.results))
         for one in (*repeated, *backward.operations)
     ]
+    backward = enclose(operations, renamed(backward.outputs), forward.parameters, {})
     saved = set(stage.saved)
+    outputs = [value for value in forward.outputs if value not in saved]
+    kept = tuple(v for v in backward.inputs if v in stage.prepared and v not in outputs)
     return replace(
         stage,
-        forward=replace(forward, outputs=tuple(v for v in forward.outputs if v not in saved)),
-        backward=enclose(operations, renamed(backward.outputs), forward.parameters, {}),
+        forward=replace(forward, outputs=(*outputs, *kept)),
+        backward=backward,
         terms=tuple((again.get(value, value), name) for value, name in stage.terms),
-        saved=(),
+        saved=kept,
     )

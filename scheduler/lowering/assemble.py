@@ -15,7 +15,7 @@ from distrt.ir.types import TensorType
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.choice import CallSpec, Choice, Target
 from distrt.scheduler.cost import MESSAGE_SECONDS
-from distrt.scheduler.lowering.lower import assign_slots, lower, message_bytes
+from distrt.scheduler.lowering.lower import assign_prepared, assign_slots, lower, message_bytes
 from distrt.scheduler.lowering.stages import StageGraph, compile_stages
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import Pass
@@ -44,6 +44,8 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
     graph, spans = compile_stages(passes, choice, target), passes.spans(count)
     microbatched, whole = passes.microbatched(count), _whole_arrays(passes, count, graph)
     before, after = _around_passes(spec, graph, choice, target)
+    for worker, preparation in zip(graph.owners, graph.preparations, strict=True):
+        before[worker] += sum(cost.seconds for _, cost in preparation)
     needs = {one: flow.needs for one, flow in graph.flows.items()}
     durations = _durations(graph, choice, target)
 
@@ -98,13 +100,16 @@ class _Replica:
             if graph.owners[stage] == worker and rows in sizes
         }
         slots, slot_bytes = assign_slots(list(itertools.chain(*parts)), code)
-        passes = (ops for (_, stage), ops in graph.costs.items() if graph.owners[stage] == worker)
+        prepared, slot_bytes = assign_prepared(code, slot_bytes)
+        passes = [ops for (_, stage), ops in graph.costs.items() if graph.owners[stage] == worker]
+        passes += (graph.preparations[stage] for stage, _ in code)
         return WorkerPlan(
             parts=tuple(parts),
             tensors=_tensors_of(graph, worker),
             spans=self.spans,
             code=code,
             slots=slots,
+            prepared=prepared,
             whole=self.whole,
             backlog=self._backlog(worker),
             slot_bytes=slot_bytes,

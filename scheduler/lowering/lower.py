@@ -116,5 +116,31 @@ def assign_slots(
     return offsets, total
 
 
+def assign_prepared(
+    code: Mapping[tuple[int, int], StageCode], start: int
+) -> tuple[dict[tuple[int, int], int], int]:
+    """The offset of each code's prepared values, from `start` on, and where they end.
+
+    Micro-batches of two sizes share them if they would make the same.
+    """
+    offsets: dict[tuple[int, int], int] = {}
+    for key, one in code.items():
+        twins = (k for k in offsets if k[0] == key[0] and _recipe(code[k]) == _recipe(one))
+        if twin := next(twins, None):
+            offsets[key] = offsets[twin]
+        else:
+            offsets[key], start = start, start + one.prepared_bytes
+    return offsets, start
+
+
+def _recipe(code: StageCode) -> list[object]:
+    steps = [
+        (one.op, [code.places[value.name] for value in (*one.operands, *one.results)])
+        for one in code.preparation
+    ]
+    read = {place.key for _, places in steps for place in places}
+    return [*steps, *((o.op, o.results) for o in code.constants if o.results[0].name in read)]
+
+
 def _names(values: Sequence[Value]) -> tuple[str, ...]:
     return tuple(value.name for value in values)

@@ -31,6 +31,7 @@ class StageGraph:
     code: Mapping[tuple[int, int], StageCode]  # by stage and number of rows
     flows: Mapping[Pass, Flow]
     costs: Mapping[Pass, Sequence[tuple[Operation, Cost]]]
+    preparations: Sequence[Sequence[tuple[Operation, Cost]]]  # by stage
     input_gradients: Mapping[str, list[str]]  # the terms of each that go back to the driver
 
     @property
@@ -49,7 +50,7 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> Stage
 
     sizes = list(dict.fromkeys(map(len, passes.spans(count))))
     starts, recomputed = [starts[i] for i in used], [choice.recompute[i] for i in used]
-    variants = {rows: passes.stages(count, starts, recomputed, rows) for rows in sizes}
+    variants = {n: passes.stages(count, starts, recomputed, n, choice.prepares) for n in sizes}
     statistics = {value.name for value, _ in microbatched.program.updates}
     code = {
         (index, rows): lay_out(stage, choice.schedule.splits_backward, statistics)
@@ -66,8 +67,11 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> Stage
             input_gradients.setdefault(name, []).append(gradient.name)
     collected = {*passes.outputs(count).values(), *itertools.chain(*input_gradients.values())}
     flows = trace_flows(stages, largest, collected)
-    costs = _price(list(flows), largest, [placement.devices[w] for w in owners], target.costs)
-    return StageGraph(used, owners, stages, code, flows, costs, input_gradients)
+    work = [(stage, largest[stage].operations[phase]) for phase, stage in flows]
+    work += [(stage, one.preparation) for stage, one in enumerate(largest)]
+    priced = _price(work, largest, [placement.devices[w] for w in owners], target.costs)
+    costs, preparations = dict(zip(flows, priced, strict=False)), priced[len(flows) :]
+    return StageGraph(used, owners, stages, code, flows, costs, preparations, input_gradients)
 
 
 def _require_one_chain(name: str, codes: Sequence[StageCode], choice: Choice) -> None:
@@ -84,17 +88,21 @@ def _require_one_chain(name: str, codes: Sequence[StageCode], choice: Choice) ->
 
 
 def _price(
-    passes: Sequence[Pass], codes: Sequence[StageCode], devices: Sequence[Device], costs: Costs
-) -> dict[Pass, list[tuple[Operation, Cost]]]:
-    priced: dict[Pass, list[tuple[Operation, Cost]]] = {one: [] for one in passes}
+    work: Sequence[tuple[int, Sequence[Operation]]],
+    codes: Sequence[StageCode],
+    devices: Sequence[Device],
+    costs: Costs,
+) -> list[list[tuple[Operation, Cost]]]:
+    """Each piece of `work` is a stage, and some of its operations."""
+    priced: list[list[tuple[Operation, Cost]]] = [[] for _ in work]
     for device in dict.fromkeys(devices):  # all at once, since measuring is done in batches
         found = [
-            ((phase, stage), operation)
-            for phase, stage in passes
+            (piece, operation, codes[stage])
+            for piece, (stage, operations) in zip(priced, work, strict=True)
             if devices[stage] == device
-            for operation in codes[stage].operations[phase]
+            for operation in operations
         ]
-        probes = [probe_of(operation, codes[stage]) for (_, stage), operation in found]
-        for (one, operation), cost in zip(found, costs.of(device, probes), strict=True):
-            priced[one].append((operation, cost))
+        probes = [probe_of(operation, code) for _, operation, code in found]
+        for (piece, operation, _), cost in zip(found, costs.of(device, probes), strict=True):
+            piece.append((operation, cost))
     return priced

@@ -23,6 +23,8 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
     seconds: Counter[str] = Counter()
     for operation, cost in (pair for pairs in assembly.graph.costs.values() for pair in pairs):
         seconds[operation.describe()] += cost.seconds * microbatches  # type: ignore[assignment]
+    for operation, cost in (pair for pairs in assembly.graph.preparations for pair in pairs):
+        seconds[operation.describe()] += cost.seconds  # type: ignore[assignment]
     ends = (
         span.end + assembly.after[span.worker % placement.workers] for span in assembly.timeline
     )

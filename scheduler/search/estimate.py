@@ -161,6 +161,7 @@ class Estimator:
         self._band = Band(len(self._places), width)
         self._tables: dict[Device, tuple[Array, Array]] = {}
         state, self._gradients = op_costs.held(self._places, self._band)
+        state = state + self._between(op_costs.prepared)
         self._held, self._crossed = state + op_costs.scratch, self._at_ends(self._crossing)
         self._saved = self._between(op_costs.kept[Phase.FORWARD])
         is_split = self._schedule.splits_backward
@@ -192,6 +193,7 @@ class Estimator:
             sent = self._at_ends(self._crossing + 2 * self._op_costs.tied_bytes / count)
             around = sum(around_passes(self._spec, self._costs, device, 1, 0)) / count
             plain = self._between(self._work(device)) + self._gradients * around
+            plain += self._between(self._op_costs.preparation(device)) / count
             plain += sent / self._costs.speeds(device).link
             self._tables[device] = plain, plain + self._between(seconds[Phase.FORWARD])
         return self._tables[device]
@@ -207,7 +209,8 @@ class Estimator:
         """A bound that saves making the tables where memory is plentiful."""
         op_costs = self._op_costs
         kept = sum(totals[-1] for totals in op_costs.kept.values()) + 4 * self._crossing.max()
-        return float(op_costs.state_bytes + op_costs.scratch + (self._in_flight(stage) + 1) * kept)
+        held = op_costs.state_bytes + op_costs.prepared[-1] + op_costs.scratch
+        return float(held + (self._in_flight(stage) + 1) * kept)
 
     def _bytes(self, stage: int) -> tuple[Array, Array]:
         """What a stage needs, without recomputation and with it."""
@@ -229,7 +232,10 @@ class Estimator:
             around_passes(self._spec, self._costs, self._devices[w], gradients[w], shared[w])
             for w in range(len(schedule.orders))
         ]
-        before, after = zip(*around, strict=True)
+        before, after = map(list, zip(*around, strict=True))
+        for stage, (begin, end) in enumerate(self._places[np.array(bounds)]):
+            once = self._op_costs.preparation(self._device(stage))
+            before[schedule.owners[stage]] += once[end] - once[begin]
         spans = simulate(schedule, chain_of(schedule, bool(self._spec.seeded)), durations, before)
         return float(max(span.end + after[span.worker] for span in spans))
 

@@ -38,22 +38,26 @@ class OpCosts:
     Arrays are indexed by place. Place `i` is just before `origins[i]`; the last is the end.
     """
 
-    def __init__(self, passes: PassManager, count: int, costs: Costs) -> None:
+    def __init__(
+        self, passes: PassManager, count: int, costs: Costs, prepares: bool = False
+    ) -> None:
         spec, program = passes.spec, passes.microbatched(count).program
         self.origins, self._costs = origins(program), costs
-        (stage,) = passes.stages(count, starts=[0], recomputed=[False])
+        (stage,) = passes.stages(count, starts=[0], recomputed=[False], prepares=prepares)
         self._code = code = lay_out(stage, splits_backward=True)
         self._trained = {name for _, name in stage.terms}
-        self._seconds: dict[Device, dict[Phase, Array]] = {}
+        self._seconds: dict[Device, tuple[dict[Phase, Array], Array]] = {}
 
-        def kept(operation: Operation) -> int:
+        def kept(operation: Operation, where: Region = Region.SLOT) -> int:
             reused = [code.places[v.name] for v in operation.operands[: operation.op.overwrites]]
             made = (v for v in operation.results if code.places[v.name] not in reused)
             places = ((v.type.nbytes, code.places[v.name].region) for v in made)
-            return sum(nbytes for nbytes, region in places if region is Region.SLOT)
+            return sum(nbytes for nbytes, region in places if region is where)
 
         phases = {phase: code.operations.get(phase, ()) for phase in Phase}
         self.kept = {p: self._totals(ops, list(map(kept, ops))) for p, ops in phases.items()}
+        once = code.preparation
+        self.prepared = self._totals(once, [kept(one, Region.PREPARED) for one in once])
         self.scratch = code.scratch_bytes
         sources = (v for v in (*program.inputs, *program.parameters) if v.name in spec.wanted)
         active = influenced_by(program.operations, sources)
@@ -70,15 +74,11 @@ class OpCosts:
 
     def seconds(self, device: Device) -> dict[Phase, Array]:
         """The time of each phase up to each place."""
-        if device not in self._seconds:
-            phases = {phase: self._code.operations.get(phase, ()) for phase in Phase}
-            probes = [probe_of(one, self._code) for ops in phases.values() for one in ops]
-            times = (cost.seconds for cost in self._costs.of(device, probes))
-            self._seconds[device] = {
-                phase: self._totals(ops, [next(times) for _ in ops])
-                for phase, ops in phases.items()
-            }
-        return self._seconds[device]
+        return self._timed(device)[0]
+
+    def preparation(self, device: Device) -> Array:
+        """The time of what runs once for all micro-batches, up to each place."""
+        return self._timed(device)[1]
 
     def held(self, places: Array, band: Band) -> tuple[Array, Array]:
         """Tables of the bytes of all that a stage's parameters need, and of their gradients alone.
@@ -103,7 +103,7 @@ class OpCosts:
         """The bytes of parameters and of kept activations, up to each place."""
         firsts = np.array([uses[0] + 1 for uses in self._uses.values()], np.intp)
         state = np.bincount(firsts, list(self._state.values()), len(self.origins) + 1)
-        return state.cumsum() + self.kept[Phase.FORWARD]
+        return state.cumsum() + self.prepared + self.kept[Phase.FORWARD]
 
     def tied(self, starts: Sequence[int], owners: Sequence[int]) -> list[int]:
         """By worker, the bytes of the gradients that it shares with others."""
@@ -114,6 +114,16 @@ class OpCosts:
                 for worker in holders if len(holders) > 1 else ():
                     shared[worker] += value.type.nbytes
         return shared
+
+    def _timed(self, device: Device) -> tuple[dict[Phase, Array], Array]:
+        if device not in self._seconds:
+            code = self._code
+            work = [*(code.operations.get(phase, ()) for phase in Phase), code.preparation]
+            probes = [probe_of(one, code) for ops in work for one in ops]
+            times = (cost.seconds for cost in self._costs.of(device, probes))
+            *phases, once = (self._totals(ops, [next(times) for _ in ops]) for ops in work)
+            self._seconds[device] = dict(zip(Phase, phases, strict=True)), once
+        return self._seconds[device]
 
     def _place(self, operation: Operation) -> int:
         return max(0, bisect.bisect(self.origins, operation.origin.index) - 1)

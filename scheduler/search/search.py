@@ -51,7 +51,7 @@ class Search:
     ) -> None:
         self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
-        self._op_costs: dict[int, OpCosts] = {}
+        self._op_costs: dict[tuple[int, bool], OpCosts] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
         self._meshes = self._possible_meshes()
@@ -118,8 +118,11 @@ class Search:
         mesh = max(self._meshes)
         schedules = self._schedules(mesh.workers, max(self._counts(mesh)))
         name, schedule = next(iter(schedules.items()))
-        estimate = self._estimator(mesh, schedule).leanest(self._recompute(schedule))
-        return self._choice(mesh, name, schedule, estimate.cuts, estimate.recompute)
+        recompute = self._recompute(schedule)
+        # To prepare saves memory only where each micro-batch would otherwise keep its own copy.
+        saves = bool(self._spec.seeded) and all(setting is False for setting in recompute)
+        estimate = self._estimator(mesh, schedule, saves).leanest(recompute)
+        return self._choice(mesh, name, schedule, estimate.cuts, estimate.recompute, saves)
 
     def _is_hopeless(self, mesh: _Mesh, margin: float) -> bool:
         """Whether the parameters alone are known to need more than a replica has."""
@@ -262,12 +265,12 @@ class Search:
         threads = target.cores // mesh.size
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[: mesh.size])
 
-    def _estimator(self, mesh: _Mesh, schedule: Schedule) -> Estimator:
+    def _estimator(self, mesh: _Mesh, schedule: Schedule, may_prepare: bool = True) -> Estimator:
         total = min(schedule.microbatches * mesh.replicas, self.passes.rows)
-        costs = self.target.costs
-        if total not in self._op_costs:
-            self._op_costs[total] = OpCosts(self.passes, total, costs)
-        op_costs, devices = self._op_costs[total], self._devices(mesh)
+        costs, prepares = self.target.costs, may_prepare and schedule.microbatches > 1
+        if (total, prepares) not in self._op_costs:
+            self._op_costs[total, prepares] = OpCosts(self.passes, total, costs, prepares)
+        op_costs, devices = self._op_costs[total, prepares], self._devices(mesh)
         return Estimator(op_costs, self._spec, costs, schedule, devices, mesh.replicas, self.cuts)
 
     def _choice(
@@ -277,10 +280,12 @@ class Search:
         schedule: Schedule,
         cuts: tuple[int, ...],
         recompute: Sequence[bool],
+        may_prepare: bool = True,
     ) -> Choice:
         cuts = cuts if self.cuts is None else self.cuts
         placement = Placement(cuts, schedule.owners, mesh.replicas, self._devices(mesh))
-        return Choice(placement, schedule.microbatches, name, schedule, tuple(recompute))
+        count = schedule.microbatches
+        return Choice(placement, count, name, schedule, tuple(recompute), may_prepare and count > 1)
 
 
 @functools.lru_cache(maxsize=8)
