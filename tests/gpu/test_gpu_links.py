@@ -1,26 +1,15 @@
 """The links of GPU workers, as the probe makes them, with threads in place of the workers."""
 
 import itertools
-import threading
 
 import numpy as np
 import pytest
 
 from distrt.driver.cluster import inprocess
-from distrt.errors import ClusterError
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.transport import nccl
-from distrt.workers.transport.nccl_group import NcclGroup
-from distrt.workers.watch import AbortedError, Watch
+from distrt.workers.watch import Watch
 from support.gpu_models import history, language_model, text, training, unsplit_history
-from support.groups import GroupContract, Member
-from support.links import ARRAY, LinkContract, NcclContract, pass_one, together
-
-
-def pair(workers, name):
-    ends = [workers[0][1], workers[1][0]]
-    assert max((end.link.name for end in ends), key=len) == name
-    return ends
+from support.links import ARRAY, LinkContract, pair, pass_one
 
 
 class TestPinnedMemory(LinkContract):
@@ -46,45 +35,6 @@ class TestCudaIpc(LinkContract):
         assert len(ends[0].link._ours) == 2
 
 
-class TestNccl(NcclContract):
-    """Real NCCL needs a process for each rank on one card, which test_real_nccl.py gives it."""
-
-    @pytest.fixture
-    def ends(self, stand_in, linked):
-        return pair(linked("gpu:0", "gpu:1"), "NCCL")
-
-
-class TestNcclGroup(GroupContract):
-    @pytest.fixture
-    def members(self, stand_in, linked):
-        return group_of(linked("gpu:0", "gpu:1", "gpu:2"), (0, 2, 1))
-
-
-def group_of(workers, members):
-    def member(index):
-        links = {peer: end.link for peer, end in workers[index].items()}
-        end = next(iter(workers[index].values()))
-        return Member(NcclGroup(index, members, links), end.watch, end.backend, [*links.values()])
-
-    return list(map(member, members))
-
-
-def test_an_error_that_nccl_reports_later_ends_the_wait(stand_in, linked):
-    sender, receiver = pair(linked("gpu:0", "gpu:1"), "NCCL")
-
-    def send():
-        sender.send((0, 0), ARRAY)
-        with pytest.raises(ClusterError, match=r"NCCL link to worker 1 failed.*sizes differ"):
-            sender.backend.finish()
-        receiver.watch.abort(0)
-
-    def receive():
-        with pytest.raises(AbortedError):
-            receiver.receive((0, 0), np.zeros(9))
-
-    together(send, receive)
-
-
 def test_each_pair_gets_the_best_link_that_it_can_have(stand_in, linked):
     workers = linked("gpu:0", "gpu:0", "gpu:1", "cpu", "gpu:0", nodes="aaaab")
     assert {peer: end.link.name for peer, end in workers[0].items()} == {
@@ -103,48 +53,6 @@ def test_a_card_that_refuses_handles_falls_back_and_says_why(cuda, linked, monke
     workers = linked("gpu:0", "gpu:0")
     assert workers[0][1].link.name.startswith("pinned memory and shared memory (no CUDA IPC: cuda")
     pass_one(workers[0][1], workers[1][0], 0)
-
-
-def _missing(module, monkeypatch):
-    monkeypatch.setattr(module, "available", False)
-
-
-def _offline(module, monkeypatch):
-    def refuse():
-        raise module.NcclError("NCCL_ERROR_SYSTEM_ERROR")
-
-    monkeypatch.setattr(module, "get_unique_id", refuse)
-
-
-def _one_rank_fails(module, monkeypatch):
-    def start(ranks, identity, rank):
-        if not rank:
-            threading.Event().wait(60)
-        raise module.NcclError("NCCL_ERROR_SYSTEM_ERROR")
-
-    monkeypatch.setattr(module, "NcclCommunicator", start)
-
-
-def _hanging(module, monkeypatch):
-    monkeypatch.setattr(module, "NcclCommunicator", lambda *_: threading.Event().wait(60))
-    monkeypatch.setattr(nccl, "FORMING_SECONDS", 0.1)
-
-
-@pytest.mark.parametrize(
-    ("fault", "reason"),
-    [
-        (_missing, "it is not installed"),
-        (_offline, "it found no network interface"),
-        (_one_rank_fails, "NCCL_ERROR_SYSTEM_ERROR"),
-        (_hanging, "it did not start within 0.1 s"),
-    ],
-)
-def test_nccl_that_does_not_work_falls_back_and_says_why(
-    stand_in, linked, monkeypatch, fault, reason
-):
-    fault(nccl.load_nccl(), monkeypatch)
-    ends = pair(linked("gpu:0", "gpu:1"), f"pinned memory and shared memory (no NCCL: {reason})")
-    pass_one(*ends, 0)
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -2,7 +2,7 @@
 three or more `Member`s in rank order, of which the first is worker 0.
 """
 
-import threading
+import time
 from dataclasses import dataclass
 from functools import partial
 
@@ -117,8 +117,8 @@ class GroupContract:
                 member.backend.finish()
 
         sum_once(members, 0)
-        threading.Timer(0.2, cure).start()
-        together(*(partial(wait, member) for member in members[1:]))
+        waits = (partial(wait, member) for member in members[1:])
+        together(lambda: (time.sleep(0.2), cure()), *waits)
 
     @pytest.mark.parametrize("calls", [1, 100])
     def test_an_abort_ends_every_wait_and_the_next_attempt_works(self, members, calls):
@@ -130,6 +130,8 @@ class GroupContract:
             for link in members[0].links:
                 link.close()
             # The driver aborts too, for those who wait for the dead only through others.
-            threading.Timer(0.2, lambda: [one.watch.abort(0) for one in members[2:]]).start()
+            time.sleep(0.2)
+            for member in members[2:]:
+                member.watch.abort(0)
 
         self.stuck(members, die, (WorkerLostError, AbortedError))

@@ -47,6 +47,12 @@ def together(*functions):
         return [future.result() for future in [pool.submit(one) for one in functions]]
 
 
+def pair(workers, name):
+    ends = [workers[0][1], workers[1][0]]
+    assert max((end.link.name for end in ends), key=len) == name
+    return ends
+
+
 def pass_one(sender, receiver, attempt, array=ARRAY):
     """A whole attempt of one message."""
     sender.watch.attempt = receiver.watch.attempt = attempt

@@ -11,7 +11,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from distrt.errors import ClusterError
+from distrt.errors import ClusterError, WorkerLostError
 from distrt.kernels.cuda.backend import CudaBackend
 from distrt.workers.transport.nccl import Communicator, Transfer, new_identity
 from distrt.workers.transport.notes import Note, Notes
@@ -21,7 +21,7 @@ PIECE_BYTES = 2**24
 _PADDING_BYTES = 2**16  # evens out the shares of a collective
 _PIECES_IN_FLIGHT = 2
 # Past some depth CUDA blocks a launch. The host must not wait inside NCCL, where no abort reaches.
-MOST_QUEUED = 32
+_MOST_QUEUED = 32
 
 
 class Traffic:
@@ -62,7 +62,7 @@ class Traffic:
         self.stream.wait_event(self.gpu.compute.record(self.new_event()))
 
     def queue(self, communicator: Communicator, transfer: Transfer) -> None:
-        if len(self._queued) == MOST_QUEUED:
+        if len(self._queued) == _MOST_QUEUED:
             self._queued.popleft().synchronize()
         communicator.queue(transfer)
         self._queued.append(self.stream.record(self.new_event()))
@@ -90,7 +90,7 @@ class Traffic:
         """Why transfers may never end. One that fails has spoiled all that are queued behind it."""
         if self.watch.is_aborted(self.attempt):
             return "the attempt was aborted"
-        return "another failed" if any(t.communicator.failure for t in self._busy()) else None
+        return "another one failed" if any(t.communicator.failure for t in self._busy()) else None
 
     def _busy(self) -> list[Team]:
         return [team for team in self.teams if team.communicator.is_busy]
@@ -102,7 +102,9 @@ class Traffic:
                 if notes.cut.is_set():
                     raise notes.lost()
             reasons = (f"the NCCL {t.title} failed: {t.communicator.failure}" for t in failed)
-            raise ClusterError("; ".join(reasons))
+            has_worked = any(team.communicator.transfers for team in failed)
+            # New workers try NCCL again, and take another link if it stays broken.
+            raise (WorkerLostError if has_worked else ClusterError)("; ".join(reasons))
 
 
 class Team:

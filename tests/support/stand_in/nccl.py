@@ -1,9 +1,10 @@
 """NCCL over local sockets, at its least forgiving. A device's number stands for a process.
 
 Transfers have no tags, each holds its stream until the peers' matching ones run, and a dead peer
-leaves the stream stuck until the communicator is aborted. The host blocks inside a call that takes
-a new route, until the peers make theirs, and inside one that finds the stream's queue full. An
-abort waits for every transfer on the device. What NCCL forbids is a `RaceError`.
+leaves the stream stuck until the communicator is aborted. Only between hosts is there an error too.
+The host blocks inside a call that takes a new route, until the peers make theirs, and inside one
+that finds the stream's queue full. An abort waits for every transfer on the device.
+What NCCL forbids is a `RaceError`.
 """
 
 import contextlib
@@ -92,7 +93,7 @@ class NcclCommunicator:
         self._peers, self._routes = [peer for peer in range(ndev) if peer != rank], set()
         # Of a pair's two lines, the hosts talk on the one that the lower rank dialled.
         self._hosts, self._devices = {}, {}
-        card = f"{os.getenv('NCCL_HOSTID', ''):>16} {machine.deviceGetPCIBusId(self._device)}"
+        card = f"{os.getenv('NCCL_HOSTID', 'host'):>16} {machine.deviceGetPCIBusId(self._device)}"
         cards, dialled = {card.encode()}, {}
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"\0{commId[:16].hex()}-{rank}")
@@ -107,6 +108,7 @@ class NcclCommunicator:
                 lines = (dialled[peer], line) if rank < peer else (line, dialled[peer])
                 self._hosts[peer], self._devices[peer] = lines
                 cards.add(bytes(theirs))
+        self._spans_hosts = len({one.split()[0] for one in cards}) > 1
         if len(cards) < ndev:
             self.abort()
             raise NcclError("NCCL_ERROR_INVALID_USAGE: two ranks are on one GPU")
@@ -224,6 +226,8 @@ class NcclCommunicator:
                 if not self._aborted.is_set():
                     transfer()
             except (OSError, EOFError):
+                if self._spans_hosts:
+                    self._error = self._error or NcclError("NCCL_ERROR_REMOTE_ERROR")
                 self._aborted.wait()
             finally:
                 self._queued.remove(entry)
