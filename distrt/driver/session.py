@@ -249,8 +249,8 @@ class Session:
         self.rpc.cluster.publish("recoveries", self.recovery.failures)
         logger.warning("step %d: recovered in %.1f s", self.counters.step, seconds)
 
-    def _restarted(self, cluster: Cluster, config: Config) -> tuple[Cluster, Config]:
-        count = len(cluster.workers)
+    def _restarted(self, cluster: Cluster, planned: Config) -> tuple[Cluster, Config]:
+        count, config = len(cluster.workers), planned
         seconds = min(config.timeout, _SECONDS_FOR_SURVIVORS if self.is_closing else math.inf)
         while True:
             try:
@@ -262,15 +262,15 @@ class Session:
                 if count == 1 or isinstance(error, ClusterLostError):
                     if not self.is_closing:
                         raise
-                    return self._rescue(config, error)
+                    return self._rescue(planned, error)
                 count, seconds = count - 1, min(seconds, _SECONDS_FOR_SURVIVORS)
                 logger.warning("Planning again for %d workers: %s", count, error)
-                config = self._for_fewer(config, count)
+                config = self._for_fewer(planned, count)
 
     def _for_fewer(self, config: Config, count: int) -> Config:
         """Where the division of the batch changes the result, it stays as it was."""
         plans = self.plans
-        config = fewer_workers(config, count)
+        config = fewer_workers(config, [one.kind for one in self.rpc.cluster.devices], count)
         if config.batch_coupling == "per_microbatch" and plans.first_spec is not None:
             plan = plans.prepared(plans.first_spec).summary
             return config.replace(microbatches=plan.microbatches * plan.replicas)

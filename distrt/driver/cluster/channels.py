@@ -14,7 +14,7 @@ from distrt.workers.transport.wire import as_answer, flattened
 class Channels:
     """A handle is a worker and an attempt."""
 
-    def __init__(self, channels: Sequence[Channel]) -> None:
+    def __init__(self, channels: list[Channel]) -> None:
         self._channels = channels
         self._results: dict[tuple[int, int], Any] = {}
         self._abandoned = -1
@@ -48,9 +48,10 @@ class Channels:
         self._abandoned = max(self._abandoned, attempt)
         self._results = {key: result for key, result in self._results.items() if key[1] > attempt}
 
-    def close(self) -> None:
-        for channel in self._channels:
-            channel.close()
+    def keep(self, count: int) -> None:
+        """Close all after the first `count`."""
+        while len(self._channels) > count:
+            self._channels.pop().close()
 
     def _raise_any(self, handles: Sequence[tuple[int, int]]) -> None:
         for result in map(self._results.get, handles):

@@ -171,6 +171,9 @@ class InProcessCluster:
         self.close()
         self._start(config)
 
+    def keep(self, count: int) -> None:
+        """Threads reserve nothing, so idle ones stay."""
+
     def publish(self, name: str, value: float, worker: int | None = None) -> None:
         """Only Ray collects metrics."""
 

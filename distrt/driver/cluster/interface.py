@@ -42,7 +42,13 @@ class Cluster(Protocol):
         """Nobody will wait for `handles` again."""
 
     def restart(self, config: Config, count: int, seconds: float) -> None:
-        """Make the workers `count` empty ones, waiting up to `seconds` for room for them."""
+        """Make the workers `count` empty ones, waiting up to `seconds` for room for them.
+
+        They are on the devices that they were on. If they are fewer, they are the `survivors`.
+        """
+
+    def keep(self, count: int) -> None:
+        """No worker after the first `count` will be called again, so others may have its room."""
 
     def publish(self, name: str, value: float, worker: int | None = None) -> None:
         """Set a metric, if the cluster collects any."""

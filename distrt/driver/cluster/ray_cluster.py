@@ -19,11 +19,17 @@ from distrt.driver.cluster import bootstrap, ray_internals
 from distrt.driver.cluster.channels import Channels
 from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.cluster.private_cluster import close_folder
-from distrt.driver.cluster.ray_placement import Group, find_worker_specs
+from distrt.driver.cluster.ray_loan import find_loan
+from distrt.driver.cluster.ray_reservation import Reservation
 from distrt.driver.cluster.ray_session import ray_session
-from distrt.driver.cluster.resources import WorkerSpec, cpu_share, devices_of
+from distrt.driver.cluster.resources import (
+    WorkerSpec,
+    cpu_share,
+    devices_of,
+    fewest_workers,
+    survivors,
+)
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
-from distrt.host import usable_cores
 from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.workers.actor import RemoteError
@@ -39,10 +45,15 @@ _LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
 
 
 class RayCluster:
+    workers: Sequence[WorkerInfo]
+    devices: Sequence[Device]
+    links: dict[tuple[int, int], str]
+    background_links: set[tuple[int, int]]
+    _seats: Sequence[WorkerSpec]  # of the workers that last started
+
     def __init__(self, config: Config) -> None:
         timeout = min(config.timeout, _LONGEST_WAIT)
         self._timeout = max(timeout, _LEAST_START_SECONDS)
-        self._group: Group | None = None
         self._actors: list[Any] = []
         self._surveys: dict[int, Any] = {}  # of the actors that run distrt already
         self._channels: Channels | None = None
@@ -56,27 +67,34 @@ class RayCluster:
         self._code = bootstrap.fingerprint(files), bootstrap.archive(files)
         with contextlib.ExitStack() as stack:
             self._connection = stack.enter_context(ray_session(config.cluster, timeout))
-            stack.callback(self._vacate)
             self.driver_node: str = ray.get_runtime_context().get_node_id()
-            self._config, self._seats = config, self._find_seats(config, None)
-            self._start_afresh(timeout)
+            loan = find_loan(self._connection, config)
+            self._config, self._site = config, loan or Reservation(self._connection, config)
+            stack.callback(self._vacate)
+            self._start_afresh(self._site.wanted, fewest_workers(config), timeout)
             self._cleanup = stack.pop_all()
 
     def restart(self, config: Config, count: int, seconds: float) -> None:
-        """Processes that answer promptly are emptied and kept, if their group is still whole."""
+        """Processes that answer promptly are emptied and kept, if their places are all there."""
+        # Seats that were found again would fit the nodes that are left, and not the plan.
+        seats = [self._seats[i] for i in survivors([seat.device for seat in self._seats], count)]
+        is_alike, self._config = config is self._config and seats == self._seats, config
         try:
-            # Seats that were found again would fit the nodes that are left, and not the plan.
-            if config is not self._config or count != len(self._seats):
+            if not (is_alike and self._start_in_place()):
                 self._vacate()
-                self._config, self._seats = config, self._find_seats(config, count)
-            if not self._start_in_place():
-                self._vacate()
-                self._start_afresh(seconds)
+                self._start_afresh(seats, count, seconds)
         except BaseException as error:
             self._vacate()
             if isinstance(error, Exception) and (loss := self._connection.loss):
                 raise ClusterLostError(f"cannot replace the workers: {loss}") from None
             raise
+
+    def keep(self, count: int) -> None:
+        self.workers, self.devices = self.workers[:count], self.devices[:count]
+        self._seats = self._seats[:count]
+        self.links = {pair: name for pair, name in self.links.items() if max(pair) < count}
+        self.background_links = {pair for pair in self.background_links if max(pair) < count}
+        self._vacate(count)
 
     def submit(self, worker: int, order: Order) -> Any:
         self._require_connection()
@@ -153,37 +171,33 @@ class RayCluster:
             with contextlib.suppress(RayError):
                 ray.get(handle)
 
-    def _find_seats(self, config: Config, count: int | None) -> list[WorkerSpec]:
-        return self._connection.call(find_worker_specs, config, self._connection.is_private, count)
-
-    def _start_afresh(self, seconds: float) -> None:
-        self._group = Group(self._connection, self._seats, self._config.placement)
-        self._group.await_room(seconds)
-        self._actors.extend(map(self._group.create_actor, range(len(self._seats))))
+    def _start_afresh(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> None:
+        self._site.take(seats, step, seconds)
+        self._actors.extend(map(self._site.create_actor, range(len(self._site.places))))
         self._start()
 
     def _start_in_place(self) -> bool:
-        """Returns False if the group has lost a node."""
-        if not (group := self._group) or not group.is_whole():
+        """Returns False if a place has been lost."""
+        if not self._site.is_whole():
             return False
         try:
-            self._keep_or_replace(group)
+            self._keep_or_replace()
             self._start()
         except WorkerLostError:
-            if group.is_whole():
+            if self._site.is_whole():
                 raise
             return False
         return True
 
-    def _keep_or_replace(self, group: Group) -> None:
+    def _keep_or_replace(self) -> None:
         """The dead are replaced while the others are still being emptied."""
 
         def replace(worker: int) -> None:
             self._connection.call(ray.kill, self._actors[worker])
-            self._actors[worker] = group.create_actor(worker)
+            self._actors[worker] = self._site.create_actor(worker)
             del self._surveys[worker]
 
-        self._close_channels()
+        self._close_channels(0)
         self._require_connection()
         emptying = {}
         for worker, (actor, seat) in enumerate(zip(self._actors, self._seats, strict=True)):
@@ -203,21 +217,23 @@ class RayCluster:
                 self._forget([handle])
                 replace(worker)
 
-    def _close_channels(self) -> None:
-        channels, self._channels = self._channels, None
+    def _close_channels(self, kept: int) -> None:
+        channels, self._channels = self._channels, self._channels if kept else None
         if channels:
-            channels.close()
+            channels.keep(kept)
 
-    def _vacate(self) -> None:
-        self._close_channels()
-        group, actors = self._group, self._actors
-        self._group, self._actors, self._surveys = None, [], {}
+    def _vacate(self, kept: int = 0) -> None:
+        """End the workers after the first `kept`, and give up their places."""
+        self._close_channels(kept)
+        self._actors, ending = self._actors[:kept], self._actors[kept:]
+        self._surveys = {worker: one for worker, one in self._surveys.items() if worker < kept}
         with contextlib.suppress(ClusterLostError):  # then Ray ends them itself
-            for actor in actors:
-                self._connection.call(ray.kill, actor)
-            if group:
-                group.remove()
-                self._forget([])
+            try:
+                for actor in ending:
+                    self._connection.call(ray.kill, actor)
+            finally:
+                self._site.keep(kept)
+            self._forget([])
 
     def _load_code(self) -> None:
         """Have every new actor run this distrt."""
@@ -231,7 +247,10 @@ class RayCluster:
             if faults := bootstrap.mismatches(versions, libraries):
                 raise ClusterError(f"the node {host} cannot run this driver: {'; '.join(faults)}")
             shipped = None if theirs == ours else code
-            starting.append(self._actors[worker].start.remote(ours, shipped, environment))
+            variables = environment
+            if (card := self._site.places[worker].card) is not None:  # which Ray has not given it
+                gpus, variables = [card], environment | {"CUDA_VISIBLE_DEVICES": card}
+            starting.append(self._actors[worker].start.remote(ours, shipped, variables))
             self._surveys[worker] = node, host, gpus
         self._gather(starting)
         if self._connection.is_private:
@@ -240,7 +259,7 @@ class RayCluster:
     def _start(self) -> None:
         try:
             self._load_code()
-            self._open(self._seats, self._config)
+            self._open([place.seat for place in self._site.places], self._config)
         except ClusterError as error:
             if not isinstance(error, WorkerLostError):
                 # A death may first show as another worker's failure to reach the dead one.
@@ -257,8 +276,11 @@ class RayCluster:
         devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
         opened = self._each("open", devices, [seat.threads for seat in seats])
         self._link(nodes, hosts)
+        if set(nodes) == {self.driver_node} and shm.is_available():
+            self._open_channels(nodes[0], hosts[0])
+        self._seats = seats
         pids, threads, hardware, memory = zip(*opened, strict=True)
-        self.workers: Sequence[WorkerInfo] = [
+        self.workers = [
             WorkerInfo(pids[i], nodes[i], f"gpu:{gpus[i][0]}" if gpus[i] else "cpu", threads[i])
             for i in range(count)
         ]
@@ -269,11 +291,8 @@ class RayCluster:
             for seat, node, total in zip(seats, nodes, memory, strict=True)
         ]
         kinds = [(seat.device, threads[i], hardware[i], shares[i]) for i, seat in enumerate(seats)]
-        self.devices: Sequence[Device] = devices_of(config, kinds)
-        is_flexible = self._connection.is_private and config.threads == "auto"
-        self.cores = usable_cores() * (is_flexible and not config.resources and not any(gpus))
-        if set(nodes) == {self.driver_node} and shm.is_available():
-            self._open_channels(nodes[0], hosts[0])
+        self.devices = devices_of(config, kinds)
+        self.cores = self._site.cores
 
     def _link(self, nodes: Sequence[str], hosts: Sequence[str]) -> None:
         count = len(nodes)
@@ -315,7 +334,7 @@ class RayCluster:
         try:
             while (results := self.wait(handles, _STATUS_SECONDS)) is None:
                 # An actor whose node is gone waits for room without a word.
-                if self._group and not self._group.is_whole():
+                if not self._site.is_whole():
                     raise WorkerLostError("a node was lost while the workers started")
                 if time.monotonic() > deadline:
                     raise ClusterError(f"the workers did not start within {self._timeout:g} s")

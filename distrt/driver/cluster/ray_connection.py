@@ -100,9 +100,12 @@ class Connection:
                 ready.set_exception(error)
                 return
             ready.set_result(None)
-            self._watch(raylet, head)
-            if (self.address is not None or self._loss) and self._is_current():
-                _shut_down()
+            if ray_internals.is_task_or_actor():  # its connection, and its life, are Ray's to end
+                self._stop.get()
+            else:
+                self._watch(raylet, head)
+                if (self.address is not None or self._loss) and self._is_current():
+                    _shut_down()
             self._loss = self._loss or "the connection to Ray has been closed"
 
     def _watch(self, raylet: socket.socket, head: str) -> None:

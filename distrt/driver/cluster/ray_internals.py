@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 import ray
-from ray._private import ray_constants, services, utils, worker
+from ray._private import ray_constants, services, state, utils, worker
 
 from distrt.errors import ClusterError
 
@@ -24,6 +24,22 @@ GCS_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which Ray ends t
 def is_client() -> bool:
     """Whether this process is connected through a `ray://` address."""
     return bool(ray.util.client.ray.is_connected())
+
+
+def is_task_or_actor() -> bool:
+    """Whether this process is one of Ray's own, and not a driver."""
+    return bool(worker.global_worker.mode == ray.WORKER_MODE)
+
+
+def free_by_node() -> dict[str, dict[str, float]]:
+    return dict(state.available_resources_per_node())
+
+
+def free_by_bundle(group: Any, count: int) -> list[Mapping[str, float]]:
+    """Ray lists the resources of each bundle under names of their own."""
+    free = ray.available_resources()
+    endings = [f"_group_{index}_{group.id.hex()}" for index in range(count)]
+    return [{n.removesuffix(end): free[n] for n in free if n.endswith(end)} for end in endings]
 
 
 def actor_id(actor: Any) -> str:

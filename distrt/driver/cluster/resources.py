@@ -3,7 +3,7 @@
 import importlib.util
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distrt.config import Config
@@ -44,6 +44,15 @@ def worker_count(config: Config, available: int) -> int:
     return replicas * (workers or max(1, available // replicas))
 
 
+def fewest_workers(config: Config) -> int:
+    """A plan uses a multiple of these."""
+    return worker_count(config, 0)
+
+
+def has_free_threads(config: Config) -> bool:
+    return config.threads == "auto" and not config.resources
+
+
 def cpu_share(memory: float, workers: int, processes: int, has_driver: bool) -> float:
     """What a plan may give each of the `workers` that share a node's `memory`.
 
@@ -62,12 +71,17 @@ def devices_of(config: Config, kinds: Sequence[tuple[str, int, str, float]]) -> 
     ]
 
 
-def fewer_workers(config: Config, count: int) -> Config:
-    """The settings for `count` workers, with all that depended on their number set free."""
+def survivors(kinds: Sequence[str], count: int) -> list[int]:
+    """Which `count` workers a smaller pipeline keeps. A GPU's work never falls to a CPU."""
+    return sorted(sorted(range(len(kinds)), key=lambda worker: kinds[worker] == "cpu")[:count])
+
+
+def fewer_workers(config: Config, kinds: Sequence[str], count: int) -> Config:
+    """The settings for `count` such workers, with all that depended on their number set free."""
     lists = {
-        n: v[:count]
-        for n in ("device", "threads", "resources", "memory_limit")
-        if isinstance(v := getattr(config, n), tuple)
+        name: [per_worker(values, len(kinds))[worker] for worker in survivors(kinds, count)]
+        for name in ("device", "threads", "resources", "memory_limit")
+        if isinstance(values := getattr(config, name), tuple)
     }
     return config.replace(
         stages="auto",
@@ -76,21 +90,23 @@ def fewer_workers(config: Config, count: int) -> Config:
         replicas=1,
         schedule=config.schedule if isinstance(config.schedule, str) else "auto",
         recompute="auto" if isinstance(config.recompute, tuple) else config.recompute,
-        **{name: per_worker(values, count) for name, values in lists.items()},
+        **lists,
     )
 
 
-def worker_specs(
-    config: Config, cpus: int, gpus: int, is_private: bool, count: int | None = None
-) -> list[WorkerSpec]:
-    """A private cluster is ours alone: its cores are shared out, and may be oversubscribed."""
+def worker_specs(config: Config, cpus: int, gpus: int, is_private: bool) -> list[WorkerSpec]:
+    """The most workers that are worth starting with so many CPUs and GPUs.
+
+    A private cluster is ours alone and cannot grow, so its cores and cards are shared out. On any
+    other, a worker that asked for part of a card would keep an autoscaler from adding a whole one.
+    """
     prefers_gpu = gpus > 0 and (not is_private or has_cupy())
     if config.device == "gpu" or (config.device == "auto" and prefers_gpu):
-        count = count or worker_count(config, gpus)
+        count = worker_count(config, gpus)
     else:
         (asked,) = per_worker(config.resources or {}, 1)
         cores = config.threads if isinstance(config.threads, int) else asked.get("CPU", 1)
-        count = count or worker_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
+        count = worker_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
     resources = per_worker(config.resources or {}, count)
     names_gpus = any("GPU" in one for one in resources)
     devices = [
@@ -99,7 +115,7 @@ def worker_specs(
         else device
         for device, one in zip(per_worker(config.device, count), resources, strict=True)
     ]
-    stages_per_gpu = math.ceil(devices.count("gpu") / gpus) if gpus else 1
+    stages_per_gpu = math.ceil(devices.count("gpu") / gpus) if gpus and is_private else 1
     seats = []
     for device, threads, one in zip(
         devices, per_worker(config.threads, count), resources, strict=True
@@ -113,4 +129,22 @@ def worker_specs(
         if device == "gpu":
             defaults["GPU"] = math.floor(1e4 / stages_per_gpu) / 1e4  # Ray's finest grain
         seats.append(WorkerSpec(device, threads, {**defaults, **one}))
+    return seats
+
+
+def lent_worker_specs(config: Config, rooms: Sequence[Mapping[str, float]]) -> list[WorkerSpec]:
+    """For rooms that the user has reserved, where what the settings leave open bends to fit.
+
+    With no whole CPU or GPU in any room, a worker takes the part that there is. One on a GPU needs
+    no CPU.
+    """
+    parts = {n: min(1, max(room.get(n, 0) for room in rooms)) or 1 for n in ("CPU", "GPU")}
+    cpus, gpus = (sum(int(room.get(n, 0) / part) for room in rooms) for n, part in parts.items())
+    seats = worker_specs(config, cpus, gpus, is_private=False)
+    for index, asked in enumerate(per_worker(config.resources or {}, len(seats))):
+        seat = seats[index]
+        bent = {"GPU": parts["GPU"]} if seat.device == "gpu" else {}
+        if config.threads == "auto":
+            bent["CPU"] = 0 if seat.device == "gpu" else parts["CPU"]
+        seats[index] = replace(seat, resources={**seat.resources, **bent, **asked})
     return seats

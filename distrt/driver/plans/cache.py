@@ -55,6 +55,9 @@ class PlanCache:
     def attach(self, rpc: RpcClient) -> None:
         """Serve these workers, which hold no plans."""
         self._rpc, self._costs = rpc, MeasuredCosts(rpc)
+        if self.placement is None:
+            # Not the fewer that it keeps, since their number can decide how a batch is divided.
+            self._offered = rpc.cluster.devices
         for prepared in self._plans.values():
             prepared.installed = None
         self._share_cores()
@@ -110,6 +113,7 @@ class PlanCache:
             self._readers[name] = sorted({*self._readers.get(name, ()), *stages})
         if self.placement is None:
             self.placement, self.first_spec = choice.placement, spec
+            self._rpc.cluster.keep(len(self.placement.devices))
             self._share_cores()
         summary = replace(summary, notes=(*summary.notes, *self._describe_links(executable)))
         tensors = tuple(holders_in(executable))
@@ -118,7 +122,7 @@ class PlanCache:
     def _target(self, costs: Costs) -> Target:
         cluster = self._rpc.cluster
         return Target(
-            cluster.devices,
+            self._offered,
             costs,
             cluster.cores,
             cluster.rendezvous,

@@ -7,8 +7,7 @@ import pytest
 
 from distrt import Config
 from distrt.driver.cluster.bootstrap import mismatches, package_files
-from distrt.driver.cluster.ray_placement import neighbourly
-from distrt.driver.cluster.resources import fewer_workers, worker_specs
+from distrt.driver.cluster.resources import fewer_workers, lent_worker_specs, worker_specs
 
 
 @pytest.mark.parametrize(
@@ -17,7 +16,9 @@ from distrt.driver.cluster.resources import fewer_workers, worker_specs
         ({}, 0, [("cpu", 1, None)] * 4),
         ({}, 3, [("gpu", 1, 1)] * 3),
         ({"threads": 4}, 0, [("cpu", 4, None)] * 2),
-        ({"device": "gpu", "stages": 3}, 2, [("gpu", 1, 0.5)] * 3),
+        ({"device": "gpu", "stages": 3}, 2, [("gpu", 1, 1)] * 3),
+        ({"stages": 8}, 1, [("gpu", 1, 1)] * 8),
+        ({"device": "gpu"}, 0, [("gpu", 1, 1)]),
         ({"device": ["cpu", "gpu"], "threads": [3, 1]}, 1, [("cpu", 3, None), ("gpu", 1, 1)]),
         ({"resources": [{"CPU": 2}, {"GPU": 0.25}]}, 1, [("cpu", 2, None), ("gpu", 1, 0.25)]),
     ],
@@ -27,10 +28,25 @@ def test_seats_on_a_cluster_of_eight_cpus(settings, gpus, expected):
     assert [(seat.device, seat.threads, seat.resources.get("GPU")) for seat in seats] == expected
 
 
-def test_only_equal_bundles_are_swapped():
-    small, large = {"CPU": 1}, {"CPU": 2}
-    assert neighbourly([small] * 4, dict(enumerate("abab"))) == [0, 2, 1, 3]
-    assert neighbourly([small, large, small], dict(enumerate("aba"))) == [0, 1, 2]
+def test_only_a_private_cluster_shares_its_cards_unasked():
+    seats = worker_specs(Config(device="gpu", stages=3), 8, 2, is_private=True)
+    assert [seat.resources["GPU"] for seat in seats] == [0.5] * 3
+
+
+@pytest.mark.parametrize(
+    ("rooms", "settings", "expected"),
+    [
+        ([{"CPU": 1}], {}, [{"CPU": 1}]),
+        ([{"CPU": 0.5}], {}, [{"CPU": 0.5}]),
+        ([{"CPU": 1}, {"CPU": 2}], {}, [{"CPU": 1}] * 3),
+        ([{"CPU": 1, "GPU": 2}], {}, [{"CPU": 0, "GPU": 1}] * 2),
+        ([{"CPU": 1}, {"GPU": 0.5}], {}, [{"CPU": 0, "GPU": 0.5}]),
+        ([{"CPU": 4, "GPU": 1}], {"stages": 2, "threads": 2}, [{"CPU": 2, "GPU": 1}] * 2),
+        ([{"GPU": 1}], {"stages": 2, "resources": {"GPU": 0.5}}, [{"CPU": 0, "GPU": 0.5}] * 2),
+    ],
+)
+def test_seats_in_what_a_trial_has_reserved(rooms, settings, expected):
+    assert [seat.resources for seat in lent_worker_specs(Config(**settings), rooms)] == expected
 
 
 def test_a_missing_library_or_another_major_version_is_named():
@@ -43,7 +59,16 @@ def test_a_missing_library_or_another_major_version_is_named():
 
 
 def test_fewer_workers_keep_the_timeout():
-    assert fewer_workers(Config(stages=3, timeout=500), 2).timeout == 500
+    assert fewer_workers(Config(stages=3, timeout=500), ["cpu"] * 3, 2).timeout == 500
+
+
+def test_fewer_workers_keep_their_gpus_longest():
+    config = Config(device=["cpu", "gpu", "cpu"], threads=[1, 2, 3], replicas=2)
+    fewer = [fewer_workers(config, config.device * 2, count) for count in (3, 1)]
+    assert [(one.device, one.threads) for one in fewer] == [
+        (("cpu", "gpu", "gpu"), (1, 2, 2)),
+        (("gpu",), (2,)),
+    ]
 
 
 def test_a_checkout_without_symlinks_is_shipped_whole(tmp_path, monkeypatch):

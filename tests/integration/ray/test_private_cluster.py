@@ -190,7 +190,7 @@ def test_a_death_during_a_restart_is_a_lost_worker(monkeypatch, moment):
             with pytest.raises(WorkerLostError):
                 cluster.restart(config, 2, 60)
         if moment == "serve":
-            cluster.restart(fewer_workers(config, 1), 1, 60)
+            cluster.restart(fewer_workers(config, ["cpu"] * 2, 1), 1, 60)
             assert len(cluster.workers) == 1
 
 
