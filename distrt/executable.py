@@ -111,37 +111,51 @@ class Collect:
 PassInstruction: TypeAlias = Feed | Receive | Run | Send | Collect
 
 
-class Collective(NamedTuple):
-    """The copies of a stretch of one tensor's buffer, which must end up equal."""
+class Exchange(enum.StrEnum):
+    ALL_REDUCE = "all-reduce"
+    REDUCE_SCATTER = "reduce-scatter"
+    ALL_GATHER = "all-gather"
+    BROADCAST = "broadcast"
+
+    @property
+    def adds(self) -> bool:
+        return self in (Exchange.ALL_REDUCE, Exchange.REDUCE_SCATTER)
+
+
+class Means(enum.StrEnum):
+    RING = "a ring"
+    BACKGROUND_RING = "a ring in the background"
+    NCCL = "NCCL"
+
+
+class Stretch(NamedTuple):
+    """Of a tensor's buffer, taken as flat."""
 
     name: str
-    holders: tuple[int, ...]  # the first sums the gradients, or has written the statistic
-    message: int
     elements: range
 
 
 @dataclass(frozen=True, slots=True)
-class Contribute:
-    """Send this worker's terms of some gradients to the holders that sum them."""
+class Collective:
+    """Start an exchange within a group. The stretches are of one dtype, and count as one array."""
 
-    collectives: tuple[Collective, ...]
+    exchange: Exchange
+    group: tuple[int, ...]
+    means: Means
+    role: Role
+    stretches: tuple[Stretch, ...]
+    message: int
+
+    def __str__(self) -> str:
+        return f"the {self.exchange} of {self.stretches[0].name}"
 
 
 @dataclass(frozen=True, slots=True)
-class AllReduce:
-    """Sum the terms that were contributed, in the holders' order, and give each holder the sum."""
-
-    collectives: tuple[Collective, ...]
+class Wait:
+    """For the collectives that have been started."""
 
 
-@dataclass(frozen=True, slots=True)
-class Broadcast:
-    """Give every holder the new statistics of the first."""
-
-    collectives: tuple[Collective, ...]
-
-
-Instruction: TypeAlias = PassInstruction | Contribute | AllReduce | Broadcast
+Instruction: TypeAlias = PassInstruction | Collective | Wait
 
 
 @dataclass(frozen=True)
@@ -162,6 +176,8 @@ class WorkerPlan:
     slot_bytes: int = 0
     scratch_bytes: int = 0
     workspace_bytes: int = 0  # that kernels are known to need; they may ask for more
+    share_bytes: int = 0  # for the terms that a ring receives
+    nccl_bytes: int = 0  # of its communicators
     trained: tuple[str, ...] = ()  # the tensors that get a gradient
     measured: tuple[str, ...] = ()  # those that count towards this worker's share of the norm
     written: tuple[str, ...] = ()  # the statistics that get a new value
@@ -200,7 +216,8 @@ class WorkerPlan:
             "workspace": self.workspace_bytes,
             "constants": sum(one.results[0].type.nbytes for one in constants),
             "outputs": sum(kind.nbytes for kind in outputs),
-            "messages": sum(self.backlog.values()),
+            "messages": sum(self.backlog.values()) + self.share_bytes,
+            **({"NCCL": self.nccl_bytes} if self.nccl_bytes else {}),
         }
 
 
@@ -216,3 +233,4 @@ class Executable:
     writers: Mapping[str, int]  # the worker whose new value of each statistic counts
     trained: tuple[str, ...]
     is_random: bool
+    timeline: Sequence[Span]  # as the simulator expects it

@@ -1,11 +1,12 @@
 """What the planner is given, and what it decides."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from distrt.ir.program import Program
 from distrt.schedule import Schedule
 from distrt.scheduler.cost import Costs, Device
+from distrt.scheduler.network import Network, Route
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,7 @@ class Target:
     devices: Sequence[Device]
     costs: Costs = field(default_factory=Costs)
     cores: int = 0  # that fewer workers may share out among themselves
-    rendezvous: bool = False  # whether some link blocks until both ends arrive
+    network: Network = field(default_factory=lambda: Network.uniform(Route()))
     placement: Placement | None = None
     readers: Mapping[str, Sequence[int]] = field(default_factory=dict)  # stages, by parameter
     hint: Choice | None = None  # made for a call much like this one
-    background_links: Set[tuple[int, int]] = frozenset()  # that send while their sender computes

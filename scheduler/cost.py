@@ -9,6 +9,7 @@ from distrt.executable import Probe, Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.types import TensorType
 from distrt.kernels.blocks.lowering import workspace_bytes
+from distrt.scheduler.network import Route
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,6 @@ class Device:
 class Speeds(NamedTuple):
     flops: float  # a second
     memory: float  # bytes a second
-    link: float  # bytes a second, for each end
     call: float  # seconds
 
 
@@ -32,9 +32,11 @@ class Cost(NamedTuple):
 
 
 _ROUND_FIGURES = {
-    "cpu": Speeds(flops=1e11, memory=2e10, link=1e10, call=2e-6),
-    "gpu": Speeds(flops=3e13, memory=1e12, link=2e10, call=8e-6),
+    "cpu": Speeds(flops=1e11, memory=2e10, call=2e-6),
+    "gpu": Speeds(flops=3e13, memory=1e12, call=8e-6),
 }
+_LINK_SPEEDS = {"cpu": 1e10, "gpu": 2e10}  # within a node
+_NETWORK_SPEED = 2.5e9  # 10 Gbit/s, if each end is charged half of the time
 MESSAGE_SECONDS = 3e-5  # at each end, whatever its size
 CALL_SECONDS = 4e-4  # of the driver, for each step
 
@@ -47,6 +49,10 @@ class Costs:
         speeds = _ROUND_FIGURES[device.kind]
         is_threaded = device.kind == "cpu"  # and only BLAS is, and not perfectly
         return speeds._replace(flops=speeds.flops * device.threads**0.8) if is_threaded else speeds
+
+    def link(self, device: Device, route: Route) -> float:
+        """Bytes a second, for each end."""
+        return _NETWORK_SPEED if route.crosses_nodes else _LINK_SPEEDS[device.kind]
 
     def of(self, device: Device, probes: Sequence[Probe]) -> list[Cost]:
         speeds = Costs.speeds(self, device)

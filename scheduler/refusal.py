@@ -15,6 +15,7 @@ from distrt.errors import DoesNotFitError, format_bytes
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cost import Device
 from distrt.scheduler.lowering.assemble import assemble
+from distrt.scheduler.network import Network, Route
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.report.summary import summarize
 from distrt.scheduler.search.search import Search
@@ -176,7 +177,8 @@ class Refusal:
             "schedule": config.schedule if isinstance(config.schedule, str) else "auto",
             "recompute": config.recompute if isinstance(config.recompute, bool) else "auto",
         }
-        target = Target(devices, self._target.costs, rendezvous=self._target.rendezvous)
+        network = Network.uniform(Route(rendezvous=self._target.network.rendezvous))
+        target = Target(devices, self._target.costs, network=network)
         return self._leanest(Config(**settings | changes), target, None)
 
     def _leanest(self, config: Config, target: Target, cuts: tuple[int, ...] | None) -> Plan:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from distrt.errors import PlanError
 from distrt.executable import Span
@@ -83,3 +84,25 @@ def _deadlock(queues: Sequence[Sequence[Action]], blockers: Mapping[int, Action]
         for worker in list(positions)[positions[following] :]
     )
     return PlanError(f"the schedule would never finish:{''.join(lines)}")
+
+
+class Due(NamedTuple):
+    """A collective that its whole group is ready for at some time."""
+
+    group: Sequence[int]
+    ready: float
+    seconds: float
+
+
+def simulate_collectives(dues: Sequence[Due]) -> list[tuple[int, float, float]]:
+    """The index, start and end of each, in the one order that all workers take them in.
+
+    A worker is in one collective at a time, whether or not it computes meanwhile.
+    """
+    free: dict[int, float] = defaultdict(float)
+    played = []
+    for index, due in sorted(enumerate(dues), key=lambda pair: pair[1].ready):
+        start = max(due.ready, *(free[worker] for worker in due.group))
+        free.update(dict.fromkeys(due.group, start + due.seconds))
+        played.append((index, start, start + due.seconds))
+    return played

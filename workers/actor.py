@@ -84,8 +84,8 @@ class Actor:
 
     def connect(
         self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
-    ) -> tuple[dict[int, str], bool, list[int]]:
-        """Each link's name, whether any has `rendezvous`, and which send in the background."""
+    ) -> dict[int, tuple[str, bool, bool]]:
+        """By peer: the link's name, `rendezvous` and `sends_in_background`."""
         probe = Probe(index, addresses[index].node, self._backend, timeout)
 
         def make_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
@@ -96,9 +96,7 @@ class Actor:
 
         links = self._listener.connect(index, addresses, secret, self._watch, timeout, make_link)
         self._worker = Worker(index, self._backend, links, self._watch)
-        names = {peer: link.name for peer, link in links.items()}
-        rendezvous = any(link.rendezvous for link in links.values())
-        return names, rendezvous, [p for p, link in links.items() if link.sends_in_background]
+        return {p: (one.name, one.rendezvous, one.sends_in_background) for p, one in links.items()}
 
     def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
         """Take orders from a driver on this node, on a thread that sleeps between them."""

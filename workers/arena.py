@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from distrt.executable import WorkerPlan
 from distrt.kernels.backend import Backend, Workspace
 from distrt.workers.binding import Memory
+from distrt.workers.collectives import Collectives
 from distrt.workers.executor import Executor
 from distrt.workers.scope import Scope
 from distrt.workers.transport.link import Link
@@ -20,7 +21,8 @@ class Arena:
         self, index: int, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch
     ) -> None:
         self._backend, self._scope, self._links, self._watch = backend, scope, links, watch
-        self._index, self._workspace = index, Workspace(backend)
+        self._workspace = Workspace(backend)
+        self._collectives = Collectives(index, backend, links, watch)
         self._scratch, self._slots = backend.allocate(0), backend.allocate(0)
         self._plans: dict[int, WorkerPlan] = {}
         self._executors: dict[int, Executor] = {}
@@ -67,8 +69,9 @@ class Arena:
             self._scratch = self._slots = allocate(0)
             self._scratch, self._slots = map(allocate, sizes)
         self._workspace.reserve(plan.workspace_bytes)
+        self._collectives.workspace.reserve(plan.share_bytes)
         for peer, nbytes in plan.backlog.items():
             self._links[peer].reserve(nbytes)
         slots = allocate(plan.slot_bytes) if own_slots else self._slots
         memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots)
-        return Executor(self._index, plan, memory, self._links, self._watch)
+        return Executor(plan, memory, self._links, self._collectives, self._watch)

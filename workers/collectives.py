@@ -1,62 +1,85 @@
-"""Make the copies of a tensor agree: tied weights, replicas and running statistics."""
+"""Run a worker's collectives, one after another, each by the means that its plan names."""
 
-from collections.abc import Mapping, Sequence
+import contextvars
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent import futures
 
-from distrt.buffers import Role
-from distrt.executable import Collective
-from distrt.ir.strides import View
-from distrt.ir.types import Array, TensorType
-from distrt.workers.binding import Memory
+from distrt.executable import Collective, Exchange, Means
+from distrt.ir.types import Array
+from distrt.kernels.backend import Backend, Workspace
+from distrt.workers.transport.group import Group
 from distrt.workers.transport.link import Link, Tag
+from distrt.workers.transport.nccl_group import NcclGroup
+from distrt.workers.transport.ring import Ring
 from distrt.workers.watch import Watch
 
 
 class Collectives:
-    """The first holder adds in a fixed order and sends the sum back, so that the copies agree bit
-    for bit. All terms are sent before any is awaited, so that workers add at the same time.
-    """
+    def __init__(
+        self, index: int, backend: Backend, links: Mapping[int, Link], watch: Watch
+    ) -> None:
+        self._index, self._backend, self._links, self._watch = index, backend, links, watch
+        self.workspace = Workspace(backend)  # not the kernels', which may be running
+        self._groups: dict[tuple[tuple[int, ...], bool], Group] = {}
+        self._thread = futures.ThreadPoolExecutor(1, "distrt collectives")
+        self._in_background: deque[tuple[Collective, futures.Future[None]]] = deque()
+        self._started: dict[Group, None] = {}
 
-    def __init__(self, index: int, memory: Memory, links: Mapping[int, Link], watch: Watch) -> None:
-        self._index, self._memory, self._links, self._watch = index, memory, links, watch
-        self._arrays: dict[tuple[int, Role], Array] = {}
+    def start(self, collective: Collective, arrays: Sequence[Array]) -> None:
+        group, tag = self._group_of(collective), Tag(self._watch.attempt, collective.message)
+        run = _method(group, collective.exchange)
+        if collective.means is Means.BACKGROUND_RING:
+            context = contextvars.copy_context()  # which holds NumPy's handling of overflow
+            future = self._thread.submit(context.run, run, tag, arrays)
+            self._in_background.append((collective, future))
+            return
+        self._join_thread()  # a link serves one thread at a time
+        self._show(collective)
+        self._started[group] = None
+        run(tag, arrays)
 
-    def contribute(self, collectives: Sequence[Collective]) -> None:
-        for one in collectives:
-            self._send(one.holders[0], one, self._array(one, Role.GRADIENT))
+    def wait(self) -> None:
+        self._join_thread()
+        while self._started:
+            self._started.popitem()[0].wait()
 
-    def all_reduce(self, collectives: Sequence[Collective]) -> None:
-        for one in collectives:
-            if one.holders[0] == self._index:
-                total = self._array(one, Role.GRADIENT)
-                term = self._memory.workspace.array(0, TensorType.of(total))
-                for other in one.holders[1:]:
-                    self._receive(other, one, term)
-                    self._memory.backend.xp.add(total, term, out=total)
-                for other in one.holders[1:]:
-                    self._send(other, one, total)
-        self._receive_results(collectives, Role.GRADIENT)
+    def abandon(self) -> None:
+        """The attempt has failed here. Once this returns, no ring touches an array or a link."""
+        self._started.clear()
+        if self._in_background:
+            self._watch.abort(self._watch.attempt)
+            for _, future in self._in_background:
+                future.cancel()
+            futures.wait([future for _, future in self._in_background])
+            self._in_background.clear()
 
-    def broadcast(self, collectives: Sequence[Collective]) -> None:
-        for one in collectives:
-            for other in one.holders[1:] if one.holders[0] == self._index else ():
-                self._send(other, one, self._array(one, Role.NEXT))
-        self._receive_results(collectives, Role.NEXT)
+    def _join_thread(self) -> None:
+        while self._in_background:
+            collective, future = self._in_background[0]
+            self._show(collective)
+            future.result()
+            self._in_background.popleft()
 
-    def _receive_results(self, collectives: Sequence[Collective], role: Role) -> None:
-        for one in collectives:
-            if one.holders[0] != self._index:
-                self._receive(one.holders[0], one, self._array(one, role))
+    def _show(self, collective: Collective) -> None:
+        before = collective.group[collective.group.index(self._index) - 1]
+        self._watch.advance(collective, before)
 
-    def _array(self, collective: Collective, role: Role) -> Array:
-        if (key := (collective.message, role)) not in self._arrays:
-            view = View.dense((len(collective.elements),), collective.elements.start)
-            self._arrays[key] = self._memory.scope.array(collective.name, role, view)
-        return self._arrays[key]
+    def _group_of(self, collective: Collective) -> Group:
+        members, is_nccl = key = collective.group, collective.means is Means.NCCL
+        if key not in self._groups:
+            self._groups[key] = (
+                NcclGroup(self._index, members, self._links)
+                if is_nccl
+                else Ring(self._index, members, self._links, self._backend, self.workspace)
+            )
+        return self._groups[key]
 
-    def _send(self, peer: int, collective: Collective, array: Array) -> None:
-        self._watch.advance(f"the exchange of {collective.name}", peer)
-        self._links[peer].send(Tag(self._watch.attempt, collective.message), [array])
 
-    def _receive(self, peer: int, collective: Collective, into: Array) -> None:
-        self._watch.advance(f"the exchange of {collective.name}", peer)
-        self._links[peer].receive(Tag(self._watch.attempt, collective.message), [into])
+def _method(group: Group, exchange: Exchange) -> Callable[[Tag, Sequence[Array]], None]:
+    return {
+        Exchange.ALL_REDUCE: group.all_reduce,
+        Exchange.REDUCE_SCATTER: group.reduce_scatter,
+        Exchange.ALL_GATHER: group.all_gather,
+        Exchange.BROADCAST: group.broadcast,
+    }[exchange]

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from distrt.executable import (
-    AllReduce,
-    Broadcast,
     Collect,
     Collective,
-    Contribute,
     Feed,
     PassInstruction,
     Receive,
     Run,
     Send,
+    Wait,
     WorkerPlan,
 )
+from distrt.ir.strides import View
+from distrt.ir.types import Array
 from distrt.workers.binding import BoundStage, Memory, upload_constants
 from distrt.workers.collectives import Collectives
 from distrt.workers.steps import Pass, Step, Turn, Work, collect, feed, make_room, transfer
@@ -28,11 +28,16 @@ class Executor:
     """A plan on one set of buffers. Each part is bound when it first runs."""
 
     def __init__(
-        self, index: int, plan: WorkerPlan, memory: Memory, links: Mapping[int, Link], watch: Watch
+        self,
+        plan: WorkerPlan,
+        memory: Memory,
+        links: Mapping[int, Link],
+        collectives: Collectives,
+        watch: Watch,
     ) -> None:
         self.plan, self.memory = plan, memory
         self._backend, self._links, self._watch = memory.backend, links, watch
-        self._collectives = Collectives(index, memory, links, watch)
+        self._collectives = collectives
         constants = {key: upload_constants(self._backend, code) for key, code in plan.code.items()}
         bound: dict[tuple[int, int, int], BoundStage] = {}
         self._stages: dict[tuple[int, int], BoundStage] = {}
@@ -55,8 +60,12 @@ class Executor:
             self.plan, self._parts = plan, {}
         if part not in self._parts:
             self._parts[part] = list(self._bind(part))
-        for step in self._parts[part]:
-            step(turn)
+        try:
+            for step in self._parts[part]:
+                step(turn)
+        except BaseException:
+            self._collectives.abandon()
+            raise
 
     def _bind(self, part: int) -> Iterator[Step]:
         """No step may refer to `self`: a cycle would keep the buffers after the plan has gone."""
@@ -69,14 +78,18 @@ class Executor:
             yield Work(stage, stage.preparation, f"preparing stage {number}", self._watch).run
         for one in instructions:
             match one:
-                case Contribute():
-                    yield _on(collectives.contribute, one.collectives)
-                case AllReduce():
-                    yield _on(collectives.all_reduce, one.collectives)
-                case Broadcast():
-                    yield _on(collectives.broadcast, one.collectives)
+                case Collective():
+                    yield _starting(collectives, one, self._arrays_of(one))
+                case Wait():
+                    yield lambda turn: collectives.wait()
                 case _:
                     yield from self._bind_in_stage(one, openers)
+
+    def _arrays_of(self, collective: Collective) -> list[Array]:
+        return [
+            self.memory.scope.array(name, collective.role, View.dense((len(part),), part.start))
+            for name, part in collective.stretches
+        ]
 
     def _bind_in_stage(
         self, one: PassInstruction, openers: Mapping[str, Collect]
@@ -100,5 +113,5 @@ class Executor:
                     yield collect(name, source, sharding, rows, openers[name] is one, backend)
 
 
-def _on(exchange: Callable[[Sequence[Collective]], None], some: Sequence[Collective]) -> Step:
-    return lambda turn: exchange(some)
+def _starting(collectives: Collectives, one: Collective, arrays: Sequence[Array]) -> Step:
+    return lambda turn: collectives.start(one, arrays)

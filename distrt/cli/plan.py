@@ -30,7 +30,7 @@ from distrt.ir.types import FLOAT32, Array, Shape, TensorType
 from distrt.pretrained import planning
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
-from distrt.scheduler.cost import Device
+from distrt.scheduler.network import Network, Route
 
 
 @click.command()
@@ -75,7 +75,7 @@ def plan(
         request = _request(loaded, function, inputs, config, inference, has_loss=False)
     with progress.task("Planning"):
         try:
-            summary = compile_call(request, config, Target(_devices(config))).summary
+            summary = compile_call(request, config, _target(config)).summary
         except DoesNotFitError as error:
             if config.memory_limit is None:
                 extend_message(error, "\nTo plan for other machines, give --memory-limit.")
@@ -106,15 +106,16 @@ def _request(
     return CallSpec(program, wanted, seeded, moments=2)
 
 
-def _devices(config: Config) -> list[Device]:
-    """Of memory, only this machine's own is known."""
+def _target(config: Config) -> Target:
+    """Of memory, only this machine's own is known. GPUs are taken to be linked by NCCL."""
     seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
     share = math.inf
     if config.cluster in (None, "inprocess"):
         processes = len(seats) if config.cluster is None else 0
         share = cpu_share(usable_memory(), len(seats), processes, has_driver=True)
     kinds = [(s.device, s.threads, "", share if s.device == "cpu" else math.inf) for s in seats]
-    return devices_of(config, kinds)
+    route = Route(rendezvous=all(seat.device == "gpu" for seat in seats))
+    return Target(devices_of(config, kinds), network=Network.uniform(route))
 
 
 def _input_types(specs: Mapping[str, InputSpec], shapes: Sequence[str]) -> dict[str, TensorType]:

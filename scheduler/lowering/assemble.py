@@ -34,8 +34,7 @@ class Assembly:
     target: Target
     graph: StageGraph
     executable: Executable
-    timeline: Sequence[Span]
-    after: Sequence[float]  # the seconds of each worker of a replica after its last pass
+    after: Sequence[float]  # the seconds of each worker of a replica after its last collective
 
 
 def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
@@ -47,18 +46,17 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
     for worker, preparation in zip(graph.owners, graph.preparations, strict=True):
         before[worker] += sum(cost.seconds for _, cost in preparation)
     needs = {one: flow.needs for one, flow in graph.flows.items()}
-    durations = _durations(graph, choice, target)
 
     timeline: list[Span] = []
     plans: dict[int, WorkerPlan] = {}
     shares = [share for share in divide(len(spans), placement.replicas) if share]
     for number, share in enumerate(shares):
         first, schedule = number * placement.workers, _narrowed(choice.schedule, graph, len(share))
-        played = simulate(schedule, needs, durations, before)
+        played = simulate(schedule, needs, _durations(graph, choice, target, first), before)
         played = [span._replace(worker=first + span.worker) for span in played]
         timeline += played
         replica = _Replica(graph, schedule, first, spans[share.start : share.stop], whole)
-        for worker, instructions in lower(played, graph.flows, target.rendezvous).items():
+        for worker, instructions in lower(played, graph.flows, target.network.rendezvous).items():
             parts = _parts(instructions, spec.pauses)
             plans[worker] = replica.plan_of(worker - first, parts, tuple(microbatched.chained))
 
@@ -76,8 +74,9 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
         },
         trained=graph.trained,
         is_random=any(CONTEXT in one.operands for one in passes.program.operations),
+        timeline=timeline,
     )
-    return Assembly(spec, choice, target, graph, executable, timeline, after)
+    return Assembly(spec, choice, target, graph, executable, after)
 
 
 @dataclass(frozen=True)
@@ -161,26 +160,25 @@ def _tensors_of(graph: StageGraph, worker: int) -> dict[str, TensorType]:
 def _around_passes(
     spec: CallSpec, graph: StageGraph, choice: Choice, target: Target
 ) -> tuple[list[float], list[float]]:
-    """Each worker's seconds before its first pass, and after its last."""
-    placement, trained = choice.placement, set(graph.trained)
-    held = [_tensors_of(graph, worker) for worker in range(placement.workers)]
-    copies, pairs = Counter(itertools.chain(*held)), []
-    for tensors, device in zip(held, placement.devices, strict=False):
-        sizes = {
-            n: buffer_bytes(kind, Role.GRADIENT) for n, kind in tensors.items() if n in trained
-        }
-        shared = sum(size for name, size in sizes.items() if copies[name] * placement.replicas > 1)
-        pairs.append(around_passes(spec, target.costs, device, sum(sizes.values()), shared))
+    """Each worker's seconds before its first pass, and at the very end."""
+    placement, trained, pairs = choice.placement, set(graph.trained), []
+    for worker, device in enumerate(placement.devices[: placement.workers]):
+        kinds = (kind for name, kind in _tensors_of(graph, worker).items() if name in trained)
+        gradients = sum(buffer_bytes(kind, Role.GRADIENT) for kind in kinds)
+        pairs.append(around_passes(spec, target.costs, device, gradients))
     return [before for before, _ in pairs], [after for _, after in pairs]
 
 
-def _durations(graph: StageGraph, choice: Choice, target: Target) -> dict[Pass, float]:
+def _durations(graph: StageGraph, choice: Choice, target: Target, first: int) -> dict[Pass, float]:
+    """In the replica whose workers are numbered from `first`."""
     durations = {one: 1e-6 + sum(c.seconds for _, c in ops) for one, ops in graph.costs.items()}
     for sender, flow in graph.flows.items():
         for reader, values in flow.sent.items():
-            for phase, stage in (sender, reader):
-                speeds = target.costs.speeds(choice.placement.devices[graph.owners[stage]])
-                durations[phase, stage] += MESSAGE_SECONDS + message_bytes(values) / speeds.link
+            ends = [first + graph.owners[stage] for _, stage in (sender, reader)]
+            route = target.network.route(*ends)
+            for one, worker in zip((sender, reader), ends, strict=True):
+                speed = target.costs.link(choice.placement.devices[worker], route)
+                durations[one] += MESSAGE_SECONDS + message_bytes(values) / speed
     return durations
 
 

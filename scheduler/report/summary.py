@@ -1,8 +1,10 @@
 """Say what an assembled plan will do and need."""
 
 from collections import Counter
+from dataclasses import replace
 
 from distrt.config import Config
+from distrt.executable import Executable
 from distrt.ir.program import public_name
 from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import CALL_SECONDS
@@ -10,6 +12,7 @@ from distrt.scheduler.lowering.assemble import Assembly
 from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.lowering.lower import message_bytes
 from distrt.scheduler.report.plan import Plan, StageSummary
+from distrt.scheduler.report.traffic import describe_traffic
 from distrt.transforms.batch.find import BatchAxes
 from distrt.transforms.batch.survey import data_inputs
 from distrt.transforms.cut import computing
@@ -25,11 +28,16 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
         seconds[operation.describe()] += cost.seconds * microbatches  # type: ignore[assignment]
     for operation, cost in (pair for pairs in assembly.graph.preparations for pair in pairs):
         seconds[operation.describe()] += cost.seconds  # type: ignore[assignment]
-    ends = (
-        span.end + assembly.after[span.worker % placement.workers] for span in assembly.timeline
+    executable, collectives = with_collectives(
+        assembly.executable,
+        holders_in(assembly.executable),
+        replace(target, devices=placement.devices),
     )
+    ends = [(span.worker, span.end) for span in executable.timeline]
+    ends += [(worker, one.end) for one in collectives for worker in one.collective.group]
+    end = max(time + assembly.after[worker % placement.workers] for worker, time in ends)
     busy = [0.0] * len(assembly.graph.used)  # in the first replica
-    for span in assembly.timeline:
+    for span in executable.timeline:
         busy[span.action.stage] += (span.end - span.start) * (span.worker < placement.workers)
     used, available = len(placement.devices), len(target.devices)
     fewer = (
@@ -44,13 +52,13 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
         microbatches=microbatches,
         schedule=choice.name,
         replicas=placement.replicas,
-        predicted_seconds=max(ends) + CALL_SECONDS,
+        predicted_seconds=end + CALL_SECONDS,
         is_measured=target.costs.is_measured,
-        buffers=_buffers(assembly),
+        buffers=_buffers(executable, assembly),
         costliest=tuple(seconds.most_common(_COSTLIEST)),
         config=_repeating(assembly, config),
-        _spans=tuple(assembly.timeline),
-        notes=(fewer,) if used < available else (),
+        _spans=tuple(executable.timeline),
+        notes=(*[fewer] * (used < available), *describe_traffic(executable, collectives, target)),
     )
 
 
@@ -76,9 +84,8 @@ def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) ->
     )
 
 
-def _buffers(assembly: Assembly) -> tuple[dict[str, int], ...]:
-    spec, target = assembly.spec, assembly.target
-    plans = with_collectives(assembly.executable, holders_in(assembly.executable), target).workers
+def _buffers(executable: Executable, assembly: Assembly) -> tuple[dict[str, int], ...]:
+    spec, target, plans = assembly.spec, assembly.target, executable.workers
     return tuple(
         plans[worker].buffers(spec.moments, spec.accumulates) if worker in plans else {}
         for worker in range(len(target.devices))

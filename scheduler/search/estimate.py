@@ -19,6 +19,7 @@ from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.op_costs import OpCosts
 from distrt.scheduler.search.partition import Band, balance, promising_places
+from distrt.scheduler.search.traffic import Traffic
 from distrt.scheduler.simulate import chain_of, simulate
 
 _FIRST_REACH = 3  # times the mean length of a stage
@@ -40,18 +41,14 @@ def too_many_stages(stages: int, most: int) -> PlanError:
 
 
 def around_passes(
-    spec: CallSpec, costs: Costs, device: Device, gradients: float, shared: float
+    spec: CallSpec, costs: Costs, device: Device, gradients: float
 ) -> tuple[float, float]:
-    """A worker's seconds before its first pass and after its last, given bytes of gradients.
+    """A worker's seconds before its first pass and at the very end, given bytes of gradients.
 
-    Before, it makes the last step's update and clears them. After, it exchanges and measures them.
-    The factors count passes over memory; an exchange, unlike an activation, misses every cache.
+    Before, it makes the last step's update and clears them. At the end, it measures them.
     """
-    speeds = costs.speeds(device)
-    return (
-        gradients * (4 + 2 * spec.moments) / speeds.memory,
-        (gradients + 8 * shared) / speeds.memory + 2.5 * shared / speeds.link,
-    )
+    seconds = gradients / costs.speeds(device).memory  # of one pass over them
+    return (4 + 2 * spec.moments) * seconds, seconds
 
 
 class Estimator:
@@ -64,14 +61,13 @@ class Estimator:
         self,
         op_costs: OpCosts,
         spec: CallSpec,
-        costs: Costs,
+        traffic: Traffic,
         schedule: Schedule,
         devices: Sequence[Device],
-        replicas: int,
         cuts: Sequence[int] | None,
     ) -> None:
-        self._op_costs, self._spec, self._costs = op_costs, spec, costs
-        self._schedule, self._devices, self._replicas = schedule, devices, replicas
+        self._op_costs, self._spec, self._costs = op_costs, spec, traffic.costs
+        self._schedule, self._devices, self._traffic = schedule, devices, traffic
         self._cuts = cuts
         self._stages_on = Counter(schedule.owners)
         self._crossing = op_costs.forward_bytes + op_costs.backward_bytes
@@ -81,7 +77,7 @@ class Estimator:
 
         def tables(stage: int) -> tuple[Array, Array]:
             choice, room = recompute[stage], self._room(stage)
-            plain, repeated = self._times(self._device(stage))
+            plain, repeated = self._times(self._device(stage), self._links(stage))
             if choice is None and self._most_bytes(stage) * margin <= room:
                 return plain, np.broadcast_to(False, plain.shape)
             keeping, repeating = (one * margin <= room for one in self._bytes(stage))
@@ -159,7 +155,7 @@ class Estimator:
     def _use_band(self, width: int) -> Band:
         op_costs = self._op_costs
         self._band = Band(len(self._places), width)
-        self._tables: dict[Device, tuple[Array, Array]] = {}
+        self._tables: dict[tuple[Device, tuple[float, float]], tuple[Array, Array]] = {}
         state, self._gradients = op_costs.held(self._places, self._band)
         state = state + self._between(op_costs.prepared)
         self._held, self._crossed = state + op_costs.scratch, self._at_ends(self._crossing)
@@ -186,17 +182,23 @@ class Estimator:
     def _work(self, device: Device) -> Array:
         return sum(self._op_costs.seconds(device).values())
 
-    def _times(self, device: Device) -> tuple[Array, Array]:
+    def _links(self, stage: int) -> tuple[float, float]:
+        """The speeds to the stage before it, and to the one after."""
+        owners = self._schedule.owners
+        before, after = owners[max(0, stage - 1)], owners[min(stage + 1, len(owners) - 1)]
+        return self._traffic.link(owners[stage], before), self._traffic.link(owners[stage], after)
+
+    def _times(self, device: Device, links: tuple[float, float]) -> tuple[Array, Array]:
         """For one micro-batch, without recomputation and with it."""
-        if device not in self._tables:
+        if (device, links) not in self._tables:
             seconds, count = self._op_costs.seconds(device), self._schedule.microbatches
-            sent = self._at_ends(self._crossing + 2 * self._op_costs.tied_bytes / count)
-            around = sum(around_passes(self._spec, self._costs, device, 1, 0)) / count
+            sent = (self._crossing + 2 * self._op_costs.tied_bytes / count)[self._places]
+            around = sum(around_passes(self._spec, self._costs, device, 1)) / count
             plain = self._between(self._work(device)) + self._gradients * around
             plain += self._between(self._op_costs.preparation(device)) / count
-            plain += sent / self._costs.speeds(device).link
-            self._tables[device] = plain, plain + self._between(seconds[Phase.FORWARD])
-        return self._tables[device]
+            plain += sent[self._band.begins] / links[0] + sent[:, None] / links[1]
+            self._tables[device, links] = plain, plain + self._between(seconds[Phase.FORWARD])
+        return self._tables[device, links]
 
     def _room(self, stage: int) -> float:
         worker = self._schedule.owners[stage]
@@ -210,13 +212,17 @@ class Estimator:
         op_costs = self._op_costs
         kept = sum(totals[-1] for totals in op_costs.kept.values()) + 4 * self._crossing.max()
         held = op_costs.state_bytes + op_costs.prepared[-1] + op_costs.scratch
-        return float(held + (self._in_flight(stage) + 1) * kept)
+        return float(held + self._nccl_bytes(stage) + (self._in_flight(stage) + 1) * kept)
+
+    def _nccl_bytes(self, stage: int) -> float:
+        worker = self._schedule.owners[stage]
+        return self._traffic.nccl_bytes(worker) / self._stages_on[worker]
 
     def _bytes(self, stage: int) -> tuple[Array, Array]:
         """What a stage needs, without recomputation and with it."""
         in_flight, saved, put_off = self._in_flight(stage), self._saved, self._put_off
         # What crosses lies both in a slot and in a link.
-        base = self._held + 1.5 * in_flight * self._crossed
+        base = self._held + self._nccl_bytes(stage) + 1.5 * in_flight * self._crossed
         return base + in_flight * (saved + put_off), base + saved + 2 * in_flight * put_off
 
     def _play(self, bounds: Sequence[tuple[int, int]], repeats: Sequence[bool]) -> float:
@@ -227,22 +233,22 @@ class Estimator:
         for stage, bound in enumerate(bounds):
             durations |= self._durations(stage, self._places[list(bound)], repeats[stage])
             gradients[schedule.owners[stage]] += self._gradients[self._band.at(*bound)]
-        shared = gradients if self._replicas > 1 else self._op_costs.tied(starts, schedule.owners)
         around = [
-            around_passes(self._spec, self._costs, self._devices[w], gradients[w], shared[w])
-            for w in range(len(schedule.orders))
+            around_passes(self._spec, self._costs, self._devices[worker], nbytes)
+            for worker, nbytes in enumerate(gradients)
         ]
         before, after = map(list, zip(*around, strict=True))
         for stage, (begin, end) in enumerate(self._places[np.array(bounds)]):
             once = self._op_costs.preparation(self._device(stage))
             before[schedule.owners[stage]] += once[end] - once[begin]
         spans = simulate(schedule, chain_of(schedule, bool(self._spec.seeded)), durations, before)
-        return float(max(span.end + after[span.worker] for span in spans))
+        ends = self._traffic.ends(spans, gradients, self._op_costs.tied(starts, schedule.owners))
+        return float(max(end + after[worker] for worker, end in ends.items()))
 
     def _durations(self, stage: int, ends: Array, repeats: bool) -> dict[Pass, float]:
         """Of the passes of a stage that lies between the two places in `ends`."""
         op_costs, device = self._op_costs, self._device(stage)
-        seconds, link = op_costs.seconds(device), self._costs.speeds(device).link
+        seconds, links = op_costs.seconds(device), self._links(stage)
         forward, backward, weight = (
             float(seconds[p][ends[1]] - seconds[p][ends[0]]) for p in Phase
         )
@@ -252,7 +258,7 @@ class Estimator:
             backward += weight
 
         def transfers(crossing: Array) -> float:
-            return float(crossing.sum() / link + np.count_nonzero(crossing) * MESSAGE_SECONDS)
+            return float((crossing / links).sum() + np.count_nonzero(crossing) * MESSAGE_SECONDS)
 
         return {
             (Phase.FORWARD, stage): forward + transfers(op_costs.forward_bytes[ends]),

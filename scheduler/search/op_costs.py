@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -105,14 +106,14 @@ class OpCosts:
         state = np.bincount(firsts, list(self._state.values()), len(self.origins) + 1)
         return state.cumsum() + self.prepared + self.kept[Phase.FORWARD]
 
-    def tied(self, starts: Sequence[int], owners: Sequence[int]) -> list[int]:
-        """By worker, the bytes of the gradients that it shares with others."""
-        shared = [0] * (max(owners) + 1)
+    def tied(self, starts: Sequence[int], owners: Sequence[int]) -> Counter[tuple[int, ...]]:
+        """The bytes of the gradients that several workers share, by those workers."""
+        shared: Counter[tuple[int, ...]] = Counter()
         for value, uses in self._uses.items():
             if len(uses) > 1 and value.name in self._trained:
                 holders = {owners[bisect.bisect(starts, use) - 1] for use in uses}
-                for worker in holders if len(holders) > 1 else ():
-                    shared[worker] += value.type.nbytes
+                if len(holders) > 1:
+                    shared[tuple(sorted(holders))] += value.type.nbytes
         return shared
 
     def _timed(self, device: Device) -> tuple[dict[Phase, Array], Array]:

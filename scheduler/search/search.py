@@ -18,6 +18,7 @@ from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
 from distrt.scheduler.search.estimate import Estimator, too_many_stages
 from distrt.scheduler.search.op_costs import OpCosts, origins
+from distrt.scheduler.search.traffic import Traffic
 from distrt.settings import STAGES_PER_WORKER
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class Search:
         self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
         self._op_costs: dict[tuple[int, bool], OpCosts] = {}
+        self._traffic: dict[_Mesh, Traffic] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
         self._meshes = self._possible_meshes()
@@ -270,8 +272,11 @@ class Search:
         costs, prepares = self.target.costs, may_prepare and schedule.microbatches > 1
         if (total, prepares) not in self._op_costs:
             self._op_costs[total, prepares] = OpCosts(self.passes, total, costs, prepares)
-        op_costs, devices = self._op_costs[total, prepares], self._devices(mesh)
-        return Estimator(op_costs, self._spec, costs, schedule, devices, mesh.replicas, self.cuts)
+        if mesh not in self._traffic:
+            devices = self._devices(mesh)
+            self._traffic[mesh] = Traffic(replace(self.target, devices=devices), *mesh)
+        op_costs, traffic = self._op_costs[total, prepares], self._traffic[mesh]
+        return Estimator(op_costs, self._spec, traffic, schedule, self._devices(mesh), self.cuts)
 
     def _choice(
         self,

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 from distrt.driver.cluster import inprocess
+from distrt.scheduler.network import Network, Route
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.watch import Watch
 from support.gpu_models import history, language_model, text, training, unsplit_history
 from support.links import ARRAY, LinkContract, pair, pass_one
+from support.networks import NCCL, pretend
 
 
 class TestPinnedMemory(LinkContract):
@@ -60,6 +62,7 @@ def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
     stand_in, linked, monkeypatch, schedule
 ):
     expected, backends, devices = unsplit_history(), [], ["gpu:0", "gpu:1", "cpu", "gpu:0"]
+    by_nccl = {0, 1}, {1, 3}
 
     def connect(watches):
         workers = linked(*devices, watches=watches)
@@ -69,7 +72,7 @@ def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
     monkeypatch.setattr(inprocess, "connect_threads", connect)
     monkeypatch.setattr(inprocess, "open_backend", lambda device: backends.pop(0))
     monkeypatch.setattr(inprocess, "StagedLink", lambda link, backend: link)
-    monkeypatch.setattr(inprocess.InProcessCluster, "rendezvous", True)
+    pretend(monkeypatch, Network(lambda a, b: NCCL if {a, b} in by_nccl else Route(), True))
     layer, advance = language_model(), Watch.advance
     settings = {"device": [device[:3] for device in devices], "schedule": schedule}
     with training(layer, microbatches=4, **settings) as pipeline:

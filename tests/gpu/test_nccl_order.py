@@ -9,10 +9,11 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.cluster.inprocess import InProcessCluster
+from distrt.scheduler.network import Route
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport.inprocess import QueueLink
 from support.gpu_models import language_model, text, training
+from support.networks import pretend
 
 
 def record_transfers(monkeypatch):
@@ -49,7 +50,8 @@ def stuck(queues):
 
 def play(monkeypatch, rendezvous, calls, **settings):
     """What `stuck` leaves of each attempt, and the pairs of workers that exchanged anything."""
-    monkeypatch.setattr(InProcessCluster, "rendezvous", rendezvous)
+    pretend(monkeypatch, Route(rendezvous=rendezvous))
+    monkeypatch.setattr(QueueLink, "rendezvous", rendezvous)
     transfers, layer = record_transfers(monkeypatch), language_model()
     with training(layer, device="cpu", **settings) as pipeline:
         calls(layer, pipeline)
@@ -78,6 +80,12 @@ SHAPES = [(2, 1), (2, 4), (4, 2), (4, 7), (6, 6)]  # stages and micro-batches
 def test_no_schedule_deadlocks(monkeypatch, schedule, shape):
     settings = {"schedule": schedule, "stages": shape[0], "microbatches": shape[1]}
     left, _ = play(monkeypatch, True, train, **settings)
+    assert not any(left)
+
+
+@pytest.mark.parametrize("replicas", [2, 3, 4])
+def test_rings_do_not_deadlock(monkeypatch, replicas):
+    left, _ = play(monkeypatch, True, train, stages=2, microbatches=2, replicas=replicas)
     assert not any(left)
 
 

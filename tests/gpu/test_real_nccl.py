@@ -84,7 +84,7 @@ def cluster(separate_hosts):
 
 
 def assert_linked_by_nccl(pipeline):
-    assert set(pipeline._session.rpc.cluster.links.values()) == {"NCCL"}
+    assert pipeline._session.rpc.cluster.network.route(0, 1).name == "NCCL"
 
 
 @pytest.mark.ray

@@ -1,4 +1,3 @@
-import itertools
 import json
 import threading
 from xml.etree import ElementTree
@@ -8,13 +7,9 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.plans.profiler import _YARDSTICK
 from distrt.errors import ArgumentError, IndexRangeError, PlanError, ShapeError
-from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers import profile
-from distrt.workers.collectives import Collectives
-from distrt.workers.steps import Pass
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, normalised, tied_gpt
 
@@ -194,36 +189,3 @@ def test_timelines_show_both_runs_and_keep_names_as_text(tmp_path):
     for page in ((tmp_path / "step.html").read_text(), notebook):
         assert "<script" not in page
         assert "&lt;script&gt;" in page
-
-
-@pytest.mark.parametrize("schedule", SCHEDULES)
-def test_over_a_network_gradients_leave_before_the_backward_pass_ends(monkeypatch, schedule):
-    def start(cluster, config, real=InProcessCluster._start):
-        real(cluster, config)
-        cluster.background_links = set(itertools.permutations(range(4), 2))
-
-    def contribute(collectives, some, real=Collectives.contribute):
-        early.extend(some if isinstance(collectives._watch.doing, Pass) else ())
-        real(collectives, some)
-
-    case, early = tied_gpt(rows=7), []
-    monkeypatch.setattr(InProcessCluster, "_start", start)
-    monkeypatch.setattr(Collectives, "contribute", contribute)
-    case.check(workers=2, replicas=2, microbatches=2, schedule=schedule)
-    copies = len(case.weights) + 2 * (schedule != "zero_bubble_v")  # the table has four holders
-    assert len(early) == copies
-
-
-@pytest.mark.parametrize("is_networked", [False, True])
-def test_large_tensors_are_exchanged_in_pieces(is_networked, monkeypatch):
-    def start(cluster, config, real=InProcessCluster._start):
-        real(cluster, config)
-        cluster.background_links = set(itertools.permutations(range(4 * is_networked), 2))
-
-    case, settings = tied_gpt(), {"stages": 2, "replicas": 2, "microbatches": 2}
-    monkeypatch.setattr(InProcessCluster, "_start", start)
-    whole = plan_of(case, **settings)
-    monkeypatch.setattr("distrt.scheduler.lowering.collectives._MOST_ELEMENTS", 7)
-    monkeypatch.setattr("distrt.scheduler.lowering.collectives._BUCKET_BYTES", 28)
-    case.check(**settings)
-    assert plan_of(case, **settings).buffers[0]["workspace"] < whole.buffers[0]["workspace"]

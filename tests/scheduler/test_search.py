@@ -11,7 +11,7 @@ import distrt
 from distrt import ops
 from distrt.buffers import padded_size
 from distrt.errors import DistrtError
-from distrt.scheduler.choice import CallSpec, Target
+from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs, Device
 from distrt.scheduler.passes import PassManager
@@ -19,14 +19,9 @@ from distrt.scheduler.schedules import SCHEDULES
 from distrt.scheduler.search import estimate
 from distrt.scheduler.search.op_costs import OpCosts
 from distrt.scheduler.search.partition import Band
-from support.models import assert_same, mlp, normalised, tied_gpt
+from support.models import assert_same, mlp, normalised, tied_gpt, training_spec
 
 COUPLED = {"batch_coupling": "per_microbatch"}
-
-
-def training(case, **more):
-    program = case.layer().program(*case.inputs)
-    return CallSpec(program, frozenset(case.weights), frozenset([program.outputs[0].name]), **more)
 
 
 @pytest.mark.parametrize(("earlier", "rows"), [(4, 7), (7, 4)])
@@ -85,7 +80,7 @@ def test_costs_never_decide_how_coupled_rows_are_divided(settings, division):
         def of(self, device, probes):
             return [c._replace(seconds=1e5 * c.seconds) for c in super().of(device, probes)]
 
-    spec, config = training(normalised(64)), distrt.Config(**settings, **COUPLED)
+    spec, config = training_spec(normalised(64)), distrt.Config(**settings, **COUPLED)
     for costs in (Costs(), SlowOps()):
         plan = compile_call(spec, config, Target([Device()] * 4, costs)).summary
         assert (plan.replicas, plan.microbatches) == division
@@ -132,7 +127,7 @@ def test_a_refusal_takes_work_in_proportion_to_the_number_asked_for(settings):
 @pytest.mark.parametrize(("accumulates", "copies", "width"), [(False, 4, 6), (True, 5, 3)])
 def test_a_stage_holds_each_parameter_that_it_reads_once(accumulates, copies, width):
     case = tied_gpt()
-    spec = training(case, moments=2, accumulates=accumulates)
+    spec = training_spec(case, moments=2, accumulates=accumulates)
     passes = PassManager(spec, distrt.Config(), ())
     op_costs = OpCosts(passes, 1, Costs())
     starts = [*op_costs.origins, np.inf]
@@ -162,6 +157,6 @@ def test_short_tables_give_the_cut_that_whole_ones_do(memory, monkeypatch):
     def plan(reach):
         monkeypatch.setattr(estimate, "_FIRST_REACH", reach)
         config = distrt.Config(stages=6, microbatches=8)
-        return compile_call(training(case), config, Target(devices)).summary.config
+        return compile_call(training_spec(case), config, Target(devices)).summary.config
 
     assert plan(1) == plan(6)

@@ -6,6 +6,7 @@ import numpy as np
 
 import distrt
 from distrt import ops
+from distrt.scheduler.choice import CallSpec
 
 
 @dataclass
@@ -44,6 +45,11 @@ class Case:
 
     def check(self, **settings):
         assert_same(self.run(**settings), self.reference())
+
+
+def training_spec(case, **more):
+    program = case.layer().program(*case.inputs)
+    return CallSpec(program, frozenset(case.weights), frozenset([program.outputs[0].name]), **more)
 
 
 def gradients(tensors):

@@ -27,6 +27,7 @@ from distrt.host import usable_cores
 from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
+from distrt.scheduler.network import Network, Route
 from distrt.workers.transport.inprocess import OnDemand, QueueLink, connect_threads
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.staged import StagedLink, staged_name
@@ -48,9 +49,9 @@ def _staged(links: dict[int, Link], backend: CudaBackend) -> dict[int, Link]:
     return OnDemand(lambda peer: StagedLink(links[peer], backend))
 
 
-def _link_name(devices: Sequence[str], pair: tuple[int, int]) -> str:
+def _route(devices: Sequence[str], *pair: int) -> Route:
     is_on_host = all(devices[worker] == "cpu" for worker in pair)
-    return QueueLink.name if is_on_host else staged_name(QueueLink.name)
+    return Route(QueueLink.name if is_on_host else staged_name(QueueLink.name))
 
 
 _LIMITS: list[threadpool_limits] = []  # the first, which knows the limits before it
@@ -108,7 +109,6 @@ def _share(device: str, memory: int, workers: int) -> float:
 
 
 class InProcessCluster:
-    rendezvous = False
     cores = 0
     driver_node = "inprocess"
 
@@ -125,8 +125,7 @@ class InProcessCluster:
         described = []
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
-        self.links: dict[tuple[int, int], str] = OnDemand(partial(_link_name, devices))
-        self.background_links: set[tuple[int, int]] = set()
+        self.network = Network(partial(_route, devices))
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
             described.append(backend.describe())

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from distrt.config import Config
 from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
+from distrt.scheduler.network import Network
 
 
 @dataclass(frozen=True)
@@ -24,9 +25,7 @@ class Cluster(Protocol):
     workers: Sequence[WorkerInfo]
     devices: Sequence[Device]
     cores: int  # that the workers may share out among themselves, or 0 if their threads are fixed
-    links: dict[tuple[int, int], str]  # the kind between each pair, the lower index first
-    rendezvous: bool  # whether some link blocks until both ends arrive
-    background_links: set[tuple[int, int]]  # that carry a message while its sender computes
+    network: Network
     driver_node: str  # the `node_id` of a worker on the driver's node
 
     def submit(self, worker: int, order: Order) -> Any:

@@ -32,6 +32,7 @@ from distrt.driver.cluster.resources import (
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
 from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
+from distrt.scheduler.network import Network, Route
 from distrt.workers.actor import RemoteError
 from distrt.workers.transport import shm
 from distrt.workers.transport.channel import Channel
@@ -47,8 +48,6 @@ _LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
 class RayCluster:
     workers: Sequence[WorkerInfo]
     devices: Sequence[Device]
-    links: dict[tuple[int, int], str]
-    background_links: set[tuple[int, int]]
     _seats: Sequence[WorkerSpec]  # of the workers that last started
 
     def __init__(self, config: Config) -> None:
@@ -92,8 +91,6 @@ class RayCluster:
     def keep(self, count: int) -> None:
         self.workers, self.devices = self.workers[:count], self.devices[:count]
         self._seats = self._seats[:count]
-        self.links = {pair: name for pair, name in self.links.items() if max(pair) < count}
-        self.background_links = {pair for pair in self.background_links if max(pair) < count}
         self._vacate(count)
 
     def submit(self, worker: int, order: Order) -> Any:
@@ -299,13 +296,12 @@ class RayCluster:
         addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
         shared = (addresses, secrets.token_bytes(32), self._timeout)
         linked = self._each("connect", range(count), *([one] * count for one in shared))
-        links, rendezvous, background = zip(*linked, strict=True)
-        self.rendezvous = any(rendezvous)
-        self.background_links = {(a, b) for a, peers in enumerate(background) for b in peers}
-        self.links = {  # a GPU's end has the fuller name
-            (a, b): max(links[a][b], links[b][a], key=len)
-            for a, b in itertools.combinations(range(count), 2)
-        }
+        routes = {}
+        for a, b in itertools.combinations(range(count), 2):
+            traits = max(linked[a][b], linked[b][a], key=lambda end: len(end[0]))  # a GPU's name
+            routes[a, b] = Route._make((*traits, frozenset((nodes[a], nodes[b]))))
+        rendezvous = any(route.rendezvous for route in routes.values())
+        self.network = Network(lambda a, b: routes[a, b], rendezvous)
 
     def _open_channels(self, node: str, host: str) -> None:
         count, secret = len(self._actors), secrets.token_bytes(32)

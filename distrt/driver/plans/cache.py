@@ -89,7 +89,7 @@ class PlanCache:
             for name, workers in holders_in(prepared.passes).items():
                 store.place(name, dict.fromkeys(workers, TensorSlice.whole(store[name].type.shape)))
             holders = {name: sorted(store[name].placement) for name in prepared.tensors}
-            executable = with_collectives(prepared.passes, holders, self._target(Costs()))
+            executable, _ = with_collectives(prepared.passes, holders, self._target(Costs()))
             plans, prepared.installed = executable.workers, None
             with progress.task("Sending the plan to the workers"):
                 self._rpc.call({w: Install(prepared.number, plan) for w, plan in plans.items()})
@@ -115,29 +115,13 @@ class PlanCache:
             self.placement, self.first_spec = choice.placement, spec
             self._rpc.cluster.keep(len(self.placement.devices))
             self._share_cores()
-        summary = replace(summary, notes=(*summary.notes, *self._describe_links(executable)))
         tensors = tuple(holders_in(executable))
         return Prepared(next(self._numbers), summary, executable, tensors, passes.premise)
 
     def _target(self, costs: Costs) -> Target:
         cluster = self._rpc.cluster
-        return Target(
-            self._offered,
-            costs,
-            cluster.cores,
-            cluster.rendezvous,
-            self.placement,
-            self._readers,
-            background_links=cluster.background_links,
-        )
-
-    def _describe_links(self, executable: Executable) -> list[str]:
-        pairs = {(w, peer) for w, plan in executable.workers.items() for peer in plan.backlog}
-        return [
-            f"workers {a} and {b} are linked by {self._rpc.cluster.links[a, b]}"
-            for a, b in sorted({(min(pair), max(pair)) for pair in pairs})
-            if a != b
-        ]
+        network, cores = cluster.network, cluster.cores
+        return Target(self._offered, costs, cores, network, self.placement, self._readers)
 
     def _share_cores(self) -> None:
         if self.placement is not None and self._rpc.cluster.cores:

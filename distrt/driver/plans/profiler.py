@@ -26,6 +26,7 @@ from distrt.ir.types import FLOAT32, TensorType
 from distrt.opset.linalg import MatMul
 from distrt.protocol import Command, TimeLink, TimeMemory, TimeOps
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
+from distrt.scheduler.network import COPY, Route
 
 Answer = TypeVar("Answer")
 _FORMAT = 10  # of the cache, and of the kernels whose speed it records
@@ -52,25 +53,42 @@ class MeasuredCosts(Costs):
         self._rpc, self._cluster = rpc, rpc.cluster
         self._tables: dict[Path, dict[str, Any]] = {}
         self._speeds: dict[Device, Speeds] = {}
+        self._between_nodes: dict[Route, float] = {}
         self._scales: dict[Path, float] = {}
         self._paces: dict[Device, float] = {}  # the yardstick's seconds on these workers
 
     def speeds(self, device: Device) -> Speeds:
         if device not in self._speeds:
-            table, links = self._table(device), self._cluster.links
-            neighbours = itertools.pairwise(range(len(self._cluster.workers)))
-            kinds = {f"link {links[pair]}": pair for pair in neighbours}
-            if "memory" not in table or not table.keys() >= kinds.keys():
+            table = self._table(device)
+            if "memory" not in table:
                 table["memory"] = statistics.mean(self._on_peers(device, TimeMemory))
-                for kind, (a, b) in kinds.items():
-                    commands = {a: TimeLink(b), b: TimeLink(a)}
-                    table[kind] = self._rpc.call(commands)[a]
                 self._store(device)
-            link = min((table[kind] for kind in kinds), default=table["memory"])
-            self._speeds[device] = (
-                super().speeds(device)._replace(memory=table["memory"], link=link)
-            )
+            self._speeds[device] = super().speeds(device)._replace(memory=table["memory"])
         return self._speeds[device]
+
+    def link(self, device: Device, route: Route) -> float:
+        """A link between nodes says nothing of the next cluster's, so it stays off the disk."""
+        if route == COPY:
+            return self.speeds(device).memory
+        if route.crosses_nodes:
+            if route not in self._between_nodes:
+                self._between_nodes[route] = self._time_link(device, route)
+            return self._between_nodes[route]
+        table, key = self._table(device), f"link {route.name}"
+        if key not in table:
+            table[key] = self._time_link(device, route)
+            self._store(device)
+        return float(table[key])
+
+    def _time_link(self, device: Device, route: Route) -> float:
+        """Between neighbours if it can be, since they will be connected in any case."""
+        workers, network = range(len(self._cluster.workers)), self._cluster.network
+        for a, b in itertools.chain(
+            itertools.pairwise(workers), itertools.combinations(workers, 2)
+        ):
+            if network.route(a, b) == route:
+                return self._rpc.call({a: TimeLink(b), b: TimeLink(a)})[a]
+        return super().link(device, route)
 
     def of(self, device: Device, probes: Sequence[Probe]) -> list[Cost]:
         table, estimates = self._table(device), super().of(device, probes)

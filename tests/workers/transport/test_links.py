@@ -7,6 +7,7 @@ import pytest
 
 from distrt.errors import ClusterError
 from distrt.ir.types import BFLOAT16
+from distrt.kernels.backend import Workspace
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.opset.updates import SgdRule
 from distrt.protocol import Order, Update, Write
@@ -15,8 +16,10 @@ from distrt.workers.transport.channel import Channel
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.link import Tag
 from distrt.workers.transport.mesh import Listener
+from distrt.workers.transport.ring import Ring
 from distrt.workers.transport.wire import as_order, flattened
 from distrt.workers.watch import Watch
+from support.groups import GroupContract, Member
 from support.links import End, LinkContract, together
 
 SECRET = b"s" * 32
@@ -53,6 +56,18 @@ class TestHostLinks(LinkContract):
         yield ends
         for end in ends:
             end.link.close()
+
+
+class TestRing(GroupContract):
+    @pytest.fixture(params=["aaa", "abc", "aabbc"])
+    def members(self, request):
+        """The letters are the members' nodes."""
+        watches, backend = [Watch() for _ in request.param], CpuBackend()
+        linked, group = connect(doorways(*request.param), watches), range(len(watches))
+        rings = (Ring(i, group, linked[i], backend, Workspace(backend)) for i in group)
+        yield [Member(r, watches[i], backend, linked[i].values()) for i, r in enumerate(rings)]
+        for link in (link for links in linked for link in links.values()):
+            link.close()
 
 
 needs_memfd = pytest.mark.skipif(not shm.is_available(), reason="this system has no memfd")

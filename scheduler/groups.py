@@ -1,0 +1,57 @@
+"""How a group of workers would run a collective, and what that takes."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from distrt.executable import Exchange, Means
+from distrt.scheduler.choice import Target
+from distrt.scheduler.cost import MESSAGE_SECONDS
+
+# What NCCL keeps on a card for each communicator, with distrt's own buffers for it.
+NCCL_LINK_BYTES = (384 + 64) << 20
+NCCL_GROUP_BYTES = (384 + 32) << 20
+_BUCKET_BYTES = 1 << 23
+_NCCL_BUCKET_BYTES = 1 << 24
+
+
+class GroupCosts(NamedTuple):
+    size: int
+    means: Means
+    seconds_per_byte: float  # that a member both sends and receives
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether its members go on computing meanwhile."""
+        return self.means is not Means.RING
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The most that one collective carries, so that no link or sum holds a large copy."""
+        return _NCCL_BUCKET_BYTES if self.means is Means.NCCL else _BUCKET_BYTES
+
+    def seconds(self, exchange: Exchange, nbytes: float) -> float:
+        """In each turn of a ring, every member passes one share on."""
+        turns = (self.size - 1) * (2 if exchange is Exchange.ALL_REDUCE else 1)
+        share = nbytes if exchange is Exchange.BROADCAST else nbytes / self.size
+        messages = 2 * turns * max(1.0, nbytes / self.bucket_bytes)
+        return turns * share * self.seconds_per_byte + messages * MESSAGE_SECONDS
+
+
+def group_costs(group: Sequence[int], target: Target) -> GroupCosts:
+    """A ring is as slow as its slowest link. Unlike an activation, a share misses every cache."""
+    device = target.devices[group[0]]
+    link = min(target.costs.link(device, route) for route in target.network.ring(group))
+    seconds_per_byte = 2.5 / link + 8 / target.costs.speeds(device).memory
+    return GroupCosts(len(group), _means(group, target), seconds_per_byte)
+
+
+def _means(group: Sequence[int], target: Target) -> Means:
+    kinds, network = {target.devices[worker].kind for worker in group}, target.network
+    pairs = itertools.combinations(group, 2)
+    if kinds == {"gpu"} and all(network.route(*pair).rendezvous for pair in pairs):
+        return Means.NCCL
+    # Within a node, a thread would only take a core from the pass. A GPU adds on its one stream.
+    if kinds == {"cpu"} and any(route.sends_in_background for route in network.ring(group)):
+        return Means.BACKGROUND_RING
+    return Means.RING
