@@ -12,10 +12,12 @@ from typing import Any, Self, TypeAlias
 
 from distrt.driver.checkpoints.checkpointer import offer_saved_state
 from distrt.driver.optimizers import OptimizerState, Share
+from distrt.driver.state.parcels import Parcel
 from distrt.driver.step import take_step
 from distrt.driver.storage import clear_gradients
 from distrt.errors import ArgumentError
 from distrt.opset.updates import AdamRule, SgdRule, UpdateRule
+from distrt.pickling import Code, Shared
 from distrt.tracing.tensor import Tensor
 
 __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
@@ -27,8 +29,10 @@ Rate: TypeAlias = float | Callable[[int], float]
 """A number, or a function of how many steps have been taken: 0 for the first."""
 
 
-class Optimizer:
+class Optimizer(Shared):
     """Frozen parameters, and those without a gradient, are left alone."""
+
+    _awaited: Sequence[Tensor] = ()  # came out of a pickle, and their layer is to take them again
 
     def __init__(self, params: Params, lr: Rate, rule: UpdateRule) -> None:
         is_iterable = isinstance(params, Iterable) and not isinstance(params, Tensor)
@@ -76,16 +80,53 @@ class Optimizer:
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An optimizer of copies of the tensors, which goes on as this one would."""
         twin = memo[id(self)] = object.__new__(type(self))
-        rest = {name: value for name, value in vars(self).items() if name != "_state"}
-        vars(twin).update(copy.deepcopy(rest, memo))
-        twin._own(self._state.copy_for(copy.deepcopy(self._state.tensors, memo)))
+        attributes, tensors = copy.deepcopy((self._attributes(), self._state.tensors), memo)
+        twin.__setstate__((attributes, tensors, self._settings(), self._state.held(), []))
         return twin
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        state, owner = self._state, "the optimizer"
+        held = [({n: Parcel(x) for n, x in one.buffers.items()}, one.steps) for one in state.held()]
+        pairs = zip(state.tensors, state.parameters(), strict=True)
+        of_layers = [tensor for tensor, one in pairs if not one.is_adopted] + list(self._awaited)
+        attributes, settings = Code(self._attributes(), owner), Code(self._settings(), owner)
+        return attributes, state.tensors, settings, held, of_layers
+
+    def __setstate__(self, saved: tuple[Any, ...]) -> None:
+        attributes, tensors, (rule, lr, initial_lr, steps), held, awaited = saved
+        vars(self).update(attributes, _awaited=awaited)
+        self._own(state := OptimizerState(tensors, rule, lr))
+        state.initial_lr, state.steps = initial_lr, steps
+        state.take(held)
+
+    def _attributes(self) -> dict[str, Any]:
+        """Those that a subclass or a user has added."""
+        return {k: v for k, v in vars(self).items() if k not in ("_state", "_awaited")}
+
+    def _settings(self) -> tuple[Any, ...]:
+        return self._state.rule, self._state.lr, self._state.initial_lr, self._state.steps
+
+    def _require_layers(self) -> None:
+        if any(getattr(tensor._storage, "is_adopted", False) for tensor in self._awaited):
+            raise ArgumentError(
+                "this optimizer was pickled apart from its layer, so it would train only its own "
+                "copies of the parameters. Send the two in one object, as (layer, optimizer), or "
+                "make the optimizer where the layer has arrived"
+            )
+        self._awaited = ()
 
     def _own(self, state: OptimizerState) -> None:
         self._state = state
         weakref.finalize(self, setattr, state, "is_dropped", True).atexit = False
 
     def _rate(self) -> float:
+        if self._awaited:
+            self._require_layers()
         return _within("lr", self.lr(self.steps)) if callable(self.lr) else self.lr
 
 

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from numpy.typing import ArrayLike
 
@@ -26,6 +26,7 @@ from distrt.api.state import (
 from distrt.api.weight_files import open_weights, write_safetensors
 from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
+from distrt.driver.optimizers import following
 from distrt.driver.session import Session
 from distrt.driver.state.sources import Source, lazy_copies
 from distrt.driver.state.store import Kind, Store
@@ -44,6 +45,8 @@ from distrt.importers.model import Model, Stream
 from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
 from distrt.ir.types import Array
+from distrt.ops.custom import RegisteredOps
+from distrt.pickling import Code, Shared
 from distrt.tracing.captures import hidden_inputs
 from distrt.tracing.expr import ACTIVE_TRACE
 from distrt.tracing.tensor import Tensor
@@ -58,10 +61,26 @@ _GENERATED_NAMES = (
 )
 
 
-class Layer:
+class _Description(NamedTuple):
+    """All that a copy of a layer needs but its parameters."""
+
+    model: Model
+    as_in_files: frozenset[str]  # the base weights that are unchanged
+    device: str
+    pipeline_random_calls: int
+    attributes: Mapping[str, Any]
+
+
+class Layer(Shared):
     """Made by `trace`, `load`, `from_torch` or `from_pretrained`."""
 
+    _COPIED: tuple[str, ...] = ()  # a subclass's attributes, which its copies get too
+
     def __init__(self, model: Model, place: Place = _CPU) -> None:
+        self._build(model, place, {})
+
+    def _build(self, model: Model, place: Place, tensors: Mapping[str, Tensor]) -> None:
+        """Those of `tensors` that exist already become its parameters."""
         self._modes = model.modes
         self._store = store_of(model)
         self._local = InProcessEngine(self._store, device_of(place))
@@ -72,7 +91,8 @@ class Layer:
         self._parameters: dict[str, Tensor] = {}
         for name, storage in self._storages.items():
             is_frozen = self._store[name].kind is Kind.FROZEN
-            self._parameters[name] = Tensor(name=name, stop_gradient=is_frozen)
+            new = Tensor(name=name, stop_gradient=is_frozen)
+            self._parameters[name] = tensors.get(name, new)
             self._parameters[name]._storage = storage
         self._model = replace(model, parameters={})  # the store has them now
         self._programs = {n: Programs(f, self._parameters) for n, f in model.functions.items()}
@@ -254,23 +274,57 @@ class Layer:
     def _swap_engines(self, old: Engine | None, new: Engine) -> None:
         self._engines = {name: new if one is old else one for name, one in self._engines.items()}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Layer:
-        """A layer with today's weights, frozen ones and mode, which runs in this process."""
-        sources = self._sources(self._parameters)
-        base = frozenset(name for name in self._model.base if self._store[name].is_base)
-        frozen = frozenset(name for name, one in self._parameters.items() if one.stop_gradient)
-        model = replace(self._model, parameters=sources, frozen=frozen, modes=self._modes)
-        copy = self._like(replace(model, base=base, is_borrowed=True))
-        memo |= {id(one): copy._parameters[name] for name, one in self._parameters.items()}
+    # A copy has today's weights, frozen ones and modes. It has no pipeline or engine of ours.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """It shares the files that the weights lie in, and draws other random numbers."""
+        copy = object.__new__(type(self))
+        with self._store.lock:
+            sources, rest = self._sources(self._parameters), self._description()
+        for name, one in self._parameters.items():  # an optimizer may have been copied first
+            memo.setdefault(id(one), Tensor(name=name, stop_gradient=one.stop_gradient))
+        copy._become(rest, sources, {name: memo[id(one)] for name, one in self._parameters.items()})
         return copy
 
-    def _like(self, model: Model) -> Layer:
-        return Layer(model, self._local._device)
+    def __copy__(self) -> Self:
+        return self.__deepcopy__({})
 
-    def __reduce__(self) -> NoReturn:
-        raise ArgumentError(
-            "a Layer cannot be pickled. Send its state_dict(), or save and load it."
+    def __getstate__(self) -> tuple[Any, ...]:
+        """The weights travel in their tensors, which an optimizer in the same pickle holds too."""
+        with self._store.lock:
+            self._sources(self._parameters)  # one snapshot, and not one for each tensor
+            rest = Code(self._description(), "the layer")
+        return RegisteredOps(), rest, self._parameters, self._local._counters
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, rest, tensors, counters = state
+        gradients = {name: one._stored.read_grad() for name, one in tensors.items()}
+        self._become(rest, {name: one._stored.read() for name, one in tensors.items()}, tensors)
+        vars(self._local._counters).update(vars(counters))
+        for name, gradient in gradients.items():
+            if gradient is not None:
+                self._storages[name].add_grad(gradient)
+
+    def _description(self) -> _Description:
+        in_pipeline = self._pipeline is not None
+        return _Description(
+            replace(self._model, modes=self._modes, is_borrowed=True),
+            frozenset(name for name in self._model.base if self._store[name].is_base),
+            self._local._device,
+            self._session.counters.random_calls if in_pipeline else self._pipeline_random_calls,
+            {name: getattr(self, name) for name in self._COPIED},
         )
+
+    def _become(
+        self, original: _Description, values: Mapping[str, Source], tensors: Mapping[str, Tensor]
+    ) -> None:
+        frozen = frozenset(name for name, one in tensors.items() if one.stop_gradient)
+        model = replace(original.model, parameters=values, frozen=frozen, base=original.as_in_files)
+        with following(tensors.values()):
+            self._build(model, original.device, tensors)
+        self._model = original.model  # which knows of the base weights that have been changed
+        self._pipeline_random_calls = original.pipeline_random_calls
+        vars(self).update(original.attributes)
 
     def __repr__(self) -> str:
         weights = sum(storage.type.size for storage in self._storages.values())
@@ -314,6 +368,9 @@ class Function:
                 value.name: one if isinstance(one, Tensor) else Tensor(one)
                 for value, one in zip(program.outputs, outputs, strict=True)
             }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Layer.function, (self._layer, self._programs.source.name)
 
     def __repr__(self) -> str:
         return f"<Function {self.info()}>"

@@ -285,4 +285,5 @@ def _check_arguments(layer: Any, config: Any, loss: Any, optimizer: Any) -> None
     require("loss", loss, Callable | None, "a function")
     layer._require_no_pipeline()
     if optimizer is not None and layer._store.id not in optimizer._state.store_ids:
+        optimizer._require_layers()
         raise ArgumentError("the optimizer has none of this layer's parameters")

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from distrt.api.weight_files import open_safetensors
-from distrt.deferred import Deferred, FileSource
+from distrt.deferred import Deferred, FileSource, Held
 from distrt.driver.state.sources import (
     ModelFile,
     Source,
@@ -50,10 +50,11 @@ def store_of(model: Model) -> Store:
             source = spools[kind].keep(array)
         else:
             source = np.asarray(array)
-        store.add(name, source, kind, is_optional=name in model.optional)
+        base = None
         if name in model.base:
-            assert isinstance(source, Deferred)
-            store[name].base = source
+            source = base = source if isinstance(source, Deferred) else Held.of(source)
+        store.add(name, source, kind, is_optional=name in model.optional)
+        store[name].base = base
     return store
 
 

@@ -6,16 +6,16 @@ import contextlib
 import itertools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
 from distrt.buffers import BufferKind, Moment, Role
 from distrt.driver.local import local_session
 from distrt.driver.session import Session
+from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Kind, Store
 from distrt.driver.storage import Parameter
-from distrt.ir.types import Array
 from distrt.opset.updates import SgdRule, UpdateRule
 from distrt.tracing.tensor import Tensor
 
@@ -40,6 +40,13 @@ class Share(NamedTuple):
     trained: Sequence[str]  # those that are not frozen
 
 
+class Held(NamedTuple):
+    """An optimizer's state for one tensor."""
+
+    buffers: Mapping[int, Source]  # the float32 master is 0, and the moments follow
+    steps: int
+
+
 class OptimizerState:
     def __init__(
         self, tensors: Sequence[Tensor], rule: UpdateRule, lr: float | Callable[[int], float]
@@ -49,17 +56,22 @@ class OptimizerState:
         self.steps = 0
         self.is_dropped = False  # by the user; a pipeline may keep it for its checkpoints
         self._cached: tuple[Sequence[object], Sequence[Share]] = (), ()
-        parameters = self.parameters()
-        self._adopted = [t for t, one in zip(tensors, parameters, strict=True) if one.is_adopted]
-        stores = {one.store for one in parameters}
-        self.store_ids = {store.id for store in stores}
         # Which it is, among those of its signature that were made for each store.
         self.ordinals: dict[int, int] = {}
+        self._enrol()
+        _LIVE[self.id] = self
+
+    def _enrol(self) -> None:
+        """With the stores that its tensors are in now."""
+        parameters = self.parameters()
+        pairs = zip(self.tensors, parameters, strict=True)
+        self._adopted = [tensor for tensor, one in pairs if one.is_adopted]
+        self.store_ids = {one.store.id for one in parameters}
+        stores = {one.store for one in parameters if one.store.id not in self.ordinals}
         for store in stores:
             self.ordinals[store.id] = store.optimizers[signature := self.signature(store)]
             store.optimizers[signature] += 1
         weakref.finalize(self, _forget, stores, self.id).atexit = False
-        _LIVE[self.id] = self
 
     @property
     def kind(self) -> str:
@@ -103,34 +115,40 @@ class OptimizerState:
                 stack.enter_context(share.session.lock)
             return action(self.shares())
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_cached": ((), ())}  # a session cannot be pickled
-
     def signature(self, store: Store) -> Signature:
         pairs = list(zip(self.tensors, self.parameters(), strict=True))
         names = sorted(one.name for _, one in pairs if one.store is store)
         others = (f"{t.name or ''}: {one.type}" for t, one in pairs if one.store is not store)
         return Signature(self.kind, tuple(names), tuple(others))
 
-    def copy_for(self, tensors: Sequence[Tensor]) -> OptimizerState:
-        """With this one's rate, counts and moments, for as many other tensors."""
-        twin = OptimizerState(tensors, self.rule, self.lr)
-        twin.initial_lr, twin.steps = self.initial_lr, self.steps
-        kinds: dict[BufferKind, BufferKind] = {Role.MASTER: Role.MASTER}
-        kinds |= {Moment(self.id, n): Moment(twin.id, n) for n in range(self.rule.moments)}
+    def held(self) -> list[Held]:
+        """What it keeps for each of its tensors."""
+        kinds = self._kinds()
 
-        def state_of(one: Parameter) -> dict[BufferKind, Array]:
-            held = kinds.keys() & one.store[one.name].sources.keys()
-            return {kind: one.store.read(one.name, kind) for kind in held}
+        def collect(shares: Sequence[Share]) -> list[Held]:
+            for session, names, _ in shares:  # one snapshot, and not one for each tensor
+                buffers = [one for one in session.store.buffers(names) if one[1] in kinds]
+                session.guard(partial(session.store.snapshot, buffers))
+            return [
+                Held(
+                    {kinds.index(kind): source for kind, source in one.buffers(kinds).items()},
+                    one.store[one.name].steps.get(self.id, 0),
+                )
+                for one in self.parameters()
+            ]
 
-        for old, new in zip(self.parameters(), twin.parameters(), strict=True):
-            arrays, keep = old.session.guard(partial(state_of, old)), new.store.spool.keep
-            change = Assign(
-                {(new.name, kinds[kind]): keep(array) for kind, array in arrays.items()},
-                {(new.name, twin.id): old.store[old.name].steps.get(self.id, 0)},
-            )
-            new.session.guard(partial(new.session.apply, change))
-        return twin
+        return self.locked(collect)
+
+    def take(self, held: Sequence[Held]) -> None:
+        """Go on from what `held` gave, here or in an optimizer with the same rule."""
+        kinds = self._kinds()
+        for one, (buffers, steps) in zip(self.parameters(), held, strict=True):
+            kept = {(one.name, kinds[n]): one.store.spool.keep(x) for n, x in buffers.items()}
+            change = Assign(kept, {(one.name, self.id): steps})
+            one.session.guard(partial(one.session.apply, change))
+
+    def _kinds(self) -> list[BufferKind]:
+        return [Role.MASTER, *(Moment(self.id, n) for n in range(self.rule.moments))]
 
     def serves(self, store: Store) -> bool:
         """Whether it has tensors of that store, or some that a backward pass reached with them."""
@@ -145,6 +163,18 @@ def live_optimizers() -> list[OptimizerState]:
     """In the order in which they were made."""
     references = _LIVE.valuerefs()  # taken at once, since another thread may be making one
     return [optimizer for reference in references if (optimizer := reference())]
+
+
+@contextlib.contextmanager
+def following(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """These tensors move to another store meanwhile, and their optimizers' state goes along."""
+    moving = set(map(id, tensors))
+    movers = [one for one in live_optimizers() if not moving.isdisjoint(map(id, one.tensors))]
+    states = [one.held() for one in movers]
+    yield
+    for optimizer, held in zip(movers, states, strict=True):
+        optimizer._enrol()
+        optimizer.take(held)
 
 
 def _adopt(tensors: Iterable[Tensor]) -> None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from distrt.buffers import Role
+from distrt.buffers import BufferKind, Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
+from distrt.driver.state.parcels import Parcel
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Buffer, ClearGradients
 from distrt.ir.types import Array, TensorType
@@ -66,9 +67,22 @@ class Parameter:
         kept: Source = array if self.is_adopted else self.store.spool.keep(array)
         return kept
 
+    def buffers(self, kinds: Iterable[BufferKind]) -> dict[BufferKind, Source]:
+        """Today's contents of those that exist."""
+
+        def sources() -> Mapping[Buffer, Source]:
+            return self.store.sources([(self.name, k) for k in kinds if k in self._entry.sources])
+
+        with self.store.lock:
+            return {kind: one for (_, kind), one in self.session.guard(sources).items()}
+
+    # A copied or pickled tensor belongs to no store, until the copy of its layer takes it.
+
+    def __deepcopy__(self, memo: object) -> Record:
+        return Record(self.read(), self.read_grad())
+
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled tensor belongs to no store."""
-        return Record, (self.read(), self.read_grad())
+        return Record, tuple(map(Parcel, self.buffers([Role.VALUE, Role.GRADIENT]).values()))
 
 
 def write_values(session: Session, values: Mapping[str, Source]) -> None:

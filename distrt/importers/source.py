@@ -149,6 +149,10 @@ class Table:
     inert: Mapping[str, Sequence[object]] = field(default_factory=dict)  # or not at these values
     # Asked once a row has failed: what the format's own rules say is wrong, given the operands.
     find_fault: Callable[[Node, Sequence[Any]], str | None] = lambda node, operands: None
+    make: Callable[[], Table] | None = None  # gives this table in another process
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.make, ()
 
     def attributes_for(self, node: Node) -> dict[str, Any]:
         names = _parameter_names(self.rows[node.kind])

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
@@ -138,6 +140,21 @@ def register_all_custom_operator() -> None:
             faults.append(str(error))
     if faults:
         raise CustomOpError("\n".join(faults))
+
+
+class RegisteredOps:
+    """In a pickle it brings this process's custom ops to one that lacks them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        chains = {}
+        for name, chain in _MAP._registered.items():
+            with contextlib.suppress(CustomOpError):  # it may have no part in what is pickled
+                chains[name] = pickle.dumps(chain)
+        return _register_missing, (chains,)
+
+
+def _register_missing(chains: Mapping[str, bytes]) -> None:
+    _MAP._add([pickle.loads(one) for name, one in chains.items() if not _MAP._declared.get(name)])
 
 
 def registered(name: str) -> OpMetaInfo | None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
+import cloudpickle
 import numpy as np
 
 from distrt.errors import CustomOpError, DTypeError, GradientError, ShapeError
@@ -20,6 +21,7 @@ from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
 from distrt.opset.attribute_types import parse_declarations
 from distrt.opset.native import NativeKernel
+from distrt.pickling import by_value
 
 GRAD = "@GRAD"
 Function: TypeAlias = Callable[..., Any]
@@ -77,23 +79,15 @@ class OpMetaInfo:
 
     def __reduce__(self) -> tuple[Function, tuple[bytes]]:
         """Pickle the functions by value where a worker could not import their module."""
-        import cloudpickle
-
         functions = (self.kernel_fn, self.infer_shape_fn, self.infer_dtype_fn)
         names = {getattr(getattr(f, "func", f), "__module__", None) or "" for f in functions}
-        names -= cloudpickle.list_registry_pickle_by_value()
-        modules = [sys.modules[name] for name in names if _is_users_module(name)]
-        for module in modules:
-            cloudpickle.register_pickle_by_value(module)
         try:
-            return _unpickle, (cloudpickle.dumps(vars(self)),)
+            with by_value(filter(_is_users_module, names)):
+                return _unpickle, (cloudpickle.dumps(vars(self)),)
         except TypeError as error:
             raise CustomOpError(
                 f"{self.name}: expected functions that can be sent to workers: {error}"
             ) from error
-        finally:
-            for module in modules:
-                cloudpickle.unregister_pickle_by_value(module)
 
 
 def _names(names: Iterable[str]) -> tuple[str, ...]:
@@ -101,8 +95,6 @@ def _names(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def _unpickle(fields: bytes) -> OpMetaInfo:
-    import cloudpickle
-
     return OpMetaInfo(**cloudpickle.loads(fields))
 
 

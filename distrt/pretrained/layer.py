@@ -23,6 +23,8 @@ from distrt.pretrained.saving import Original, save
 class PretrainedLayer(Layer):
     """Its state has each quantised matrix as the float32 values that it stands for."""
 
+    _COPIED = ("_original", "_quantised")
+
     def __init__(
         self, model: Model, place: Place, original: Original, quantised: Sequence[Quantised]
     ) -> None:
@@ -65,11 +67,6 @@ class PretrainedLayer(Layer):
         if not np.array_equal(value, as_array(quantised.rounded(stored))):
             stored = quantised.stored(Held.of(np.asarray(value)))
         return {key: as_array(one) for key, one in stored.items()}
-
-    def _like(self, model: Model) -> Layer:
-        return PretrainedLayer(
-            model, self._local._device, self._original, list(self._quantised.values())
-        )
 
 
 def _deferred(sources: Mapping[str, Source]) -> dict[str, Deferred]:

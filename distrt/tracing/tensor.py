@@ -15,6 +15,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import FLOAT32, HALVES, INT64, Array, DType, TensorType
 from distrt.opset.dropout import random_stream
 from distrt.opset.elementwise import StopGradient
+from distrt.pickling import Shared
 from distrt.tracing.expr import ACTIVE_TRACE, Evaluator, Expr, numeric_array
 from distrt.tracing.reverse import pull_back
 from distrt.tracing.storage import Record, Storage
@@ -23,7 +24,7 @@ from distrt.tracing.tape import Node, Source, backpropagate, is_recording
 _SEED = 1 << 61  # of dropout on eager tensors, which no layer or pipeline shares
 
 
-class Tensor(Expr):
+class Tensor(Expr, Shared):
     """An array with a name and a gradient. Without `data` it waits to be filled by `run_program`.
 
     It never changes an array that it is given, nor one that it has handed out.

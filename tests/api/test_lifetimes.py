@@ -8,12 +8,10 @@ import tracemalloc
 
 import numpy as np
 import psutil
-import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import distrt
 from distrt import tensor_files
-from distrt.errors import ArgumentError
 from support.models import assert_same, gradients, mlp
 
 MODEL_BYTES = 2 * 512 * 512 * 8
@@ -76,8 +74,6 @@ def test_a_deep_copy_has_todays_weights_and_goes_its_own_way():
     assert_same({name: tensor.numpy() for name, tensor in tensors.items()}, weights, 0)
     assert_same((twin.state_dict(), twin(*case.inputs).numpy()), (weights, output))
     assert (twin.training, twin.parameters()["fc0.w"].stop_gradient) == (False, True)
-    with pytest.raises(ArgumentError, match="state_dict"):
-        pickle.dumps(layer)
 
 
 def test_weights_arrive_whole_however_they_are_cut_up(monkeypatch):

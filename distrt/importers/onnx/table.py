@@ -48,4 +48,9 @@ _ROWS |= {
     for name, row in rows.items()
 }
 
-TABLE = Table(_ROWS, _HARMLESS, find_fault=find_fault)
+
+def _table() -> Table:
+    return Table(_ROWS, _HARMLESS, find_fault=find_fault, make=_table)
+
+
+TABLE = _table()

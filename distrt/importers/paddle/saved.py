@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -62,7 +63,7 @@ def load_paddle(path: Path, batch_statistics: bool) -> Model:
         export.arrays,
         frozenset(name for name, declared in export.declared.items() if not declared.trainable),
         _attributes(export),
-        save=lambda target, weights: _save(export, target, weights),
+        save=functools.partial(_save, replace(export, arrays={})),
         structured_names={k: v for k, v in export.structured_names.items() if v in export.arrays},
     )
 

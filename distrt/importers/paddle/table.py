@@ -1,5 +1,7 @@
 """The one table that serves both of Paddle's formats."""
 
+import functools
+
 from distrt.importers.paddle.converters import (
     creation,
     custom,
@@ -73,4 +75,5 @@ def paddle_table(batch_statistics: bool = False) -> Table:
     """With `batch_statistics`, train mode overrules a batch norm's `use_global_stats`."""
     rows = {name: row for section in SECTIONS.values() for name, row in section.items()}
     rows |= {**older.ROWS, **slopes.ROWS, **(layers.THAWED if batch_statistics else {})}
-    return Table(rows | custom.rows(), frozenset(_HARMLESS.split()), _INERT)
+    make = functools.partial(paddle_table, batch_statistics)
+    return Table(rows | custom.rows(), frozenset(_HARMLESS.split()), _INERT, make=make)

@@ -155,6 +155,10 @@ class _Exports:
         # An image's height and width are slow to export as symbols, so they wait until they vary.
         self._free = {name: set(range(t.ndim if t.ndim < 4 else 1)) for name, t in types.items()}
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy exports the module for itself."""
+        return _Exports, (self._twin, self._weights, self._call, self._examples, self._guard)
+
     def function(self, original: Any, examples: Inputs) -> Function:
         optional = set(
             trees.slots([t for n, t in self._call.templates.items() if n in self._call.defaults])

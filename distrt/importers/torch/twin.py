@@ -1,7 +1,9 @@
 """A private copy of a module, without the values of its parameters, to export again and again."""
 
 import contextlib
+import io
 import logging
+import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
+from distrt.importers.torch.blanks import BlankingPickler
 from distrt.importers.torch.references import copy_with_functions, owned
 from distrt.importers.torch.substitution import storage_of, substituting
 from distrt.importers.torch.tensors import to_tensor, untouched
@@ -67,13 +70,47 @@ class Twin:
         except (TypeError, RuntimeError) as error:
             message = f"expected a module that can be copied; {self._label}: {error}"
             raise ArgumentError(message) from error
+        self._settle({part: path for path, part in original.named_modules()})
+
+    def _settle(self, paths: Mapping[Any, str]) -> None:
+        """`paths` has the parts of the original."""
         for name, hooks in self.hooks.items():
             for hook in hooks:
                 self.module.get_parameter(name).register_hook(hook)
         self._note_weights(self.module)
         self._private = {id(one): one for one in owned(self.module, _OPAQUE)}
         self._private |= {id(vars(part)): vars(part) for part in self.module.modules()}
-        self._paths = WeakIdKeyDictionary({part: path for path, part in original.named_modules()})
+        self._paths = WeakIdKeyDictionary(paths)
+        self._reached = WeakIdKeyDictionary()  # what the copy's code took of the original, by name
+
+    def __getstate__(self) -> bytes:
+        """What the code holds of the original goes along, blank, and still leads to the copy."""
+        buffers = set(map(storage_of, self.module.buffers()))  # code may ask about their values
+
+        def is_blank(tensor: Any) -> bool:
+            return storage_of(tensor) not in buffers and self.owner(tensor) is not None
+
+        pickler = BlankingPickler(file := io.BytesIO(), is_blank)
+        pickler.dump((self._label, self.module, self.hooks))
+        sent = set(map(id, [*pickler.modules, *pickler.memories, *buffers]))
+        if lost := [name for one, name in self._reached.items() if id(one) not in sent]:
+            raise ArgumentError(
+                f"{self._label} reaches {lost[0]!r} through a global of a Python module, where a "
+                "copy would find another. Have it use its own attribute, or build the layer there"
+            )
+        weights = [(memory, self._weights[storage]) for storage, memory in pickler.memories.items()]
+        paths = {one: self._paths[one] for one in pickler.modules if one in self._paths}
+        pickler.dump((weights, paths))
+        return file.getvalue()
+
+    def __setstate__(self, data: bytes) -> None:
+        unpickler = pickle.Unpickler(io.BytesIO(data))
+        with torch.inference_mode(False):
+            self._label, self.module, self.hooks = unpickler.load()
+            weights, paths = unpickler.load()
+        self._stored = {}
+        self._weights = WeakIdKeyDictionary({storage_of(one): places for one, places in weights})
+        self._settle(paths)
 
     def _note_weights(self, module: Any) -> None:
         for name, tensor in state_of_module(module).items():
@@ -132,13 +169,18 @@ class Twin:
             if isinstance(tensor, FakeTensor) or not (owner := self.owner(tensor)):
                 return tensor
             name, place = owner
+            if module is self.module and not self.holds(tensor):
+                self._reached[storage_of(tensor)] = name
             is_attached = isinstance(tensor, torch.nn.Parameter) or tensor.requires_grad
             weight = state[name]
             weight = weight.detach() if weight.requires_grad and not is_attached else weight
             return _view(weight, place, _Place.of(tensor))
 
         def call_its_own(part: Any, *args: Any, **kwargs: Any) -> Any:
-            part = module.get_submodule(self._paths[part]) if part in self._paths else part
+            if part in self._paths:
+                if module is self.module:
+                    self._reached[part] = self._paths[part]
+                part = module.get_submodule(self._paths[part])
             return call(part, *args, **kwargs)
 
         mode = substituting(weight_for)

@@ -1,12 +1,13 @@
 """Read a `.pt2` file. Its sample inputs and any compiled code are left alone."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from torch._export.serde.schema import SCHEMA_VERSION
 from torch.export.graph_signature import (
     ConstantArgument,
@@ -136,6 +137,8 @@ class _Program:
         self._signature = SimpleNamespace(input_specs=inputs, output_specs=outputs)
         self._weights = replace(weights, parameters={})  # a layer's store takes them over
         self._name_leaves(weights)
+        named = replace(weights, parameters=dict.fromkeys(weights.parameters, np.empty(0)))
+        self._given = document, inputs, outputs, constants, named, path
         self._sizes = self._read_sizes(document)
         self._sizes.check()
         module = self._module()
@@ -148,15 +151,23 @@ class _Program:
         self.modes = Modes(self._file_modes.initial)
         self._in_modes = functools.lru_cache(4)(self._switched)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Program, self._given
+
     def function(self) -> Function:
-        arguments = self._arguments
         return replace(
             self._as_exported,
             body=self._body,
-            arrange=lambda args, kwargs: without_torch(trees.arrange(arguments, args, kwargs)),
-            pack=functools.partial(trees.fill, self._results),
+            arrange=self._arrange,
+            pack=self._pack,
             parts=self._as_exported.parts.union(filter(None, self._parts)),
         )
+
+    def _arrange(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return without_torch(trees.arrange(self._arguments, args, kwargs))
+
+    def _pack(self, outputs: Mapping[str, Expr]) -> Any:
+        return trees.fill(self._results, outputs)
 
     def _name_leaves(self, weights: Model) -> None:
         call = self._document["module_call_graph"][0]["signature"]
