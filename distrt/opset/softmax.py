@@ -242,7 +242,7 @@ class Attention(Op):
         v: TensorLike,
         *rest: TensorLike,
     ) -> list[TensorLike | None]:
-        if q.dtype in HALVES and not self.dropout:
+        if q.dtype in HALVES:
             gradients = dy.apply(AttentionGradGivenOutput(self), y, dy, q, k, v, *rest)
         else:
             gradients = dy.apply(AttentionGrad(self), dy, q, k, v, *rest)

@@ -16,6 +16,8 @@ MODULES = [
     *(Module(file, dtype) for file in FILES if file not in ("copy", "flash") for dtype in FLOATS),
     Module("flash", BFLOAT16, dim=64),
     Module("flash", FLOAT16, dim=128),
+    Module("flash", BFLOAT16, dim=64, option=True),
+    Module("flash", FLOAT16, dim=256, option=True),
     *(
         Module(file, dtype, scales, bits)
         for file in ("packed", "packed_groups")

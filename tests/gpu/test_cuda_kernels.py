@@ -11,7 +11,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, is_float
-from distrt.kernels.cuda import products
+from distrt.kernels.cuda import flash, products
+from distrt.kernels.cuda.backend import CudaBackend
 from distrt.opset import activations, elementwise, index, norms, softmax
 from distrt.opset.dropout import Dropout
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
@@ -34,6 +35,7 @@ from support.kernel_cases import (
 KINDS = sorted({type(one.op) for one in CASES}, key=lambda kind: kind.__name__)
 TOLERANCES = {FLOAT64: 1e-10, FLOAT32: 1e-4, FLOAT16: 2**-9, BFLOAT16: 2**-6}
 ATTENTION = softmax.Attention(0.25, causal=True)
+WIDE = FLOAT16, 256, True  # a head in two slices, with dropout
 LABELS = np.array([0, 4999, -100])
 PICKS = np.random.default_rng(0).integers(-7, 7, 75)
 # Wide and long enough for several warps in a row, several chunks for a thread, and several parts.
@@ -221,19 +223,7 @@ def test_attention_takes_heads_in_turns_when_their_scores_are_too_many(backend, 
     assert checked(backend, case(softmax.AttentionGrad(dropping), *[sizes] * 4, mask, context))
 
 
-@pytest.mark.parametrize(("half", "dim"), [(BFLOAT16, 64), (FLOAT16, 96)], ids=str)
-@pytest.mark.parametrize(
-    ("sizes", "causal", "mask", "layout"),
-    [
-        ((1, 1, 130, 130), True, None, "dense"),
-        ((1, 1, 70, 128), False, None, "padded"),
-        ((1, 1, 3, 70), True, None, "reversed"),
-        ((1, 1, 70, 9), True, "blind", "dense"),
-        ((2, 2, 5, 7), False, "padding", "heads inside"),
-        pytest.param((5, 11, 66, 3), False, None, "dense", marks=pytest.mark.slow),
-    ],
-)
-def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, causal, mask, layout):
+def assert_fused_like_numpy(backend, half, dim, drops, sizes, causal, mask=None, layout="dense"):
     batch, heads, queries, keys = sizes
     shapes = [(batch, heads, length, dim) for length in (queries, queries, keys, keys)]
     arrays = case(None, *shapes, dtype=half).arrays()
@@ -246,8 +236,13 @@ def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, caus
         arrays += case(None, shape, dtype=half).arrays()
         arrays[-1][..., 0] = -np.inf  # all that the first causal query could see
         operands.append(place(backend, arrays[-1]))
+    dropout = None
+    if drops:  # as for the third micro-batch, of a batch that lies along the heads
+        dropout = Dropout(0.3, 2, run=heads * queries, stride=5 * heads * queries, row=queries)
+        arrays.append(np.array([-77, 2 * heads]))
+        operands.append(place(backend, arrays[-1]))
 
-    op = softmax.Attention(0.2, causal)
+    op = softmax.Attention(0.2, causal, dropout)
     with np.errstate(all="ignore"):
         arrays[:0] = op.evaluate(HOST, arrays[1:])
     operands.insert(0, place(backend, arrays[0]))
@@ -256,6 +251,36 @@ def test_attention_on_tensor_cores_matches_numpy(backend, half, dim, sizes, caus
             results, _ = run(backend, one, operands[first:])
         with np.errstate(all="ignore"):
             assert_close(results, one.evaluate(HOST, arrays[first:]), half, str(one))
+
+
+@pytest.mark.parametrize(
+    "kind", [(BFLOAT16, 64, False), (FLOAT16, 96, False), (BFLOAT16, 64, True), WIDE], ids=str
+)
+@pytest.mark.parametrize(
+    ("sizes", "causal", "mask", "layout"),
+    [
+        ((1, 1, 130, 130), True, None, "dense"),
+        ((1, 1, 70, 128), False, None, "padded"),
+        ((1, 1, 13, 70), True, None, "reversed"),
+        ((1, 1, 70, 9), True, "blind", "dense"),
+        ((2, 2, 5, 7), False, "padding", "heads inside"),
+    ],
+)
+def test_attention_on_tensor_cores_matches_numpy(backend, kind, sizes, causal, mask, layout):
+    assert_fused_like_numpy(backend, *kind, sizes, causal, mask, layout)
+
+
+@pytest.mark.slow
+def test_attention_on_tensor_cores_takes_many_heads_in_groups(backend):
+    assert_fused_like_numpy(backend, BFLOAT16, 64, True, (5, 11, 66, 3), causal=False)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drops", [False, True])
+@pytest.mark.parametrize("dim", flash.DIMS)
+def test_attention_of_every_size_has_no_race_on_a_full_card(hardware, dim, drops):
+    for half, causal in ((BFLOAT16, True), (FLOAT16, False)):
+        assert_fused_like_numpy(CudaBackend(0), half, dim, drops, (4, 13, 330, 330), causal)
 
 
 @pytest.mark.parametrize(

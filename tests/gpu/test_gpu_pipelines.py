@@ -1,6 +1,7 @@
 """Whole pipelines on GPUs within one process, against one stage on the CPU."""
 
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import distrt
 from distrt import ops
 from distrt.errors import DeviceError, IndexRangeError, OutOfMemoryError
+from distrt.kernels.cuda import products
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.transforms.heads import chunks, find
@@ -23,6 +25,7 @@ from support.gpu_models import (
     training,
     unsplit_history,
 )
+from support.models import assert_same
 from support.paddle_records import ZOO, assert_outputs_and_gradients, recorded
 
 
@@ -86,6 +89,36 @@ def test_dropout_drops_the_same_elements_as_on_the_cpu(cuda):
     on_cpu = masks(device="cpu", stages=1)
     assert 0.25 < np.mean(on_cpu) < 0.5
     assert_array_equal(masks(device="gpu", stages=2, microbatches=4), on_cpu)
+
+
+@pytest.mark.parametrize("rows", ["batch", "heads", "queries", "queries of each pair"])
+def test_fused_attention_drops_the_same_weights_as_the_cpu(cuda, monkeypatch, rows):
+    eye = np.eye(64, dtype=np.float32)  # as the values, it makes the result the weights
+    arrange = {
+        "batch": lambda x: x[:, None],
+        "heads": lambda x: x.transpose(1, 0, 2)[:, :, None],
+        "queries": lambda x: x.reshape(1, 1, -1, 64),
+        "queries of each pair": lambda x: x.transpose(1, 0, 2).reshape(1, 1, -1, 64),
+    }[rows]
+
+    def forward(p, x):
+        q = arrange(x * p["scale"])
+        k, v = (ops.broadcast_to(p[name], (*q.shape[:2], 64, 64)) for name in "kv")
+        return ops.attention(q, k, v, dropout=0.4)
+
+    def masks(**settings):
+        layer = distrt.trace(forward, {"scale": eye[0], "k": eye, "v": eye})
+        with distrt.Pipeline(layer, cluster="inprocess", seed=5, **settings) as pipeline:
+            x = np.ones((5, 2, 64), np.float32)
+            y = layer(x)
+            assert pipeline.plan(x).microbatches == settings["microbatches"]
+            (y * eye[:10].reshape(y.shape)).sum().backward()  # a column for each query
+            return y.numpy() != 0, layer.parameters()["v"].grad.numpy()[:, :10] != 0
+
+    on_cpu = masks(device="cpu", stages=1, microbatches=1)
+    assert 0.5 < np.mean(on_cpu[0]) < 0.7
+    monkeypatch.setattr(products, "_weights", mock.Mock(side_effect=AssertionError("not fused")))
+    assert_same(masks(device="gpu", stages=2, microbatches=3, precision="bfloat16"), on_cpu, 0)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bfloat16", 0.05)])

@@ -30,10 +30,11 @@ WORDS = {
     np.dtype(np.uint64): "unsigned long long",
 }
 _HEADERS = {
-    "flash": ("tensor_cores.cuh", "tiles.cuh"),
+    "flash": ("tensor_cores.cuh", "tiles.cuh", "dropped_weights.cuh"),
     "grouped": ("tensor_cores.cuh", "squares.cuh"),
     "packed": ("stored.cuh",),
     "packed_groups": ("tensor_cores.cuh", "squares.cuh", "stored.cuh"),
+    "softmax": ("dropped_weights.cuh",),
 }
 
 
@@ -76,19 +77,21 @@ def ceil_div(count: int, size: int) -> int:
 
 @dataclass(frozen=True)
 class Module:
-    """A file of kernels, at its element type. Some have a second type, and a size."""
+    """A file of kernels, at its element type. Some have a second type, a size or a switch."""
 
     file: str
     dtype: DType
     target: DType | None = None
     dim: int = 0
+    option: bool = False
 
     def source(self) -> str:
         names = FLOATS | WORDS
         target = self.dtype if self.target is None else self.target
         types = f"#define T {names[self.dtype]}\n#define U {names[target]}\n"
         files = ["common.cuh", *_HEADERS.get(self.file, ()), f"{self.file}.cu"]
-        return f"{types}#define DIM {self.dim}\n" + "".join(map(_read, files))
+        numbers = f"#define DIM {self.dim}\n#define OPTION {self.option:d}\n"
+        return types + numbers + "".join(map(_read, files))
 
 
 @functools.cache

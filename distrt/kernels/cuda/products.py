@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from distrt.ir.op import Op
 from distrt.ir.types import Array, Shape
 from distrt.kernels.backend import Kernel, Site, bind
@@ -13,7 +11,6 @@ from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, laun
 from distrt.kernels.cuda.blas import LARGEST_SIZE, Matrices
 from distrt.kernels.cuda.device import Grid, Module, ceil_div, real
 from distrt.kernels.cuda.walks import pack, steps
-from distrt.opset.dropout import Dropout
 from distrt.opset.linalg import MatMul
 from distrt.opset.softmax import (
     Attention,
@@ -23,7 +20,6 @@ from distrt.opset.softmax import (
 )
 
 SCORES_AT_ONCE = 2**26  # elements; more heads than fit in this are taken in turns
-_DROPOUT = np.dtype([("numbers", "u8", 5), ("gain", "f8")])
 
 
 def multiply(site: Site, c: Array, a: Array, b: Array, scale: float = 1, add: bool = False) -> None:
@@ -79,16 +75,6 @@ def _turns(site: Site, q: Array, k: Array, least: int = 1) -> Iterator[slice]:
         yield slice(first, first + group)
 
 
-def _packed(dropout: Dropout | None) -> Array:
-    """The `Dropout` of source/softmax.cu."""
-    record = np.zeros(1, _DROPOUT)
-    if dropout:
-        place = dropout.run, dropout.stride, dropout.row
-        record["numbers"] = np.array([dropout.site_offset, dropout.threshold, *place], np.uint64)
-        record["gain"] = dropout.gain
-    return record
-
-
 def _weights(
     op: Attention, site: Site, turn: slice, q: Array, k: Array, dweights: Array | None = None
 ) -> tuple[Array, Array]:
@@ -103,9 +89,8 @@ def _weights(
     multiply(site, scores, q[turn], _flipped(k[turn]), op.scale)
 
     operands = site.operands if dweights is None else site.operands[1:]
-    mask, context = (next(iter(part), None) for part in op.extras(operands[3:]))
+    mask, *dropout = flash.extras(op, site, operands[3:])
     whole = (*operands[0].shape[:3], keys)
-    dropout = None if context is None else dense(site, context), _packed(op.dropout)
     walk = pack(whole, [] if mask is None else [steps(mask, whole)])
     arrays = weights, dscores, scores, dweights, walk, mask
     sizes = turn.start * queries, queries, keys, op.causal

@@ -1,5 +1,6 @@
 // What every kernel shares. It includes no header, so NVRTC alone compiles it. The loader
-// defines the element type T, a second type U such as a copy's, and a size DIM such as a head's.
+// defines the element type T, a second type U such as a copy's, a size DIM such as a head's,
+// and a switch OPTION.
 
 #define KERNEL extern "C" __global__ void __launch_bounds__(512)
 #define DEVICE __device__ __forceinline__

@@ -1,10 +1,14 @@
 // Attention that never stores its scores (FlashAttention-2, Dao 2023), for half types. A block
-// keeps some rows of one side, queries or keys, and passes the other side by.
+// keeps some rows of one side, queries or keys, and passes the other side by. With the loader's
+// OPTION it drops weights, and without it the kernels spend no registers on that.
 
 #define FLASH_KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
 
+constexpr bool DROPS = OPTION;
 // Rows of a tile that each kernel takes at a time. More would cost too many registers.
-constexpr int FORWARD_SPAN = TILE, QUERIES_SPAN = 32, KEYS_SPAN = 32;
+constexpr int QUERIES_SPAN = TILE < 32 ? TILE : 32, FORWARD_SPAN = DROPS ? QUERIES_SPAN : TILE;
+constexpr int KEYS_SPAN = DROPS && DIM > 80 ? 16 : QUERIES_SPAN;
+constexpr bool WARPS_SKIP = SLICES == 1;  // what a causal mask hides; slices meet at barriers
 constexpr int HEADS_TOGETHER = 48;  // their blocks are neighbours, and share the cache
 
 enum Operand { QUERY, KEY, VALUE, SLOPE, OUTPUT, MASK };
@@ -15,9 +19,10 @@ struct Problem {
 };
 
 // What the keys' gradients need of a query: its weights are `Share::weight(score, shift) * factor`,
-// and `mean` is the mean of their own gradient under them.
+// and `mean` is the mean of their own gradient under them. `distance` is that of `Draws`.
 struct alignas(16) Summary {
-    float shift, factor, mean, unused;
+    float shift, factor, mean;
+    unsigned distance;
 };
 
 struct KeyStage { Tile keys, values; };
@@ -65,7 +70,8 @@ struct Share {
             start_filling(stage.values, values, key);
         };
         pass_through<SPAN>(stages, 0, end, fill, [&](const KeyStage& stage, int key, int row) {
-            if (!problem.causal || key < first + warp_row() + 16) use(stage, key, row);
+            if (!WARPS_SKIP || !problem.causal || key < first + warp_row() + 16)
+                use(stage, key, row);
         });
     }
 
@@ -99,14 +105,51 @@ struct Share {
     }
 
     // `factors` has one for each of a lane's two rows.
-    DEVICE void write(T* dense, const Sums<DIM>& sums, const float (&factors)[2]) const {
-        UNROLLED(n, DIM / 8) UNROLLED(half, 2) {
+    DEVICE void write(T* dense, const Sums<SLICE>& sums, const float (&factors)[2]) const {
+        UNROLLED(n, SLICE / 8) UNROLLED(half, 2) {
             int row = first + own_row(2 * half);
             const float *pair = sums.parts[n] + 2 * half, factor = factors[half];
-            T* at = dense + (head * length + row) * DIM + own_column(n, 0);
+            T* at = dense + (head * length + row) * DIM + slice_column() + own_column(n, 0);
             if (row < length)
                 *reinterpret_cast<unsigned*>(at) = as_pair(T(), pair[0] * factor, pair[1] * factor);
         }
+    }
+};
+
+// Which of one head's weights are kept. A query is known by its distance from the head's first in
+// the full batch, where the rows of a micro-batch need not be neighbours.
+struct Draws {
+    const Dropout& drop;
+    const i64* context;
+    u64 first_row, first_place, start, query_step;
+
+    DEVICE Draws(const Share& share, const i64* context, const Dropout& drop)
+        : drop(drop), context(context) {
+        if (!DROPS) return;
+        first_row = share.head * share.problem.queries;
+        first_place = drop.place(first_row, context);
+        query_step = share.problem.keys * GAMMA;
+        start = drop.key(context) + first_place * query_step;
+    }
+
+    DEVICE unsigned distance(int query) const {
+        return DROPS ? drop.place(first_row + query, context) - first_place : 0;
+    }
+
+    DEVICE float gain() const { return DROPS ? float(drop.gain) : 1; }
+
+    // The weight of `key + further`. With a constant `further`, neighbours share the products.
+    DEVICE bool keeps(unsigned distance, int key, int further) const {
+        if (!DROPS) return true;
+        return is_kept(start + key * GAMMA + distance * query_step, further, drop.threshold);
+    }
+
+    // For a warp that keeps queries: zeros for what is dropped of the span from `key` on.
+    template <int SPAN>
+    DEVICE void apply(Sums<SPAN>& sums, const unsigned (&distances)[2], int key) const {
+        key += own_column(0, 0);
+        UNROLLED(n, SPAN / 8) UNROLLED(e, 4)
+            if (!keeps(distances[e / 2], key, n * 8 + e % 2)) sums.parts[n][e] = 0;
     }
 };
 
@@ -116,7 +159,7 @@ struct Running {
 
     // Turns `scores` into weights, and brings `output` to their shift.
     template <int SPAN>
-    DEVICE void take(const Share& share, Sums<SPAN>& scores, Sums<DIM>& output) {
+    DEVICE void take(const Share& share, Sums<SPAN>& scores, Sums<SLICE>& output) {
         UNROLLED(half, 2) {
             float most = largest[half];
             UNROLLED(n, SPAN / 8) UNROLLED(e, 2) most = fmax(most, scores.parts[n][2 * half + e]);
@@ -124,7 +167,7 @@ struct Running {
             shift[half] = most == minus_infinity() ? 0 : most;
             float decay = share.weight(largest[half], shift[half]);
             largest[half] = most, total[half] *= decay;
-            UNROLLED(n, DIM / 8) UNROLLED(e, 2) output.parts[n][2 * half + e] *= decay;
+            UNROLLED(n, SLICE / 8) UNROLLED(e, 2) output.parts[n][2 * half + e] *= decay;
             UNROLLED(n, SPAN / 8) UNROLLED(e, 2) {
                 float& score = scores.parts[n][2 * half + e];
                 total[half] += score = share.weight(score, shift[half]);
@@ -140,46 +183,56 @@ struct Running {
 };
 
 FLASH_KERNEL flash_forward(T* y, Problem problem, const T* mask, const T* q, const T* k,
-                           const T* v) {
+                           const T* v, const i64* context, Dropout drop) {
     __shared__ KeyStage stages[2];
     Share share(problem, false, mask);
+    Draws draws(share, context, drop);
+    unsigned distances[2];
+    UNROLLED(half, 2) distances[half] = draws.distance(share.first + own_row(2 * half));
     Held queries = hold(share.rows(q, QUERY), share.first);
-    Sums<DIM> output{};
+    Sums<SLICE> output{};
     Running running;
     share.pass_keys<FORWARD_SPAN>(stages, k, v, [&](const KeyStage& stage, int key, int row) {
         auto weights = share.scores<FORWARD_SPAN>(queries, stage.keys, key, row);
         running.take(share, weights, output);
+        draws.apply(weights, distances, key);
         add_weighted(output, weights, stage.values, row);
     });
-    share.write(y, output, {running.factor(0), running.factor(1)});
+    share.write(y, output, {running.factor(0) * draws.gain(), running.factor(1) * draws.gain()});
 }
 
 // Also gives the queries' summaries.
 FLASH_KERNEL flash_queries(T* dq, float* summaries, Problem problem, const T* mask, const T* q,
-                           const T* k, const T* v, const T* dy, const T* y) {
+                           const T* k, const T* v, const T* dy, const T* y, const i64* context,
+                           Dropout drop) {
     __shared__ KeyStage stages[2];
     Share share(problem, false, mask);
+    Draws draws(share, context, drop);
+    unsigned distances[2];
+    UNROLLED(half, 2) distances[half] = draws.distance(share.first + own_row(2 * half));
     Held queries = hold(share.rows(q, QUERY), share.first);
     Held slopes = hold(share.rows(dy, SLOPE), share.first);
     Held outputs = hold(share.rows(y, OUTPUT), share.first);
     float means[2] = {}, factors[2];
-    UNROLLED(k, DIM / 16) UNROLLED(r, 4) UNROLLED(e, 2)
+    UNROLLED(k, SLICE / 16) UNROLLED(r, 4) UNROLLED(e, 2)
         means[r % 2] += of_pair(slopes.pairs[k][r], e) * of_pair(outputs.pairs[k][r], e);
     UNROLLED(half, 2) means[half] = row_sum(means[half]);
-    Sums<DIM> total{};
+    join_slices<2>(means);
+    Sums<SLICE> total{};
     Running running;
     share.pass_keys<QUERIES_SPAN>(stages, k, v, [&](const KeyStage& stage, int key, int row) {
         auto weights = share.scores<QUERIES_SPAN>(queries, stage.keys, key, row);
         auto dweights = dots<QUERIES_SPAN>(slopes, stage.values, row);
         running.take(share, weights, total);
+        draws.apply(dweights, distances, key);
         UNROLLED(n, QUERIES_SPAN / 8) UNROLLED(e, 4)
-            weights.parts[n][e] *= dweights.parts[n][e] - means[e / 2];
+            weights.parts[n][e] *= dweights.parts[n][e] * draws.gain() - means[e / 2];
         add_weighted(total, weights, stage.keys, row);
     });
     UNROLLED(half, 2) {
-        Summary summary = {running.shift[half], running.factor(half), means[half], 0};
+        Summary summary = {running.shift[half], running.factor(half), means[half], distances[half]};
         int query = share.first + own_row(2 * half);
-        if (query < share.length && threadIdx.x % 4 == 0)
+        if (query < share.length && threadIdx.x % 4 == 0 && !slice_column())
             reinterpret_cast<Summary*>(summaries)[share.head * share.length + query] = summary;
         factors[half] = summary.factor * float(problem.scale);
     }
@@ -187,14 +240,16 @@ FLASH_KERNEL flash_queries(T* dq, float* summaries, Problem problem, const T* ma
 }
 
 FLASH_KERNEL flash_keys(T* dk, T* dv, const float* summaries, Problem problem, const T* mask,
-                        const T* q, const T* k, const T* v, const T* dy) {
+                        const T* q, const T* k, const T* v, const T* dy, const i64* context,
+                        Dropout drop) {
     __shared__ QueryStage stages[2];
     Share share(problem, true, mask);
+    Draws draws(share, context, drop);
     Held keys = hold(share.rows(k, KEY), share.first);
     Held values = hold(share.rows(v, VALUE), share.first);
     Rows queries = share.rows(q, QUERY), slopes = share.rows(dy, SLOPE);
     auto own_summaries = reinterpret_cast<const Summary*>(summaries) + share.head * queries.count;
-    Sums<DIM> key_total{}, value_total{};
+    Sums<SLICE> key_total{}, value_total{};
     auto fill = [&](QueryStage& stage, int first) {
         start_filling(stage.queries, queries, first);
         start_filling(stage.slopes, slopes, first);
@@ -204,14 +259,16 @@ FLASH_KERNEL flash_keys(T* dk, T* dv, const float* summaries, Problem problem, c
             start_copy(stage.summaries + threadIdx.x, own_summaries + (exists ? query : 0), exists);
     };
     auto use = [&](const QueryStage& stage, int query, int row) {
-        if (problem.causal && query + KEYS_SPAN <= share.first + warp_row()) return;
+        if (WARPS_SKIP && problem.causal && query + KEYS_SPAN <= share.first + warp_row()) return;
         auto weights = share.scores<KEYS_SPAN>(keys, stage.queries, query, row);
         auto dscores = dots<KEYS_SPAN>(values, stage.slopes, row);
         UNROLLED(n, KEYS_SPAN / 8) UNROLLED(e, 4) {
             Summary of = stage.summaries[row + own_column(n, e)];
             float weight = share.weight(weights.parts[n][e], of.shift) * of.factor;
-            weights.parts[n][e] = weight;
-            dscores.parts[n][e] = weight * (dscores.parts[n][e] - of.mean);
+            bool kept = draws.keeps(of.distance, share.first + own_row(0), e / 2 * 8);
+            weights.parts[n][e] = kept ? weight : 0;
+            float dweight = kept ? dscores.parts[n][e] : 0;
+            dscores.parts[n][e] = weight * (dweight * draws.gain() - of.mean);
         }
         add_weighted(value_total, weights, stage.slopes, row);
         add_weighted(key_total, dscores, stage.queries, row);
@@ -219,5 +276,5 @@ FLASH_KERNEL flash_keys(T* dk, T* dv, const float* summaries, Problem problem, c
     pass_through<KEYS_SPAN>(stages, problem.causal ? share.first : 0, queries.count, fill, use);
     float scale = problem.scale;
     share.write(dk, key_total, {scale, scale});
-    share.write(dv, value_total, {1, 1});
+    share.write(dv, value_total, {draws.gain(), draws.gain()});
 }

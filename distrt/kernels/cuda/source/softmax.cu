@@ -95,12 +95,6 @@ KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, i64 pitch, con
     }
 }
 
-// The numbers of the dropout op. Its stretches count rows of weights.
-struct Dropout {
-    u64 site_offset, threshold, run, stride, row;
-    double gain;
-};
-
 // Turns a row of scores into weights, and, given `dweights`, also gives the scores' gradient.
 // The rows are those from `first_row` on, of all `[batch, heads, queries]`. Given a `context`,
 // some weights are dropped.
@@ -127,8 +121,7 @@ KERNEL attention_weights(T* weights, T* dscores, const Real* scores, const Real*
         EACH(i) chunk[i] = exponential(chunk[i] - by.shift) * factor;
         return chunk;
     };
-    u64 key = context ? mix(context[0] + drop.site_offset) : 0, place = row;
-    if (drop.run) place = row / drop.run * drop.stride + row % drop.run + context[1] * drop.row;
+    u64 key = context ? drop.key(context) : 0, place = drop.place(row, context);
     auto dropped = [=](Chunk chunk, i64 at) {
         if (!context || at >= seen) return chunk;
         EACH(i) {

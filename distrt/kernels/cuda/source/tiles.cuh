@@ -1,9 +1,11 @@
 // Products on tensor cores between rows that a warp keeps in registers and rows that pass through
 // shared memory. Each row has DIM elements of a half type.
 
-constexpr int KEPT = 64, THREADS = 128;      // a block's rows, 16 to a warp
-constexpr int TILE = DIM > 80 ? 32 : 64;     // so that four tiles fit in 48 KiB
-constexpr int PITCH = DIM + 8;               // so that eight rows fall in different memory banks
+// Rows that are too long for one warp's registers are cut into slices, each with its own warps.
+constexpr int SLICES = DIM > 128 ? 2 : 1, SLICE = DIM / SLICES, SLICE_THREADS = 128;
+constexpr int KEPT = 64, THREADS = SLICES * SLICE_THREADS;  // a block's rows, 16 to a warp
+constexpr int TILE = DIM > 128 ? 16 : DIM > 80 ? 32 : 64;   // so that four tiles fit in 48 KiB
+constexpr int PITCH = DIM + 8;  // so that eight rows fall in different memory banks
 
 // One head of an operand.
 struct Rows {
@@ -13,12 +15,14 @@ struct Rows {
 };
 
 struct alignas(16) Tile { T values[TILE][PITCH]; };
-struct Held { unsigned pairs[DIM / 16][4]; };  // a warp's 16 rows, as the left side of products
+struct Held { unsigned pairs[SLICE / 16][4]; };  // a warp's 16 rows, as the left side of products
 
 // A warp's 16 rows of results. Element `e` of part `n` is at `own_row(e)` and `own_column(n, e)`.
 template <int COLUMNS> struct Sums { float parts[COLUMNS / 8][4]; };
 
-DEVICE int warp_row() { return threadIdx.x / WARP * 16; }
+DEVICE int slice_column() { return SLICES > 1 ? threadIdx.x / SLICE_THREADS * SLICE : 0; }
+DEVICE unsigned slice_thread() { return SLICES > 1 ? threadIdx.x % SLICE_THREADS : threadIdx.x; }
+DEVICE int warp_row() { return slice_thread() / WARP * 16; }
 DEVICE int own_row(int e) { return warp_row() + threadIdx.x % WARP / 4 + e / 2 * 8; }
 DEVICE int own_column(int n, int e) { return n * 8 + threadIdx.x % 4 * 2 + e % 2; }
 
@@ -38,10 +42,22 @@ DEVICE float row_sum(float value) {
     return across_row(value, [](float a, float b) { return a + b; });
 }
 
+// Adds the other slice's terms to a thread's own. Every thread of the block must call this.
+template <int COUNT> DEVICE void join_slices(float* terms) {
+    if constexpr (SLICES > 1) {
+        __shared__ float offered[COUNT][THREADS];
+        __syncthreads();  // an earlier call may still be reading
+        UNROLLED(i, COUNT) offered[i][threadIdx.x] = terms[i];
+        __syncthreads();
+        UNROLLED(i, COUNT) terms[i] += offered[i][threadIdx.x ^ SLICE_THREADS];
+    }
+}
+
 DEVICE Held hold(Rows rows, int first) {
     Held held;
-    UNROLLED(k, DIM / 16) UNROLLED(r, 4) {
-        int row = first + own_row(r % 2 * 2), column = own_column(2 * k + r / 2, 0);
+    UNROLLED(k, SLICE / 16) UNROLLED(r, 4) {
+        int row = first + own_row(r % 2 * 2);
+        int column = slice_column() + own_column(2 * k + r / 2, 0);
         const T* at = rows.base + row * rows.stride + column;
         held.pairs[k][r] = row < rows.count ? *reinterpret_cast<const unsigned*>(at) : 0;
     }
@@ -75,27 +91,29 @@ DEVICE void pass_through(Stage* stages, int first, int end, Fill fill, Use use) 
 // held @ tile[at : at + SPAN].T
 template <int SPAN> DEVICE Sums<SPAN> dots(const Held& held, const Tile& tile, int at) {
     Sums<SPAN> sums{};
-    int lane = threadIdx.x % WARP, row = at + lane / 16 * 8 + lane % 8, column = lane / 8 % 2 * 8;
-    UNROLLED(k, DIM / 16) UNROLLED(n, SPAN / 16) {
+    int lane = threadIdx.x % WARP, row = at + lane / 16 * 8 + lane % 8;
+    int column = slice_column() + lane / 8 % 2 * 8;
+    UNROLLED(k, SLICE / 16) UNROLLED(n, SPAN / 16) {
         unsigned b[4];
         load_matrices(b, &tile.values[row + 16 * n][column + 16 * k], false);
         multiply_add(T(), sums.parts[2 * n], held.pairs[k], b);
         multiply_add(T(), sums.parts[2 * n + 1], held.pairs[k], b + 2);
     }
+    join_slices<SPAN / 2>(reinterpret_cast<float*>(sums.parts));
     return sums;
 }
 
 // total += weights @ tile[at : at + SPAN]
 template <int SPAN>
-DEVICE void add_weighted(Sums<DIM>& total, const Sums<SPAN>& weights, const Tile& tile, int at) {
-    int lane = threadIdx.x % WARP, row = at + lane % 16, column = lane / 16 * 8;
+DEVICE void add_weighted(Sums<SLICE>& total, const Sums<SPAN>& weights, const Tile& tile, int at) {
+    int lane = threadIdx.x % WARP, row = at + lane % 16, column = slice_column() + lane / 16 * 8;
     UNROLLED(k, SPAN / 16) {
         unsigned a[4], b[4];
         UNROLLED(r, 4) {
             const float* pair = weights.parts[2 * k + r / 2] + r % 2 * 2;
             a[r] = as_pair(T(), pair[0], pair[1]);
         }
-        UNROLLED(n, DIM / 16) {
+        UNROLLED(n, SLICE / 16) {
             load_matrices(b, &tile.values[row + 16 * k][column + 16 * n], true);
             multiply_add(T(), total.parts[2 * n], a, b);
             multiply_add(T(), total.parts[2 * n + 1], a, b + 2);
