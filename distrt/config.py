@@ -37,6 +37,7 @@ class Config:
     cluster: str | None = None
     resources: Mapping[str, float] | tuple[Mapping[str, float], ...] | None = None
     placement: str = "pack"
+    unencrypted_nccl: bool = False
     precision: str | None = None
     clip_norm: float | None = None
     seed: int = 0

@@ -214,6 +214,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "cluster": _optional(_cluster),
         "resources": _optional(_per_worker(_resources)),
         "placement": _choice("pack", "spread"),
+        "unencrypted_nccl": _flag,
         "precision": _optional(_choice("bfloat16", "float16")),
         "clip_norm": _optional(_positive),
         "seed": lambda value: _whole(value, 0),

@@ -53,6 +53,17 @@ def private_ray():
         _SHARED_RAY.enter_context(ray_session("local", timeout=60))
 
 
+@pytest.fixture
+def tls(tmp_path, monkeypatch):
+    """The variables of a node on a cluster with TLS. Gives the CA that signed its certificate."""
+    from support.certificates import Authority
+
+    authority = Authority(tmp_path)
+    for name, value in authority.issue().items():
+        monkeypatch.setenv(name, value)
+    return authority
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     """Costs that were measured beside other tests must not steer the user's own plans."""

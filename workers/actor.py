@@ -21,10 +21,11 @@ from distrt.protocol import Order, Status
 from distrt.workers.steps import OperationError
 from distrt.workers.thread_limit import blas_threads, set_threads
 from distrt.workers.transport import nccl
-from distrt.workers.transport.channel import Channel, wait_for_any
+from distrt.workers.transport.channel import Channel, channel_over, wait_for_any
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.transport.probe import Probe
+from distrt.workers.transport.stream import cut
 from distrt.workers.transport.wire import as_order, flattened_answer
 from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
@@ -83,26 +84,29 @@ class Actor:
         return self._listener.address
 
     def connect(
-        self, index: int, addresses: Sequence[Address], secret: bytes, timeout: float
+        self,
+        index: int,
+        addresses: Sequence[Address],
+        secret: bytes,
+        timeout: float,
+        unencrypted_nccl: bool,
     ) -> dict[int, tuple[str, bool, bool]]:
         """By peer: the link's name, `rendezvous` and `sends_in_background`."""
-        probe = Probe(index, addresses[index].node, self._backend, timeout)
+        probe = Probe(index, addresses[index].node, self._backend, timeout, unencrypted_nccl)
 
         def make_link(peer: int, watch: Watch, connection: socket.socket) -> Link:
             link = probe.link(peer, watch, connection)
             self._cleanup.callback(link.close)
-            self._cleanup.callback(_cut, connection)
+            self._cleanup.callback(cut, connection)
             return link
 
         links = self._listener.connect(index, addresses, secret, self._watch, timeout, make_link)
         self._worker = Worker(index, self._backend, links, self._watch)
         return {p: (one.name, one.rendezvous, one.sends_in_background) for p, one in links.items()}
 
-    def serve(self, addresses: Sequence[Address], secret: bytes, timeout: float) -> None:
-        """Take orders from a driver on this node, on a thread that sleeps between them."""
-        (channel,) = self._listener.connect(
-            0, addresses, secret, Watch(), timeout, Channel
-        ).values()
+    def serve(self, secret: bytes, timeout: float) -> None:
+        """Take orders from the driver, on a thread that sleeps between them."""
+        channel = channel_over(self._listener.answer(0, range(1), secret, timeout)[0])
         thread = threading.Thread(target=self._keep_serving, args=(channel,), daemon=True)
         thread.start()
         self._cleanup.callback(thread.join)
@@ -146,9 +150,3 @@ class Actor:
 
     def status(self) -> Status:
         return self._worker.status()
-
-
-def _cut(connection: socket.socket) -> None:
-    """A link's threads would go on waiting for a peer that is stuck, or whose node is gone."""
-    with contextlib.suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)

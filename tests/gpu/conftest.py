@@ -91,7 +91,7 @@ def linked(request, monkeypatch):
     nccl.use_interface_of("127.0.0.1")
     made = []
 
-    def make(*devices, nodes=None, watches=None):
+    def make(*devices, nodes=None, watches=None, **settings):
         if "stand_in" in request.fixturenames:  # each worker gets its own number for its card
             cards = [device.removeprefix("gpu:").replace("cpu", "0") for device in devices]
             monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(cards))
@@ -101,7 +101,7 @@ def linked(request, monkeypatch):
 
         def connect(index):
             backend, watch = open_backend(devices[index]), watches[index] if watches else Watch()
-            chooser = probe.Probe(index, nodes[index], backend, 60)
+            chooser = probe.Probe(index, nodes[index], backend, 60, **settings)
             addresses = [door.address for door in doors]
             links = doors[index].connect(index, addresses, b"secret", watch, 60, chooser.link)
             return {peer: End(link, watch, backend) for peer, link in links.items()}

@@ -15,10 +15,12 @@ from support.networks import NCCL, pretend
 
 
 class TestPinnedMemory(LinkContract):
-    @pytest.fixture(params=["shared memory", "tcp"])
+    @pytest.fixture(params=["shared memory", "tcp", "tcp with TLS"])
     def ends(self, cuda, linked, request):
-        nodes = "ab" if request.param == "tcp" else "aa"
-        devices = ("cpu", "gpu:0") if request.param == "tcp" else ("gpu:0", "cpu")
+        if "TLS" in request.param:
+            request.getfixturevalue("tls")
+        nodes = "ab" if "tcp" in request.param else "aa"
+        devices = ("cpu", "gpu:0") if "tcp" in request.param else ("gpu:0", "cpu")
         return pair(linked(*devices, nodes=nodes), f"pinned memory and {request.param}")
 
 
@@ -48,6 +50,17 @@ def test_each_pair_gets_the_best_link_that_it_can_have(stand_in, linked):
     }
     for peer, end in workers[0].items():
         pass_one(end, workers[peer][0], 0)
+
+
+def test_under_tls_nccl_crosses_nodes_only_if_it_is_allowed(stand_in, linked, tls):
+    workers = linked("gpu:0", "gpu:1", "gpu:1", nodes="aab")
+    assert {peer: end.link.name for peer, end in workers[0].items()} == {
+        1: "NCCL",
+        2: "pinned memory and tcp with TLS "
+        "(no NCCL: it cannot encrypt, and unencrypted_nccl is not set)",
+    }
+    pass_one(workers[0][2], workers[2][0], 0)
+    pass_one(*pair(linked("gpu:0", "gpu:1", nodes="ab", unencrypted_nccl=True), "NCCL"), 0)
 
 
 def test_a_card_that_refuses_handles_falls_back_and_says_why(cuda, linked, monkeypatch):

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,9 +12,11 @@ from distrt.errors import WorkerLostError
 from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16
 from distrt.workers.transport.link import Tag
+from distrt.workers.transport.mesh import Listener
 from distrt.workers.watch import AbortedError
 
 ARRAY = np.arange(5.0)
+SECRET = b"s" * 32
 
 
 @dataclass
@@ -51,6 +54,21 @@ def pair(workers, name):
     ends = [workers[0][1], workers[1][0]]
     assert max((end.link.name for end in ends), key=len) == name
     return ends
+
+
+def doorways(*nodes):
+    return [Listener(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
+
+
+def connect(doors, watches, *make_link):
+    addresses = [door.address for door in doors]
+    calls = zip(doors, watches, strict=True)
+    return together(
+        *(
+            partial(d.connect, i, addresses, SECRET, w, 20, *make_link)
+            for i, (d, w) in enumerate(calls)
+        )
+    )
 
 
 def pass_one(sender, receiver, attempt, array=ARRAY):

@@ -32,13 +32,22 @@ class QueueLink(HostLink):
 
     def _wait(self) -> None:
         try:
-            letter = self._inbox.get(timeout=POLL_SECONDS)
-        except Empty:
-            return
-        if letter is None:
-            self._inbox.put(None)  # for the next wait
-            raise self._lost()
-        self._arrived[letter[0]] = letter[1], NOWHERE
+            if letter := take_letter(self._inbox):
+                self._arrived[letter[0]] = letter[1], NOWHERE
+        except OSError:
+            raise self._lost() from None
+
+
+def take_letter(inbox: Mailbox) -> tuple[Tag, Array] | None:
+    """None if none comes soon."""
+    try:
+        letter = inbox.get(timeout=POLL_SECONDS)
+    except Empty:
+        return None
+    if letter is None:
+        inbox.put(None)  # for the next wait
+        raise ConnectionResetError
+    return letter
 
 
 class OnDemand(dict[Key, Item]):

@@ -42,6 +42,7 @@ class Link(Protocol):
 Message: TypeAlias = tuple[Array, int]
 """Flat bytes, and their position in the sender's memory if they lie there."""
 NOWHERE = -1
+SPIN_SECONDS = 3e-4  # before a wait sleeps, since waking takes longer than a small stage does
 
 
 class HostLink:

@@ -24,6 +24,7 @@ from distrt.workers.transport.nccl_link import NcclLink, rehearsal
 from distrt.workers.transport.nccl_team import Traffic
 from distrt.workers.transport.notes import hear, swap, tell
 from distrt.workers.transport.staged import StagedLink
+from distrt.workers.transport.tls import TlsSocket
 from distrt.workers.watch import Watch
 
 _LONGEST_REASON = 120
@@ -32,7 +33,15 @@ _LONGEST_REASON = 120
 class Probe:
     """One worker's side. All workers must take their peers in ascending order."""
 
-    def __init__(self, index: int, node: str, backend: Backend, timeout: float) -> None:
+    def __init__(
+        self,
+        index: int,
+        node: str,
+        backend: Backend,
+        timeout: float,
+        unencrypted_nccl: bool = False,
+    ) -> None:
+        self._unencrypted_nccl = unencrypted_nccl
         self._index, self._node, self._timeout = index, node, timeout
         self._backend = backend if isinstance(backend, CudaBackend) else None
         self._card = self._no_nccl = None
@@ -59,6 +68,8 @@ class Probe:
             if not (fault := _try_ipc(backend, connection)):
                 return CudaIpcLink(peer, watch, backend.gpu, connection)
             remark = f" (no CUDA IPC: {fault})"
+        elif backend and theirs["card"] and self._must_encrypt(connection):
+            remark = " (no NCCL: it cannot encrypt, and unencrypted_nccl is not set)"
         elif backend and theirs["card"]:
             self._traffic = self._traffic or Traffic(self._index, backend, watch)
             if not (fault := self._no_nccl or theirs["no_nccl"]):
@@ -70,6 +81,9 @@ class Probe:
         link: Link = StagedLink(host, backend) if backend else host
         link.name += remark
         return link
+
+    def _must_encrypt(self, connection: socket.socket) -> bool:
+        return isinstance(connection, TlsSocket) and not self._unencrypted_nccl
 
     def _nccl_fault(self, traffic: Traffic, peer: int, node: str, connection: socket.socket) -> str:
         """A trial can cost a long wait, so what either end has learned of two nodes stands."""

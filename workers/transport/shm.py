@@ -17,12 +17,11 @@ from collections.abc import Sequence
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import ALIGNMENT, aligned
-from distrt.workers.transport.link import NOWHERE, HostLink, Tag, message_bytes, pack
+from distrt.workers.transport.link import NOWHERE, SPIN_SECONDS, HostLink, Tag, message_bytes, pack
 from distrt.workers.watch import POLL_SECONDS, Watch
 
 _NOTICE = struct.Struct("<5q")  # attempt, message, position, bytes, a released position
 _SMALL_BYTES = 1 << 15  # the release of a message this small waits for the next notice
-_SPIN_SECONDS = 3e-4  # waking from sleep takes longer than a small stage does
 
 
 def is_available() -> bool:
@@ -134,7 +133,7 @@ class ShmLink(HostLink):
         return True
 
     def _wait(self) -> None:
-        deadline = time.perf_counter() + _SPIN_SECONDS
+        deadline = time.perf_counter() + SPIN_SECONDS
         while not self._read_notice():
             if time.perf_counter() > deadline:
                 self._incoming.poll(POLL_SECONDS * 1e3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import secrets
 import time
 from collections.abc import Sequence
@@ -11,7 +12,14 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import (
+    ActorDiedError,
+    GetTimeoutError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
 from ray.util.metrics import Gauge
 
 from distrt.config import Config
@@ -34,12 +42,11 @@ from distrt.protocol import Order, Status
 from distrt.scheduler.cost import Device
 from distrt.scheduler.network import Network, Route
 from distrt.workers.actor import RemoteError
-from distrt.workers.transport import shm
-from distrt.workers.transport.channel import Channel
-from distrt.workers.transport.mesh import Listener
-from distrt.workers.watch import Watch
+
+logger = logging.getLogger(__name__)
 
 _STATUS_SECONDS = 1.0
+_CHANNEL_SECONDS = 10.0  # for a far worker to answer the driver
 _EMPTYING_SECONDS = 2.0  # about what a new process takes
 _LEAST_START_SECONDS = 120.0  # a short `timeout` is meant for steps, not for starting Python
 _LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
@@ -128,8 +135,11 @@ class RayCluster:
         ready, _ = ray.wait(handles, num_returns=len(handles), timeout=_STATUS_SECONDS)
         statuses: list[Status | None] = [None] * len(handles)
         for handle in ready:
-            with contextlib.suppress(RayError):
+            try:
                 statuses[handles.index(handle)] = ray.get(handle)
+            except RayError as error:
+                if self._channels and isinstance(error, ActorDiedError):
+                    self._channels.lose(handles.index(handle))
         return statuses
 
     def abort(self, attempt: int, handles: Sequence[Any]) -> None:
@@ -273,8 +283,7 @@ class RayCluster:
         devices = ["cpu" if seat.device == "cpu" else "gpu:0" for seat in seats]
         opened = self._each("open", devices, [seat.threads for seat in seats])
         self._link(nodes, hosts)
-        if set(nodes) == {self.driver_node} and shm.is_available():
-            self._open_channels(nodes[0], hosts[0])
+        self._open_channels(nodes, hosts)
         self._seats = seats
         pids, threads, hardware, memory = zip(*opened, strict=True)
         self.workers = [
@@ -294,7 +303,7 @@ class RayCluster:
     def _link(self, nodes: Sequence[str], hosts: Sequence[str]) -> None:
         count = len(nodes)
         addresses = self._each("listen", nodes, hosts, [len(set(nodes)) > 1] * count)
-        shared = (addresses, secrets.token_bytes(32), self._timeout)
+        shared = (addresses, secrets.token_bytes(32), self._timeout, self._config.unencrypted_nccl)
         linked = self._each("connect", range(count), *([one] * count for one in shared))
         routes = {}
         for a, b in itertools.combinations(range(count), 2):
@@ -303,23 +312,24 @@ class RayCluster:
         rendezvous = any(route.rendezvous for route in routes.values())
         self.network = Network(lambda a, b: routes[a, b], rendezvous)
 
-    def _open_channels(self, node: str, host: str) -> None:
-        count, secret = len(self._actors), secrets.token_bytes(32)
-        theirs = self._each("listen", [node] * count, [host] * count, [False] * count)
-        channels: list[Channel] = []
-        self._channels = Channels(channels)  # at once, so that a failure closes them
-        for actor, address in zip(self._actors, theirs, strict=True):
-            listener = Listener(node, host, has_remote_peers=False)
-            addresses = [address, listener.address]
-            serving = actor.work.remote("serve", addresses, secret, self._timeout)
-            try:
-                channels += listener.connect(
-                    1, addresses, secret, Watch(), self._timeout, Channel
-                ).values()
-            except ClusterError:
-                self._forget([serving])
+    def _open_channels(self, nodes: Sequence[str], hosts: Sequence[str]) -> None:
+        """Where a firewall lets only Ray through to a node, Ray carries the orders."""
+        are_far, secret = [node != self.driver_node for node in nodes], secrets.token_bytes(32)
+        seconds = _CHANNEL_SECONDS + len(nodes) / 10 if any(are_far) else self._timeout
+        addresses = self._each("listen", nodes, hosts, are_far)
+        serving = [actor.work.remote("serve", secret, seconds) for actor in self._actors]
+        self._channels = Channels()  # at once, so that a failure closes them
+        try:
+            self._channels.open(self.driver_node, addresses, secret, seconds)
+            self._gather(serving)
+        except ClusterError as error:
+            self._forget(serving)
+            if isinstance(error, WorkerLostError) or not any(are_far):
                 raise
-            self._gather([serving])
+            self._close_channels(0)
+            ray.wait(serving, num_returns=len(serving), timeout=2 * seconds)
+            self._gather([actor.ping.remote() for actor in self._actors])
+            logger.warning("Each step will cost a call through Ray, since %s", error)
 
     def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:
         calls = zip(self._actors, *arguments, strict=True)

@@ -1,47 +1,37 @@
+import contextlib
+import os
 import shutil
+import signal
 import socket
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import ray
-from ray.cluster_utils import Cluster
 from safetensors.numpy import save_file
 
 import distrt
 from distrt.api.weight_files import open_safetensors
 from distrt.deferred import cast
-from distrt.driver.cluster import ray_internals
-from distrt.driver.cluster.private_cluster import local_environment
-from distrt.errors import ClusterError
+from distrt.driver.cluster import ray_cluster
+from distrt.errors import ClusterError, WorkerLostError
 from distrt.importers.trace import traced_model
 from distrt.ir.types import FLOAT64
 from distrt.protocol import Read, Save, Write
+from support import wire_taps
 from support.models import assert_same, gradients, mlp, tied_gpt
 from support.orders import orders_to
-from support.processes import eventually, is_running, short_home
+from support.processes import eventually, is_running
 from support.runs import open_run, train, undisturbed
+from support.two_nodes import two_nodes
 
 pytestmark = pytest.mark.ray
 
 
 @pytest.fixture(scope="module")
 def nodes():
-    """A Ray that the user has started: two nodes of two CPUs."""
-    with short_home() as home, local_environment(home), pytest.MonkeyPatch.context() as patch:
-        patch.setenv("RAY_TMPDIR", str(home))
-        ray_internals.forget_token()
-        # Ray misses a node after five checks, which are otherwise three seconds apart.
-        checks = {"health_check_period_ms": 500}
-        head = {"num_cpus": 2, "include_dashboard": False, "_system_config": checks}
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        try:
-            cluster.add_node(num_cpus=2, resources={"far": 4})
-            ray.init(cluster.address)
-            yield cluster
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
+    with two_nodes() as cluster:
+        yield cluster
 
 
 def test_neighbours_share_a_node_and_the_gradients_are_exact(nodes):
@@ -89,6 +79,30 @@ def test_a_far_worker_reads_a_models_file_only_if_it_is_the_same(nodes, tmp_path
     assert sent[Write] == ({0, 1} if is_replaced else set())
 
 
+@pytest.mark.slow
+def test_without_tls_arrays_cross_in_the_clear_and_a_silent_death_is_noticed(nodes, monkeypatch):
+    with wire_taps.relayed_pipeline(monkeypatch, max_failures=0) as (relay, pipeline):
+        assert wire_taps.seen_by(relay) == {"activations", "the driver's arrays"}
+        relay.is_silent, here = True, ray.get_runtime_context().get_node_id()
+        (far,) = (worker for worker in pipeline.workers if worker.node_id != here)
+        os.kill(far.pid, signal.SIGKILL)
+        with pytest.raises(WorkerLostError, match="died"):
+            next(pipeline.map([wire_taps.X]))
+        with contextlib.suppress(WorkerLostError):
+            pipeline.close()
+
+
+@pytest.mark.slow
+def test_ray_carries_the_orders_to_a_node_that_lets_nothing_else_in(nodes, monkeypatch, caplog):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        wire_taps.redirect(monkeypatch, lambda one: replace(one, remote=closed.getsockname()))
+        monkeypatch.setattr(ray_cluster, "_CHANNEL_SECONDS", 0.3)
+        with distrt.Pipeline(wire_taps.layer(), resources=[{"CPU": 1, "far": 1}]) as pipeline:
+            assert np.array_equal(*pipeline.map([wire_taps.X]), wire_taps.X * 3 * 5)
+    assert "a call through Ray, since the driver cannot reach worker 0" in caplog.text
+
+
 def take_a_snapshot_through_the_driver(pipeline):
     """Only the workers on the driver's node can write its scratch files."""
     session, here = pipeline._session, ray.get_runtime_context().get_node_id()
@@ -113,7 +127,7 @@ def test_a_cut_link_and_then_a_removed_node_are_survived(nodes):
         def cut(bootstrap):
             for link in bootstrap._actor._worker._links.values():
                 if link.name == "tcp":
-                    link._connection.shutdown(socket.SHUT_RDWR)
+                    link._stream.connection.shutdown(socket.SHUT_RDWR)
 
         ray.get(pipeline._session.rpc.cluster._actors[2].__ray_call__.remote(cut))
         losses += train(pipeline, 3)

@@ -5,8 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from distrt.workers.transport import shm
-from distrt.workers.transport.channel import Channel
-from distrt.workers.watch import Watch
+from distrt.workers.transport.channel import channel_over
 
 pytestmark = pytest.mark.skipif(not shm.is_available(), reason="needs memfd")
 
@@ -17,7 +16,7 @@ LARGE = bytes(range(256)) * (1 << 15)
 def ends():
     sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     with ThreadPoolExecutor(2) as pool:
-        sender, receiver = pool.map(lambda one: Channel(0, Watch(), one), sockets)
+        sender, receiver = pool.map(channel_over, sockets)
     with contextlib.closing(sender), contextlib.closing(receiver):
         yield sender, receiver
 

@@ -1,5 +1,6 @@
 import os
 import socket
+import threading
 from functools import partial
 
 import numpy as np
@@ -12,29 +13,14 @@ from distrt.kernels.cpu.backend import CpuBackend
 from distrt.opset.updates import SgdRule
 from distrt.protocol import Order, Update, Write
 from distrt.workers.transport import shm
-from distrt.workers.transport.channel import Channel
+from distrt.workers.transport.channel import channel_over
 from distrt.workers.transport.inprocess import connect_threads
 from distrt.workers.transport.link import Tag
-from distrt.workers.transport.mesh import Listener
 from distrt.workers.transport.ring import Ring
 from distrt.workers.transport.wire import as_order, flattened
 from distrt.workers.watch import Watch
 from support.groups import GroupContract, Member
-from support.links import End, LinkContract, together
-
-SECRET = b"s" * 32
-
-
-def doorways(*nodes):
-    return [Listener(node, "127.0.0.1", len(set(nodes)) > 1) for node in nodes]
-
-
-def connect(doors, watches):
-    addresses = [door.address for door in doors]
-    calls = zip(doors, watches, strict=True)
-    return together(
-        *(partial(d.connect, i, addresses, SECRET, w, 20) for i, (d, w) in enumerate(calls))
-    )
+from support.links import SECRET, End, LinkContract, connect, doorways, together
 
 
 def ends_of(links, watches):
@@ -42,15 +28,17 @@ def ends_of(links, watches):
 
 
 class TestHostLinks(LinkContract):
-    @pytest.fixture(params=["queue", "shared memory", "tcp"])
+    @pytest.fixture(params=["queue", "shared memory", "tcp", "tcp with TLS"])
     def ends(self, request):
         watches = [Watch(), Watch()]
+        if "TLS" in request.param:
+            request.getfixturevalue("tls")
         if request.param == "shared memory" and not shm.is_available():
             pytest.skip("this system has no memfd")
         if request.param == "queue":
             links = connect_threads(watches)
         else:
-            links = connect(doorways("a", "b" if request.param == "tcp" else "a"), watches)
+            links = connect(doorways("a", "b" if "tcp" in request.param else "a"), watches)
         ends = ends_of(links, watches)
         assert [end.link.name for end in ends] == [request.param] * 2
         yield ends
@@ -103,10 +91,56 @@ def test_both_ends_may_send_more_notices_than_a_pipe_holds():
         end.link.close()
 
 
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_each_end_of_a_tcp_link_sends_on_one_thread_while_it_receives_on_another(
+    request, is_encrypted
+):
+    if is_encrypted:
+        request.getfixturevalue("tls")
+    watches = [Watch(), Watch()]
+    ends = ends_of(connect(doorways("a", "b"), watches), watches)
+    # Around the sizes of a TLS record and a chunk, and more than the kernel holds.
+    sizes = [0, 1, 16_300, 16_384, 16_385, 70_000, 5, 262_144, 278_529, 9_000_001, 3] * 3
+    messages = [np.random.default_rng(size).integers(256, size=size, dtype="u1") for size in sizes]
+
+    def send(end):
+        for number, message in enumerate(messages):
+            end.link.send(Tag(0, number), [message])
+
+    def receive(end):
+        return all(np.array_equal(end.receive((0, n), m)[0], m) for n, m in enumerate(messages))
+
+    assert together(*(partial(f, end) for f in (receive, send) for end in ends))[:2] == [True] * 2
+    for end in ends:
+        end.link.close()
+
+
+def test_a_tcp_link_carries_more_arrays_than_a_system_call_takes_and_closes_only_after_them():
+    watches = [Watch(), Watch()]
+    first, second = ends_of(connect(doorways("a", "b"), watches), watches)
+    arrays = [np.full(1001, number) for number in range(1500)]
+    first.link.send(Tag(0, 0), arrays)
+    first.link.close()
+    assert all(map(np.array_equal, second.receive((0, 0), *arrays), arrays))
+    second.link.close()
+
+
+def test_small_messages_cross_tcp_with_no_thread():
+    watches = [Watch(), Watch()]
+    first, second = ends_of(connect(doorways("a", "b"), watches), watches)
+    before = set(threading.enumerate())
+    for number in range(20):
+        first.send((0, number), np.full(1000, number))
+        assert second.receive((0, number), np.full(1000, 0))[0][-1] == number
+    assert set(threading.enumerate()) <= before
+    first.link.close()
+    second.link.close()
+
+
 @needs_memfd
 def test_a_channel_carries_an_order_with_arrays_of_every_kind():
     sockets = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    driver, worker = together(*(partial(Channel, 0, Watch(), one) for one in sockets))
+    driver, worker = together(*(partial(channel_over, one) for one in sockets))
     large = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
     arrays = [large, large.T, large[::2, 1:], np.broadcast_to(large[0], (2, 512)), np.array(True)]
     arrays += [np.zeros((0, 5)), np.array([1.5, np.inf], BFLOAT16), np.arange(3, dtype=">i2")]
