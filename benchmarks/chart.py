@@ -6,6 +6,11 @@ from html import escape
 LEFT, STEP, LANE = 560, 80, 24  # the place of 1, the width of a doubling, the height of a row
 
 
+def ratio_of(row):
+    """A row of paired measurements brings the median of its ratios."""
+    return row.get("ratio", row["peer_s"] / row["ours_s"])
+
+
 def as_svg(rows):
     def place(ratio):
         return round(LEFT + STEP * math.log2(ratio), 1)
@@ -18,7 +23,7 @@ def as_svg(rows):
             f'<text x="{place(tick)}" y="{bottom + 14}" text-anchor="middle">{tick}x</text>'
         )
     for index, row in enumerate(rows):
-        ratio, y = row["peer_s"] / row["ours_s"], 12 + LANE * index
+        ratio, y = ratio_of(row), 12 + LANE * index
         start, end = sorted((LEFT, place(ratio)))
         label = escape(f"{row['work']} / {row['against']}".replace("`", ""))
         colour = "#4a90c2" if ratio >= 1 else "#e39a4f"

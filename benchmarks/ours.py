@@ -3,11 +3,8 @@
 import argparse
 import contextlib
 import json
-import os
-import tempfile
 import timeit
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import peers
@@ -59,25 +56,6 @@ def one_cluster():
         yield
 
 
-@contextlib.contextmanager
-def two_nodes():
-    import ray
-    from ray.cluster_utils import Cluster
-
-    from distrt.driver.cluster.private_cluster import local_environment
-
-    with tempfile.TemporaryDirectory(dir="/tmp") as home, local_environment(Path(home)):
-        os.environ["RAY_TMPDIR"] = home
-        cluster = Cluster(True, head_node_args={"num_cpus": 1, "include_dashboard": False})
-        try:
-            cluster.add_node(num_cpus=1)
-            ray.init(cluster.address)
-            yield
-        finally:
-            ray.shutdown()
-            cluster.shutdown()
-
-
 def time_steps(work, steps, eager=False, **settings):
     layer, (x, y) = make_layer(work), peers.batch_data(work)
     optimizer = distrt.optim.AdamW(layer.parameters(), peers.LEARNING_RATE)
@@ -121,15 +99,13 @@ def main():
     parser.add_argument("--workload", choices=peers.WORKLOADS, default="gpt")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--eager", action="store_true", help="run_program, backward and step")
-    parser.add_argument("--two-nodes", action="store_true", help="a Ray node for each worker")
     parser.add_argument("--settings", type=json.loads, default={}, help="of the pipeline, in JSON")
     parser.add_argument("--gemm", action="store_true", help="measure only the best rate of BLAS")
     options = parser.parse_args()
     if options.gemm:
         return print(json.dumps({"flops": best_gemm_rate()}))
     work = peers.WORKLOADS[options.workload]
-    with two_nodes() if options.two_nodes else contextlib.nullcontext():
-        print(json.dumps(time_steps(work, options.steps, options.eager, **options.settings)))
+    print(json.dumps(time_steps(work, options.steps, options.eager, **options.settings)))
 
 
 if __name__ == "__main__":

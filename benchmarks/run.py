@@ -1,10 +1,11 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
-python benchmarks/run.py [steps] [imported] [planning] [faults] [driver_memory] [scaling] [packed]
-                         [plan_command] [large_models] [perplexity]
+python benchmarks/run.py [steps] [nodes] [imported] [planning] [faults] [driver_memory] [scaling]
+                         [packed] [plan_command] [large_models] [perplexity]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
+The rows of `nodes` are medians of the ratios of steps that take turns.
 """
 
 import argparse
@@ -82,8 +83,11 @@ def step_rows(turns):
     gpipe = PIPELINE | {"schedule": "gpipe"}
     results = contest(ours("gpt", gpipe, "--eager"), [ours("gpt", gpipe)], turns)
     yield row("gpt, eager `run_program`", "`train_step` under GPipe", results, 1 / 1.1)
-    results = contest(ours("gpt", PIPELINE, "--two-nodes"), [ours("gpt", PIPELINE)], turns)
-    yield row("gpt, two nodes of one host", "one node", results, 1 / 1.15)
+
+
+def node_rows(turns):
+    for flags in ((), ("--tls",)):
+        yield from results_of("two_nodes.py", "--pairs", 30 * turns, *flags)
 
 
 def imported_rows(turns):
@@ -102,15 +106,15 @@ def imported_rows(turns):
 
 
 def print_row(one):
-    ratio = one["peer_s"] / one["ours_s"]
+    ratio = chart.ratio_of(one)
     cells = [one["work"], one["against"], *(f"{one[k] * 1e3:,.1f}" for k in ("ours_s", "peer_s"))]
     cells += [f"{ratio:.2f}", f"{one['target']:.2f}", "met" if ratio >= one["target"] else "missed"]
     print(f"| {' | '.join(cells)} |  {one.get('note', '')}".rstrip(), flush=True)
 
 
 def main():
-    sections = ["steps", "imported", "planning", "faults", "driver_memory", "scaling", "packed"]
-    sections += ["plan_command", "large_models", "perplexity"]
+    sections = ["steps", "nodes", "imported", "planning", "faults", "driver_memory", "scaling"]
+    sections += ["packed", "plan_command", "large_models", "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)
@@ -122,7 +126,7 @@ def main():
     print(
         f"{os.cpu_count()} cores. The workloads are sized for two: use taskset on a larger machine."
     )
-    for section, measure in (("steps", step_rows), ("imported", imported_rows)):
+    for section, measure in zip(sections[:3], (step_rows, node_rows, imported_rows), strict=True):
         for one in measure(options.turns) if section in chosen else ():
             if not rows:
                 print("| Work | Against | distrt, ms | Peer, ms | Ratio | Target | |")
@@ -131,7 +135,7 @@ def main():
             print_row(one)
     if options.chart and rows:
         options.chart.write_text(chart.as_svg(rows))
-    for section in sections[2:]:
+    for section in sections[3:]:
         if section in chosen:
             print(f"\n{section}", flush=True)
             subprocess.run([sys.executable, HERE / f"{section}.py"], check=True)
