@@ -1,4 +1,5 @@
 # For Ray's cluster launcher: `ray up configs/ray_cluster.yaml`. Fill in your two machines.
+# To send a job, run `ray dashboard configs/ray_cluster.yaml`, and beside it `distrt submit SCRIPT`.
 cluster_name: distrt
 provider:
   type: local
@@ -8,10 +9,10 @@ auth:
   ssh_user: ubuntu
 min_workers: 1
 max_workers: 1
-# Nodes need distrt's dependencies, but not distrt: the driver ships its own code.
+# Nodes need distrt's dependencies, but not distrt: a driver or a job brings its own code.
 setup_commands:
-  - pip install "ray[default]" cloudpickle ml-dtypes numba numpy scipy threadpoolctl
-head_start_ray_commands:
-  - ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
-worker_start_ray_commands:
-  - ray start --address=$RAY_HEAD_IP:6379
+  - pip install "ray[default]==2.61.*" cloudpickle ml-dtypes numba numpy scipy threadpoolctl
+# A job's driver runs on the head, and needs the rest of them. Add your model's framework.
+head_setup_commands:
+  - pip install cachetools click fsspec platformdirs protobuf psutil ruamel.yaml safetensors tqdm
+# There are no start commands. Ray's own end the old Ray first, so `ray up` can be run again.

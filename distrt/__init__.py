@@ -10,10 +10,12 @@ from distrt.api.run_program import Scope, run_program
 from distrt.config import Config
 from distrt.errors import DistrtError
 from distrt.ir.program import Block, Operation, Program
+from distrt.jobs import Job, submit
 from distrt.ops.custom import OpMetaInfoBuilder, OpMetaInfoMap, register_all_custom_operator
 from distrt.ops.custom_library import get_include, load_custom_operator_lib
 from distrt.ops.layers import linear
 from distrt.opset.custom import OpMetaInfo
+from distrt.outputs import check_output_path
 from distrt.pretrained import from_pretrained
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.report.plan import Plan
@@ -32,6 +34,7 @@ __all__ = [
     "Engine",
     "Function",
     "FunctionInfo",
+    "Job",
     "Layer",
     "OpMetaInfo",
     "OpMetaInfoBuilder",
@@ -45,6 +48,7 @@ __all__ = [
     "Scope",
     "StepResult",
     "Tensor",
+    "check_output_path",
     "core",
     "errors",
     "from_pretrained",
@@ -59,5 +63,6 @@ __all__ = [
     "progress",
     "register_all_custom_operator",
     "run_program",
+    "submit",
     "trace",
 ]

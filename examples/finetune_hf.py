@@ -93,6 +93,7 @@ def batch_for(step, tokens, labels, rows, length):
 
 
 def main(options):
+    distrt.check_output_path(options.output)  # now, and not after the work
     lora = None
     if options.lora_rank:
         from peft import LoraConfig
@@ -107,7 +108,6 @@ def main(options):
     tokens, labels = read_tokens(options.data, AutoTokenizer.from_pretrained(options.model))
     if len(tokens) < options.length:
         raise SystemExit(f"{options.data} has {len(tokens)} tokens, fewer than --length")
-    options.output.mkdir(parents=True, exist_ok=True)  # so that it cannot fail after the work
     with distrt.Pipeline(
         layer,
         optimizer=distrt.optim.AdamW(layer.parameters(), lr=options.lr),

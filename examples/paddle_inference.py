@@ -23,6 +23,8 @@ def main():
     )
     parser.add_argument("--outputs", help="an .npz file to write the outputs to")
     arguments = parser.parse_args()
+    if arguments.outputs:
+        distrt.check_output_path(arguments.outputs)
 
     layer = distrt.load(arguments.model)
     print(layer)

@@ -2,6 +2,7 @@
 
 python examples/train_gpt.py
 python examples/train_gpt.py --text book.txt --steps 2000 --stages 4
+distrt submit --address http://head:8265 examples/train_gpt.py --checkpoint-dir /mnt/shared/gpt
 """
 
 import argparse
@@ -78,6 +79,7 @@ def parse_options():
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--stages", type=int, help="2, unless --config says otherwise")
     parser.add_argument("--cluster", help='a Ray address, or "inprocess"')
+    parser.add_argument("--checkpoint-dir", help="where to save the run, and resume it from")
     parser.add_argument("--config", type=Path, help="a YAML file of settings")
     return parser.parse_args()
 
@@ -94,7 +96,7 @@ def main():
 
     layer = distrt.trace(gpt, initial_weights(random))
     optimizer = distrt.optim.AdamW(layer.parameters(), learning_rate, betas=(0.9, 0.95))
-    flags = {name: vars(options)[name] for name in ("stages", "cluster")}
+    flags = {name: vars(options)[name] for name in ("stages", "cluster", "checkpoint_dir")}
     with distrt.Pipeline(
         layer,
         options.config or distrt.Config(stages=2, microbatches=8, clip_norm=1.0),
@@ -103,8 +105,9 @@ def main():
         **{name: value for name, value in flags.items() if value is not None},
     ) as pipeline:
         print(pipeline.plan(*draw_batch(training, random)), flush=True)
-        for _ in (progress := trange(options.steps, unit="step")):
-            result = pipeline.train_step(*draw_batch(training, random))
+        for step in (progress := trange(pipeline.step, options.steps, unit="step")):
+            # By the step alone, so that a resumed run goes on with the same data.
+            result = pipeline.train_step(*draw_batch(training, np.random.default_rng(step)))
             speed = BATCH * CONTEXT / result.seconds
             progress.set_postfix_str(f"loss {result.loss:.3f}, {speed:,.0f} tokens/s", False)
 

@@ -1,4 +1,5 @@
 import re
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -110,11 +111,16 @@ def test_the_launcher_file_meets_rays_schema():
     prepared = prepare_config(YAML(typ="safe").load(CONFIGS / "ray_cluster.yaml"))
     validate_config(prepared)  # as `ray up` does, before it contacts any machine
     assert prepared["max_workers"] == 1
+    for role in ("head", "worker"):  # or a second `ray up` would find the ports in use
+        assert prepared[f"{role}_start_ray_commands"][0] == "ray stop"
+    needed = tomllib.loads((CONFIGS.parent / "pyproject.toml").read_text())["project"]
+    installed = set(re.findall(r"[\w.-]+", " ".join(prepared["head_setup_commands"])))
+    assert {re.match(r"[\w.-]+", one)[0] for one in needed["dependencies"]} <= installed
 
 
 def test_the_rayjob_names_files_that_exist():
     words = YAML(typ="safe").load(CONFIGS / "rayjob.yaml")["spec"]["entrypoint"].split()
-    paths = [CONFIGS.parent / word.removeprefix("/app/") for word in words if "/" in word]
+    paths = [CONFIGS.parent / word.removeprefix("/app/") for word in words if "/app/" in word]
     assert [path.is_file() for path in paths] == [True, True]
 
 

@@ -46,6 +46,7 @@ from distrt.importers.trace import traced_model
 from distrt.ir.program import Program
 from distrt.ir.types import Array
 from distrt.ops.custom import RegisteredOps
+from distrt.outputs import refuse_scratch
 from distrt.pickling import Code, Shared
 from distrt.tracing.captures import hidden_inputs
 from distrt.tracing.expr import ACTIVE_TRACE
@@ -165,6 +166,7 @@ class Layer(Shared):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write today's weights: alone as .safetensors, or else in the source's own format."""
         target, save = Path(as_path(path)), self._model.save
+        refuse_scratch(target)
         if target.suffix.lower() == ".safetensors":
             save = None
         elif save is None and target.suffix.lower() in _OTHER_FORMATS:

@@ -26,6 +26,7 @@ from distrt.config import Config
 from distrt.driver import termination
 from distrt.driver.call import Call
 from distrt.driver.checkpoints.checkpointer import Checkpointer
+from distrt.driver.checkpoints.folder import Folder
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.cluster.interface import Cluster, WorkerInfo
@@ -76,6 +77,7 @@ class Pipeline:
             self.config = (config or Config()).replace(**settings)
         if isinstance(self.config.schedule, Schedule):
             validate(self.config.schedule)
+        run = Folder.lasting(self.config.checkpoint_dir) if self.config.checkpoint_dir else None
         self._layer, self._loss, self._optimizer = layer, loss, optimizer
         self._batches = Batches(layer, loss, self.config.batch_axis)
         state = optimizer._state if optimizer else None
@@ -87,8 +89,8 @@ class Pipeline:
         try:
             self._monitor.workers()  # which starts them
             termination.watch(self._close_at_exit)
-            if self.config.checkpoint_dir:
-                self._checkpointer.resume(self.config.checkpoint_dir)
+            if run:
+                self._checkpointer.resume(run)
         except BaseException:
             self.close()
             raise

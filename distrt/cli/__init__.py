@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from distrt.cli import inspect, plan, run
+from distrt.cli import inspect, plan, run, submit
 from distrt.errors import DistrtError, ImporterError
 
-_COMMANDS = [inspect.inspect, plan.plan, run.run]
+_COMMANDS = [inspect.inspect, plan.plan, run.run, submit.submit]
 
 
 class _Commands(click.Group):
@@ -24,5 +24,5 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, commands=_COMMANDS)
 @click.version_option(package_name="distrt")
 def main() -> None:
-    """Run a Paddle, ONNX or .pt2 MODEL as a pipeline."""
+    """Run a Paddle, ONNX or .pt2 MODEL as a pipeline, or submit a script to a cluster."""
     logging.basicConfig(format="%(message)s")

@@ -21,6 +21,7 @@ from distrt import progress
 from distrt.api.weight_files import INDEX, write_safetensors
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, ModelFileError, abridged
+from distrt.outputs import refuse_scratch
 from distrt.pretrained.adapters import ADAPTER_WEIGHTS, merged
 from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
 from distrt.pretrained.repository import ADAPTER_CONFIG, CONFIG
@@ -77,7 +78,7 @@ def save(
 
 
 def _check_folder(folder: Path, source: Path, is_adapter: bool, has_base: bool) -> None:
-    real = folder.resolve()
+    refuse_scratch(real := folder.resolve())
     is_cached = any(
         p.name == "snapshots" and p.parent.name.startswith("models--") for p in real.parents
     )

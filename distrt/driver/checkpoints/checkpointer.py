@@ -55,9 +55,9 @@ class Checkpointer:
         self._fingerprint: object = None  # of the newest checkpoint in the run's folder
         _OPEN[id(self)] = self
 
-    def resume(self, url: str) -> None:
-        """Make `url` the run's folder, and take up its newest whole checkpoint."""
-        run, session = Folder.at(url), self._session
+    def resume(self, run: Folder) -> None:
+        """Make this the run's folder, and take up its newest whole checkpoint."""
+        session = self._session
         with run.reporting("write to"):
             run.create()
             self._lease = Lease(run.files, run.path)
@@ -75,7 +75,7 @@ class Checkpointer:
             self._take_up(checkpoint)
 
     def save(self, url: str) -> None:
-        folder, step = Folder.at(url), self._session.open_step
+        folder, step = Folder.lasting(url), self._session.open_step
         with self._session.lock:
             if self._is_between_optimizers():
                 raise CheckpointError(

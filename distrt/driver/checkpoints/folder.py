@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distrt.errors import CheckpointError, DistrtError, redacted
+from distrt.outputs import refuse_scratch
 from distrt.tensor_files import Location
 
 
@@ -29,6 +30,13 @@ class Folder:
         with Folder(None, "", url).reporting("open"):
             files, path = url_to_fs(url)
             return Folder(files, path.rstrip("/"), url)
+
+    @staticmethod
+    def lasting(url: str) -> Folder:
+        """One to save in."""
+        if (folder := Folder.at(url)).is_local:
+            refuse_scratch(folder.path)
+        return folder
 
     def __truediv__(self, name: str) -> Folder:
         return Folder(self.files, f"{self.path}/{name}", self.url, f"{self.below}/{name}")

@@ -6,9 +6,10 @@ Any release may change it, so pyproject.toml allows only those that this file wa
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from ray._private import ray_constants, services, state, utils, worker
 from distrt.errors import ClusterError
 
 GCS_TIMEOUT = "RAY_gcs_rpc_server_reconnect_timeout_s"  # after which Ray ends the process
+MOST_UPLOAD_BYTES: int = ray_constants.DASHBOARD_CLIENT_MAX_SIZE  # of each folder of a job
 
 
 def is_client() -> bool:
@@ -84,6 +86,23 @@ def stop_reporting_exceptions() -> None:
 def kernel_ends_children() -> bool:
     """Whether the processes that Ray starts die with this one, whatever their group."""
     return bool(utils.detect_fate_sharing_support())
+
+
+def walk_as_uploaded(
+    folder: Path,
+    patterns: Sequence[str],
+    is_left_out: Callable[[Path], bool],
+    take: Callable[[Path], None],
+) -> None:
+    """Visit what Ray would ship of a folder, by `patterns`, its own, and the ignore files there."""
+    from ray._private.runtime_env import packaging
+
+    patterns = [*ray_constants.get_runtime_env_default_excludes(), *patterns]
+    follows_git = os.environ.get(ray_constants.RAY_RUNTIME_ENV_IGNORE_GITIGNORE) != "1"
+    filters = [packaging._get_excludes(folder, patterns), is_left_out]
+    quiet = logging.Logger("unheard")  # it would log the error of `take` before raising it
+    quiet.disabled = True
+    packaging._dir_travel(folder, filters, take, follows_git, quiet)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,8 @@ UNPROMISED = ("ray.experimental", "ray.internal", "ray.util.client", "ray.worker
 
 
 def is_hidden(name):
+    if name in ("_asdict", "_fields", "_make", "_replace"):  # of any named tuple
+        return False
     return name.startswith("__ray") or (name.startswith("_") and not name.endswith("__"))
 
 

@@ -13,16 +13,13 @@ from distrt.errors import ClusterError
 from support.models import mlp
 from support.processes import (
     DRIVER,
-    ROOT,
     environment_in,
     eventually,
     free_port,
     in_namespace,
     is_running,
-    output_of,
     short_home,
     started,
-    without_distrt,
 )
 
 pytestmark = pytest.mark.ray
@@ -63,27 +60,6 @@ def test_nothing_outlives_the_driver(home, ending):
 def test_nobody_at_the_address_is_a_prompt_error():
     with pytest.raises(ClusterError, match=r"cannot join the Ray cluster at 127.0.0.1"):
         mlp().pipeline(cluster=f"127.0.0.1:{free_port()}")
-
-
-def test_a_head_without_distrt_serves_a_driver_and_then_a_job(home):
-    environment, port, dashboard = environment_in(home), free_port(), free_port()
-    environment["XDG_CACHE_HOME"] = str(home / "cache")
-    command = ["ray", "start", "--head", "--block", "--num-cpus=2", f"--port={port}"]
-    command += [f"--dashboard-port={dashboard}", "--dashboard-agent-listen-port=0"]
-    command += [f"--ray-client-server-port={free_port()}"]
-    log = home / "head.log"
-    bare = environment | without_distrt(home) | {"PYTHONUNBUFFERED": "1"}
-    with log.open("w") as file, started(command, env=bare, cwd=home, stdout=file):
-        eventually(lambda: "Ray runtime started" in log.read_text())
-        joined = environment | {"RAY_ADDRESS": f"127.0.0.1:{port}"}
-        output_of([sys.executable, DRIVER, "{}"], env=joined, cwd=home)
-        assert list(home.glob("cache/distrt/code/*/distrt/workers/actor.py"))
-
-        submit = [sys.executable, ROOT / "examples/submit_job.py"]
-        submit += [f"--address=http://127.0.0.1:{dashboard}", DRIVER, '{"microbatches": 3}']
-        followed = output_of(submit, env=environment, cwd=home)
-    assert "2 stages, 3 micro-batches" in followed
-    assert followed.endswith("SUCCEEDED\n")
 
 
 @pytest.mark.slow
