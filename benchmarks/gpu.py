@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 
+import gpu_resnet
 import numpy as np
 
 LEARNING_RATE = 1e-4
@@ -21,6 +22,7 @@ WARM_UP = 3
 # GPT-2's vocabulary is odd, which slows torch's products; users who know that round it up.
 VARIANTS = [[], ["--vocabulary=50304"], ["--vocabulary=50304", "--microbatches=8"]]
 VARIANTS += [["--vocabulary=50304", "--int4"], ["--int4", "--batch=1", "--length=8"]]
+VARIANTS += [["--resnet", "--batch=128"]]
 STEP = 2**-7  # between the values of a 4-bit weight
 
 
@@ -179,10 +181,15 @@ def main():
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
     parser.add_argument("--only", choices=["distrt", "torch"], help="time one side, print JSON")
+    gpu_resnet.add_arguments(parser)
     size = parser.parse_args()
     if size.only is None:
         for variant in VARIANTS if not sys.argv[1:] else [sys.argv[1:]]:
             compare(size, variant)
+        return
+    if size.resnet:
+        measure = gpu_resnet.time_distrt if size.only == "distrt" else gpu_resnet.time_torch
+        print(json.dumps(measure(size, timed)))
         return
     text = np.random.default_rng(1).integers(size.vocabulary, size=(size.batch, size.length + 1))
     measure = time_distrt if size.only == "distrt" else time_torch

@@ -37,8 +37,8 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
 def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
     """The first half of `compile_call`, after which the batch is known."""
     cuts = _fixed_cuts(spec, config, target.placement)
-    on_gpu = any(device.kind == "gpu" for device in target.devices)
-    return PassManager(spec, config, cuts if cuts and config.cuts else (), on_gpu)
+    gpus = [device.kind == "gpu" for device in target.devices]
+    return PassManager(spec, config, cuts if cuts and config.cuts else (), any(gpus), all(gpus))
 
 
 def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:

@@ -9,6 +9,7 @@ from distrt.executable import Probe, Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.types import TensorType
 from distrt.kernels.blocks.lowering import workspace_bytes
+from distrt.kernels.cuda import convolutions
 from distrt.scheduler.network import Route
 
 
@@ -56,10 +57,7 @@ class Costs:
 
     def of(self, device: Device, probes: Sequence[Probe]) -> list[Cost]:
         speeds = Costs.speeds(self, device)
-        return [
-            Cost(_estimate(probe, speeds), workspace_bytes(probe.op, probe.operands))
-            for probe in probes
-        ]
+        return [Cost(_estimate(probe, speeds), _workspace(probe, device)) for probe in probes]
 
 
 def probe_of(operation: Operation, code: StageCode) -> Probe:
@@ -70,6 +68,13 @@ def probe_of(operation: Operation, code: StageCode) -> Probe:
         tuple(value.type for value in operation.results),
         code.places[operation.results[0].name].region is Region.GRADIENT,
     )
+
+
+def _workspace(probe: Probe, device: Device) -> int:
+    nbytes = workspace_bytes(probe.op, probe.operands)
+    if device.kind == "gpu":
+        nbytes += convolutions.workspace_bytes(probe.op, probe.operands, probe.results)
+    return nbytes
 
 
 def _estimate(probe: Probe, speeds: Speeds) -> float:

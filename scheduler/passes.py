@@ -15,9 +15,11 @@ from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
 from distrt.transforms.batch.find import BatchAxes, Outcome, find_batch
 from distrt.transforms.batch.shares import Premise, with_equal_shares
+from distrt.transforms.channels_last import channels_last
 from distrt.transforms.checks import spread_checks
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
+from distrt.transforms.fusion.batch_norms import fuse_batch_norms
 from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
 from distrt.transforms.fusion.losses import fuse_losses
@@ -73,14 +75,14 @@ def make_stages(
     on_gpu: bool = False,
     pauses: bool = False,
     prepares: bool = False,
+    only_gpus: bool = False,
 ) -> list[Differentiated]:
     """Cut a micro-batch's program at `starts`, and give each stage its backward pass.
 
     Each of `heads` names the products of an output layer that is to run in chunks with its loss.
     """
-    parts, chunks = zip(
-        *(in_chunks(one, heads, on_gpu) for one in cut(program, starts)), strict=True
-    )
+    pieces = [fuse_batch_norms(one) if only_gpus else one for one in cut(program, starts)]
+    parts, chunks = zip(*(in_chunks(one, heads, on_gpu) for one in pieces), strict=True)
     awaited = {value for part in parts for value in part.inputs}
     awaited.update(program.outputs if pauses else ())
     differentiated = map(widen_gradients, differentiate(parts, wanted, seeded))
@@ -95,6 +97,7 @@ def make_stages(
         if backward is not None:
             backward = _in_few_passes(fuse_mixed_precision(sum_slice_gradients(backward)), on_gpu)
         fused = replace(stage, forward=forward, backward=backward)
+        fused = channels_last(fused) if only_gpus else fused
         fused = prepare(fused, wanted, statistics) if prepares else fused
         finished.append(recompute(fused) if is_recomputed else fused)
     return finished
@@ -112,9 +115,14 @@ class PassManager:
     """
 
     def __init__(
-        self, spec: CallSpec, config: Config, barriers: Sequence[int], on_gpu: bool = False
+        self,
+        spec: CallSpec,
+        config: Config,
+        barriers: Sequence[int],
+        on_gpu: bool = False,
+        only_gpus: bool = False,
     ) -> None:
-        self.spec, self._on_gpu = spec, on_gpu
+        self.spec, self._on_gpu, self._only_gpus = spec, on_gpu, only_gpus
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
         self.premise: Premise | None = None  # which a call's inputs must meet
@@ -163,7 +171,7 @@ class PassManager:
         """The stages for a micro-batch of `rows`, one from each of `starts`."""
         program, outputs = self.microbatched(count, rows).program, self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
-        how = self._heads, self._on_gpu, self.spec.pauses, prepares
+        how = self._heads, self._on_gpu, self.spec.pauses, prepares, self._only_gpus
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 from distrt.buffers import Role
 from distrt.executable import Region, StageCode
@@ -12,7 +11,7 @@ from distrt.ir.program import Operation
 from distrt.ir.strides import View
 from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
-from distrt.opset.elementwise import Identity
+from distrt.opset.elementwise import Cast
 from distrt.opset.shape import Constant
 from distrt.schedule import Phase
 from distrt.workers.scope import Scope
@@ -91,16 +90,19 @@ class BoundStage:
         """They are read from a copy in the slot, where the backward pass finds them unchanged, and
         written beside their values, which other stages and micro-batches are still to read.
         """
-        copy, scope = self._memory.backend.xp.copyto, self._memory.scope
+        scope = self._memory.scope
         loads: list[Call] = []
         for name in self._code.statistics:
             kind = Role.NEXT if name in self._chained else Role.VALUE
-            loads.append(partial(copy, self.array(name), scope.array(name, kind)))
-        stores = [
-            partial(copy, scope.array(statistic.name, Role.NEXT), self.array(new.name))
-            for statistic, new in self._code.updates
-        ]
+            loads += self._copy(self.array(name), scope.array(name, kind))
+        stores: list[Call] = []
+        for statistic, new in self._code.updates:
+            stores += self._copy(scope.array(statistic.name, Role.NEXT), self.array(new.name))
         return [*loads, *calls, *stores]
+
+    def _copy(self, target: Array, source: Array) -> list[Call]:
+        site = Site(self._memory.backend, self._memory.workspace, [source], [target])
+        return bind(Cast(target.dtype), site)
 
     def _bind_all(self, operations: Iterable[Operation]) -> list[Call]:
         calls = [call for operation in operations for call in self._bind(operation)]
@@ -113,10 +115,7 @@ class BoundStage:
         results = [self.array(value.name) for value in operation.results]
         accumulate = self._code.places[operation.results[0].name].region is Region.GRADIENT
         site = Site(backend, self._memory.workspace, operands, results, accumulate)
-        if accumulate and type(operation.op) is Identity:
-            site.call(backend.xp.add, results[0], operands[0], out=results[0])
-        else:
-            bind(operation.op, site)
+        bind(operation.op, site)
         self._operations.update(dict.fromkeys(map(id, site.calls), operation))
         return site.calls
 

@@ -11,6 +11,7 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import Array, DType, Shape, TensorType
+from distrt.opset.elementwise import Identity
 from distrt.opset.updates import UpdateRule
 
 ALIGNMENT = 64
@@ -148,9 +149,13 @@ def bind(op: Op, site: Site) -> list[Call]:
         if type(op) in backend.accumulating and _try_kernel(op, site):
             return site.calls
         (total,) = site.results
+        if type(op) is Identity:
+            site.call(backend.xp.add, total, site.operands[0], out=total)
+            return site.calls
         site.results, site.accumulate = [site.scratch(total.shape, total.dtype)], False
         bind(op, site)
-        site.call(backend.xp.add, total, site.results[0], out=total)
+        site.operands, site.results, site.accumulate = site.results, [total], True
+        bind(Identity(), site)
     elif not _try_kernel(op, site):
         site.call(_run_plain, op, backend.xp, site.operands, site.results)
     return site.calls

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 from distrt.errors import DeviceError
+from distrt.kernels.cuda import cudnn
 from distrt.kernels.cuda.backend import CudaBackend, device_count
 from distrt.workers.transport import nccl, nccl_team, probe
 from distrt.workers.transport.mesh import Listener
@@ -73,6 +74,12 @@ def cuda_environment(request, tmp_path_factory):
         "CUDA_VISIBLE_DEVICES": "2,3",
         "RAY_OVERRIDE_RESOURCES": '{"GPU": 2}',
     }
+
+
+@pytest.fixture
+def with_cudnn(cuda):
+    if cudnn.load() is None:
+        pytest.skip("needs cuDNN 9")
 
 
 @pytest.fixture

@@ -111,6 +111,8 @@ def test_nothing_in_a_step_waits_for_the_device(stand_in):
     for case in op_cases.CASES:
         if not isinstance(case.op, Cond | While | WhileGrad):  # the host must see their conditions
             step, _ = bound(backend, case.op, [place(backend, x) for x in case.arrays(np.float32)])
+            if "Conv" in repr(case.op):  # whose trial is part of binding it for the first time
+                stand_in.waits.clear()
             step()
             assert not stand_in.waits, case
     weight, grad, *moments = (place(backend, np.ones(9)) for _ in range(4))

@@ -6,11 +6,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_array_equal
 
 from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
-from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, is_float
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from distrt.kernels.cuda import flash, products
 from distrt.kernels.cuda.backend import CudaBackend
 from distrt.opset import activations, elementwise, index, norms, softmax
@@ -31,9 +31,9 @@ from support.kernel_cases import (
     place,
     run,
 )
+from support.like_numpy import TOLERANCES, assert_close, assert_like_numpy
 
 KINDS = sorted({type(one.op) for one in CASES}, key=lambda kind: kind.__name__)
-TOLERANCES = {FLOAT64: 1e-10, FLOAT32: 1e-4, FLOAT16: 2**-9, BFLOAT16: 2**-6}
 ATTENTION = softmax.Attention(0.25, causal=True)
 WIDE = FLOAT16, 256, True  # a head in two slices, with dropout
 LABELS = np.array([0, 4999, -100])
@@ -77,25 +77,6 @@ def checked(backend, one, **settings):
         raise
 
 
-def assert_close(actual, expected, dtype, note):
-    for one, other in zip(actual, expected, strict=True):
-        assert (one.shape, one.dtype) == (other.shape, other.dtype), note
-        if not is_float(other.dtype):
-            assert_array_equal(one, other, note)
-            continue
-        one, other, tolerance = one.astype(FLOAT64), other.astype(FLOAT64), TOLERANCES[dtype]
-        scale = np.abs(other[np.isfinite(other)]).max(initial=0)
-        assert_allclose(one, other, tolerance, tolerance * scale / 2, err_msg=note)
-
-
-def assert_like_numpy(backend, op, arrays, dtype):
-    """Returns whether a kernel ran."""
-    results, is_fast = run(backend, op, [place(backend, array) for array in arrays])
-    with np.errstate(all="ignore"):
-        assert_close(results, op.evaluate(HOST, arrays), dtype, f"{op} in {dtype}")
-    return is_fast
-
-
 @pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
 def test_every_op_matches_numpy(backend, dtype):
     for one in op_cases.CASES:
@@ -124,7 +105,8 @@ def test_kernels_match_the_plain_form_in_every_layout(backend, cuda, kind):
             checked(backend, one, layout=layout)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+# cuDNN does not say whether its padding is multiplied, so test_cudnn.py asks less of it.
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if not kind.name.startswith("conv")])
 def test_kernels_spread_nan_and_infinities_as_the_plain_form_does(backend, kind):
     specials = itertools.cycle(SPECIAL_VALUES[1:])
     for one in cases_of(kind, 800):
@@ -285,10 +267,13 @@ def test_attention_of_every_size_has_no_race_on_a_full_card(hardware, dim, drops
 
 @pytest.mark.parametrize(
     "name",
-    ["columns", "layer norm", "batch norm's input", "softmax", "softmax's input", "embedding"],
+    [
+        *("columns", "layer norm", "batch norm's input", "softmax", "softmax's input", "embedding"),
+        *("pool", "pool's input"),
+    ],
 )
 def test_long_sums_stay_accurate(backend, name):
-    op, make = long_sums.cases(2**14 if name == "embedding" else 2**18)[name]
+    op, make = long_sums.cases(2**14 if name in ("embedding", "pool's input") else 2**18)[name]
     arrays = make()
     results, _ = run(backend, op, [place(backend, array) for array in arrays])
     long_sums.assert_accurate(op, arrays, results)

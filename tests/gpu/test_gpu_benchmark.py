@@ -8,10 +8,13 @@ import pytest
 
 SCRIPT = str(Path(__file__).parents[2] / "benchmarks" / "gpu.py")
 TINY = "--layers 1 --width 64 --heads 1 --vocabulary 601 --length 16 --batch 2 --steps 1"
+RESNET = " --resnet --image 16 --channels 4 --blocks 1 1"
 
 
-@pytest.mark.parametrize("variant", ["", " --int4"])
+@pytest.mark.parametrize("variant", ["", " --int4", RESNET])
 def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, variant, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(Path(SCRIPT).parent)
+
     def losses(device):
         arguments = [*(TINY + variant).split(), "--only", "distrt", "--device", device]
         monkeypatch.setattr(sys, "argv", [SCRIPT, *arguments])

@@ -13,6 +13,7 @@ from distrt.ir.program import Program, Value
 from distrt.ir.types import TensorType
 from distrt.opset import activations as act
 from distrt.opset import (
+    channels,
     conv,
     index,
     norms,
@@ -216,6 +217,18 @@ def _pools():
     yield case(pool.SumPoolGrad(window, x.shape[2:]), dy)
 
 
+def _channels():
+    window, x = Window((2,), (1,), ((1, 0),), (1,)), normal(2, 3, 4)
+    yield case(channels.ChannelsLast(conv.Conv(window)), x, normal(5, 3, 2))
+    dy, weight, moments = normal(2, 3, 4), normal(4), between(1, 2, 2, 4)
+    # The moments carry no gradient, so whole models in tests/gpu check that of the first result.
+    yield case(channels.ChannelNorm(1e-3, False), x, weight, normal(4), smooth=False)
+    yield case(channels.ChannelNorm(1e-3, True), x, weight, normal(4), dy, smooth=False)
+    yield case(channels.ChannelNormSums(1e-3), dy, x, moments)
+    yield case(channels.ChannelNormGrad(1e-3), dy, x, moments, weight, normal(4), normal(4))
+    yield case(channels.MovedMoments(0.9, 1.2), moments, normal(4), np.ones(4), smooth=False)
+
+
 def _layers():
     x, dy, weight = normal(2, 3, 4), normal(2, 3, 4), normal(4)
     for center in (True, False):
@@ -330,6 +343,6 @@ def _custom():
     yield case(Custom((forward, backward), rows=(True,)), normal(3, 4))
 
 
-_GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _layers]
+_GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _channels, _layers]
 _GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise, _parts, _packed]
 CASES = [one for group in _GROUPS for one in group()]

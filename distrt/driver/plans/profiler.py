@@ -29,7 +29,7 @@ from distrt.scheduler.cost import Cost, Costs, Device, Speeds
 from distrt.scheduler.network import COPY, Route
 
 Answer = TypeVar("Answer")
-_FORMAT = 10  # of the cache, and of the kernels whose speed it records
+_FORMAT = 11  # of the cache, and of the kernels whose speed it records
 _MOST_ENTRIES = 20_000
 _BATCH_BYTES, _LARGEST_PROBE = 1 << 26, 1 << 29
 _LONGEST_PROBE_SECONDS = 0.5

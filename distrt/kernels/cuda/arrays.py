@@ -9,6 +9,7 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.types import INT64, Array
 from distrt.kernels.cuda.blas import Blas
 from distrt.kernels.cuda.device import Gpu
+from distrt.kernels.cuda.engines import Engines
 from distrt.kernels.cuda.walks import copy_now
 
 
@@ -19,6 +20,7 @@ class CudaArrays(ArrayModule):
 
     def __init__(self, gpu: Gpu) -> None:
         self.module, self.gpu, self.blas = gpu.cupy, gpu, Blas(gpu)
+        self.engines = Engines(gpu)
         self.failure = gpu.empty((1,), np.dtype(np.int32))
         gpu.clearer(self.failure)()
         self._errors: list[Exception] = []

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -11,13 +12,25 @@ from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT64, HALVES, Array, DType
-from distrt.kernels.backend import Call, Kernel, Site
+from distrt.kernels.backend import Call, Kernel, Site, bind
 from distrt.kernels.blocks import binding as blocks
-from distrt.kernels.cuda import graphs, grouped, packed, pointwise, products, rows, sums
+from distrt.kernels.cuda import (
+    channels,
+    convolutions,
+    graphs,
+    grouped,
+    packed,
+    pointwise,
+    pools,
+    products,
+    rows,
+    sums,
+)
 from distrt.kernels.cuda.arrays import CudaArrays
 from distrt.kernels.cuda.device import BLOCK, CHUNK, Gpu, Grid, Module, ceil_div, device_count
 from distrt.kernels.cuda.transfers import Downloads, Uploads
-from distrt.opset.elementwise import Cast
+from distrt.opset.channels import ChannelsLast, to_first
+from distrt.opset.elementwise import Cast, Identity
 from distrt.opset.grouped import GroupedOuter
 from distrt.opset.index import TakeGrad
 from distrt.opset.linalg import MatMul
@@ -35,6 +48,14 @@ def _widened(op: Widened, site: Site) -> bool:
     """The kernels that sum write whichever type their result has."""
     is_half = site.operands[0].dtype in HALVES
     return is_half and site.backend.kernels[type(op.op)](op.op, site)
+
+
+def _channels_last(op: ChannelsLast, site: Site) -> bool:
+    """The kernels of convolutions and pools write a result of any strides."""
+    inner = replace(site, results=[y.transpose(to_first(y.ndim)) for y in site.results])
+    bind(op.op, inner)
+    site.used = inner.used
+    return True
 
 
 class Background(Protocol):
@@ -58,11 +79,14 @@ class CudaBackend:
             | packed.KERNELS
             | rows.KERNELS
             | sums.KERNELS
+            | convolutions.KERNELS
+            | pools.KERNELS
+            | channels.KERNELS
             | blocks.KERNELS
-            | {Widened: _widened}
+            | {Widened: _widened, ChannelsLast: _channels_last}
         )
         self.accumulating: frozenset[type[Op]] = frozenset(
-            {MatMul, GroupedOuter, Sum, TakeGrad, LayerNormWeightGrad, Cast, Widened}
+            {MatMul, GroupedOuter, Sum, TakeGrad, LayerNormWeightGrad, Cast, Identity, Widened}
         )
         self.uploads, self.downloads = Uploads(self.gpu), Downloads(self.gpu)
         self.background = weakref.WeakSet[Background]()

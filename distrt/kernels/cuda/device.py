@@ -32,6 +32,8 @@ WORDS = {
 _HEADERS = {
     "flash": ("tensor_cores.cuh", "tiles.cuh", "dropped_weights.cuh"),
     "grouped": ("tensor_cores.cuh", "squares.cuh"),
+    "pools": ("windows.cuh",),
+    "trials": ("windows.cuh",),
     "packed": ("stored.cuh",),
     "packed_groups": ("tensor_cores.cuh", "squares.cuh", "stored.cuh"),
     "softmax": ("dropped_weights.cuh",),
@@ -174,10 +176,10 @@ class Gpu:
         """An array over the memory of `base`, with `offset` and `strides` in bytes."""
         return self.cupy.ndarray(shape, dtype, base.data + offset, strides)
 
-    def clearer(self, array: Array) -> Launch:
-        """A call that fills a dense array with zeros."""
+    def clearer(self, array: Array, byte: int = 0) -> Launch:
+        """A call that fills a dense array with zeros, or with another byte."""
         fill = self.runtime.memsetAsync
-        return Launch(self, lambda stream: fill(array.data.ptr, 0, array.nbytes, stream.ptr))
+        return Launch(self, lambda stream: fill(array.data.ptr, byte, array.nbytes, stream.ptr))
 
     def copy(self, target: int, source: int, nbytes: int, stream: Any = None) -> None:
         """Between two addresses on this device, which must be the current one."""

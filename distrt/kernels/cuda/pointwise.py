@@ -8,7 +8,7 @@ from distrt.ir.op import Op
 from distrt.ir.types import HALVES, Array
 from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
-from distrt.kernels.cuda.device import FLOATS, Module
+from distrt.kernels.cuda.device import FLOATS, Module, real
 from distrt.kernels.cuda.walks import plan_walk, walker
 from distrt.kernels.stepwise import stepwise
 from distrt.opset import activations as act
@@ -58,13 +58,13 @@ def _ufunc(op: ew.Elementwise, site: Site) -> bool:
     return True
 
 
-def _cast(op: ew.Cast, site: Site) -> bool:
+def _cast(op: ew.Cast | ew.Identity, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
     if not site.accumulate:
         copy(site, y, x)
         return True
-    widening = x.dtype in FLOATS and y.dtype in FLOATS and x.itemsize < y.itemsize
-    if not widening or y.itemsize > 4:  # the kernel adds in the source's computing type
+    # The kernel adds in the source's computing type.
+    if x.dtype not in FLOATS or y.dtype not in (x.dtype, real(x.dtype)):
         return False
     return _walk(site, Module("copy", x.dtype, y.dtype), "copy", [x], True)
 
@@ -121,6 +121,7 @@ KERNELS: dict[type[Op], Kernel] = {
         lambda op, site: _activation(site, "activation_grad", op.activation)
     ),
     ew.Cast: _cast,
+    ew.Identity: _cast,
     Reshape: _reshape,
     Concat: _concat,
     Spread: _spread,

@@ -7,6 +7,7 @@ from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Kernel, Site
 from distrt.kernels.cuda.binding import arrays_of, dense, for_floats, launch
 from distrt.kernels.cuda.device import CHUNK, LARGEST_BLOCK, WARP, Grid, Module, ceil_div, real
+from distrt.kernels.cuda.walks import memory_order
 from distrt.opset.index import Take, TakeGrad, out_of_range
 from distrt.opset.norms import LayerNormWeightGrad
 from distrt.opset.reduce import Sum
@@ -45,12 +46,14 @@ def _add_up(
 
 @for_floats
 def _sum(op: Sum, site: Site) -> bool:
-    x, axes = (
-        dense(site, site.operands[0]),
-        sorted(axis % site.operands[0].ndim for axis in op.axes),
-    )
-    if not axes:
+    (x,) = site.operands
+    if not op.axes:
         return False
+    axes, order = sorted(axis % x.ndim for axis in op.axes), memory_order(x)
+    kept = [axis for axis in order if axis not in axes]
+    if kept == sorted(kept) and x.transpose(order).flags.c_contiguous:  # such as channels last
+        x, axes = x.transpose(order), sorted(map(order.index, axes))
+    x = dense(site, x)
     while axes:  # neighbouring axes are summed together, the last ones first
         start = stop = axes[-1] + 1
         while axes and axes[-1] == start - 1:

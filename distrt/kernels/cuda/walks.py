@@ -22,6 +22,11 @@ def steps(array: Array, shape: Shape) -> Shape:
     return (0,) * (len(shape) - len(own)) + own
 
 
+def memory_order(array: Array) -> Shape:
+    """The axes, from the longest stride to the shortest."""
+    return tuple(sorted(range(array.ndim), key=lambda axis: -array.strides[axis]))
+
+
 def pack(shape: Shape, strides: Sequence[Shape]) -> Array:
     """The `Walk` of source/common.cuh. CuPy passes an array of one record by value."""
     walk = np.zeros(1, _WALK)

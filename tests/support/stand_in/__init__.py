@@ -8,7 +8,7 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
-from support.stand_in import arrays, cublas, kernels, machine, nccl
+from support.stand_in import arrays, cublas, cudnn, kernels, machine, nccl
 
 _CUDA = "Event Memory MemoryPointer Stream UnownedMemory alloc_pinned_memory get_current_stream"
 _RUNTIME = """CUDARuntimeError deviceGetPCIBusId eventDestroy eventRecord getDevice getDeviceCount
@@ -46,11 +46,12 @@ SURFACE = {
 def modules():
     """What to put in `sys.modules`."""
     made = {}
-    for name, members in SURFACE.items():
+    # Any other package of the namespace `cuda` stays as it is.
+    for name, members in {**SURFACE, "cuda.pathfinder": cudnn.PATHFINDER}.items():
         made[name] = ModuleType(name)
         vars(made[name]).update(members, __spec__=ModuleSpec(name, None))
         parent, _, child = name.rpartition(".")
-        if parent:
+        if parent in made:
             setattr(made[parent], child, made[name])
     return made
 

@@ -24,7 +24,7 @@ _LAUNCHING = threading.Lock()
 
 
 @functools.cache
-def _library(source, mode=ctypes.RTLD_LOCAL):
+def compiled(source, mode=ctypes.RTLD_LOCAL):
     _CACHE.mkdir(mode=0o700, exist_ok=True)
     path = _CACHE / f"{hashlib.sha256((_FLAGS + source).encode()).hexdigest()}.so"
     if not path.exists():
@@ -37,7 +37,7 @@ def _library(source, mode=ctypes.RTLD_LOCAL):
 
 @functools.cache
 def _launcher():
-    launch = _library((_HERE / "fibers.cpp").read_text(), ctypes.RTLD_GLOBAL).launch
+    launch = compiled((_HERE / "fibers.cpp").read_text(), ctypes.RTLD_GLOBAL).launch
     launch.restype = ctypes.c_bool
     return launch
 
@@ -66,7 +66,7 @@ class RawModule:
         self._source = (_HERE / "shim.h").read_text() + code + exports
 
     def get_function(self, name):
-        launch, library = _launcher(), _library(self._source)
+        launch, library = _launcher(), compiled(self._source)
         codes = (ctypes.c_int * 64)()
         count = getattr(library, f"describe_{name}")(codes)
         parameters = [(chr(codes[2 * at]), codes[2 * at + 1]) for at in range(count)]

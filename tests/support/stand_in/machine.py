@@ -28,7 +28,7 @@ class State:
         self.computed = {}  # by device: the tick of the last work on the default stream
         self.transfers = {}  # by device: NCCL's that are unfinished, with their streams
         self.communicators = []
-        self.faults = []  # the rules of NCCL that were broken
+        self.faults = []  # the rules of NCCL and cuDNN that were broken
         self.replayed = 0  # launches that graphs have made
         self.ticks = itertools.count(1)
         self.local = threading.local()
@@ -224,8 +224,10 @@ class Stream:
         self._captured = []
 
     def end_capture(self):
-        graph, self._captured = Graph(self._captured), None
-        return graph
+        work, self._captured = self._captured, None
+        if None in work:  # which stands for a call that may not be captured
+            raise CUDARuntimeError("cudaErrorStreamCaptureInvalidated: operation failed")
+        return Graph(work)
 
     def _queue(self, work, addresses=()):
         if self._captured is not None:
