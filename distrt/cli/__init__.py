@@ -5,10 +5,10 @@ from typing import Any
 
 import click
 
-from distrt.cli import inspect, plan, run, submit
+from distrt.cli import doctor, inspect, plan, run, submit
 from distrt.errors import DistrtError, ImporterError
 
-_COMMANDS = [inspect.inspect, plan.plan, run.run, submit.submit]
+_COMMANDS = [doctor.doctor, inspect.inspect, plan.plan, run.run, submit.submit]
 
 
 class _Commands(click.Group):

@@ -24,6 +24,7 @@ from distrt.workers.watch import POLL_SECONDS, Watch
 _NONCE_BYTES = _PROOF_BYTES = 32
 _INDEX = struct.Struct("<I")
 _HANDSHAKE_SECONDS = 10.0
+_DIAL_SECONDS = 20.0  # the kernel answers for a busy worker, so a longer silence is a firewall's
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,8 @@ def call(
             assert address.remote is not None
             if (credentials is None) != (address.certificate is None):
                 raise PermissionError("only one of the two ends has RAY_USE_TLS set")
-            connection = socket.create_connection(address.remote, timeout)
+            connection = socket.create_connection(address.remote, min(timeout, _DIAL_SECONDS))
+            connection.settimeout(timeout)
             if credentials and address.certificate:
                 connection = credentials.call(connection, address.certificate)
             unless_proved.enter_context(connection)

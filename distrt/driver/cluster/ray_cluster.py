@@ -7,7 +7,7 @@ import itertools
 import logging
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,9 @@ from distrt.driver.cluster import bootstrap, ray_internals
 from distrt.driver.cluster.channels import Channels
 from distrt.driver.cluster.interface import WorkerInfo
 from distrt.driver.cluster.private_cluster import close_folder
+from distrt.driver.cluster.ray_connection import Connection
 from distrt.driver.cluster.ray_loan import find_loan
+from distrt.driver.cluster.ray_placement import Site
 from distrt.driver.cluster.ray_reservation import Reservation
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import (
@@ -55,9 +57,11 @@ _LONGEST_WAIT = 1e6  # seconds; Ray and sockets cannot count to infinity
 class RayCluster:
     workers: Sequence[WorkerInfo]
     devices: Sequence[Device]
+    detour: str | None  # why the workers' orders go through Ray, if they do
     _seats: Sequence[WorkerSpec]  # of the workers that last started
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, site: Callable[[Connection], Site] | None = None) -> None:
+        """Without `site`, the workers borrow or reserve what `config` asks for."""
         timeout = min(config.timeout, _LONGEST_WAIT)
         self._timeout = max(timeout, _LEAST_START_SECONDS)
         self._actors: list[Any] = []
@@ -74,8 +78,8 @@ class RayCluster:
         with contextlib.ExitStack() as stack:
             self._connection = stack.enter_context(ray_session(config.cluster, timeout))
             self.driver_node: str = ray.get_runtime_context().get_node_id()
-            loan = find_loan(self._connection, config)
-            self._config, self._site = config, loan or Reservation(self._connection, config)
+            given = site(self._connection) if site else find_loan(self._connection, config)
+            self._config, self._site = config, given or Reservation(self._connection, config)
             stack.callback(self._vacate)
             self._start_afresh(self._site.wanted, fewest_workers(config), timeout)
             self._cleanup = stack.pop_all()
@@ -318,6 +322,7 @@ class RayCluster:
         seconds = _CHANNEL_SECONDS + len(nodes) / 10 if any(are_far) else self._timeout
         addresses = self._each("listen", nodes, hosts, are_far)
         serving = [actor.work.remote("serve", secret, seconds) for actor in self._actors]
+        self.detour = None
         self._channels = Channels()  # at once, so that a failure closes them
         try:
             self._channels.open(self.driver_node, addresses, secret, seconds)
@@ -329,6 +334,7 @@ class RayCluster:
             self._close_channels(0)
             ray.wait(serving, num_returns=len(serving), timeout=2 * seconds)
             self._gather([actor.ping.remote() for actor in self._actors])
+            self.detour = str(error)
             logger.warning("Each step will cost a call through Ray, since %s", error)
 
     def _each(self, method: str, *arguments: Sequence[Any]) -> list[Any]:

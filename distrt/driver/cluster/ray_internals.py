@@ -64,6 +64,11 @@ def raylet_pid() -> int:
     return int(raylet.process.pid)
 
 
+def last_started_address() -> str | None:
+    """Of the cluster that `ray start` last started or joined here. It may have died since."""
+    return services.find_bootstrap_address(None) or None
+
+
 def temp_folder() -> Path:
     return Path(worker._global_node.get_temp_dir_path())
 

@@ -1,0 +1,1 @@
+"""`distrt doctor`: look at this machine and its cluster, and say what to mend."""
