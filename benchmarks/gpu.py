@@ -1,8 +1,9 @@
-"""Time a GPT-2-small training step in bfloat16 on one GPU, beside PyTorch's eager mode.
+"""Time a GPT-2-small training step in bfloat16 on one GPU, beside PyTorch, eager and compiled.
 
 Both start from the same weights and batch, keep float32 master weights, take the batch from the
 host and read the loss back every step. PyTorch gets autocast, its fused attention and fused AdamW.
-Each runs in a process of its own, and their first losses must agree.
+`torch.compile` takes its forward pass and loss. Each side runs in a process of its own, and their
+first losses must agree.
 
 With `--int4` the blocks' matrices are frozen: distrt has them in 4 bits, and PyTorch in bfloat16.
 """
@@ -20,10 +21,12 @@ import numpy as np
 LEARNING_RATE = 1e-4
 WARM_UP = 3
 # GPT-2's vocabulary is odd, which slows torch's products; users who know that round it up.
-VARIANTS = [[], ["--vocabulary=50304"], ["--vocabulary=50304", "--microbatches=8"]]
-VARIANTS += [["--vocabulary=50304", "--int4"], ["--int4", "--batch=1", "--length=8"]]
+ROUND = "--vocabulary=50304"
+VARIANTS = [[], [ROUND], [ROUND, "--dropout=0.1"], [ROUND, "--microbatches=8"]]
+VARIANTS += [[ROUND, "--int4"], ["--int4", "--batch=1", "--length=8"]]
 VARIANTS += [["--resnet", "--batch=128"]]
 STEP = 2**-7  # between the values of a 4-bit weight
+PEERS = {"torch": "eager torch", "compiled": "compiled torch"}
 
 
 def initial_weights(size):
@@ -50,20 +53,20 @@ def frozen_codes(size, weights):
     return {n: np.clip(np.rint(weights[n] / STEP) + 8, 0, 15).astype(np.uint8) for n in frozen}
 
 
-def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack):
+def gpt(size, weights, tokens, *, embed, linear, norm, gelu, attend, unstack, drop):
     """GPT-2 with tied embeddings, in whichever framework the keywords come from."""
 
     def layer(function, name, x):
         return function(x, weights[f"{name}.weight"], weights[f"{name}.bias"])
 
-    x = embed(tokens, weights["tokens"]) + weights["positions"]
+    x = drop(embed(tokens, weights["tokens"]) + weights["positions"])
     for block in range(size.layers):
         qkv = layer(linear, f"{block}.qkv", layer(norm, f"{block}.norm1", x))
         parts = unstack(qkv.reshape(-1, size.length, 3, size.heads, size.width // size.heads))
         mixed = attend(*(part.swapaxes(1, 2) for part in parts)).swapaxes(1, 2).reshape(x.shape)
-        x = x + layer(linear, f"{block}.mix", mixed)
+        x = x + drop(layer(linear, f"{block}.mix", mixed))
         hidden = gelu(layer(linear, f"{block}.up", layer(norm, f"{block}.norm2", x)))
-        x = x + layer(linear, f"{block}.down", hidden)
+        x = x + drop(layer(linear, f"{block}.down", hidden))
     return layer(norm, "last", x) @ weights["tokens"].T
 
 
@@ -77,8 +80,9 @@ def time_distrt(size, tokens, labels):
         "linear": ops.linear,
         "norm": ops.layer_norm,
         "gelu": lambda x: ops.gelu(x, approximate=True),
-        "attend": lambda q, k, v: ops.attention(q, k, v, causal=True),
+        "attend": lambda q, k, v: ops.attention(q, k, v, causal=True, dropout=size.dropout),
         "unstack": lambda x: [x[:, :, part] for part in range(3)],
+        "drop": lambda x: ops.dropout(x, size.dropout),
     }
     weights, unpackings = initial_weights(size), {}
     for name, codes in frozen_codes(size, weights).items():
@@ -123,17 +127,26 @@ def time_torch(size, tokens, labels):
         "linear": lambda x, weight, bias: functional.linear(x, weight.T, bias),
         "norm": lambda x, weight, bias: functional.layer_norm(x, weight.shape, weight, bias),
         "gelu": lambda x: functional.gelu(x, approximate="tanh"),
-        "attend": lambda *qkv: functional.scaled_dot_product_attention(*qkv, is_causal=True),
+        "attend": lambda *qkv: functional.scaled_dot_product_attention(
+            *qkv, dropout_p=size.dropout, is_causal=True
+        ),
         "unstack": lambda x: x.unbind(2),
+        "drop": lambda x: functional.dropout(x, size.dropout),
     }
+
+    def loss_of(x, y):
+        logits = gpt(size, weights, x, **functions)
+        return functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+
+    if size.only == "compiled":
+        loss_of = torch.compile(loss_of, fullgraph=True)
 
     def step():
         ids, targets = (torch.from_numpy(array).to(device) for array in (tokens, labels))
         total = 0
         for x, y in zip(*(t.chunk(size.microbatches) for t in (ids, targets)), strict=True):
             with torch.autocast(device, torch.bfloat16):
-                logits = gpt(size, weights, x, **functions)
-                loss = functional.cross_entropy(logits.flatten(0, 1), y.flatten())
+                loss = loss_of(x, y)
             (loss / size.microbatches).backward()
             total += loss.detach()
         optimizer.step()
@@ -153,23 +166,43 @@ def timed(size, step):
     return {"losses": losses, "seconds": statistics.median(seconds)}
 
 
+def targets(size):
+    """The peers of a variant, each with the share of its speed that distrt aims at, or None."""
+    if size.resnet:
+        return {"torch": 0.8}
+    return {"torch": None, "compiled": None if size.int4 else 1.0}
+
+
+def run_side(size, arguments, side):
+    python = sys.executable if side == "distrt" else size.torch_python
+    command = [python, __file__, *arguments, "--only", side]
+    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
+    if ended.returncode:
+        print(f"  the {side} run failed")
+        return None
+    result = json.loads(ended.stdout.splitlines()[-1])
+    losses = ", ".join(f"{loss:.3f}" for loss in result["losses"])
+    cost = f"{1e3 * result['seconds']:8.2f} ms a step, {result['bytes'] / 2**30:.1f} GiB"
+    print(f"  {side:9}{cost}; first losses {losses}")
+    return result
+
+
 def compare(size, arguments):
+    """Returns whether distrt could be compared with every peer."""
     print(*arguments or ["GPT-2 small"])
-    results = {}
-    for side, python in (("distrt", sys.executable), ("torch", size.torch_python)):
-        command = [python, __file__, *arguments, "--only", side]
-        ended = subprocess.run(command, stdout=subprocess.PIPE, text=True)
-        if ended.returncode:
-            sys.exit(f"the {side} run failed")
-        result = results[side] = json.loads(ended.stdout.splitlines()[-1])
-        losses = ", ".join(f"{loss:.3f}" for loss in result["losses"])
-        cost = f"{1e3 * result['seconds']:8.2f} ms a step, {result['bytes'] / 2**30:.1f} GiB"
-        print(f"  {side:7}{cost}; first losses {losses}")
-    ours, theirs = results["distrt"], results["torch"]
-    if not np.allclose(ours["losses"], theirs["losses"], rtol=0.01):
-        sys.exit("the losses differ, so the times cannot be compared")
-    ratio = theirs["seconds"] / ours["seconds"]
-    print(f"  distrt runs at {ratio:.2f} times the speed of torch eager on {theirs['device']}")
+    ours, compared = run_side(size, arguments, "distrt"), 0
+    for side, target in targets(size).items() if ours else ():
+        if (theirs := run_side(size, arguments, side)) is None:
+            continue
+        if not np.allclose(ours["losses"], theirs["losses"], rtol=0.01):
+            print("    the losses differ, so the times cannot be compared")
+            continue
+        compared += 1
+        ratio = theirs["seconds"] / ours["seconds"]
+        goal = f" (target {target:.2f}: {'met' if ratio >= target else 'missed'})" if target else ""
+        peer = f"{PEERS[side]} on {theirs['device']}"
+        print(f"    distrt runs at {ratio:.2f} times the speed of {peer}{goal}")
+    return compared == len(targets(size))
 
 
 def main():
@@ -177,15 +210,18 @@ def main():
     sizes = {"layers": 12, "width": 768, "heads": 12, "vocabulary": 50257, "length": 1024}
     for name, default in {**sizes, "batch": 8, "microbatches": 1, "steps": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--dropout", type=float, default=0.0, help="GPT-2 trains with 0.1")
     parser.add_argument("--int4", action="store_true", help="freeze the matrices, in 4 bits")
     parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
-    parser.add_argument("--only", choices=["distrt", "torch"], help="time one side, print JSON")
+    parser.add_argument("--only", choices=["distrt", *PEERS], help="time one side, print JSON")
     gpu_resnet.add_arguments(parser)
     size = parser.parse_args()
     if size.only is None:
-        for variant in VARIANTS if not sys.argv[1:] else [sys.argv[1:]]:
-            compare(size, variant)
+        variants = [sys.argv[1:]] if sys.argv[1:] else VARIANTS
+        compared = [compare(parser.parse_args(variant), variant) for variant in variants]
+        if not all(compared):
+            sys.exit("some runs could not be compared")
         return
     if size.resnet:
         measure = gpu_resnet.time_distrt if size.only == "distrt" else gpu_resnet.time_torch

@@ -11,7 +11,7 @@ TINY = "--layers 1 --width 64 --heads 1 --vocabulary 601 --length 16 --batch 2 -
 RESNET = " --resnet --image 16 --channels 4 --blocks 1 1"
 
 
-@pytest.mark.parametrize("variant", ["", " --int4", RESNET])
+@pytest.mark.parametrize("variant", ["", " --dropout 0.1 --microbatches 2", " --int4", RESNET])
 def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, variant, monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(SCRIPT).parent)
 
