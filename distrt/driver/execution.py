@@ -63,6 +63,8 @@ class Execution:
         self.trained = () if call.seeds is None else self._executable.trained
         self.written = tuple(self._executable.writers) if call.moves_statistics else ()
         self._accumulated = set(store.having(self.trained, Role.GRADIENT))
+        # Apart, since statistics among the weights would cut each update into many short calls.
+        store.load(self.written, Role.VALUE)
         store.load(prepared.tensors, Role.VALUE)
         if self._accumulated:
             store.load(self._accumulated, Role.GRADIENT)

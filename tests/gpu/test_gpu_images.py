@@ -1,6 +1,7 @@
 """Batch norm, pooling and whole convolutional networks, with their channels last."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import distrt
 from distrt import ops
 from distrt.ir.arrays import HOST
 from distrt.ir.types import BFLOAT16, FLOAT32, FLOAT64
+from distrt.kernels.cuda.backend import CudaBackend
 from distrt.kernels.cuda.device import Launch, real
 from distrt.opset import channels, pool
 from distrt.opset.reduce import Sum
@@ -167,6 +169,12 @@ def test_norms_are_fused_and_no_layer_breaks_the_graph(stand_in, sites):
     names = Counter(op.name for op, _ in sites)
     assert (names["channel_norm"], names["moved_moments"]) == (3, 3)
     assert not {"batch_norm", "running_moments", "relu", "conv"} & set(names)
+
+
+def test_statistics_do_not_divide_the_update_of_the_weights(stand_in):
+    with mock.patch.object(CudaBackend, "update") as update:
+        trained(residual, device="gpu", steps=2)
+    assert update.call_count == 2  # one for each step
 
 
 @pytest.mark.parametrize("stages", [1, 2], ids=["estimated", "measured"])
