@@ -17,6 +17,7 @@ from distrt.workers.transport.link import Link, Tag
 _ROUNDS = 4  # the first also loads the kernels
 _STEADY_SECONDS = 0.05  # an op that has been timed for this long is not run again
 _MEMORY_VALUES, _LINK_VALUES, _LINK_TRIPS = 1 << 21, 1 << 17, 8
+_NCCL_VALUES = 1 << 22  # fewer would time only the latency of NVLink
 
 
 def time_ops(backend: Backend, probes: Sequence[Probe]) -> list[tuple[float, int] | None]:
@@ -54,7 +55,8 @@ def memory_speed(backend: Backend) -> float:
 
 def link_speed(backend: Backend, link: Link, attempt: int, goes_first: bool) -> float:
     """Bytes a second for each end, when both call this at once."""
-    arrays = [_filled(backend, FLOAT32, View.dense((_LINK_VALUES,)))]
+    size = _NCCL_VALUES if link.rendezvous else _LINK_VALUES
+    arrays = [_filled(backend, FLOAT32, View.dense((size,)))]
     steps: list[Callable[[Tag, list[Array]], None]] = [link.send, link.receive]
     trips = (
         [

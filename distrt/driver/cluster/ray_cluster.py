@@ -311,8 +311,10 @@ class RayCluster:
         linked = self._each("connect", range(count), *([one] * count for one in shared))
         routes = {}
         for a, b in itertools.combinations(range(count), 2):
-            traits = max(linked[a][b], linked[b][a], key=lambda end: len(end[0]))  # a GPU's name
-            routes[a, b] = Route._make((*traits, frozenset((nodes[a], nodes[b]))))
+            ends = Route(*linked[a][b]), Route(*linked[b][a])
+            name = max((end.name for end in ends), key=len)  # a GPU's end has the fuller one
+            where = frozenset((nodes[a], nodes[b]))
+            routes[a, b] = Route(name, ends[0].rendezvous, ends[0].sends_in_background, where)
         rendezvous = any(route.rendezvous for route in routes.values())
         self.network = Network(lambda a, b: routes[a, b], rendezvous)
 
