@@ -14,7 +14,7 @@ import cloudpickle
 
 from distrt.errors import ArgumentError
 
-_FETCHED_CODE = "transformers_modules"  # a hub model's own, which lies in this machine's cache
+_FETCHED_CODE = "transformers_modules."  # a hub model's own, which lies in this machine's cache
 _SENT_CLASSES = weakref.WeakSet[type]()
 
 
@@ -32,8 +32,9 @@ class Code:
 
     def __reduce__(self) -> tuple[Any, ...]:
         pickler = _SharingPickler(file := io.BytesIO())
+        fetched = [name for name in list(sys.modules) if name.startswith(_FETCHED_CODE)]
         try:
-            with by_value([_FETCHED_CODE, *_sent_by_ray()]):
+            with by_value([*fetched, *_sent_by_ray()]):
                 pickler.dump(self._value)
         except (TypeError, RuntimeError, pickle.PicklingError) as error:
             raise ArgumentError(

@@ -21,6 +21,7 @@ from distrt import progress
 from distrt.api.weight_files import INDEX, write_safetensors
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, ModelFileError, abridged
+from distrt.importers.torch.pickler import reduced
 from distrt.outputs import refuse_scratch
 from distrt.pretrained.adapters import ADAPTER_WEIGHTS, merged
 from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
@@ -36,6 +37,9 @@ class Original(NamedTuple):
     adapted: Any  # peft's model around it, if there is one
     folder: Path
     companions: Mapping[str, bytes]  # the tokenizer's files
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return reduced(Original, *self)
 
 
 def save(

@@ -10,6 +10,8 @@ import pytest
 import torch
 import transformers
 
+import distrt
+
 EXAMPLE = Path(__file__).parents[2] / "examples/finetune_hf.py"
 WORDS = " ".join(f"w{number}" for number in range(10, 30))
 
@@ -50,3 +52,13 @@ def test_an_adapter_from_json_lines_as_windows_saves_them(finetune, module):
 def test_a_bad_line_is_named(finetune, line):
     with pytest.raises(SystemExit, match=r"data\.jsonl, line 2: expected"):
         finetune("data.jsonl", f'{{"text": "w1"}}\n{line}\n')
+
+
+def test_a_job_is_refused_its_relative_output_before_it_trains(llama, tmp_path, monkeypatch):
+    (copy := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0a").mkdir(parents=True)
+    monkeypatch.chdir(copy)
+    monkeypatch.setattr(sys, "argv", ["", str(llama), "unread.txt"])
+    with pytest.raises(SystemExit, match="tuned lies in Ray's scratch copy"):
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+    with pytest.raises(distrt.errors.ConfigError, match="scratch copy"):
+        distrt.from_pretrained(llama).save_pretrained("tuned")

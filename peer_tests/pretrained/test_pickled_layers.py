@@ -1,14 +1,17 @@
+import json
 import pickle
 import shutil
 
 import numpy as np
 import peft
 import pytest
+from safetensors.numpy import save_file
+from transformers import dynamic_module_utils
 
 import distrt
 from distrt.errors import ArgumentError
 from peer_tests.torch_cases.pretrained import assert_same_logits, loaded
-from tests.support.elsewhere import elsewhere
+from support.elsewhere import elsewhere
 
 LORA = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
 
@@ -43,3 +46,35 @@ def test_a_copy_knows_that_a_frozen_weight_was_changed(llama, tmp_path):
     layer.parameters()["model.norm.weight"].set_value(np.zeros(64))
     with pytest.raises(ArgumentError, match="an adapter would lose the changes"):
         pickle.loads(pickle.dumps(layer)).save_pretrained(tmp_path)
+
+
+OWN_CODE = """
+import torch, transformers
+
+class Settings(transformers.PretrainedConfig):
+    model_type = "own"
+
+class Own(transformers.PreTrainedModel):
+    config_class = Settings
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.linear = torch.nn.Linear(2, 2, bias=False)
+        self.post_init()
+
+    def forward(self, x):
+        return self.linear(x)
+"""
+
+
+def test_a_models_own_code_goes_along(tmp_path, monkeypatch):
+    monkeypatch.setattr(dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.syspath_prepend(tmp_path / "cache")
+    (tmp_path / "own.py").write_text(OWN_CODE)
+    classes = {"AutoConfig": "own.Settings", "AutoModel": "own.Own"}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": classes}))
+    save_file({"linear.weight": 3 * np.eye(2, dtype="float32")}, tmp_path / "model.safetensors")
+    layer = distrt.from_pretrained(tmp_path, auto_class="AutoModel", trust_remote_code=True)
+    sent = pickle.dumps((layer, np.ones((1, 2), "float32")))
+    shutil.rmtree(tmp_path / "cache")
+    assert elsewhere(lambda layer, x: layer(x).numpy().tolist(), [sent], tmp_path) == [[[3, 3]]]

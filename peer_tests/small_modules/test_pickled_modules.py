@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 
 import distrt
 from distrt import ops
@@ -54,7 +56,8 @@ def test_every_way_to_a_weight_still_leads_to_it():
             self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
             self.second.weight = self.first.weight
             self.listed, self.row = [self.first.bias], self.first.weight.detach()[1]
-            self.closure = lambda x: self.second(x)
+            self.normed, weak = weight_norm(nn.Linear(4, 4)), weakref.ref(self)
+            self.closure = lambda x: self.normed(weak().second(x))
             self.first.bias.register_hook(lambda gradient: 2 * gradient)
 
         def forward(self, x):

@@ -25,6 +25,7 @@ from distrt.importers.torch.guard.state import undone
 from distrt.importers.torch.guard.trials import Export
 from distrt.importers.torch.guard.watch import Watch
 from distrt.importers.torch.markers import SEEDS
+from distrt.importers.torch.pickler import reduced
 from distrt.importers.torch.program import Exported, function_of, weights_only
 from distrt.importers.torch.questions import Questions
 from distrt.importers.torch.recipes import Inputs, copied
@@ -64,13 +65,26 @@ def import_by_name(
     """With no example, so nothing is exported before a call. `settings` go to every `forward`."""
     twin, weights = _take(module, stored)
     named = replace(weights, parameters={})  # so that the layer does not keep the arrays
-
-    def function_for(inputs: Mapping[str, Any]) -> Function:
-        known = {name: x.known if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        call, types, examples = _example_call(module, known)
-        return _Exports(twin, named, call, types, Guard(module, twin, call, examples)).chooser()
-
+    function_for = _FromExample(module, twin, named)
     return _model(module, twin, weights, ByName(module, settings, function_for).function())
+
+
+@dataclass(frozen=True)
+class _FromExample:
+    module: Any
+    twin: Twin
+    weights: Model
+
+    def __call__(self, inputs: Mapping[str, Any]) -> Function:
+        known = {name: x.known if isinstance(x, Tensor) else x for name, x in inputs.items()}
+        call, types, examples = _example_call(self.module, known)
+        guard = Guard(self.module, self.twin, call, examples)
+        return _Exports(self.twin, self.weights, call, types, guard).chooser()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The twin stays outside, to be the one that the exports so far have.
+        make = functools.partial(_FromExample, twin=self.twin, weights=self.weights)
+        return reduced(make, self.module)
 
 
 def require_module(module: Any) -> None:

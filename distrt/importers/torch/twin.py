@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
-from distrt.importers.torch.blanks import BlankingPickler
+from distrt.importers.torch.pickler import ModulePickler
 from distrt.importers.torch.references import copy_with_functions, owned
 from distrt.importers.torch.substitution import storage_of, substituting
 from distrt.importers.torch.tensors import to_tensor, untouched
@@ -90,7 +90,7 @@ class Twin:
         def is_blank(tensor: Any) -> bool:
             return storage_of(tensor) not in buffers and self.owner(tensor) is not None
 
-        pickler = BlankingPickler(file := io.BytesIO(), is_blank)
+        pickler = ModulePickler(file := io.BytesIO(), is_blank)
         pickler.dump((self._label, self.module, self.hooks))
         sent = set(map(id, [*pickler.modules, *pickler.memories, *buffers]))
         if lost := [name for one, name in self._reached.items() if id(one) not in sent]:
