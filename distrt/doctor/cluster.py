@@ -58,8 +58,8 @@ def examine(
         trials = links.trials_for(hosts)
         yield "Links"
         yield from links.run_trials(trials[:most_trials], seconds)
-        if len(trials) > most_trials:
-            yield f"  {len(trials) - most_trials} more trials were left out; raise --trials"
+        if left_out := trials[most_trials:]:
+            yield f"  {len(left_out)} of {len(trials)} trials did not run; raise --trials"
 
 
 def _judged(

@@ -56,7 +56,7 @@ def survey() -> Machine:
 def _packages() -> dict[str, str]:
     found: dict[str, str] = {}
     for package in distributions():  # in the order of the path, so the first is the one in use
-        name = (package.metadata.get("Name") or "").lower().replace("_", "-")
+        name = (package.name or "").lower().replace("_", "-")
         if _LISTED.fullmatch(name):
             found.setdefault(name, package.version)
     return dict(sorted(found.items()))

@@ -29,7 +29,7 @@ class Stream:
         if hasattr(socket, "TCP_KEEPIDLE"):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, _IDLE_SECONDS)
         self.connection = connection
-        self._backlog = SimpleQueue[bytes | None]()
+        self._backlog = SimpleQueue[Array | None]()
         self._queued = self._written = 0  # pieces of the backlog, each counted by one thread
         self._header = memoryview(bytearray(_HEADER.size))
         self._message: tuple[Tag, Array] | None = None  # whose header has been read
@@ -105,7 +105,7 @@ class Stream:
             if not self._queued:
                 threading.Thread(target=self._keep_writing, name="distrt link", daemon=True).start()
             self._queued += 1
-            self._backlog.put(b"".join(rest))
+            self._backlog.put(np.concatenate(rest))  # on huge pages, and without the GIL
 
     def _keep_writing(self) -> None:
         while (data := self._backlog.get()) is not None:
