@@ -106,7 +106,7 @@ def _chosen(address: str | None) -> str:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Ray tells of each connection and upload, with the names of temporary folders."""
-    names = ["ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"]
+    names = ["ray", "ray.dashboard.modules.dashboard_sdk", "ray.dashboard.modules.job.sdk"]
     levels = {logger: logger.level for logger in map(logging.getLogger, names)}
     for logger in levels:
         logger.setLevel(logging.ERROR)
