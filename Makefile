@@ -21,7 +21,7 @@ test: .venv/has-test
 # The import fails where the tests that need CuPy, NVRTC and nvmath would only be skipped.
 test-cuda: .venv/has-test .venv/has-test-cuda
 	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath'
-	$(SUITE) -m "not gpu" $(ARGS)
+	$(SUITE) -m "not gpu and not rehearsal" $(or $(ARGS),-p support.kernel_coverage)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .
@@ -41,7 +41,7 @@ soak: .venv/has-package
 # These two install nothing, so that they work offline: PYTHON must have CuPy, nvmath, pytest and
 # distrt's dependencies, and torch for the benchmark.
 test-gpu:
-	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) -m pytest -q -m gpu tests/gpu $(ARGS)
+	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) -m pytest -q -rfEs -m gpu tests/gpu $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) benchmarks/gpu.py $(ARGS)

@@ -30,6 +30,7 @@ from distrt.workers.steps import OperationError, Turn
 from distrt.workers.thread_limit import set_threads, threads_for_now
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
+from distrt.workers.transport.nccl_link import NcclLink
 from distrt.workers.watch import AbortedError, Watch
 
 Answer = TypeVar("Answer")
@@ -288,7 +289,10 @@ class Worker:
     def _time_link(self, command: protocol.TimeLink) -> float:
         with self._profiling(None):
             link, attempt = self._links[command.peer], self._watch.attempt
-            return profile.link_speed(self._backend, link, attempt, self._index < command.peer)
+            speed = profile.link_speed(self._backend, link, attempt, self._index < command.peer)
+        if isinstance(link, NcclLink):  # a plan counts the memory of only the links that it uses
+            link.team.disband()
+        return speed
 
     @contextlib.contextmanager
     def _profiling(self, threads: int | None) -> Iterator[None]:

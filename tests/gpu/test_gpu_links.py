@@ -70,28 +70,59 @@ def test_a_card_that_refuses_handles_falls_back_and_says_why(cuda, linked, monke
     pass_one(workers[0][1], workers[1][0], 0)
 
 
+@pytest.fixture
+def outlives_faults(stand_in, linked, monkeypatch):
+    """Trains a pipeline of threads over the probe's links, after steps that fail midway."""
+
+    def check(devices, moments, **settings):
+        expected, backends = unsplit_history(), []
+
+        def route(a, b):
+            return NCCL if len({devices[a], devices[b]} - {"cpu"}) == 2 else Route()
+
+        def connect(watches):
+            workers = linked(*devices, watches=watches)
+            backends.extend(next(iter(ends.values())).backend for ends in workers)
+            return [{peer: end.link for peer, end in ends.items()} for ends in workers]
+
+        monkeypatch.setattr(inprocess, "connect_threads", connect)
+        monkeypatch.setattr(inprocess, "open_backend", lambda device: backends.pop(0))
+        monkeypatch.setattr(inprocess, "StagedLink", lambda link, backend: link)
+        pretend(monkeypatch, Network(route, True))
+        layer, advance = language_model(), Watch.advance
+        with training(layer, **settings) as pipeline:
+            for moment in moments:
+                countdown = itertools.count(moment, -1)
+
+                def fail_at_last(*arguments, countdown=countdown):
+                    return 1 / next(countdown) and advance(*arguments)
+
+                with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
+                    patch.setattr(Watch, "advance", fail_at_last)
+                    pipeline.train_step(*text())
+            np.testing.assert_allclose(history(layer, pipeline), expected, rtol=1e-8, atol=1e-10)
+
+    return check
+
+
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
-    stand_in, linked, monkeypatch, schedule
+    outlives_faults, schedule
 ):
-    expected, backends, devices = unsplit_history(), [], ["gpu:0", "gpu:1", "cpu", "gpu:0"]
-    by_nccl = {0, 1}, {1, 3}
+    devices = ["gpu:0", "gpu:1", "cpu", "gpu:0"]
+    kinds = [device[:3] for device in devices]
+    outlives_faults(devices, range(3, 80, 19), device=kinds, microbatches=4, schedule=schedule)
 
-    def connect(watches):
-        workers = linked(*devices, watches=watches)
-        backends.extend(next(iter(ends.values())).backend for ends in workers)
-        return [{peer: end.link for peer, end in ends.items()} for ends in workers]
 
-    monkeypatch.setattr(inprocess, "connect_threads", connect)
-    monkeypatch.setattr(inprocess, "open_backend", lambda device: backends.pop(0))
-    monkeypatch.setattr(inprocess, "StagedLink", lambda link, backend: link)
-    pretend(monkeypatch, Network(lambda a, b: NCCL if {a, b} in by_nccl else Route(), True))
-    layer, advance = language_model(), Watch.advance
-    settings = {"device": [device[:3] for device in devices], "schedule": schedule}
-    with training(layer, microbatches=4, **settings) as pipeline:
-        for moment in range(3, 80, 19):
-            countdown = itertools.count(moment, -1)
-            with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):  # noqa: PT012
-                patch.setattr(Watch, "advance", lambda *a, c=countdown: 1 / next(c) and advance(*a))
-                pipeline.train_step(*text())
-        np.testing.assert_allclose(history(layer, pipeline), expected, rtol=1e-8, atol=1e-10)
+@pytest.mark.parametrize(
+    ("cards", "schedule", "largest_group"),
+    [("0123", "1f1b", 4), ("012345", "zero_bubble_v", 3), ("0120", "gpipe", 2)],
+)
+def test_replicas_with_tied_weights_sum_by_nccl_where_no_two_share_a_card(
+    outlives_faults, stand_in, monkeypatch, cards, schedule, largest_group
+):
+    monkeypatch.setattr("distrt.scheduler.groups._NCCL_BUCKET_BYTES", 600)
+    settings = {"workers": 2, "replicas": len(cards) // 2, "microbatches": 2, "schedule": schedule}
+    outlives_faults([f"gpu:{card}" for card in cards], range(7, 60, 17), device="gpu", **settings)
+    summing = [one for one in stand_in.communicators if "tree" in one._routes]
+    assert max(one._size for one in summing) == largest_group

@@ -1,5 +1,6 @@
-"""A custom operator in CUDA, built by nvcc."""
+"""A custom operator in CUDA, built by nvcc. For the stand-in, g++ runs its threads in turn."""
 
+import re
 import shutil
 import subprocess
 
@@ -9,8 +10,6 @@ from numpy.testing import assert_allclose
 
 import distrt
 from distrt import ops
-
-pytestmark = pytest.mark.gpu
 
 SOURCE = r"""
 #include "distrt_op.h"
@@ -38,6 +37,28 @@ static const DistrtOp ops[] = {
 
 DISTRT_EXPORT_OPS(ops)
 """
+ON_THE_HOST = """
+#define __global__
+static struct { int x; } blockIdx, blockDim = {128}, threadIdx;
+static int cudaGetLastError() { return 0; }
+static const char *cudaGetErrorString(int) { return ""; }
+typedef int cudaError_t;
+"""
+EACH_THREAD = "for (threadIdx.x = 0; threadIdx.x < size + 127; threadIdx.x++) cubes"
+
+
+def build(cuda, folder):
+    if cuda == "stand-in":
+        source = ON_THE_HOST + re.sub("cubes<<<.*>>>", EACH_THREAD, SOURCE)
+        compiler = ["g++", "-fPIC", "-x", "c++"]
+    elif shutil.which("nvcc"):
+        source, compiler = SOURCE, ["nvcc", "-arch=native", "-Xcompiler=-fPIC"]
+    else:
+        pytest.skip("this needs nvcc")
+    (folder / "cube.cu").write_text(source)
+    flags = ["-std=c++20", "-shared", "-I", distrt.get_include(), "cube.cu", "-o", "cube.so"]
+    subprocess.run([*compiler, *flags], cwd=folder, check=True)
+    return folder / "cube.so"
 
 
 def losses(cube, **settings):
@@ -51,13 +72,7 @@ def losses(cube, **settings):
         return [pipeline.train_step(x, labels).loss for _ in range(4)]
 
 
-def test_a_cuda_kernel_trains_as_the_same_formula_does_on_the_cpu(hardware, tmp_path):
-    if not shutil.which("nvcc"):
-        pytest.skip("this needs nvcc")
-    (tmp_path / "cube.cu").write_text(SOURCE)
-    flags = ["-std=c++20", "-arch=native", "-shared", "-Xcompiler=-fPIC"]
-    command = ["nvcc", *flags, "-I", distrt.get_include(), "cube.cu", "-o", "cube.so"]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    distrt.load_custom_operator_lib(tmp_path / "cube.so")
+def test_a_cuda_kernel_trains_as_the_same_formula_does_on_the_cpu(cuda, tmp_path):
+    distrt.load_custom_operator_lib(build(cuda, tmp_path))
     native = losses(lambda x: ops.custom("cuda_cube", x), device="gpu", stages=2, microbatches=3)
     assert_allclose(native, losses(lambda x: x * x * x, device="cpu", stages=1), rtol=1e-4)

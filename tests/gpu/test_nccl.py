@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 
 from distrt.errors import ClusterError, WorkerLostError
+from distrt.protocol import Order, TimeLink
 from distrt.workers.transport import nccl, nccl_team, probe
-from distrt.workers.transport.nccl_group import NcclGroup
 from distrt.workers.watch import AbortedError
-from support.groups import GroupContract, Member, sum_once
+from distrt.workers.worker import Worker
+from support.groups import GroupContract, nccl_member, sum_once
 from support.links import ARRAY, NcclContract, pair, pass_one, together
 from support.stand_in.nccl import NcclCommunicator
 
@@ -22,7 +23,7 @@ THREE = "gpu:0", "gpu:1", "gpu:2"
 
 
 class TestNccl(NcclContract):
-    """Real NCCL needs a process for each rank on one card, which test_real_nccl.py gives it."""
+    """On one real card each rank needs a process, which test_nccl_processes.py gives it."""
 
     @pytest.fixture
     def ends(self, stand_in, linked):
@@ -36,12 +37,7 @@ class TestNcclGroup(GroupContract):
 
 
 def group_of(workers, members):
-    def member(index):
-        links = {peer: end.link for peer, end in workers[index].items()}
-        end = next(iter(workers[index].values()))
-        return Member(NcclGroup(index, members, links), end.watch, end.backend, [*links.values()])
-
-    return list(map(member, members))
+    return [nccl_member(index, members, workers[index]) for index in members]
 
 
 def test_an_error_that_nccl_reports_later_ends_the_wait(stand_in, linked):
@@ -110,7 +106,7 @@ def test_no_abort_comes_while_a_thread_is_inside_nccl(stand_in, linked, monkeypa
 
     def stay_inside(handle, *_):
         sender.watch.abort(0)
-        sender.link._team.communicator.fail("it is stuck")
+        sender.link.team.communicator.fail("it is stuck")
         time.sleep(1.2)
         assert not handle._aborted.is_set()
 
@@ -121,6 +117,24 @@ def test_no_abort_comes_while_a_thread_is_inside_nccl(stand_in, linked, monkeypa
         sender.send((0, 1), ARRAY)
         sender.backend.finish()
     pass_one(sender, receiver, 1)
+
+
+def test_a_host_that_is_far_ahead_waits_outside_nccl(stand_in, chain):
+    _, (member, *_) = chain
+
+    def run_ahead():
+        with pytest.raises(AbortedError):  # noqa: PT012
+            for number in range(1, 100):
+                member.start("all_reduce", (0, number), [ARRAY])
+
+    def abort_once_it_waits():
+        queued = 0
+        while not queued or queued < len(stand_in.transfers[0]):
+            queued = len(stand_in.transfers[0])
+            time.sleep(0.1)
+        member.watch.abort(0)
+
+    together(run_ahead, abort_once_it_waits)
 
 
 def test_a_failed_attempt_leaves_nothing_for_a_groups_next_one(chain):
@@ -136,9 +150,19 @@ def test_only_the_communicators_in_use_hold_memory(stand_in, linked):
     for attempt in range(2):
         sum_once(members, attempt)
     eventually(lambda: [one._size for one in alive(stand_in)] == [3] * 3)
-    for end in workers[0].values():
-        end.link.close()
+    members[0].close()
     eventually(lambda: not alive(stand_in))
+
+
+def test_a_link_that_was_only_timed_gives_its_memory_back(stand_in, linked):
+    def time_link(index, end):
+        worker = Worker(index, end.backend, {1 - index: end.link}, end.watch)
+        return worker.execute(Order(0, 0, (), TimeLink(1 - index)))
+
+    ends = pair(linked("gpu:0", "gpu:1"), "NCCL")
+    assert all(together(*(partial(time_link, *one) for one in enumerate(ends))))
+    eventually(lambda: not alive(stand_in))
+    pass_one(*ends, 1)
 
 
 def test_all_links_share_two_buffers_and_all_groups_one(chain):

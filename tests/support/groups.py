@@ -12,6 +12,7 @@ import pytest
 from distrt.errors import WorkerLostError
 from distrt.ir.types import BFLOAT16
 from distrt.workers.transport.link import Tag
+from distrt.workers.transport.nccl_group import NcclGroup
 from distrt.workers.watch import AbortedError
 from support.links import End, together
 
@@ -34,6 +35,10 @@ class Member:
         getattr(self.group, method)(Tag(*tag), placed)
         return placed
 
+    def close(self):
+        for link in self.links:
+            link.close()
+
     def run(self, attempt, calls):
         """A whole attempt. Returns the arrays of each call, laid end to end."""
         self.watch.attempt = attempt
@@ -42,6 +47,12 @@ class Member:
         results = [joined(map(self.backend.download, arrays)) for arrays in placed]
         self.backend.finish()
         return results
+
+
+def nccl_member(index, members, ends):
+    """From a worker's ends of its links, by peer."""
+    links, (end, *_) = {peer: end.link for peer, end in ends.items()}, ends.values()
+    return Member(NcclGroup(index, members, links), end.watch, end.backend, [*links.values()])
 
 
 def joined(arrays):
@@ -106,13 +117,12 @@ class GroupContract:
         assert len({total.tobytes() for (total,) in got}) == 1
         np.testing.assert_allclose(got[0][0], terms.sum(0, np.float64), atol=1e-5)
 
-    def stuck(self, members, cure, error, calls=1):
+    def stuck(self, members, cure, error):
         """All but the first member wait for a broadcast that it never makes, until `cure`."""
 
         def wait(member):
             with pytest.raises(error):  # noqa: PT012 (which call fails depends on the device)
-                for number in range(calls):
-                    member.start("broadcast", (0, 1 + number), [np.zeros(3), np.zeros(2)])
+                member.start("broadcast", (0, 1), [np.zeros(3), np.zeros(2)])
                 member.group.wait()
                 member.backend.finish()
 
@@ -120,15 +130,13 @@ class GroupContract:
         waits = (partial(wait, member) for member in members[1:])
         together(lambda: (time.sleep(0.2), cure()), *waits)
 
-    @pytest.mark.parametrize("calls", [1, 100])
-    def test_an_abort_ends_every_wait_and_the_next_attempt_works(self, members, calls):
-        self.stuck(members, lambda: [one.watch.abort(0) for one in members], AbortedError, calls)
+    def test_an_abort_ends_every_wait_and_the_next_attempt_works(self, members):
+        self.stuck(members, lambda: [one.watch.abort(0) for one in members], AbortedError)
         sum_once(members, 1)
 
     def test_a_member_that_is_gone_ends_every_wait(self, members):
         def die():
-            for link in members[0].links:
-                link.close()
+            members[0].close()
             # The driver aborts too, for those who wait for the dead only through others.
             time.sleep(0.2)
             for member in members[2:]:

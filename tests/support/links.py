@@ -204,5 +204,5 @@ class NcclContract(LinkContract):
         used = set()
         for attempt in range(3):
             pass_one(*ends, attempt)
-            used.add(ends[0].link._team.communicator)
+            used.add(ends[0].link.team.communicator)
         assert len(used) == 1

@@ -34,7 +34,7 @@ class NcclLink:
         self._gpu, self._bytes = traffic.gpu, load_nccl().NCCL_UINT8
         members = sorted([traffic.index, peer])
         first = functools.partial(rehearsal, traffic, members.index(traffic.index))
-        self._team = Team(f"link to worker {peer}", traffic, members, {peer: self.notes}, first)
+        self.team = Team(f"link to worker {peer}", traffic, members, {peer: self.notes}, first)
 
     def reserve(self, nbytes: int) -> None:
         """Messages go in pieces, through buffers of one size."""
@@ -57,12 +57,12 @@ class NcclLink:
         self.notes.close()  # which makes the watchdogs abort
 
     def _pieces(self, tag: Tag, arrays: Sequence[Array]) -> Iterator[tuple[range, int, Any]]:
-        self._team.enter(tag.attempt)
+        self.team.enter(tag.attempt)
         whole, step = range(sum(array.nbytes for array in arrays)), nccl_team.PIECE_BYTES
         for start in whole[::step]:
             yield whole[start : start + step], *self.traffic.next_piece()
 
     def _transfer(self, method: str, address: int, nbytes: int, done: Any) -> None:
         self.traffic.follow_computing()
-        self._team.queue(method, address, nbytes, self._bytes, 1 - self._team.rank)
+        self.team.queue(method, address, nbytes, self._bytes, 1 - self.team.rank)
         self.traffic.stream.record(done)

@@ -15,7 +15,7 @@ from distrt.errors import ClusterError, WorkerLostError
 from distrt.kernels.cuda.backend import CudaBackend
 from distrt.workers.transport.nccl import Communicator, Transfer, new_identity
 from distrt.workers.transport.notes import Note, Notes
-from distrt.workers.watch import Watch
+from distrt.workers.watch import POLL_SECONDS, Watch
 
 PIECE_BYTES = 2**24
 _PADDING_BYTES = 2**16  # evens out the shares of a collective
@@ -99,7 +99,7 @@ class Traffic:
         if failed := [team for team in teams if team.communicator.failure]:
             self.watch.check()
             for notes in (notes for team in failed for notes in team.notes.values()):
-                if notes.cut.is_set():
+                if notes.cut.wait(POLL_SECONDS):  # NCCL may see a death first
                     raise notes.lost()
             reasons = (f"the NCCL {t.title} failed: {t.communicator.failure}" for t in failed)
             has_worked = any(team.communicator.transfers for team in failed)
@@ -138,6 +138,11 @@ class Team:
 
     def queue(self, *transfer: Any) -> None:
         self._traffic.queue(self.communicator, transfer)
+
+    def disband(self) -> None:
+        """Give NCCL's memory back, once every member has finished its transfers and called this."""
+        self._swap(self._attempt, 2)
+        self.communicator.fail("it is not in use")
 
     def _meet(self, attempt: int) -> None:
         # A small send can finish without its receive, so only equal counts show a clean state.

@@ -80,6 +80,7 @@ class RawModule:
 
         def run(blocks, threads, packed):
             pointers = (ctypes.c_void_p * count)(*(x.ctypes.data for x in packed))
+            machine.STATE.launched.add(name)
             with _LAUNCHING:
                 ended = launch(getattr(library, f"invoke_{name}"), pointers, blocks, threads)
             assert ended, f"only some threads of {name} reach a barrier"

@@ -21,7 +21,7 @@ import numpy as np
 class State:
     def __init__(self):
         self.devices = 2
-        self.capacity = 2**32  # bytes in one allocation
+        self.capacity = 2**34  # bytes in one allocation
         self.waits = []  # the thread of each time that the host waited for the device
         self.finished = 0  # the last tick of the default stream that the host has seen end
         self.touched = {}  # from an address to the tick of its last copy on the default stream
@@ -29,6 +29,7 @@ class State:
         self.transfers = {}  # by device: NCCL's that are unfinished, with their streams
         self.communicators = []
         self.faults = []  # the rules of NCCL and cuDNN that were broken
+        self.launched = set()  # the names of kernels
         self.replayed = 0  # launches that graphs have made
         self.ticks = itertools.count(1)
         self.local = threading.local()

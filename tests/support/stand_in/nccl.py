@@ -2,9 +2,8 @@
 
 Transfers have no tags, each holds its stream until the peers' matching ones run, and a dead peer
 leaves the stream stuck until the communicator is aborted. Only between hosts is there an error too.
-The host blocks inside a call that takes a new route, until the peers make theirs, and inside one
-that finds the stream's queue full. An abort waits for every transfer on the device.
-What NCCL forbids is a `RaceError`.
+The host blocks inside a call that takes a new route, until the peers make theirs. An abort waits
+for every transfer on the device. What NCCL forbids, or may hang on, is a `RaceError`.
 """
 
 import contextlib
@@ -242,8 +241,7 @@ class NcclCommunicator:
             _forbid(is_early, "a transfer would spin beside the computing that comes before it")
             if route not in self._routes:
                 self._connect(route, peers)
-            if len(earlier) >= _QUEUE_DEPTH:
-                earlier[0][1].wait(_PATIENCE)
+            _forbid(len(earlier) >= _QUEUE_DEPTH, "a full queue would hold the host inside NCCL")
             self._queued.append(entry)
             stream._queue(work, [address])
         threading.Thread(target=stream._run, args=[stream._queued], daemon=True).start()
