@@ -8,9 +8,10 @@ from distrt.executable import Exchange, Means
 from distrt.scheduler.choice import Target
 from distrt.scheduler.cost import MESSAGE_SECONDS
 
-# What NCCL keeps on a card for each communicator, with distrt's own buffers for it.
-NCCL_LINK_BYTES = (384 + 64) << 20
-NCCL_GROUP_BYTES = (384 + 32) << 20
+# What a communicator takes on a card, with distrt's buffers. By NCCL's source, each of NVSwitch's
+# 32 channels has 12 MiB for a link, and a group has three times that for its ring and its tree.
+NCCL_LINK_BYTES = (32 * 12 + 32) << 20
+NCCL_GROUP_BYTES = (3 * 32 * 12 + 16) << 20
 _BUCKET_BYTES = 1 << 23
 _NCCL_BUCKET_BYTES = 1 << 24
 
