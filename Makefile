@@ -18,9 +18,9 @@ run: .venv/has-package
 test: .venv/has-test
 	$(SUITE) -m "not gpu and not slow" $(ARGS)
 
-# The import fails where the tests that need CuPy, NVRTC and nvmath would only be skipped.
+# The import fails where the tests that need these packages would only be skipped.
 test-cuda: .venv/has-test .venv/has-test-cuda
-	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath'
+	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath, ray.data, ray.serve, ray.tune'
 	$(SUITE) -m "not gpu and not rehearsal" $(or $(ARGS),-p support.kernel_coverage)
 
 lint: .venv/has-test .venv/has-lint

@@ -183,8 +183,7 @@ class RayCluster:
                 ray.get(handle)
 
     def _start_afresh(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> None:
-        self._site.take(seats, step, seconds)
-        self._actors.extend(map(self._site.create_actor, range(len(self._site.places))))
+        self._actors = self._site.fill(seats, step, seconds)
         self._start()
 
     def _start_in_place(self) -> bool:

@@ -6,14 +6,18 @@ its placement group. None of it is ours to remove.
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import math
+import random
 import threading
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from distrt.config import Config
 from distrt.driver.cluster import ray_internals
@@ -37,6 +41,7 @@ from distrt.errors import ClusterError
 logger = logging.getLogger(__name__)
 
 _HELD = -1  # the room after the bundles
+_PATIENCE_SECONDS = 10.0  # at first, for a process to start in a bundle that looked free
 _LOCK = threading.RLock()
 _OPEN: set[Loan] = set()  # Ray does not know how they have shared out what this process holds
 
@@ -81,6 +86,25 @@ class Loan(Site):
         """Beside this process's other pipelines, once everybody else has left the group."""
         return bool(_arrange(seats, len(seats), self._not_lent()))
 
+    def fill(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> list[Any]:
+        """Nothing claims a bundle but an actor, and another process of the group may be quicker."""
+        patience, deadline = _PATIENCE_SECONDS, time.monotonic() + seconds
+        while True:
+            actors = super().fill(seats, step, max(0.0, deadline - time.monotonic()))
+            pings = [a.ping.remote() for a, p in zip(actors, self.places, strict=True) if p.group]
+            if not pings or time.monotonic() + patience > deadline:
+                return actors
+            if not ray.wait(pings, num_returns=len(pings), timeout=patience)[1]:
+                return actors
+            for actor in actors:
+                self._call(ray.kill, actor)
+            self.keep(0)
+            for ping in pings:
+                with contextlib.suppress(RayError):  # or Ray would print its error
+                    ray.get(ping, timeout=SETTLING_SECONDS)
+            time.sleep(random.SystemRandom().uniform(0, patience / 4))  # unlike its rival
+            patience *= 2
+
     def take(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> None:
         start = time.monotonic()
         while True:
@@ -97,7 +121,7 @@ class Loan(Site):
                     return
             if not chosen and waited > seconds:
                 raise ClusterError(
-                    f"the placement group did not have room for the workers within {seconds:g} s. "
+                    "the placement group did not have room for the workers in time. "
                     + _figures(seats[:step], "Free in it", rooms)
                 )
             time.sleep(GLANCE_SECONDS)
@@ -123,7 +147,7 @@ class Loan(Site):
             if room < len(nodes):
                 self.places.append(Place(seat, nodes[room], self._group, room))
             else:
-                card = min(self._cards, key=_load_of) if seat.device == "gpu" else None
+                card = min(sorted(self._cards), key=_load_of) if seat.device == "gpu" else None
                 self.places.append(Place(seat, self._node, card=card))
         self.places = in_neighbourly_order(self.places)
         is_one_room = shares_cores and len(set(chosen)) == 1
@@ -153,16 +177,17 @@ class Loan(Site):
         return rooms
 
     def _never_fits(self, seats: Sequence[WorkerSpec]) -> str:
-        asks = [{name: n for name, n in seat.resources.items() if n} for seat in seats]
+        rooms = self._not_lent()
+        left_over = seats[len(_arrange(seats, 1, rooms)) :] or seats
+        missing = [{name: n for name, n in seat.resources.items() if n} for seat in left_over]
         text = (
             "the workers can never fit in what is reserved for this trial, replica, task or actor. "
-            f"{_figures(seats, 'Its bundles have', self._not_lent())} "
-            f"Use fewer workers, or reserve more: add the bundles {asks} to Tune's "
-            "PlacementGroupFactory or to Serve's placement_group_bundles, or enlarge the first."
+            f"{_figures(seats, 'Its bundles have', rooms)} Use fewer workers, or reserve {missing} "
+            "more, through Tune's with_resources or Serve's placement_group_bundles."
         )
         if _lent():
             text += " Other pipelines of this process hold the rest, until they close."
-        if sum("GPU" in asked for asked in asks) > 1:
+        if any("GPU" in asked for asked in missing) and any(room.get("GPU") for room in rooms):
             text += " For workers to share a card, give a fraction, as in resources={'GPU': 0.5}."
         return text
 
@@ -187,5 +212,5 @@ def _arrange(seats: Sequence[WorkerSpec], step: int, rooms: Sequence[Amounts]) -
 def _figures(seats: Sequence[WorkerSpec], title: str, rooms: Sequence[Amounts]) -> str:
     asks = [seat.resources for seat in seats]
     names = sorted({name for asked in asks for name in asked if asked[name]})
-    rooms = [room for room in rooms if any(room.values())] or [{}]
+    rooms = [room for room in rooms if any(map(room.get, names))] or [{}]
     return f"They ask for: {show(asks, names)}. {title}: {show(rooms, names)}."

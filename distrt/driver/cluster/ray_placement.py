@@ -17,7 +17,7 @@ from distrt.driver.cluster.packing import neighbourly
 from distrt.driver.cluster.ray_connection import Connection
 from distrt.driver.cluster.resources import WorkerSpec
 
-# What has just been given up, as by a pipeline that closed, takes a moment to show as free.
+# What has just been taken or given up, as by another pipeline, takes a moment to show in Ray.
 SETTLING_SECONDS, GLANCE_SECONDS = 0.5, 0.1
 
 
@@ -43,6 +43,11 @@ class Site(ABC):
         self.places: list[Place] = []
         ray_pickle.register_pickle_by_value(bootstrap)
         self._class: Any = ray.remote(concurrency_groups={"control": 1})(bootstrap.Bootstrap)
+
+    def fill(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> list[Any]:
+        """Take places, and return a new actor for each."""
+        self.take(seats, step, seconds)
+        return [self.create_actor(worker) for worker in range(len(self.places))]
 
     @abstractmethod
     def take(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> None:

@@ -108,19 +108,19 @@ class Reservation(Site):
     ) -> list[str]:
         asks, deadline = [seat.resources for seat in seats], time.monotonic() + SETTLING_SECONDS
         prefer = fewest_rooms if self._placement == "pack" else most_rooms
+        # No plan is made before the first batch, for which Ray Data needs a CPU.
+        leaves_a_cpu = not self._is_private and all(seat.device == "cpu" for seat in seats)
         while True:
             free = self._call(ray_internals.free_by_node)
             nodes, rooms = list(free), list(free.values())
             tenants = [nodes.index(place.node) for place in taken if place.node in free]
             chosen = arrange(asks, step, rooms, prefer, tenants)
-            if len(chosen) == len(asks) or time.monotonic() > deadline:
+            if (len(chosen) == len(asks) and not leaves_a_cpu) or time.monotonic() > deadline:
                 break
             time.sleep(GLANCE_SECONDS)
-        if not self._is_private and all(seat.device == "cpu" for seat in seats):
-            # No plan is made before the first batch, for which Ray Data needs a CPU.
-            spare = {"CPU": _total(rooms).get("CPU", 0) - 1}
-            while chosen and not covers(spare, {"CPU": _total(asks[: len(chosen)])["CPU"]}):
-                del chosen[-step:]
+        spare = _total(rooms).get("CPU", 0) - 1
+        while leaves_a_cpu and chosen and _total(asks[: len(chosen)])["CPU"] > spare:
+            del chosen[-step:]
         return [nodes[room] for room in chosen]
 
     def _make_group(self, asks: Sequence[Amounts], nodes: Sequence[str] = ()) -> Any:

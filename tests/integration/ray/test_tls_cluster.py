@@ -11,8 +11,8 @@ from distrt.doctor.cluster import _surveys
 from distrt.driver.cluster.ray_session import ray_session
 from support import wire_taps
 from support.certificates import Authority
+from support.nodes import two_nodes
 from support.processes import eventually
-from support.two_nodes import two_nodes
 
 pytestmark = [pytest.mark.ray, pytest.mark.slow]
 

@@ -20,10 +20,10 @@ from distrt.ir.types import FLOAT64
 from distrt.protocol import Read, Save, Write
 from support import wire_taps
 from support.models import assert_same, gradients, mlp, tied_gpt
+from support.nodes import two_nodes
 from support.orders import orders_to
 from support.processes import eventually, is_running
 from support.runs import open_run, train, undisturbed
-from support.two_nodes import two_nodes
 
 pytestmark = pytest.mark.ray
 
