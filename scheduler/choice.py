@@ -69,3 +69,4 @@ class Target:
     placement: Placement | None = None
     readers: Mapping[str, Sequence[int]] = field(default_factory=dict)  # stages, by parameter
     hint: Choice | None = None  # made for a call much like this one
+    wanted: int = 0  # the workers that an idle cluster would give, if that is not all `devices`

@@ -59,7 +59,7 @@ def _workers_table(
 ) -> Sequence[Sequence[str]]:
     length = max(span.end for span in spans) - min(span.start for span in spans)
     rows = [("worker", "device", "predicted memory", "measured memory", "measured idle")]
-    for index, (worker, predicted) in enumerate(zip(workers, plan.peak_bytes, strict=True)):
+    for index, (worker, predicted) in enumerate(zip(workers, plan.peak_bytes, strict=False)):
         busy = sum(span.end - span.start for span in spans if span.worker == index)
         memory = format_bytes(predicted), format_bytes(worker.peak_bytes)
         rows.append((str(index), worker.device, *memory, f"{1 - busy / (length or 1):.0%}"))

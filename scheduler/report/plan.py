@@ -37,7 +37,9 @@ class Plan:
     replicas: int
     predicted_seconds: float
     is_measured: bool  # whether the costs of ops were measured, or only estimated
-    buffers: tuple[Mapping[str, int], ...]  # for each worker: the bytes that it allocates, by name
+    buffers: tuple[
+        Mapping[str, int], ...
+    ]  # for each worker in use: the bytes it allocates, by name
     costliest: tuple[tuple[str, float], ...]  # ops, and their seconds in a call
     config: Config  # gives this plan again, with no search
     _spans: tuple[Span, ...]

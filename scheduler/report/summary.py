@@ -85,10 +85,10 @@ def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) ->
 
 
 def _buffers(executable: Executable, assembly: Assembly) -> tuple[dict[str, int], ...]:
-    spec, target, plans = assembly.spec, assembly.target, executable.workers
+    spec, plans = assembly.spec, executable.workers
     return tuple(
         plans[worker].buffers(spec.moments, spec.accumulates) if worker in plans else {}
-        for worker in range(len(target.devices))
+        for worker in range(len(assembly.choice.placement.devices))
     )
 
 

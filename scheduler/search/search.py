@@ -185,8 +185,9 @@ class Search:
             return min(config.microbatches, self._rows(mesh))
         if config.batch_coupling != "per_microbatch":
             return None
-        # Not `mesh.workers`, which costs may have decided.
-        workers = config._worker_count or len(self.target.devices) // mesh.replicas
+        # Not `mesh.workers`, which costs or the cluster's other users may have decided.
+        wanted = self.target.wanted or len(self.target.devices)
+        workers = config._worker_count or wanted // mesh.replicas
         count = min(_MICROBATCHES_PER_WORKER * workers, self._rows(mesh))
         return count if workers > 1 and self._can_split(count * mesh.replicas) else 1
 

@@ -220,7 +220,7 @@ def _one_rank_fails(module, monkeypatch):
 
 
 def _hanging(module, monkeypatch):
-    monkeypatch.setattr(module, "NcclCommunicator", lambda *_: threading.Event().wait(60))
+    monkeypatch.setattr(module, "NcclCommunicator", lambda *_: threading.Event().wait())
     monkeypatch.setattr(nccl, "FORMING_SECONDS", 0.1)
 
 

@@ -125,7 +125,7 @@ class InProcessCluster:
         described = []
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
-        self.network = Network(partial(_route, devices))
+        self.wanted, self.network = len(devices), Network(partial(_route, devices))
         for index, links in enumerate(connect_threads(self._watches)):
             backend = open_backend(devices[index])
             described.append(backend.describe())

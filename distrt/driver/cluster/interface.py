@@ -25,6 +25,7 @@ class Cluster(Protocol):
     workers: Sequence[WorkerInfo]
     devices: Sequence[Device]
     cores: int  # that the workers may share out among themselves, or 0 if their threads are fixed
+    wanted: int  # the workers that it would have started if the cluster were idle
     network: Network
     driver_node: str  # the `node_id` of a worker on the driver's node
 

@@ -36,8 +36,8 @@ from distrt.driver.cluster.resources import (
     WorkerSpec,
     cpu_share,
     devices_of,
-    fewest_workers,
     survivors,
+    workers_to_await,
 )
 from distrt.errors import ClusterError, ClusterLostError, WorkerLostError
 from distrt.protocol import Order, Status
@@ -81,7 +81,8 @@ class RayCluster:
             given = site(self._connection) if site else find_loan(self._connection, config)
             self._config, self._site = config, given or Reservation(self._connection, config)
             stack.callback(self._vacate)
-            self._start_afresh(self._site.wanted, fewest_workers(config), timeout)
+            self.wanted = len(self._site.wanted)
+            self._start_afresh(self._site.wanted, workers_to_await(config, self.wanted), timeout)
             self._cleanup = stack.pop_all()
 
     def restart(self, config: Config, count: int, seconds: float) -> None:

@@ -6,6 +6,7 @@ is waited for, with nothing held meanwhile, so pipelines that start at once cann
 
 import logging
 import os
+import sys
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -31,6 +32,7 @@ from distrt.driver.cluster.resources import (
     WorkerSpec,
     asks_for_gpu,
     has_free_threads,
+    sparing_a_cpu,
     worker_specs,
 )
 from distrt.errors import ClusterError, DeviceError, WorkerLostError
@@ -165,7 +167,8 @@ def _wanted(config: Config, is_private: bool) -> list[WorkerSpec]:
     threads = sum(seat.threads for seat in seats)
     if is_private and threads > cpus:
         logger.warning("The workers have %d threads, but there are only %d cores.", threads, cpus)
-    return seats
+    feeds_on_ray = "ray.data" in sys.modules and not is_private
+    return sparing_a_cpu(config, seats, cpus) if feeds_on_ray else seats
 
 
 def _start_keeper() -> Any:

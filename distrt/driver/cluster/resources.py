@@ -49,6 +49,12 @@ def fewest_workers(config: Config) -> int:
     return worker_count(config, 0)
 
 
+def workers_to_await(config: Config, wanted: int) -> int:
+    """What is free may not decide the replicas, where their number changes the result."""
+    needs_all = config.batch_coupling == "per_microbatch" and config.replicas == "auto"
+    return wanted if needs_all and config._worker_count else fewest_workers(config)
+
+
 def has_free_threads(config: Config) -> bool:
     return config.threads == "auto" and not config.resources
 
@@ -130,6 +136,19 @@ def worker_specs(config: Config, cpus: int, gpus: int, is_private: bool) -> list
             defaults["GPU"] = math.floor(1e4 / stages_per_gpu) / 1e4  # Ray's finest grain
         seats.append(WorkerSpec(device, threads, {**defaults, **one}))
     return seats
+
+
+def sparing_a_cpu(config: Config, seats: Sequence[WorkerSpec], cpus: int) -> list[WorkerSpec]:
+    """If the workers took every CPU, Ray Data could never make their first batch.
+
+    The first then reserves one fewer than it has threads, unless the user has set its CPUs.
+    """
+    first, (asked,) = seats[0], per_worker(config.resources or {}, 1)
+    certain = seats if first.device == "gpu" else seats[: fewest_workers(config)]
+    if "CPU" in asked or not cpus - 1 < sum(seat.resources["CPU"] for seat in certain) <= cpus:
+        return list(seats)
+    fewer = {"memory": 1, **first.resources, "CPU": first.threads - 1}  # no bundle may be empty
+    return [replace(first, resources=fewer), *seats[1:]]
 
 
 def lent_worker_specs(config: Config, rooms: Sequence[Mapping[str, float]]) -> list[WorkerSpec]:

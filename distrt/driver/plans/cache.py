@@ -55,9 +55,6 @@ class PlanCache:
     def attach(self, rpc: RpcClient) -> None:
         """Serve these workers, which hold no plans."""
         self._rpc, self._costs = rpc, MeasuredCosts(rpc)
-        if self.placement is None:
-            # Not the fewer that it keeps, since their number can decide how a batch is divided.
-            self._offered = rpc.cluster.devices
         for prepared in self._plans.values():
             prepared.installed = None
         self._share_cores()
@@ -120,8 +117,15 @@ class PlanCache:
 
     def _target(self, costs: Costs) -> Target:
         cluster = self._rpc.cluster
-        network, cores = cluster.network, cluster.cores
-        return Target(self._offered, costs, cores, network, self.placement, self._readers)
+        return Target(
+            cluster.devices,
+            costs,
+            cluster.cores,
+            cluster.network,
+            self.placement,
+            self._readers,
+            wanted=cluster.wanted,
+        )
 
     def _share_cores(self) -> None:
         if self.placement is not None and self._rpc.cluster.cores:

@@ -7,7 +7,13 @@ import pytest
 
 from distrt import Config
 from distrt.driver.cluster.bootstrap import mismatches, package_files
-from distrt.driver.cluster.resources import fewer_workers, lent_worker_specs, worker_specs
+from distrt.driver.cluster.resources import (
+    fewer_workers,
+    lent_worker_specs,
+    sparing_a_cpu,
+    worker_specs,
+    workers_to_await,
+)
 
 
 @pytest.mark.parametrize(
@@ -47,6 +53,27 @@ def test_only_a_private_cluster_shares_its_cards_unasked():
 )
 def test_seats_in_what_a_trial_has_reserved(rooms, settings, expected):
     assert [seat.resources for seat in lent_worker_specs(Config(**settings), rooms)] == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "expected"),
+    [
+        ({"stages": 2}, 0, [1, 1]),
+        ({}, 0, [1] * 4),  # of which only those that leave a CPU free are taken
+        ({"stages": 2, "threads": 2}, 0, [1, 2]),
+        ({}, 4, [0, 1, 1, 1]),
+        ({"stages": 2, "resources": {"CPU": 2}}, 0, [2, 2]),
+    ],
+)
+def test_workers_spare_a_cpu_only_if_they_would_take_all(settings, gpus, expected):
+    config = Config(**settings)
+    seats = sparing_a_cpu(config, worker_specs(config, 4, gpus, is_private=False), 4)
+    assert [seat.resources["CPU"] for seat in seats] == expected
+
+
+@pytest.mark.parametrize(("coupling", "count"), [("refuse", 2), ("per_microbatch", 8)])
+def test_replicas_that_decide_the_result_are_all_waited_for(coupling, count):
+    assert workers_to_await(Config(stages=2, replicas="auto", batch_coupling=coupling), 8) == count
 
 
 def test_a_missing_library_or_another_major_version_is_named():

@@ -169,8 +169,17 @@ def test_ray_data_feeds_a_pipeline_with_default_settings():
     assert_same(results, (losses, layer(x).numpy()))
 
 
+def test_workers_that_would_take_every_cpu_leave_one_to_ray_data():
+    pytest.importorskip("pandas", reason="needs ray[data]")
+    dataset, case = ray.data.range(5, override_num_blocks=1), mlp()
+    with case.pipeline(cluster=None, stages=4) as pipeline:
+        await_free(CPU=1)
+        assert [row["id"] for row in dataset.iter_rows()] == [0, 1, 2, 3, 4]
+        assert_same(pipeline.forward_backward(case.inputs, case.targets).loss, case.reference()[0])
+
+
 def test_idle_workers_are_given_back_and_later_calls_stay_right(tmp_path):
-    def centred(p, x):  # so that the number of micro-batches, four a worker at first, shows
+    def centred(p, x):  # so that the number of micro-batches, four for each CPU, shows
         return (hidden := x @ p["w"]) - hidden.mean(0)
 
     def open_centred(**settings):
@@ -187,12 +196,13 @@ def test_idle_workers_are_given_back_and_later_calls_stay_right(tmp_path):
         assert len(pids) == 3  # which leaves others a CPU
         losses = losses_on(pipeline, 24, 24, 36)
         assert [worker.pid for worker in pipeline.workers] == pids[:1]
+        pipeline.timeline(tmp_path / "step.html")
         await_free(CPU=3)
         eventually(lambda: not any(map(is_running, pids[1:])))
         os.kill(pids[0], signal.SIGKILL)
         losses += losses_on(pipeline, 48)
         assert (len(pipeline.workers), groups("CREATED")) == (1, [[{"CPU": 1}]])
-    alone = {"cluster": "inprocess", "microbatches": 12}
+    alone = {"cluster": "inprocess", "microbatches": 16}
     with open_centred(checkpoint_dir=tmp_path, **alone) as resumed, open_centred(**alone) as whole:
         assert_same(losses + losses_on(resumed, 24), losses_on(whole, 24, 24, 36, 48, 24))
 
