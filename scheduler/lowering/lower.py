@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Set
@@ -33,28 +34,41 @@ def trace_flows(
     programs |= {(Phase.BACKWARD, i): s.backward for i, s in enumerate(stages) if s.backward}
     flows = {task: Flow() for task in programs}
     makers = {value: task for task, program in programs.items() for value in program.outputs}
+    received: dict[Pass, set[Value]] = {}
     for task, program in programs.items():
         flow, forward = flows[task], stages[task[1]].forward
         at_hand = {*forward.inputs, *forward.outputs} if task[0] is Phase.BACKWARD else set()
         if task[0] is Phase.BACKWARD:
             flow.needs.append((Phase.FORWARD, task[1]))
-        for value in program.inputs:
-            if value in at_hand:
-                continue
-            # Stages name their private values alike, but never put those out to one another.
-            maker = makers.get(value)
-            if maker is None or maker == task:
-                flow.fed.append(value)
-                continue
-            flows[maker].sent[task].append(value)
-            if maker not in flow.needs:
-                flow.needs.append(maker)
+        wanted = [value for value in program.inputs if value not in at_hand]
+        # Stages name their private values alike, but never put those out to one another.
+        senders = {value: makers[value] for value in wanted if makers.get(value, task) != task}
+        flow.fed += [value for value in wanted if value not in senders]
+        for value, sender in _relayed(senders, received).items():
+            flows[sender].sent[task].append(value)
+            if sender not in flow.needs:
+                flow.needs.append(sender)
+        received[task] = set(senders) if task[0] is Phase.FORWARD else set()
         made = {value for operation in program.operations for value in operation.results}
         flow.collected += [v for v in program.outputs if v.name in collected and v in made]
     for index, code in enumerate(codes):
         if Phase.WEIGHT in code.operations:
             flows[Phase.WEIGHT, index] = Flow(needs=[(Phase.BACKWARD, index)])
     return flows
+
+
+def _relayed(
+    senders: Mapping[Value, Pass], received: Mapping[Pass, Set[Value]]
+) -> dict[Value, Pass]:
+    """Each value comes from the latest of these senders that has it.
+
+    Otherwise the maker of a mask that all stages read would need a link to each of them.
+    """
+    earlier = sorted(set(senders.values()) & received.keys(), key=lambda one: -one[1])
+    return {
+        value: next((one for one in earlier if value in received[one]), maker)
+        for value, maker in senders.items()
+    }
 
 
 def message_bytes(values: Sequence[Value]) -> int:
@@ -72,6 +86,9 @@ def lower(
     """
     workers = {span.action.stage: span.worker for span in timeline}
     starts = {span.action: span.start for span in timeline}
+    lanes: dict[int, list[Span]] = defaultdict(list)
+    for span in timeline:
+        lanes[span.worker].append(span)
     messages = itertools.count()
     events: list[tuple[float, int, int, PassInstruction]] = []  # time, order at that time, worker
     for span in timeline:
@@ -82,8 +99,11 @@ def lower(
         for task, values in flow.sent.items():
             reader, names, number = Action(*task, action.microbatch), _names(values), next(messages)
             peer = workers[reader.stage]
-            events.append((span.end, 0, span.worker, Send(action, names, peer, number)))
-            arrival = (span.end, 0) if rendezvous else (starts[reader], 1)
+            departure = span.end
+            if rendezvous and reader.phase is Phase.FORWARD:  # its arrival takes a whole slot
+                departure = _last_pause(lanes[span.worker], starts[reader])
+            events.append((departure, 0, span.worker, Send(action, names, peer, number)))
+            arrival = (departure, 0) if rendezvous else (starts[reader], 1)
             events.append((*arrival, peer, Receive(reader, names, span.worker, number)))
         if flow.collected:
             events.append((span.end, 0, span.worker, Collect(action, _names(flow.collected))))
@@ -91,6 +111,12 @@ def lower(
     for _, _, worker, instruction in sorted(events, key=lambda event: event[:2]):
         lists[worker].append(instruction)
     return dict(lists)
+
+
+def _last_pause(lane: Sequence[Span], time: float) -> float:
+    """The latest moment up to `time` at which this worker is in no pass."""
+    latest = lane[bisect.bisect_left(lane, time, key=lambda span: span.start) - 1]
+    return latest.start if latest.end > time else time
 
 
 def assign_slots(

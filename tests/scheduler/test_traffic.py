@@ -134,3 +134,28 @@ def test_the_plan_counts_the_memory_of_each_communicator():
     end, middle = NCCL_LINK_BYTES + 2 * NCCL_GROUP_BYTES, 2 * NCCL_LINK_BYTES + NCCL_GROUP_BYTES
     assert [sizes["NCCL"] for sizes in plan.buffers] == [end, middle, end] * 2
     assert "NCCL" not in planned(mlp(), cards(2, Route()), stages=2).summary.buffers[0]
+
+
+def test_a_slow_stage_is_not_sent_its_inputs_long_before_they_are_due():
+    def slots(route):
+        settings = {"cuts": ["fc1", "fc2", "fc3"], "microbatches": 16, "schedule": "1f1b"}
+        plans = plans_of(mlp(16, depth=20), cards(4, route), **settings)
+        return [len(set(plans[worker].slots.values())) for worker in range(4)]
+
+    assert slots(Route()) == [4, 3, 2, 1]
+    assert all(some <= most for some, most in zip(slots(NCCL), [4, 4, 3, 2], strict=True))
+
+
+def test_a_value_that_every_stage_reads_goes_from_neighbour_to_neighbour():
+    def fn(p, x):
+        x = ops.tanh(x @ p["fc0.w"])
+        gate = x > 0
+        for index in range(1, 5):
+            x = ops.where(gate, x @ p[f"fc{index}.w"], x)
+        return x
+
+    case, cuts = replace(mlp(depth=5), fn=fn), ["fc1", "fc2", "fc3", "fc4"]
+    case.weights = {name: one for name, one in case.weights.items() if name.endswith(".w")}
+    for worker, plan in plans_of(case, cards(5), cuts=cuts).items():
+        assert plan.backlog.keys() <= {worker - 1, worker + 1}
+    case.check(cuts=cuts, microbatches=4)
