@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from cachetools import LRUCache
 
 from distrt.ir.types import Array
 from distrt.kernels.backend import aligned
@@ -62,13 +61,15 @@ class Engines:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._chosen = LRUCache[Convolution, Engine | None](_REMEMBERED)
+        self._chosen: dict[Convolution, Engine | None] = {}
 
     def choose(self, convolution: Convolution) -> Engine | None:
         self._gpu.activate()
         if self._cudnn is None or packed_window(convolution.window, convolution.shapes[0]) is None:
             return None
         if convolution not in self._chosen:
+            if len(self._chosen) == _REMEMBERED:
+                del self._chosen[next(iter(self._chosen))]
             self._chosen[convolution] = self._first_that_passes(self._cudnn, convolution)
             # The trial's arrays are in no plan, so their memory goes back at once.
             self._gpu.cupy.get_default_memory_pool().free_all_blocks()
