@@ -23,7 +23,7 @@ from support.models import assert_same, gradients, mlp, tied_gpt
 from support.nodes import two_nodes
 from support.orders import orders_to
 from support.processes import eventually, is_running
-from support.runs import open_run, train, undisturbed
+from support.runs import batch, open_run, train, undisturbed
 
 pytestmark = pytest.mark.ray
 
@@ -101,6 +101,19 @@ def test_ray_carries_the_orders_to_a_node_that_lets_nothing_else_in(nodes, monke
         with distrt.Pipeline(wire_taps.layer(), resources=[{"CPU": 1, "far": 1}]) as pipeline:
             assert np.array_equal(*pipeline.map([wire_taps.X]), wire_taps.X * 3 * 5)
     assert "a call through Ray, since the driver cannot reach worker 0" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_ring_across_two_nodes_survives_a_killed_replica(nodes):
+    layer, pipeline = open_run(cluster=None, stages=1, replicas=3, microbatches=1)
+    with pipeline:
+        losses = train(pipeline, 2)
+        assert len({worker.node_id for worker in pipeline.workers}) == 2
+        assert "0, 1 and 2 all-reduce" in str(pipeline.plan(*batch(0)))
+        os.kill(pipeline.workers[1].pid, signal.SIGKILL)
+        losses += train(pipeline, 4)
+        assert pipeline._session.recovery.failures == 1
+    assert_same((losses, layer.state_dict()), undisturbed(4, stages=1, microbatches=1))
 
 
 def take_a_snapshot_through_the_driver(pipeline):
