@@ -34,6 +34,11 @@ extra += [f"{kind}.{name}" for kind, name in members if not hasattr(eval(kind), 
 extra += [f"{call}({name}=)" for call, name in keywords if not takes(eval(call), name)]
 print(json.dumps(extra))
 """
+SHARED_ADDRESS = """
+#define KERNEL extern "C" void
+template <int> void* shared() { __shared__ char bytes[%d]; return bytes; }
+KERNEL where(unsigned long* address) { *address = (unsigned long)shared<0>(); }
+"""
 
 
 def test_the_installed_cupy_has_all_that_the_stand_in_offers():
@@ -89,3 +94,12 @@ def test_it_refuses_a_copy_that_does_not_wait_for_its_source(stand_in):
     machine.memcpyAsync(second.ptr, first.ptr, 8, machine.memcpyDeviceToDevice, 0)
     with pytest.raises(machine.RaceError, match="without waiting"):
         machine.memcpyAsync(first.ptr, second.ptr, 8, machine.memcpyDeviceToDevice, stream.ptr)
+
+
+def test_each_module_has_shared_memory_of_its_own(stand_in):
+    addresses = arrays.empty(2, np.uint64)
+    for at, size in enumerate((16, 4096)):
+        kernel = kernels.RawModule(SHARED_ADDRESS % size).get_function("where")
+        kernel((1,), (32,), (addresses[at:],), machine.Stream.null)
+    small, large = addresses.tolist()
+    assert small != large

@@ -20,6 +20,8 @@ _CACHE = Path(tempfile.gettempdir()) / f"distrt-stand-in-{os.getuid()}"
 # A wide access at a misaligned address is fatal on a GPU, so it is made fatal here.
 _FLAGS = "-std=c++17 -O1 -shared -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE -Wno-unknown-pragmas"
 _FLAGS += " -fsanitize=alignment -fsanitize-undefined-trap-on-error -Wl,-Bsymbolic"
+# Or a template's shared memory would be one array for all modules, sized for the first to load.
+_FLAGS += " -fno-gnu-unique"
 _LAUNCHING = threading.Lock()
 
 
