@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import copy
 import logging
-import math
-import numbers
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 from distrt.driver.checkpoints.checkpointer import offer_saved_state
+from distrt.driver.groups import Group, Setting, as_groups, listed, within
 from distrt.driver.optimizers import OptimizerState, Share
 from distrt.driver.state.parcels import Parcel
 from distrt.driver.step import take_step
 from distrt.driver.storage import clear_gradients
 from distrt.errors import ArgumentError
-from distrt.opset.updates import AdamRule, SgdRule, UpdateRule
 from distrt.pickling import Code, Shared
 from distrt.tracing.tensor import Tensor
 
@@ -24,7 +22,8 @@ __all__ = ["SGD", "Adam", "AdamW", "Optimizer"]
 
 logger = logging.getLogger(__name__)
 
-Params: TypeAlias = Mapping[str, Tensor] | Iterable[Tensor]
+Params: TypeAlias = Mapping[str, Tensor] | Iterable[Tensor] | Iterable[Mapping[str, Any]]
+"""Tensors, or groups of them such as `{"params": tensors, "lr": 0.1}`."""
 Rate: TypeAlias = float | Callable[[int], float]
 """A number, or a function of how many steps have been taken: 0 for the first."""
 
@@ -34,24 +33,47 @@ class Optimizer(Shared):
 
     _awaited: Sequence[Tensor] = ()  # came out of a pickle, and their layer is to take them again
 
-    def __init__(self, params: Params, lr: Rate, rule: UpdateRule) -> None:
-        is_iterable = isinstance(params, Iterable) and not isinstance(params, Tensor)
-        given = list(
-            params.values() if isinstance(params, Mapping) else params if is_iterable else ()
-        )
-        if not given or not all(isinstance(tensor, Tensor) for tensor in given):
-            raise ArgumentError("expected params to hold Tensors, as layer.parameters() does")
-        tensors = list({id(tensor): tensor for tensor in given}.values())
-        self._own(OptimizerState(tensors, rule, lr if callable(lr) else _within("lr", lr)))
+    def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
+        given = listed(params)
+        if not any(isinstance(one, Mapping) for one in given):
+            given = [{"params": given}]
+        self._own(OptimizerState(as_groups(list(map(_own_dict, given)), defaults), defaults))
         offer_saved_state(self._state)
 
     @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        """A dict for each group, with torch's keys. Each step reads them again."""
+        return self._state.param_groups
+
+    @param_groups.setter
+    def param_groups(self, groups: list[dict[str, Any]]) -> None:
+        self._regroup(groups)
+        self._state.param_groups = groups
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """What a new group takes for the keys that it lacks."""
+        return self._state.defaults
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Its tensors begin with no moments, and the others go on as they were."""
+        values = _own_dict(param_group)
+        self._regroup([*self.param_groups, values])
+        self.param_groups.append(values)
+
+    @property
     def lr(self) -> Rate:
-        return self._state.lr
+        """The rate that all groups share. Setting it gives every group that rate."""
+        rates: list[Rate] = [group["lr"] for group in self.param_groups if group["params"]]
+        if any(rate != rates[0] for rate in rates):
+            raise ArgumentError('the groups have different rates; read param_groups[i]["lr"]')
+        return rates[0]
 
     @lr.setter
     def lr(self, lr: Rate) -> None:
-        self._state.lr = lr if callable(lr) else _within("lr", lr)
+        lr = lr if callable(lr) else within("lr", lr)
+        for group in self.param_groups:
+            group["lr"] = lr
 
     @property
     def steps(self) -> int:
@@ -66,22 +88,25 @@ class Optimizer(Shared):
 
         On a pipeline, a gradient that is not finite changes nothing.
         """
-        if not take_step(self._state, self._rate()).is_finite:
+        if not take_step(self._state, self._settings()).is_finite:
             logger.warning("Skipping an update: the gradient is not finite.")
 
     def zero_grad(self) -> None:
         def clear(shares: Sequence[Share]) -> None:
-            for session, names, _ in shares:
+            for session, names, *_ in shares:
                 clear_gradients(session, names)
                 session.abandon_step()
 
+        self._follow_groups()
         self._state.locked(clear)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """An optimizer of copies of the tensors, which goes on as this one would."""
         twin = memo[id(self)] = object.__new__(type(self))
-        attributes, tensors = copy.deepcopy((self._attributes(), self._state.tensors), memo)
-        twin.__setstate__((attributes, tensors, self._settings(), self._state.held(), []))
+        self._follow_groups()
+        tensors = [group.tensors for group in self._state.groups]
+        attributes, tensors = copy.deepcopy((self._attributes(), tensors), memo)
+        twin.__setstate__((attributes, tensors, self._options(), self._state.held(), []))
         return twin
 
     def __copy__(self) -> Self:
@@ -90,26 +115,34 @@ class Optimizer(Shared):
         return twin
 
     def __getstate__(self) -> tuple[Any, ...]:
+        self._follow_groups()
         state, owner = self._state, "the optimizer"
         held = [({n: Parcel(x) for n, x in one.buffers.items()}, one.steps) for one in state.held()]
         pairs = zip(state.tensors, state.parameters(), strict=True)
         of_layers = [tensor for tensor, one in pairs if not one.is_adopted] + list(self._awaited)
-        attributes, settings = Code(self._attributes(), owner), Code(self._settings(), owner)
-        return attributes, state.tensors, settings, held, of_layers
+        attributes, options = Code(self._attributes(), owner), Code(self._options(), owner)
+        return attributes, [group.tensors for group in state.groups], options, held, of_layers
 
     def __setstate__(self, saved: tuple[Any, ...]) -> None:
-        attributes, tensors, (rule, lr, initial_lr, steps), held, awaited = saved
+        attributes, tensors, (options, defaults, kind, steps), held, awaited = saved
         vars(self).update(attributes, _awaited=awaited)
-        self._own(state := OptimizerState(tensors, rule, lr))
-        state.initial_lr, state.steps = initial_lr, steps
+        groups = [
+            Group(values | {"params": list(some)}, initial, some)
+            for (values, initial), some in zip(options, tensors, strict=True)
+        ]
+        self._own(state := OptimizerState(groups, defaults, kind))
+        state.steps = steps
         state.take(held)
 
     def _attributes(self) -> dict[str, Any]:
         """Those that a subclass or a user has added."""
         return {k: v for k, v in vars(self).items() if k not in ("_state", "_awaited")}
 
-    def _settings(self) -> tuple[Any, ...]:
-        return self._state.rule, self._state.lr, self._state.initial_lr, self._state.steps
+    def _options(self) -> tuple[Any, ...]:
+        """All that it knows but its tensors and their state."""
+        state = self._state
+        groups = [(group.values | {"params": None}, group.initial) for group in state.groups]
+        return groups, state.defaults, state.kind, state.steps
 
     def _require_layers(self) -> None:
         if any(getattr(tensor._storage, "is_adopted", False) for tensor in self._awaited):
@@ -124,16 +157,40 @@ class Optimizer(Shared):
         self._state = state
         weakref.finalize(self, setattr, state, "is_dropped", True).atexit = False
 
-    def _rate(self) -> float:
+    def _settings(self) -> list[Setting]:
+        """For the next step, one for each group."""
         if self._awaited:
             self._require_layers()
-        return _within("lr", self.lr(self.steps)) if callable(self.lr) else self.lr
+        self._follow_groups()
+        return self._state.settings()
+
+    def _follow_groups(self) -> None:
+        """As in torch, the list of groups and their lists of tensors may be changed in place."""
+        dicts, groups = self._state.param_groups, self._state.groups
+        if len(dicts) != len(groups) or not all(map(Group.describes, groups, dicts)):
+            self._regroup(dicts)
+
+    def _regroup(self, dicts: Sequence[Any]) -> None:
+        state = self._state
+        known = set(map(id, state.tensors))
+        state.regroup(as_groups(dicts, state.defaults, state.groups))
+        if added := set(map(id, state.tensors)) - known:
+            offer_saved_state(state, added)
 
 
 class SGD(Optimizer):
-    def __init__(self, params: Params, lr: Rate, momentum: float = 0, weight_decay: float = 0):
-        rule = SgdRule(_within("momentum", momentum), _within("weight_decay", weight_decay))
-        super().__init__(params, lr, rule)
+    def __init__(
+        self,
+        params: Params,
+        lr: Rate = 1e-3,
+        momentum: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+    ) -> None:
+        options = {"momentum": momentum, "weight_decay": weight_decay, "nesterov": nesterov}
+        super().__init__(params, {"lr": lr, **options})
+        if nesterov and not self._state.moments:
+            raise ArgumentError("expected a momentum with nesterov=True, such as momentum=0.9")
 
 
 class Adam(Optimizer):
@@ -147,7 +204,8 @@ class Adam(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0,
     ) -> None:
-        super().__init__(params, lr, _adam(betas, eps, weight_decay, decoupled=False))
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, options | {"decoupled_weight_decay": False})
 
 
 class AdamW(Optimizer):
@@ -161,19 +219,12 @@ class AdamW(Optimizer):
         eps: float = 1e-8,
         weight_decay: float = 0.01,
     ) -> None:
-        super().__init__(params, lr, _adam(betas, eps, weight_decay, decoupled=True))
+        options = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, options | {"decoupled_weight_decay": True})
 
 
-def _adam(betas: Sequence[float], eps: float, weight_decay: float, decoupled: bool) -> AdamRule:
-    if not isinstance(betas, Sequence) or len(betas) != 2:
-        raise ArgumentError(f"expected betas to be two numbers, got {betas!r}")
-    first, second = (_within("each of betas", beta, 1) for beta in betas)
-    decay = _within("weight_decay", weight_decay)
-    return AdamRule(first, second, _within("eps", eps), decay, decoupled)
-
-
-def _within(name: str, value: object, below: float = math.inf) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < below:
-        limit = f" and below {below}" if below < math.inf else ""
-        raise ArgumentError(f"expected {name} to be a number from 0{limit}, got {value!r}")
-    return float(value)
+def _own_dict(group: Any) -> Any:
+    """So that two optimizers that are made from one list of groups share no setting."""
+    if not isinstance(group, Mapping):
+        return group
+    return {key: list(one) if isinstance(one, list) else one for key, one in group.items()}

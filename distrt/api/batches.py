@@ -71,7 +71,7 @@ class Batches:
         if spec is None or spec.program is not program or spec.wanted != wanted:
             self.names.check(program, has_loss=True)
             self._last_is_empty = has_no_rows(program, self._axis)
-            moments = optimizer._state.rule.moments if optimizer else 0
+            moments = optimizer._state.moments if optimizer else 0
             spec = self._last_spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
         arrays = {name: one.known for name, one in tensors.items()} | labels
         return Batch(spec, arrays, sources, self._last_is_empty)

@@ -43,7 +43,7 @@ class InProcessEngine:
     ) -> Sequence[Tensor]:
         session = self._session
         optimizers = (one for one in live_optimizers() if session.store.id in one.store_ids)
-        session.moments = max((one.rule.moments for one in optimizers), default=0)
+        session.moments = max((one.moments for one in optimizers), default=0)
         return run_on(session, program, inputs, parameters)
 
     def _take(self, store: Store) -> Session:

@@ -82,7 +82,7 @@ class Pipeline:
         self._batches = Batches(layer, loss, self.config.batch_axis)
         state = optimizer._state if optimizer else None
         self._session = layer._attach(self, self._new_session)
-        self._session.moments = state.rule.moments if state else 0
+        self._session.moments = state.moments if state else 0
         self._progress = progress.Choice(self.config.progress)
         self._monitor = Monitor(self._session)
         self._checkpointer = Checkpointer(self._session, state)
@@ -174,14 +174,13 @@ class Pipeline:
 
         def step() -> StepResult:
             execution = self._backward(batch, statistics=[])  # the update comes with them
-            norm, is_finite = take_step(optimizer._state, lr, execution)
+            norm, is_finite = take_step(optimizer._state, settings, execution)
             return self._result(execution, norm, start, is_finite)
 
         with self._session.lock:
-            lr, batch = (
-                optimizer._rate(),
-                self._batches.training(inputs, targets, optimizer, optimizer),
-            )
+            settings = optimizer._settings()
+            self._session.moments = optimizer._state.moments  # a group may have gained a momentum
+            batch = self._batches.training(inputs, targets, optimizer, optimizer)
             return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
     def forward_backward(self, inputs: Any, targets: Any = ()) -> StepResult:

@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 import itertools
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from distrt.buffers import BufferKind, Moment, Role
+from distrt.driver.groups import Group, Setting
 from distrt.driver.local import local_session
 from distrt.driver.session import Session
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Kind, Store
 from distrt.driver.storage import Parameter
-from distrt.opset.updates import SgdRule, UpdateRule
+from distrt.opset.updates import MOST_MOMENTS, SgdRule
 from distrt.tracing.tensor import Tensor
 
 Result = TypeVar("Result")
@@ -38,6 +38,7 @@ class Share(NamedTuple):
     session: Session
     names: Sequence[str]
     trained: Sequence[str]  # those that are not frozen
+    groups: Sequence[Sequence[str]]  # the trained ones of each of the optimizer's groups
 
 
 class Held(NamedTuple):
@@ -49,17 +50,33 @@ class Held(NamedTuple):
 
 class OptimizerState:
     def __init__(
-        self, tensors: Sequence[Tensor], rule: UpdateRule, lr: float | Callable[[int], float]
+        self, groups: Sequence[Group], defaults: Mapping[str, Any], kind: str | None = None
     ) -> None:
-        self.id, self.tensors, self.rule = next(_IDS), tensors, rule
-        self.lr = self.initial_lr = lr
+        self.id, self.defaults = next(_IDS), dict(defaults)
+        self.param_groups = [group.values for group in groups]  # the list that the user sees
+        # As it was made, since a script that resumes has not changed its momentum yet.
+        self.kind = kind or _kind_of(groups)
+        self.moments = 0  # the most that a tensor has had, which plans leave room for
         self.steps = 0
         self.is_dropped = False  # by the user; a pipeline may keep it for its checkpoints
-        self._cached: tuple[Sequence[object], Sequence[Share]] = (), ()
         # Which it is, among those of its signature that were made for each store.
         self.ordinals: dict[int, int] = {}
-        self._enrol()
+        self.regroup(groups)
         _LIVE[self.id] = self
+
+    def regroup(self, groups: Sequence[Group]) -> None:
+        """A tensor keeps its moments and its count of steps, whichever group it is in."""
+        self.moments = max(self.moments, *(group.rule().moments for group in groups))
+        self.groups, self.tensors = groups, [tensor for one in groups for tensor in one.tensors]
+        self._cached: tuple[Sequence[object], Sequence[Share]] = (), ()
+        self._enrol()
+
+    def settings(self) -> list[Setting]:
+        """For the next step, one for each group."""
+        settings = [group.setting(self.steps) for group in self.groups]
+        for rule, _ in settings:
+            self.moments = max(self.moments, rule.moments)
+        return settings
 
     def _enrol(self) -> None:
         """With the stores that its tensors are in now."""
@@ -73,12 +90,6 @@ class OptimizerState:
             store.optimizers[signature] += 1
         weakref.finalize(self, _forget, stores, self.id).atexit = False
 
-    @property
-    def kind(self) -> str:
-        if isinstance(self.rule, SgdRule):
-            return "sgd with momentum" if self.rule.moments else "sgd"
-        return "adam"
-
     def parameters(self) -> list[Parameter]:
         """One for each tensor. Those that belong to no layer get a store here."""
         parameters = [tensor._stored for tensor in self.tensors]
@@ -91,15 +102,19 @@ class OptimizerState:
         """In the order in which to lock them. A step is too short to work this out each time."""
         key, shares = self._cached
         if key != self._key() or any(share.session.is_closed for share in shares):
-            groups: dict[Session, list[tuple[str, bool]]] = defaultdict(list)
-            for tensor, parameter in zip(self.tensors, self.parameters(), strict=True):
-                groups[parameter.session].append((parameter.name, tensor.stop_gradient))
-            shares = [
-                Share(session, [n for n, _ in pairs], [n for n, stops in pairs if not stops])
-                for session, pairs in sorted(groups.items(), key=lambda item: id(item[0].lock))
-            ]
+            sessions = {parameter.session for parameter in self.parameters()}
+            shares = list(map(self._share_of, sorted(sessions, key=lambda one: id(one.lock))))
             self._cached = self._key(), shares  # together, whenever Ctrl-C comes
         return shares
+
+    def _share_of(self, session: Session) -> Share:
+        pairs = zip(self.tensors, self.parameters(), strict=True)
+        names = {id(tensor): one.name for tensor, one in pairs if one.session is session}
+        groups = [
+            [names[id(one)] for one in group.tensors if id(one) in names and not one.stop_gradient]
+            for group in self.groups
+        ]
+        return Share(session, list(names.values()), list(itertools.chain(*groups)), groups)
 
     def _key(self) -> Sequence[object]:
         return [(tensor._storage, tensor.stop_gradient) for tensor in self.tensors]
@@ -126,7 +141,7 @@ class OptimizerState:
         kinds = self._kinds()
 
         def collect(shares: Sequence[Share]) -> list[Held]:
-            for session, names, _ in shares:  # one snapshot, and not one for each tensor
+            for session, names, *_ in shares:  # one snapshot, and not one for each tensor
                 buffers = [one for one in session.store.buffers(names) if one[1] in kinds]
                 session.guard(partial(session.store.snapshot, buffers))
             return [
@@ -140,7 +155,7 @@ class OptimizerState:
         return self.locked(collect)
 
     def take(self, held: Sequence[Held]) -> None:
-        """Go on from what `held` gave, here or in an optimizer with the same rule."""
+        """Go on from what `held` gave, here or in an optimizer of the same kind."""
         kinds = self._kinds()
         for one, (buffers, steps) in zip(self.parameters(), held, strict=True):
             kept = {(one.name, kinds[n]): one.store.spool.keep(x) for n, x in buffers.items()}
@@ -148,7 +163,7 @@ class OptimizerState:
             one.session.guard(partial(one.session.apply, change))
 
     def _kinds(self) -> list[BufferKind]:
-        return [Role.MASTER, *(Moment(self.id, n) for n in range(self.rule.moments))]
+        return [Role.MASTER, *(Moment(self.id, n) for n in range(MOST_MOMENTS))]
 
     def serves(self, store: Store) -> bool:
         """Whether it has tensors of that store, or some that a backward pass reached with them."""
@@ -175,6 +190,13 @@ def following(tensors: Iterable[Tensor]) -> Iterator[None]:
     for optimizer, held in zip(movers, states, strict=True):
         optimizer._enrol()
         optimizer.take(held)
+
+
+def _kind_of(groups: Sequence[Group]) -> str:
+    rules = [group.rule() for group in groups]
+    if isinstance(rules[0], SgdRule):
+        return "sgd with momentum" if any(rule.moments for rule in rules) else "sgd"
+    return "adam"
 
 
 def _adopt(tensors: Iterable[Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ from distrt.buffers import Role
 from distrt.driver.checkpoints.checkpointer import checkpointers_of
 from distrt.driver.cluster import interrupts
 from distrt.driver.execution import Execution
+from distrt.driver.groups import Setting
 from distrt.driver.optimizers import OptimizerState, Share
 from distrt.driver.session import Session
 from distrt.driver.state import updates
@@ -26,11 +28,13 @@ class Taken(NamedTuple):
     is_finite: bool  # if not, nothing was updated
 
 
-def take_step(optimizer: OptimizerState, lr: float, execution: Execution | None = None) -> Taken:
+def take_step(
+    optimizer: OptimizerState, settings: Sequence[Setting], execution: Execution | None = None
+) -> Taken:
     """After `train_step`'s `execution`, which has measured its gradients, they are all cleared."""
     return optimizer.locked(
         lambda shares: interrupts.uninterrupted(
-            lambda: _take_step(optimizer, lr, execution, shares)
+            lambda: _take_step(optimizer, settings, execution, shares)
         )
     )
 
@@ -50,11 +54,15 @@ def note_outcome(session: Session, is_finite: bool) -> None:
 
 def _take_step(
     optimizer: OptimizerState,
-    lr: float,
+    settings: Sequence[Setting],
     execution: Execution | None,
     shares: Sequence[Share],
 ) -> Taken:
-    ready = {one.session: one.session.store.having(one.trained, Role.GRADIENT) for one in shares}
+    grouped = {
+        share.session: [share.session.store.having(names, Role.GRADIENT) for names in share.groups]
+        for share in shares
+    }
+    ready = {session: list(itertools.chain(*groups)) for session, groups in grouped.items()}
     pipelines = [session for session in ready if session.is_pipeline]
     norm = math.sqrt(_squared_norm(ready, execution)) if pipelines else 0.0
     is_finite = math.isfinite(norm) and (execution is None or execution.is_finite)
@@ -63,11 +71,17 @@ def _take_step(
         if is_finite:
             for checkpointer in checkpointers:
                 checkpointer.before_update(optimizer)
-            settings = optimizer.id, optimizer.rule, lr, _clip_factor(norm, pipelines)
-            _update({session: Update(names, *settings) for session, names in ready.items()})
+            scale = _clip_factor(norm, pipelines)
+            changes = [
+                (session, Update(names, optimizer.id, rule, lr, scale))
+                for session, groups in grouped.items()
+                for names, (rule, lr) in zip(groups, settings, strict=True)
+                if names
+            ]
+            _update(changes)
             optimizer.steps += 1
     finally:  # also if there was no room for the update, or the batch would count twice
-        for session, names, _ in shares if execution else ():
+        for session, names, *_ in shares if execution else ():
             clear_gradients(session, names)
     interrupts.point_of_no_return()
     for session in pipelines:
@@ -94,9 +108,9 @@ def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution |
     return total
 
 
-def _update(changes: Mapping[Session, Update]) -> None:
-    """No store changes before each has the room for its share."""
-    for session, update in changes.items() if len(changes) > 1 else ():
+def _update(changes: Sequence[tuple[Session, Update]]) -> None:
+    """No tensor changes before there is room for the moments of all."""
+    for session, update in changes if len(changes) > 1 else ():
         session.guard(partial(updates.prepare, session.store, update))
-    for session, update in changes.items():
+    for session, update in changes:
         session.guard(partial(session.apply, update))

@@ -7,11 +7,14 @@ from typing import NamedTuple, TypeAlias
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.types import Array
 
+MOST_MOMENTS = 2
+
 
 @dataclass(frozen=True)
 class SgdRule:
     momentum: float
     weight_decay: float
+    nesterov: bool = False  # step along the gradient, and then the velocity of the next step
 
     @property
     def moments(self) -> int:
@@ -31,7 +34,7 @@ class SgdRule:
         for velocity in moments:
             velocity *= self.momentum
             velocity += grad
-            grad = velocity
+            grad = grad + self.momentum * velocity if self.nesterov else velocity
         weight -= lr * grad
 
 

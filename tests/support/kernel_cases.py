@@ -27,6 +27,7 @@ SPECIAL_VALUES = (np.nan, -np.nan, np.inf, -np.inf)
 RULES = (
     SgdRule(0, 0),
     SgdRule(0.9, 0.1),
+    SgdRule(0.8, 0.1, nesterov=True),
     AdamRule(0.9, 0.999, 1e-8, 0, decoupled=False),
     AdamRule(0.9, 0.999, 1e-8, 0.1, decoupled=False),
     AdamRule(0.8, 0.9, 1e-3, 0.1, decoupled=True),

@@ -7,6 +7,7 @@ import json
 import logging
 import time
 import weakref
+from collections.abc import Set
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -110,10 +111,13 @@ class Checkpointer:
 
     # What optimizers tell it
 
-    def offer(self, optimizer: OptimizerState) -> None:
-        """It has just been made, and may be one that the checkpoint holds."""
+    def offer(self, optimizer: OptimizerState, added: Set[int] | None) -> None:
+        """It has just been made, or been given the tensors whose ids are `added`."""
         with self._session.lock:
-            if saved := match(self._saved, optimizer, self._store):
+            if saved := next((one for one in self._saved if one.taker == optimizer.id), None):
+                if optimizer.steps == saved.record["steps"]:  # or their moments are out of date
+                    interrupts.uninterrupted(partial(saved.give_to, optimizer, self._store, added))
+            elif not optimizer.steps and (saved := match(self._saved, optimizer, self._store)):
                 interrupts.uninterrupted(partial(self._give, saved, optimizer))
 
     def before_update(self, optimizer: OptimizerState) -> None:
@@ -274,9 +278,9 @@ class Checkpointer:
     def _is_between_optimizers(self) -> bool:
         awaited = self._rounds.awaited(self._everyone()) if self._rounds.is_under_way else ()
         return any(
-            session.store.having(names, Role.GRADIENT)
+            share.session.store.having(share.trained, Role.GRADIENT)
             for optimizer in filter(None, map(self._stepped.get, awaited))
-            for session, _, names in optimizer.shares()
+            for share in optimizer.shares()
         )
 
     def _drop_predecessors(self, optimizer: OptimizerState) -> None:
@@ -298,7 +302,7 @@ def checkpointers_of(optimizer: OptimizerState) -> list[Checkpointer]:
     return [one for one in _open_checkpointers() if optimizer.serves(one._store)]
 
 
-def offer_saved_state(optimizer: OptimizerState) -> None:
+def offer_saved_state(optimizer: OptimizerState, added: Set[int] | None = None) -> None:
     for checkpointer in _open_checkpointers():
         if checkpointer._saved:
-            checkpointer.offer(optimizer)
+            checkpointer.offer(optimizer, added)

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from distrt.buffers import BufferKind, Moment, Role
+from distrt.driver.checkpoints.saved_groups import describe_groups, restore_groups
 from distrt.driver.optimizers import OptimizerState, Signature
 from distrt.driver.session import Session
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Buffer, Store
 from distrt.driver.storage import Parameter
-
-logger = logging.getLogger(__name__)
+from distrt.opset.updates import MOST_MOMENTS
 
 
 def describe(
@@ -40,8 +39,7 @@ def describe(
         "ordinal": optimizer.ordinals.get(store.id, 0),
         "steps": optimizer.steps,
         "parameter_steps": steps,
-        "lr": _number(optimizer.lr),
-        "initial_lr": _number(optimizer.initial_lr),
+        "groups": describe_groups(optimizer.groups, _labels(optimizer, store)),
     }
     return record, buffers
 
@@ -52,7 +50,11 @@ class SavedOptimizer:
 
     record: Mapping[str, Any]
     arrays: Mapping[str, Source]
-    is_taken: bool = False
+    taker: int | None = None  # the id of the optimizer that took it up
+
+    @property
+    def is_taken(self) -> bool:
+        return self.taker is not None
 
     @staticmethod
     def all_in(state: Mapping[str, Any], arrays: Mapping[str, Source]) -> list[SavedOptimizer]:
@@ -66,12 +68,18 @@ class SavedOptimizer:
         others = self.record["others"]
         return others is None or tuple(others) == signature.others
 
-    def give_to(self, optimizer: OptimizerState, store: Store) -> None:
-        record, self.is_taken = self.record, True
+    def give_to(
+        self, optimizer: OptimizerState, store: Store, only: Set[int] | None = None
+    ) -> None:
+        """`only` has the ids of some of its tensors, to which this is limited."""
+        record, self.taker, labels = self.record, optimizer.id, _labels(optimizer, store)
+        labels = {key: label for key, label in labels.items() if only is None or key in only}
+        wanted = set(labels.values())
         sources: dict[Session, dict[Buffer, Source | None]] = defaultdict(dict)
         steps: dict[Session, dict[tuple[str, int], int]] = defaultdict(dict)
         for label, parameter in _labelled(optimizer, store):
-            if parameter.store is not store and f"tensor/{label}" not in self.arrays:
+            is_saved = parameter.store is store or f"tensor/{label}" in self.arrays
+            if label not in wanted or not is_saved:
                 continue
             for key, kind in _kinds(optimizer, parameter, store).items():
                 source = self.arrays.get(f"{key}/{label}")
@@ -83,19 +91,7 @@ class SavedOptimizer:
         for session in steps:
             session.guard(partial(session.apply, Assign(sources[session], steps[session])))
         optimizer.steps = record["steps"]
-        self._give_rate(optimizer)
-
-    def _give_rate(self, optimizer: OptimizerState) -> None:
-        """A script that now begins with another rate means that one."""
-        lr, initial = self.record["lr"], self.record["initial_lr"]
-        if callable(optimizer.lr) or (lr is None and initial is None):
-            return
-        if _number(optimizer.initial_lr) != initial:
-            logger.warning("Going on at the new lr=%g, not at the saved %s.", optimizer.lr, lr)
-        elif lr is None:
-            logger.warning("The optimizer's lr had been set to a function. Set it again.")
-        else:
-            optimizer.lr = lr
+        restore_groups(record, optimizer.groups, labels)
 
 
 def match(
@@ -126,16 +122,18 @@ def _labelled(optimizer: OptimizerState, store: Store) -> Iterator[tuple[str, Pa
         others += parameter.store is not store
 
 
+def _labels(optimizer: OptimizerState, store: Store) -> dict[int, str]:
+    """By the tensors' ids."""
+    pairs = zip(optimizer.tensors, _labelled(optimizer, store), strict=True)
+    return {id(tensor): label for tensor, (label, _) in pairs}
+
+
 def _kinds(optimizer: OptimizerState, parameter: Parameter, store: Store) -> dict[str, BufferKind]:
     kinds: dict[str, BufferKind] = {
-        f"moment{number}": Moment(optimizer.id, number) for number in range(optimizer.rule.moments)
+        f"moment{number}": Moment(optimizer.id, number) for number in range(MOST_MOMENTS)
     }
     return (
         kinds
         if parameter.store is store
         else {"tensor": Role.VALUE, "master": Role.MASTER, **kinds}
     )
-
-
-def _number(lr: object) -> float | None:
-    return None if callable(lr) else float(lr)  # type: ignore[arg-type]

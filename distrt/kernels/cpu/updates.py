@@ -40,6 +40,22 @@ def _sgd(
 
 
 @loop
+def _nesterov(
+    weight: Dense1,
+    grad: Dense1,
+    velocity: Dense1,
+    scale: float,
+    decay: float,
+    momentum: float,
+    lr: float,
+) -> None:
+    for i in range(weight.size):
+        slope = grad[i] * scale + (decay * weight[i] if decay else f32(0))
+        ahead = velocity[i] = _flushed(velocity[i] * momentum + slope)
+        weight[i] -= lr * (slope + momentum * ahead)
+
+
+@loop
 def _adam(
     weight: Dense1,
     grad: Dense1,
@@ -87,7 +103,8 @@ def update(
             rule.apply(HOST, lr, step, weight[piece], grad[piece] * scale, *held)
     elif isinstance(rule, SgdRule):
         velocity = moments[0] if moments else weight[:0]
-        run_in_parts(_sgd(), (weight, grad, velocity), *numbers)
+        kernel = _nesterov if rule.nesterov and moments else _sgd
+        run_in_parts(kernel(), (weight, grad, velocity), *numbers)
     else:
         run_in_parts(_adam(), (weight, grad, *moments), *numbers)
 

@@ -127,7 +127,7 @@ class CudaBackend:
         if not weight.size:
             return
         if isinstance(rule, SgdRule):
-            name, state = "sgd", [*moments, None][:1]
+            name, state = "sgd", [moments[0] if moments else None, int(rule.nesterov)]
         else:
             name, state = "adam", list(moments)
         numbers = rule.coefficients(lr, step)

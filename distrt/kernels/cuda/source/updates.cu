@@ -6,15 +6,18 @@ DEVICE Chunk decayed_gradient(const T* grad, i64 count, Chunk weight, Real scale
     return chunk;
 }
 
-KERNEL sgd(T* weight, const T* grad, T* velocity, i64 size, double scale, double decay,
-           double momentum, double lr) {
+KERNEL sgd(T* weight, const T* grad, T* velocity, i64 nesterov, i64 size, double scale,
+           double decay, double momentum, double lr) {
     i64 at = thread_number() * CHUNK, count = size - at;
     if (count <= 0) return;
     Chunk w = load(weight + at, count), g = decayed_gradient(grad + at, count, w, scale, decay);
     if (velocity) {
-        Chunk before = load(velocity + at, count);
-        EACH(i) g[i] += Real(momentum) * before[i];
-        store(velocity + at, count, g);
+        Chunk v = load(velocity + at, count);
+        EACH(i) {
+            v[i] = g[i] + Real(momentum) * v[i];
+            g[i] = nesterov ? g[i] + Real(momentum) * v[i] : v[i];
+        }
+        store(velocity + at, count, v);
     }
     EACH(i) w[i] -= Real(lr) * g[i];
     store(weight + at, count, w);

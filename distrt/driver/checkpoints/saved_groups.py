@@ -1,0 +1,63 @@
+"""The settings of an optimizer's groups in a checkpoint. `labels` are by the tensors' ids."""
+
+import logging
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from distrt.driver.groups import Group
+
+logger = logging.getLogger(__name__)
+
+
+def describe_groups(groups: Sequence[Group], labels: Mapping[int, str]) -> list[dict[str, Any]]:
+    return [
+        {
+            "tensors": [labels[id(tensor)] for tensor in group.tensors],
+            "values": {key: _plain(group.values.get(key)) for key in group.initial},
+            "initial": {key: _plain(value) for key, value in group.initial.items()},
+        }
+        for group in groups
+    ]
+
+
+def restore_groups(
+    record: Mapping[str, Any], groups: Sequence[Group], labels: Mapping[int, str]
+) -> None:
+    """A group whose tensors all have labels takes the settings that they were saved with."""
+    saved = record.get("groups") or [_only_group(record, list(labels.values()))]
+    positions = {label: number for number, one in enumerate(saved) for label in one["tensors"]}
+    for group in groups:
+        names = [labels.get(id(tensor)) for tensor in group.tensors]
+        found = next((saved[positions[name]] for name in names if name in positions), None)
+        if found and None not in names:
+            for key in group.initial.keys() & found["values"].keys():
+                _restore(group, key, found["values"][key], found["initial"][key])
+
+
+def _only_group(record: Mapping[str, Any], labels: Sequence[str]) -> dict[str, Any]:
+    """Of a checkpoint that has a rate, and no groups."""
+    values, initial = {"lr": record["lr"]}, {"lr": record["initial_lr"]}
+    return {"tensors": labels, "values": values, "initial": initial}
+
+
+def _restore(group: Group, key: str, saved: Any, initial: Any) -> None:
+    """A script that now begins with another value means that one."""
+    now = group.values.get(key)
+    if callable(now) or (saved is None and initial is None):
+        return
+    if _plain(group.initial[key]) != initial:
+        logger.warning("Going on at the new %s=%s, not at the saved %s.", key, now, saved)
+    elif saved is None:
+        logger.warning("The optimizer's %s had been set to a function. Set it again.", key)
+    else:
+        group.values[key] = tuple(saved) if isinstance(saved, list) else saved
+
+
+def _plain(value: object) -> Any:
+    """As JSON has it. None stands for a function, or for anything else that it cannot hold."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, tuple | list):
+        return list(map(_plain, value))
+    return float(value) if isinstance(value, numbers.Real) else None
