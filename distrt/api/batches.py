@@ -1,7 +1,7 @@
 """From the batches that a user gives a pipeline to kinds of call, and their arrays."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
@@ -9,6 +9,7 @@ from distrt import progress
 from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer
 from distrt.api.loss import LOSS, target_name, with_loss
+from distrt.api.metrics import Metrics, split_metrics
 from distrt.config import BatchAxis
 from distrt.errors import ArgumentError
 from distrt.ir.modes import Modes
@@ -24,19 +25,31 @@ from distrt.transforms.batch.find import has_no_rows
 
 _CACHED_LOSSES = 32
 
+_WithLoss: TypeAlias = tuple[Program, Metrics | None]
+
 
 class Batch(NamedTuple):
     spec: CallSpec
     arrays: Mapping[str, Array]  # the user's own, good only until the user's call returns
     sources: Mapping[str, Source]  # of the inputs that get gradients
     is_empty: bool = False
+    metrics: Metrics | None = None
+
+
+class _Scored(NamedTuple):
+    """A batch with the program that gives its loss."""
+
+    program: Program
+    metrics: Metrics | None
+    arrays: Mapping[str, Array]
+    given: Mapping[str, Any]  # what the arrays came from, some of which may await gradients
 
 
 class Batches:
     def __init__(self, layer: Layer, loss: Callable[..., Any] | None, axis: BatchAxis) -> None:
         self._layer, self._loss, self._axis = layer, loss, axis
         self.names = AxisNames(layer, axis)
-        self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], Program]
+        self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], _WithLoss]
         self._with_loss = LRUCache(_CACHED_LOSSES)
         self._last_spec: CallSpec | None = None
         self._last_is_empty = False
@@ -46,22 +59,23 @@ class Batches:
         self.names.check(program)
         return Batch(CallSpec(program), {name: one.known for name, one in tensors.items()}, {})
 
+    def evaluation(self, inputs: Any, targets: Any) -> Batch:
+        """For the loss in eval mode, whatever the layer's mode is."""
+        modes = self._layer._modes.choosing("", False)
+        program, metrics, arrays, _ = self._scored(inputs, targets, modes)
+        self.names.check(program, has_loss=True)
+        return Batch(CallSpec(program), arrays, {}, has_no_rows(program, self._axis), metrics)
+
     def training(
         self, inputs: Any, targets: Any, only: Optimizer | None, optimizer: Optimizer | None
     ) -> Batch:
         """For the gradients of the parameters that `only` has, or of all. An input gets one if
         `optimizer` has it or trains what made it, or with no optimizer, if it is a leaf.
         """
-        if isinstance(targets, Mapping):
-            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        model, tensors = self._bind(inputs, self._layer._modes)
-        given = {target_name(index): one for index, one in enumerate(_several(targets))}
-        labels = {name: numeric_array(one) for name, one in given.items()}
-        program = self._program(model, tuple(map(TensorType.of, labels.values())))
-        tensors |= hidden_inputs(program)
+        program, metrics, arrays, given = self._scored(inputs, targets, self._layer._modes)
         sources = {
             name: source
-            for name, one in (tensors | given).items()
+            for name, one in given.items()
             if isinstance(one, Tensor)
             and (source := one._source)
             and self._wants(optimizer, source)
@@ -73,8 +87,18 @@ class Batches:
             self._last_is_empty = has_no_rows(program, self._axis)
             moments = optimizer._state.moments if optimizer else 0
             spec = self._last_spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
+        return Batch(spec, arrays, sources, self._last_is_empty, metrics)
+
+    def _scored(self, inputs: Any, targets: Any, modes: Modes) -> _Scored:
+        if isinstance(targets, Mapping):
+            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
+        model, tensors = self._bind(inputs, modes)
+        given = {target_name(index): one for index, one in enumerate(_several(targets))}
+        labels = {name: numeric_array(one) for name, one in given.items()}
+        program, metrics = self._program(model, tuple(map(TensorType.of, labels.values())), modes)
+        tensors |= hidden_inputs(program)
         arrays = {name: one.known for name, one in tensors.items()} | labels
-        return Batch(spec, arrays, sources, self._last_is_empty)
+        return _Scored(program, metrics, arrays, tensors | given)
 
     def _trained(self, only: Optimizer | None) -> Sequence[str]:
         if only is None:
@@ -100,14 +124,15 @@ class Batches:
             and leaves.isdisjoint(map(id, optimizer._state.tensors))
         )
 
-    def _program(self, model: Program, targets: tuple[TensorType, ...]) -> Program:
-        if (program := self._with_loss.get((model, targets))) is None or is_stale(program):
+    def _program(self, model: Program, targets: tuple[TensorType, ...], modes: Modes) -> _WithLoss:
+        program, metrics = self._with_loss.get((model, targets), (None, None))
+        if program is None or is_stale(program):
             layer, forward = self._layer, self._layer._programs["forward"]
-            arguments = model, self._loss, forward, targets, layer._parameters, layer._modes
+            arguments = model, self._loss, forward, targets, layer._parameters, modes
             with progress.task("Adding the loss"):
-                program = retrace(program, lambda varying: with_loss(*arguments, varying))
-            self._with_loss[model, targets] = program
-        return program
+                whole = retrace(program, lambda varying: with_loss(*arguments, varying))
+            program, metrics = self._with_loss[model, targets] = split_metrics(whole)
+        return program, metrics
 
 
 def _several(arrays: Any) -> tuple[Any, ...]:

@@ -1,11 +1,13 @@
 """Append a loss to a model's program, so that it runs in the last stage."""
 
 import inspect
+import numbers
 import sys
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import replace
 from typing import Any
 
+from distrt.api.metrics import METRIC
 from distrt.api.programs import Programs
 from distrt.errors import ArgumentError, DistrtError, ShapeError, extend_message
 from distrt.ir.builder import needed_for
@@ -14,6 +16,7 @@ from distrt.ir.program import TARGET, Program
 from distrt.ir.types import TensorType
 from distrt.ir.verify import verify
 from distrt.tracing.expr import Expr
+from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import Tensor
 from distrt.tracing.trace import Trace
 
@@ -34,25 +37,20 @@ def with_loss(
     modes: Modes,
     varying: Set[Tensor] = frozenset(),
 ) -> Program:
-    """The loss may use the layer's parameters too. Without one, the output is or has `loss`."""
+    """The outputs are the loss, and then the metrics.
+
+    The loss may use the layer's parameters too. Without one, the layer's output is or has `loss`.
+    """
     with Trace("%loss", modes=modes, first_site=_FIRST_LOSS_SITE, varying=varying) as trace:
         for name, tensor in parameters.items():
             trace.parameter(name, tensor.type, tensor)
         outputs = {v.name: trace.input(v.name, v.type) for v in program.outputs}
-        output = forward.pack(outputs)
-        if loss is None and isinstance(output, Mapping):
-            output = output.get("loss")
         labels = [trace.input(target_name(index), kind) for index, kind in enumerate(targets)]
-        if loss is None and (labels or not isinstance(output, Expr) or output.size != 1):
-            raise ArgumentError(
-                "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
-                "or a layer that returns one, as a model of transformers does when given labels"
-            )
-        value = output if loss is None else _called(trace, loss, forward, outputs, labels)
-        if not isinstance(value, Expr) or value.size != 1 or not value.type.is_float:
-            got = value.type if isinstance(value, Expr) else type(value).__name__
-            raise ShapeError(f"expected the loss to be one floating-point number, got {got}")
-        tail = trace.finish({LOSS: value.reshape(())})
+        if loss is None:
+            result = _own_loss(forward.pack(outputs), bool(labels))
+        else:
+            result = _called(trace, loss, forward, outputs, labels)
+        tail = trace.finish(_as_outputs(result))
     first = len(program.operations)
     shifted = (
         replace(one, origin=replace(one.origin, path="loss", index=first + one.origin.index))
@@ -69,6 +67,39 @@ def with_loss(
         captures=tail.captures,
     )
     return verify(joined)
+
+
+def _own_loss(output: Any, has_targets: bool) -> Mapping[Any, Any]:
+    """Of a layer's outputs, only those with no axes are metrics. Logits have one for the rows."""
+    named = output if isinstance(output, Mapping) else {"loss": output}
+    loss = named.get("loss")
+    if has_targets or not isinstance(loss, Expr) or loss.size != 1:
+        raise ArgumentError(
+            "expected a loss, as in Pipeline(layer, loss=ops.cross_entropy), "
+            "or a layer that returns one, as a model of transformers does when given labels"
+        )
+    scalars = {key: one for key, one in named.items() if isinstance(one, Expr) and not one.ndim}
+    return scalars | {"loss": loss}
+
+
+def _as_outputs(result: Any) -> dict[str, Expr]:
+    named = dict(result) if isinstance(result, Mapping) else {"loss": result}
+    if "loss" not in named:
+        raise ArgumentError(f"expected the key 'loss' in the loss's dict, got {list(named)}")
+    loss = named.pop("loss")
+    if not isinstance(loss, Expr) or loss.size != 1 or not loss.type.is_float:
+        raise ShapeError(f"expected the loss to be one floating-point number, got {_kind(loss)}")
+    outputs = {LOSS: loss.reshape(())}
+    for key, given in named.items():
+        metric = as_expr(float(given)) if isinstance(given, numbers.Real) else given
+        if not isinstance(metric, Expr) or metric.size != 1:
+            raise ShapeError(f"expected the metric {key!r} to be one number, got {_kind(metric)}")
+        outputs[f"{METRIC}{key}"] = metric.reshape(())
+    return outputs
+
+
+def _kind(value: object) -> object:
+    return value.type if isinstance(value, Expr) else type(value).__name__
 
 
 def _called(

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import math
+import numbers
 import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -37,8 +39,9 @@ from distrt.driver.session import Session
 from distrt.driver.state.store import Store
 from distrt.driver.step import note_outcome, take_step
 from distrt.driver.stream import stream_calls
-from distrt.errors import ArgumentError, NoRoomError, extend_message
+from distrt.errors import ArgumentError, DistrtError, NoRoomError, extend_message
 from distrt.ir.program import Program
+from distrt.opset.dropout import random_stream
 from distrt.optim import Optimizer
 from distrt.schedule import Schedule
 from distrt.scheduler.report.plan import Plan
@@ -52,10 +55,11 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class StepResult:
     loss: float
-    grad_norm: float  # before clipping
+    grad_norm: float  # before clipping; NaN from `eval_step`
     step: int  # how many updates the pipeline has made
     seconds: float
     skipped: bool = False  # the batch was empty or not finite, so nothing was changed
+    metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # beside the loss
 
 
 class Pipeline:
@@ -166,16 +170,16 @@ class Pipeline:
             lambda: session.plans.prepared_for(session.with_memory_needs(batch.spec), batch.arrays)
         ).summary
 
-    def train_step(self, inputs: Any, targets: Any = ()) -> StepResult:
+    def train_step(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
         """Forward, backward and update. Earlier gradients count too; all are cleared."""
         start, optimizer = time.perf_counter(), self._optimizer
         if optimizer is None:
             raise ArgumentError("expected an optimizer, as in Pipeline(layer, optimizer=...)")
 
         def step() -> StepResult:
-            execution = self._backward(batch, statistics=[])  # the update comes with them
+            execution = self._backward(batch, scale, statistics=[])  # the update comes with them
             norm, is_finite = take_step(optimizer._state, settings, execution)
-            return self._result(execution, norm, start, is_finite)
+            return self._result(batch, execution, norm, start, is_finite)
 
         with self._session.lock:
             settings = optimizer._settings()
@@ -183,25 +187,42 @@ class Pipeline:
             batch = self._batches.training(inputs, targets, optimizer, optimizer)
             return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
-    def forward_backward(self, inputs: Any, targets: Any = ()) -> StepResult:
-        """Add this batch's gradients to the parameters', and update nothing."""
+    def forward_backward(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
+        """Add `scale` times this batch's gradients to the parameters', and update nothing."""
         start = time.perf_counter()
 
         def step() -> StepResult:
-            execution = self._backward(batch, [one.name for one, _ in batch.spec.program.updates])
+            statistics = [one.name for one, _ in batch.spec.program.updates]
+            execution = self._backward(batch, scale, statistics)
             norm = math.sqrt(execution.squared_norm)
             if not execution.is_finite:
                 note_outcome(self._session, is_finite=False)
-            return self._result(execution, norm, start, execution.is_finite)
+            return self._result(batch, execution, norm, start, execution.is_finite)
 
         with self._session.lock:
             batch = self._batches.training(inputs, targets, None, self._optimizer)
             return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
-    def _backward(self, batch: Batch, statistics: list[str]) -> Execution:
-        session, (loss,) = self._session, batch.spec.program.outputs
+    def eval_step(self, inputs: Any, targets: Any = ()) -> StepResult:
+        """The loss and the metrics in eval mode, whatever the layer's mode. Changes nothing."""
+        start, session = time.perf_counter(), self._session
+        with session.lock:
+            batch = self._batches.evaluation(inputs, targets)
+            if batch.is_empty:
+                return self._skipped(start)
+            if self._optimizer and session.plans.placement is None:
+                with contextlib.suppress(DistrtError):  # the first plan's cut must suit training
+                    self.plan(inputs, targets)
+            stream = random_stream(session.counters.seed, -1 - self.step)  # training's count up
+            call = Call(batch.spec, batch.arrays, moves_statistics=False, stream=stream)
+            return self._result(batch, session.run_program(call), math.nan, start, is_finite=True)
+
+    def _backward(self, batch: Batch, scale: float, statistics: list[str]) -> Execution:
+        if not isinstance(scale, (float, numbers.Real)) or not math.isfinite(scale):
+            raise ArgumentError(f"expected scale to be a finite number, got {scale!r}")
+        session, dtype = self._session, batch.spec.program.outputs[0].type.dtype
         session.begin_step(statistics, has_backward=True)
-        spec, seeds = session.with_memory_needs(batch.spec), {LOSS: np.array(1, loss.type.dtype)}
+        spec, seeds = session.with_memory_needs(batch.spec), {LOSS: np.array(scale, dtype)}
         execution = session.run_program(Call(spec, batch.arrays, seeds, must_be_finite=True))
         if execution.is_finite and execution.input_gradients:
             roots = [(batch.sources[name], one) for name, one in execution.input_gradients.items()]
@@ -209,14 +230,16 @@ class Pipeline:
         return execution
 
     def _result(
-        self, execution: Execution, norm: float, start: float, is_finite: bool
+        self, batch: Batch, execution: Execution, norm: float, start: float, is_finite: bool
     ) -> StepResult:
         loss, seconds = float(execution.outputs[LOSS]), time.perf_counter() - start
         if not is_finite:
             message = "step %d: Skipping the batch: the loss is %g and the gradient norm %g."
             logger.warning(message, self.step, loss, norm)
-        self._monitor.observe(seconds, execution.busy_seconds)
-        return StepResult(loss, norm, self.step, seconds, not is_finite)
+        if batch.spec.seeded:
+            self._monitor.observe(seconds, execution.busy_seconds)
+        metrics = batch.metrics.of(execution.outputs) if batch.metrics else {}
+        return StepResult(loss, norm, self.step, seconds, not is_finite, metrics)
 
     def _skipped(self, start: float) -> StepResult:
         logger.warning("step %d: Skipping the batch, which has no rows.", self.step)

@@ -11,7 +11,7 @@ class Call(NamedTuple):
     spec: CallSpec
     inputs: Mapping[str, Array]
     seeds: Mapping[str, Array] | None = None  # outputs' gradients; without them, no backward pass
-    must_be_finite: bool = False  # if its outputs or gradients are not, it is undone
+    must_be_finite: bool = False  # if its gradients or seeded outputs are not, it is undone
     moves_statistics: bool = True
     statistics: Mapping[str, Array] = {}  # to read in place of today's, when a pass is repeated
     stream: int | None = None  # for dropout; by default the session's next

@@ -100,7 +100,7 @@ class Execution:
                 gradient if call.loss_scale == 1 else gradient / call.loss_scale
             )
         if call.must_be_finite:
-            numbers = self.squared_norm, *map(float, self.outputs.values())
+            numbers = self.squared_norm, *[float(self.outputs[name]) for name in call.spec.seeded]
             self.is_finite = all(map(math.isfinite, numbers))
 
     def commit(self) -> None:

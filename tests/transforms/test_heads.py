@@ -153,6 +153,24 @@ def test_logits_that_are_needed_whole_stay_whole(name, found):
     assert not found()
 
 
+@pytest.mark.parametrize("settings", SETTINGS[:2], ids=["whole", "zero_bubble"])
+def test_a_scale_and_an_accuracy_leave_a_head_in_chunks(settings, found):
+    logits = tied({name: distrt.Tensor(one) for name, one in WEIGHTS.items()}, IDS).numpy()
+    labels = np.where(IDS % 2, logits.argmax(-1), PADDED)
+
+    def scored(p, ids, y):
+        z = tied(p, ids)
+        return {"loss": ops.cross_entropy(z, y), "accuracy": (z.argmax(-1) == y).mean()}
+
+    layer, (loss, slopes) = distrt.trace(scored, WEIGHTS), on_tape(plain, labels)
+    with distrt.Pipeline(layer, cluster="inprocess", **settings) as pipeline:
+        result = pipeline.forward_backward((IDS, labels), scale=0.25)
+        assert_same(gradients(layer.parameters()), {n: one / 4 for n, one in slopes.items()})
+    accuracy = np.mean(logits.argmax(-1) == labels)
+    assert_same((result.loss, result.metrics["accuracy"]), (loss, accuracy), 1e-6)
+    assert found() == 1
+
+
 def test_a_cut_anywhere_in_a_head_changes_nothing(found):
     function, expected = FUSED["low rank"], on_tape(FUSED["low rank"])
     count = len(distrt.trace(function, WEIGHTS).program(IDS, PADDED).operations)

@@ -21,7 +21,7 @@ from distrt.opset.elementwise import Elementwise
 from distrt.opset.index import TakeAlong
 from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
-from distrt.opset.reduce import Sum
+from distrt.opset.reduce import ArgExtreme, Sum
 from distrt.opset.shape import Reshape, Slice, Transpose
 from distrt.opset.softmax import CrossEntropy, LogSoftmax, Softmax
 
@@ -199,6 +199,8 @@ def _step(operation: Operation, wide: dict[Value, Rows]) -> Step | None:
             return Step(operation, rows, TakeAlong(1), is_last=True)
         case Sum() if op.axes == (axis,):
             return Step(operation, rows, Sum((1,)), is_last=True)
+        case ArgExtreme() if op.axis == axis:  # for an accuracy
+            return Step(operation, rows, replace(op, axis=1), is_last=True)
     return None
 
 
