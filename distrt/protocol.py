@@ -104,12 +104,23 @@ class Ping(Command[None]):
 
 
 @dataclass
-class Measure(Command[float]):
-    """The sum of the squares of these gradients."""
+class Measure(Command[list[float]]):
+    """The norm of each set of gradients."""
 
-    is_direct, steady_fields = True, 1
+    is_direct, steady_fields = True, 2
+
+    sets: tuple[tuple[str, ...], ...]
+    order: float
+
+
+@dataclass
+class Scale(Command[None]):
+    """Multiply these gradients in place."""
+
+    steady_fields = 1
 
     names: tuple[str, ...]
+    factor: float
 
 
 @dataclass

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import resource
 import sys
 import threading
@@ -20,6 +21,7 @@ from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import HALVES, Array
 from distrt.kernels.backend import Backend
 from distrt.kernels.compiling import COMPILATIONS
+from distrt.opset.updates import joined_norm, norm_of
 from distrt.protocol import Command, Order, Outcome, Status
 from distrt.schedule import Action
 from distrt.workers import profile
@@ -35,6 +37,7 @@ from distrt.workers.watch import AbortedError, Watch
 
 Answer = TypeVar("Answer")
 _HANDLERS: dict[type, Callable[[Any, Any], Any]] = {}
+_PIECE = 1 << 18  # elements
 
 
 def open_backend(device: str) -> Backend:
@@ -210,12 +213,27 @@ class Worker:
         """The answer is all that is wanted."""
 
     @_obeys(protocol.Measure)
-    def _measure(self, command: protocol.Measure) -> float:
-        return self._squared_norm(command.names)
+    def _measure(self, command: protocol.Measure) -> list[float]:
+        return [self._norm(names, command.order) for names in command.sets]
+
+    def _norm(self, names: tuple[str, ...], order: float) -> float:
+        if order == 2:
+            return math.sqrt(self._squared_norm(names))
+        pieces = (  # other orders are too rare for a kernel
+            self._backend.download(run[start : start + _PIECE])
+            for (run,) in self._scope.runs(names, Role.GRADIENT)
+            for start in range(0, run.size, _PIECE)
+        )
+        return joined_norm([norm_of(piece, order) for piece in pieces], order)
 
     def _squared_norm(self, names: tuple[str, ...]) -> float:
         runs = self._scope.runs(names, Role.GRADIENT)
         return sum((self._backend.squared_norm(run) for (run,) in runs), 0.0)
+
+    @_obeys(protocol.Scale)
+    def _scale(self, command: protocol.Scale) -> None:
+        for (run,) in self._scope.runs(command.names, Role.GRADIENT):
+            self._backend.xp.multiply(run, command.factor, out=run)
 
     @_obeys(protocol.Update)
     def _update(self, command: protocol.Update) -> None:

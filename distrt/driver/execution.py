@@ -14,6 +14,7 @@ from distrt.buffers import Role
 from distrt.driver.call import Call
 from distrt.driver.cluster.rpc import RpcClient, Ticket
 from distrt.driver.plans.cache import Prepared
+from distrt.driver.state import gradients
 from distrt.driver.state.store import Assign, Kind, Store
 from distrt.executable import Executable
 from distrt.ir.evaluate import evaluate
@@ -68,6 +69,7 @@ class Execution:
         store.load(prepared.tensors, Role.VALUE)
         if self._accumulated:
             store.load(self._accumulated, Role.GRADIENT)
+            gradients.apply_factors(store, self._accumulated)
         self._fed = pause.fed if pause else _with_prologue(self._executable, call.inputs)
         self.pause = pause or (Pause(self.rpc, prepared, self._fed) if call.spec.pauses else None)
         if self.pause is None or call.seeds is None:
@@ -110,6 +112,8 @@ class Execution:
             self.rpc.undo(self.ticket)
             return
         store.changed_on_workers(self.trained, Role.GRADIENT)
+        if self.call.must_be_finite and self.trained:
+            store.gradient_norms[self.trained] = math.sqrt(self.squared_norm)
         if self.written:
             for worker, plan in self._executable.workers.items():
                 self.rpc.queue([worker] if plan.written else [], Publish(plan.written))

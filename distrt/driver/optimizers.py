@@ -91,12 +91,7 @@ class OptimizerState:
         weakref.finalize(self, _forget, stores, self.id).atexit = False
 
     def parameters(self) -> list[Parameter]:
-        """One for each tensor. Those that belong to no layer get a store here."""
-        parameters = [tensor._stored for tensor in self.tensors]
-        if not all(type(one) is Parameter for one in parameters):
-            _adopt(tensor for tensor in self.tensors if not isinstance(tensor._stored, Parameter))
-            return self.parameters()
-        return parameters  # type: ignore[return-value]
+        return parameters_of(self.tensors)
 
     def shares(self) -> Sequence[Share]:
         """In the order in which to lock them. A step is too short to work this out each time."""
@@ -172,6 +167,15 @@ class OptimizerState:
             or not store.partners.isdisjoint(self.store_ids)
             or any(store.id in tensor._trained_with for tensor in self._adopted)
         )
+
+
+def parameters_of(tensors: Sequence[Tensor]) -> list[Parameter]:
+    """One for each tensor. Those that belong to no layer get a store here."""
+    parameters = [tensor._stored for tensor in tensors]
+    if not all(type(one) is Parameter for one in parameters):
+        _adopt(tensor for tensor in tensors if not isinstance(tensor._stored, Parameter))
+        return parameters_of(tensors)
+    return parameters  # type: ignore[return-value]
 
 
 def live_optimizers() -> list[OptimizerState]:

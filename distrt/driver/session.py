@@ -26,7 +26,7 @@ from distrt.driver.plans.cache import PlanCache
 from distrt.driver.recovery import Recovery
 from distrt.driver.state import updates
 from distrt.driver.state.journal import Change, Forget, KeptCall
-from distrt.driver.state.store import Assign, ClearGradients, Store
+from distrt.driver.state.store import Assign, ClearGradients, ScaleGradients, Store
 from distrt.driver.state.updates import Update
 from distrt.errors import (
     ClosedError,
@@ -194,13 +194,15 @@ class Session:
 
     # Other changes
 
-    def apply(self, change: Assign | ClearGradients | Update) -> None:
+    def apply(self, change: Assign | ClearGradients | ScaleGradients | Update) -> None:
         """An update may need the workers, and so `guard`. The others only change the records."""
         store = self.store
         if isinstance(change, Assign):
             store.assign(change)
         elif isinstance(change, ClearGradients):
             store.clear_gradients(change.names)
+        elif isinstance(change, ScaleGradients):
+            store.scale_gradients(*change)
         else:
             if unplaced := updates.prepare(store, change):
                 self.apply(updates.at_driver(store, change._replace(names=unplaced)))

@@ -15,10 +15,11 @@ from distrt.driver.execution import Execution
 from distrt.driver.groups import Setting
 from distrt.driver.optimizers import OptimizerState, Share
 from distrt.driver.session import Session
-from distrt.driver.state import updates
+from distrt.driver.state import gradients, updates
 from distrt.driver.state.updates import Update
 from distrt.driver.storage import clear_gradients
 from distrt.errors import GradientError
+from distrt.opset.updates import clip_factor
 
 _MOST_SKIPS_IN_A_ROW = 100  # float16's loss scale falls from its first value to 1 in 16
 
@@ -31,7 +32,7 @@ class Taken(NamedTuple):
 def take_step(
     optimizer: OptimizerState, settings: Sequence[Setting], execution: Execution | None = None
 ) -> Taken:
-    """After `train_step`'s `execution`, which has measured its gradients, they are all cleared."""
+    """After `train_step`'s `execution`, the gradients are all cleared."""
     return optimizer.locked(
         lambda shares: interrupts.uninterrupted(
             lambda: _take_step(optimizer, settings, execution, shares)
@@ -64,14 +65,18 @@ def _take_step(
     }
     ready = {session: list(itertools.chain(*groups)) for session, groups in grouped.items()}
     pipelines = [session for session in ready if session.is_pipeline]
-    norm = math.sqrt(_squared_norm(ready, execution)) if pipelines else 0.0
+    if execution and not execution.is_finite:  # and so has left no gradients to measure
+        norm = math.sqrt(execution.squared_norm)
+    else:
+        norm = _norm(ready) if pipelines else 0.0
     is_finite = math.isfinite(norm) and (execution is None or execution.is_finite)
     checkpointers = checkpointers_of(optimizer)
     try:
         if is_finite:
             for checkpointer in checkpointers:
                 checkpointer.before_update(optimizer)
-            scale = _clip_factor(norm, pipelines)
+            limits = [limit for session in pipelines if (limit := session.config.clip_norm)]
+            scale = clip_factor(norm, min(limits)) if limits else 1.0
             changes = [
                 (session, Update(names, optimizer.id, rule, lr, scale))
                 for session, groups in grouped.items()
@@ -91,21 +96,12 @@ def _take_step(
     return Taken(norm, is_finite)
 
 
-def _clip_factor(norm: float, pipelines: Sequence[Session]) -> float:
-    """As `torch.nn.utils.clip_grad_norm_` has it."""
-    limits = [limit for session in pipelines if (limit := session.config.clip_norm)]
-    return min(1.0, min(limits) / (norm + 1e-6)) if limits else 1.0
-
-
-def _squared_norm(ready: Mapping[Session, Sequence[str]], execution: Execution | None) -> float:
-    if execution and execution.input_gradients:  # which may have added to what it measured
-        execution = None
-    total = execution.squared_norm if execution else 0.0
-    for session, names in ready.items():
-        measured = set(execution.trained if execution and execution.store is session.store else ())
-        if rest := [name for name in names if name not in measured]:
-            total += session.guard(partial(updates.squared_norm, session.store, rest))
-    return total
+def _norm(ready: Mapping[Session, Sequence[str]]) -> float:
+    parts = [
+        session.guard(partial(gradients.total_norm, session.store, names))
+        for session, names in ready.items()
+    ]
+    return math.hypot(*parts)
 
 
 def _update(changes: Sequence[tuple[Session, Update]]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from distrt.buffers import BufferKind, Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.session import Session
+from distrt.driver.state import gradients
 from distrt.driver.state.parcels import Parcel
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Buffer, ClearGradients
@@ -60,7 +61,7 @@ class Parameter:
 
     def _gradient(self) -> Array | None:
         has_one = Role.GRADIENT in self._entry.sources
-        return self.store.read(self.name, Role.GRADIENT) if has_one else None
+        return gradients.read(self.store, self.name) if has_one else None
 
     def _kept(self, array: Array) -> Source:
         """An adopted tensor is used where it is, in the driver."""
@@ -82,7 +83,11 @@ class Parameter:
         return Record(self.read(), self.read_grad())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Record, tuple(map(Parcel, self.buffers([Role.VALUE, Role.GRADIENT]).values()))
+        with self.store.lock:
+            held = self.buffers([Role.VALUE, Role.GRADIENT])
+            if self.name in self.store.gradient_factors:
+                held[Role.GRADIENT] = self._kept(gradients.read(self.store, self.name))
+        return Record, tuple(map(Parcel, held.values()))
 
 
 def write_values(session: Session, values: Mapping[str, Source]) -> None:

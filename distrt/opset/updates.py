@@ -1,11 +1,14 @@
-"""The optimizers' update rules, as torch defines them."""
+"""The optimizers' update rules and the clipping of gradients, as torch defines them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
+
 from distrt.ir.arrays import ArrayModule
-from distrt.ir.types import Array
+from distrt.ir.types import FLOAT64, Array
 
 MOST_MOMENTS = 2
 
@@ -88,3 +91,22 @@ class AdamRule:
 
 
 UpdateRule: TypeAlias = SgdRule | AdamRule
+
+
+def clip_factor(norm: float, limit: float) -> float:
+    """As `torch.nn.utils.clip_grad_norm_` has it. A norm that is NaN gives NaN."""
+    return min(limit / (norm + 1e-6), 1.0)
+
+
+def norm_of(x: Array, order: float) -> float:
+    """Of a host array's elements as one vector."""
+    sizes = np.abs(x.astype(FLOAT64))
+    if order == math.inf:
+        return float(sizes.max(initial=0))
+    with np.errstate(all="ignore"):
+        return float((sizes**order).sum() ** (1 / order))
+
+
+def joined_norm(norms: Sequence[float], order: float) -> float:
+    """Of several vectors end to end, from the norm of each."""
+    return norm_of(np.array(norms), order)

@@ -10,6 +10,7 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.driver.gradients import clip_gradients
 from distrt.driver.state.journal import Journal
 from distrt.workers.watch import Watch
 from support.models import assert_same, gradients, normal
@@ -67,6 +68,12 @@ class History:
 
     def forward_backward(self):
         return self._pipeline.forward_backward(*self._batch()).loss
+
+    def eval_step(self):
+        return self._pipeline.eval_step(*self._batch()).loss
+
+    def clip(self):
+        return clip_gradients([self._tensor()[0] for _ in range(3)], 0.1)
 
     def bad_batch(self):
         ids, labels = self._batch()

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 from distrt.deferred import Deferred
 from distrt.driver.call import Call
 from distrt.driver.state.sources import Source, Spool, as_array
-from distrt.driver.state.store import Assign, ClearGradients, Contents
+from distrt.driver.state.store import Assign, ClearGradients, Contents, ScaleGradients
 from distrt.driver.state.updates import Update
 from distrt.room import spare_memory
 
@@ -37,7 +37,7 @@ class Forget(NamedTuple):
     optimizer: int
 
 
-Change: TypeAlias = KeptCall | Assign | ClearGradients | Update | Forget
+Change: TypeAlias = KeptCall | Assign | ClearGradients | ScaleGradients | Update | Forget
 
 
 class Journal:
@@ -49,7 +49,7 @@ class Journal:
         self._spool = Spool()
         self._heap_bytes = self._file_bytes = 0
         self._seconds_left = max(LEAST_SECONDS, WORK_PER_SNAPSHOT * snapshot_seconds)
-        held = (one for sources, _ in base.values() for one in sources.values() if one is not None)
+        held = (one for kinds in base.sources.values() for one in kinds.values() if one is not None)
         # Giving a large model new weights must not copy all of it over and over.
         self._most_file_bytes = max(_MOST_FILE_BYTES, sum(one.nbytes for one in held))
 

@@ -85,8 +85,17 @@ class ClearGradients(NamedTuple):
     names: Sequence[str]
 
 
-Contents: TypeAlias = Mapping[str, tuple[dict[BufferKind, Source | None], dict[int, int]]]
-"""Every entry's sources and steps. Right after a snapshot, they can rebuild the workers."""
+class ScaleGradients(NamedTuple):
+    names: Sequence[str]  # each has a gradient
+    factor: float
+
+
+class Contents(NamedTuple):
+    """By name. Right after a snapshot, these can rebuild the workers."""
+
+    sources: Mapping[str, Mapping[BufferKind, Source | None]]
+    steps: Mapping[str, Mapping[int, int]]
+    gradient_factors: Mapping[str, float]
 
 
 class Store:
@@ -101,6 +110,8 @@ class Store:
         self.partners: set[int] = set()  # the stores that have shared a backward pass with it
         self.optimizers: Counter[Hashable] = Counter()  # how many were made, by signature
         self.dropped_optimizers: list[int] = []  # whose state is yet to be freed
+        self.gradient_factors: dict[str, float] = {}  # a gradient is its buffer times this
+        self.gradient_norms: dict[tuple[str, ...], float] = {}  # of those buffers, where known
         self._entries: dict[str, Entry] = {}
 
     def __getitem__(self, name: str) -> Entry:
@@ -140,6 +151,8 @@ class Store:
             entry = self._entries[name]
             entry.loaded.discard(kind)
             entry.version += kind is Role.VALUE
+            if kind is Role.GRADIENT:
+                self._note_new_gradients([name])
             if source is None:
                 entry.sources.pop(kind, None)
             else:
@@ -147,18 +160,30 @@ class Store:
         for (name, optimizer), steps in change.steps.items():
             self._entries[name].steps[optimizer] = steps
 
-    def clear_gradients(self, names: Iterable[str]) -> None:
+    def scale_gradients(self, names: Iterable[str], factor: float) -> None:
+        factors = self.gradient_factors
+        factors |= {name: factors[name] * factor if name in factors else factor for name in names}
+
+    def clear_gradients(self, names: Collection[str]) -> None:
+        self._note_new_gradients(names)
         gradient = Role.GRADIENT
         for entry in self.entries(names):
             entry.loaded.discard(gradient)
             entry.sources.pop(gradient, None)
 
-    def changed_on_workers(self, names: Iterable[str], *kinds: BufferKind) -> None:
+    def changed_on_workers(self, names: Collection[str], *kinds: BufferKind) -> None:
+        if names and Role.GRADIENT in kinds:
+            self._note_new_gradients(names)
         dropped, is_value = dict.fromkeys(kinds), Role.VALUE in kinds
         for entry in self.entries(names):
             entry.sources.update(dropped)
             entry.loaded.update(dropped)
             entry.version += is_value
+
+    def _note_new_gradients(self, names: Iterable[str]) -> None:
+        self.gradient_norms.clear()
+        for name in names if self.gradient_factors else ():
+            self.gradient_factors.pop(name, None)
 
     def forget(self, optimizer: int) -> None:
         """Free the state of an optimizer that is gone."""
@@ -276,13 +301,18 @@ class Store:
     # Losing and changing workers
 
     def contents(self) -> Contents:
-        return {name: (dict(one.sources), dict(one.steps)) for name, one in self._entries.items()}
+        return Contents(
+            {name: dict(entry.sources) for name, entry in self._entries.items()},
+            {name: dict(entry.steps) for name, entry in self._entries.items()},
+            dict(self.gradient_factors),
+        )
 
     def reset(self, contents: Contents) -> None:
         """Count nothing that the workers hold."""
         for name, entry in self._entries.items():
-            entry.sources, entry.steps = dict(contents[name][0]), dict(contents[name][1])
+            entry.sources, entry.steps = dict(contents.sources[name]), dict(contents.steps[name])
             entry.loaded = set()
+        self.gradient_factors, self.gradient_norms = dict(contents.gradient_factors), {}
 
     def vacate(self) -> None:
         """The workers are gone, and with them whatever has no source."""

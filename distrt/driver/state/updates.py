@@ -11,6 +11,7 @@ import numpy as np
 
 from distrt import protocol
 from distrt.buffers import BufferKind, Moment, Role, update_buffers
+from distrt.driver.state import gradients
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign, Buffer, Kind, Store
 from distrt.ir.arrays import HOST
@@ -23,7 +24,7 @@ class Update(NamedTuple):
     optimizer: int
     rule: UpdateRule
     lr: float
-    scale: float  # of the gradients
+    scale: float  # of the gradients, beside the factors that the store has for them
 
     @property
     def moments(self) -> tuple[BufferKind, ...]:
@@ -33,23 +34,6 @@ class Update(NamedTuple):
 @functools.lru_cache
 def _moments(optimizer: int, count: int) -> tuple[BufferKind, ...]:
     return tuple(Moment(optimizer, number) for number in range(count))
-
-
-def squared_norm(store: Store, names: Sequence[str]) -> float:
-    """Of their gradients together. Each slice counts once, however many workers have it."""
-    total = 0.0
-    measured: dict[int, list[str]] = defaultdict(list)
-    store.load([name for name in names if store[name].placement], Role.GRADIENT)
-    for name in names:
-        if not store[name].placement:
-            total += float(np.square(store.read(name, Role.GRADIENT), dtype=np.float64).sum())
-            continue
-        for workers in store.holders(name).values():
-            measured[workers[0]].append(name)
-    if store.rpc and measured:
-        commands = {worker: protocol.Measure(tuple(some)) for worker, some in measured.items()}
-        total += sum(store.rpc.call(commands).values())
-    return total
 
 
 def prepare(store: Store, update: Update) -> list[str]:
@@ -71,15 +55,16 @@ def on_workers(store: Store, update: Update) -> None:
     """They get it with their next call, which saves a round trip in every step."""
     assert store.rpc is not None
     names, optimizer, rule, lr, scale = update
-    groups: dict[tuple[int, int, bool], list[str]] = defaultdict(list)
-    trained = Kind.TRAINED
+    groups: dict[tuple[int, int, bool, float], list[str]] = defaultdict(list)
+    trained, factors = Kind.TRAINED, store.gradient_factors
     for name, entry in zip(names, store.entries(names), strict=True):
         step = entry.steps[optimizer] = entry.steps.get(optimizer, 0) + 1
         entry.kind = trained
         for worker in entry.placement:
-            groups[worker, step, entry.is_half].append(name)
-    for (worker, step, is_half), some in groups.items():
-        store.rpc.queue([worker], protocol.Update(tuple(some), optimizer, rule, lr, step, scale))
+            groups[worker, step, entry.is_half, factors.get(name, 1.0)].append(name)
+    for (worker, step, is_half, factor), some in groups.items():
+        command = protocol.Update(tuple(some), optimizer, rule, lr, step, scale * factor)
+        store.rpc.queue([worker], command)
         if is_half:
             store.changed_on_workers(some, Role.MASTER)
     store.changed_on_workers(names, Role.VALUE, *update.moments)
@@ -97,7 +82,7 @@ def at_driver(store: Store, update: Update) -> Assign:
         weight = arrays.get(Role.MASTER, arrays[Role.VALUE])
         step = steps[name, update.optimizer] = entry.steps.get(update.optimizer, 0) + 1
         with np.errstate(all="ignore"):
-            gradient = store.read(name, Role.GRADIENT) * update.scale
+            gradient = gradients.read(store, name) * update.scale
             update.rule.apply(
                 HOST, update.lr, step, weight, gradient, *map(arrays.get, update.moments)
             )

@@ -17,6 +17,7 @@ from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.counters import Counters
 from distrt.driver.session import Session
 from distrt.driver.state import transfer, updates
+from distrt.driver.state.gradients import total_norm
 from distrt.driver.state.store import Assign, Kind, Store
 from distrt.ir.slices import TensorSlice
 from distrt.opset.updates import SgdRule
@@ -43,7 +44,7 @@ def test_a_tensor_in_slices_is_trained_saved_and_loaded_in_others(tmp_path, firs
     def take_step(session):
         session.apply(Assign({("w", Role.GRADIENT): gradient}))
         session.apply(updates.Update(["w"], 0, SgdRule(0, 0), 1.0, 1.0))
-        assert_same(updates.squared_norm(session.store, ["w"]), (gradient**2).sum())
+        assert_same(total_norm(session.store, ["w"]) ** 2, (gradient**2).sum())
 
     take_step(session := session_with(weight, first))
     tensors, state = session.store.blocks({"w": ("w", Role.VALUE)}), {"counters": {"step": 1}}

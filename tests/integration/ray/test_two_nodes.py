@@ -127,7 +127,7 @@ def take_a_snapshot_through_the_driver(pipeline):
     journal = session.recovery.journal
     assert not journal.changes  # so the first steps cannot be replayed
     for name in ("table", "a", "b", "c"):
-        sources = journal.base[name][0].values()
+        sources = journal.base.sources[name].values()
         assert {one.file.is_scratch for source in sources for one in source.ranges} == {True}
 
 
