@@ -49,7 +49,7 @@ def optimize(
 
     Only the `wanted` parameters are sure to keep their gradients.
     """
-    simple = spread_checks(match_experts(simplify(program)))
+    simple = _simple(program)
     program = _fused(simple, ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}
@@ -59,6 +59,15 @@ def optimize(
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
     return program
+
+
+def with_layers(program: Program) -> Program:
+    """The start of `optimize`. Padding comes after this, since its masks would hide the layers."""
+    return shrink_masks(match_patterns(_simple(program)))
+
+
+def _simple(program: Program) -> Program:
+    return spread_checks(match_experts(simplify(program)))
 
 
 def _fused(program: Program, barriers: Sequence[int]) -> Program:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 from cachetools import LRUCache
 
@@ -16,13 +16,32 @@ from distrt.importers.specialise import can_fix, specialise
 from distrt.ir.modes import Modes
 from distrt.ir.program import Program
 from distrt.ir.types import TensorType, is_float
-from distrt.tracing.captures import is_stale
+from distrt.tracing.captures import hidden_inputs, is_stale
 from distrt.tracing.expr import Expr, numeric_array
 from distrt.tracing.tensor import Tensor
 
 _CACHED_PROGRAMS = 32
 
-_Built: TypeAlias = tuple[model.Function, Program]
+_Chosen: TypeAlias = tuple[model.Function, Program]
+
+
+class Built(NamedTuple):
+    """A program for one signature. The two tests do not keep it alive."""
+
+    program: Program
+    hidden: Mapping[str, Tensor]  # the inputs that it reads from around its function
+    serves: Callable[[Mapping[str, Tensor]], bool]  # other inputs of the same types
+    is_current: Callable[[], bool]
+
+    def extended(self, program: Program) -> Built:
+        """For a program that begins with this one."""
+        before, captures = self.is_current, program.captures
+        return Built(
+            program,
+            {**self.hidden, **hidden_inputs(program)},
+            self.serves,
+            lambda: before() and not any(one.has_changed() for one in captures),
+        )
 
 
 class FunctionInfo:
@@ -52,7 +71,7 @@ class Programs:
         self._parameters = dict(parameters)
         self._specs = {spec.name: spec for spec in source.inputs}
         self._labels = {spec.name: spec.label for spec in source.inputs}
-        self._cache: LRUCache[tuple[Any, ...], list[_Built]] = LRUCache(_CACHED_PROGRAMS, len)
+        self._cache: LRUCache[tuple[Any, ...], list[_Chosen]] = LRUCache(_CACHED_PROGRAMS, len)
         self._fixed: frozenset[str] = frozenset()  # inputs whose values are part of the signature
         self._lock = threading.RLock()
 
@@ -70,16 +89,23 @@ class Programs:
             if given.get(name) is not None
         }
 
-    def get(self, inputs: Mapping[str, Tensor], modes: Modes) -> Program:
+    def get(self, inputs: Mapping[str, Tensor], modes: Modes) -> Built:
+        def values(inputs: Mapping[str, Tensor]) -> list[tuple[str, bytes]]:
+            return [(name, inputs[name].known.tobytes()) for name in sorted(fixed)]
+
         def key() -> tuple[Any, ...]:
-            values = [(n, inputs[n].known.tobytes()) for n in sorted(fixed)]
-            return modes, *((name, x.type) for name, x in inputs.items()), *values
+            return modes, *((name, x.type) for name, x in inputs.items()), *values(inputs)
+
+        def serves(others: Mapping[str, Tensor]) -> bool:
+            tensors = ChainMap(dict(others), self._parameters)
+            return values(others) == built_for and function.holds(tensors)
 
         with self._lock:
             fixed = frozenset(name for name in self._fixed if can_fix(inputs.get(name)))
             known = self._cache.get(key(), [])
             tensors = ChainMap(dict(inputs), self._parameters)
-            program = next((p for function, p in known if function.holds(tensors)), None)
+            holding = (one for one in known if one[0].holds(tensors))
+            function, program = next(holding, (self.source, None))
             if program is None or is_stale(program):
                 choose, stale = self.source.choose, program
                 with progress.task("Building the program"):
@@ -93,7 +119,8 @@ class Programs:
             self.info._outputs = [value.name for value in program.outputs]
             if inputs.keys() - self._labels.values():
                 self.info._inputs = list(inputs)
-            return program
+        built_for = values(inputs)
+        return Built(program, {}, serves, lambda: True).extended(program)
 
     def pack(self, outputs: Mapping[str, Expr]) -> Any:
         if self.source.pack:

@@ -175,7 +175,8 @@ class Session:
         self._require_open()
         if not self.is_pipeline:
             return
-        step = self.open_step = self.open_step or OpenStep(self.counters.random_calls)
+        counters = self.counters
+        step = self.open_step = self.open_step or OpenStep(counters.random_calls, counters.sizes)
         step.has_backward |= has_backward
         self.backward_passes += has_backward
         if unmoved := [(name, Role.VALUE) for name in statistics if name not in step.statistics]:

@@ -66,7 +66,7 @@ def capture(
     }
     others: dict[str, Source] = {}
     if before is not None:
-        counters["random_calls"] = before.random_calls
+        counters |= {"random_calls": before.random_calls, "sizes": before.sizes}
         others = {f"parameter/{name}": source for name, source in before.statistics.items()}
         held = {key: one for key, one in held.items() if one[0] not in before.statistics}
     records = []

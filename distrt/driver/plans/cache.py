@@ -15,6 +15,7 @@ from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
 from distrt.executable import Executable
+from distrt.garbage import collector_paused
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array
 from distrt.protocol import Evict, Install, LimitThreads
@@ -25,7 +26,7 @@ from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.report.plan import Plan
 from distrt.transforms.batch.shares import Premise
 
-_CACHED_PLANS = 32
+_CACHED_PLANS = 128  # the buckets up to 4,096 tokens, with and without earlier gradients
 _WORTH_MEASURING = 1e8  # flops and bytes in a forward pass: about a millisecond
 
 
@@ -94,6 +95,7 @@ class PlanCache:
         return prepared.installed
 
     @progress.task("Planning")
+    @collector_paused()
     def _compile(self, spec: CallSpec) -> Prepared:
         target = self._target(Costs())
         passes = interrupts.interruptible(lambda: passes_for(spec, self.config, target))

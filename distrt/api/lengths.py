@@ -1,0 +1,185 @@
+"""Inputs whose lengths keep changing run padded, so that a few plans serve them all."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from cachetools import LRUCache
+
+from distrt.api.programs import Built
+from distrt.driver.session import Session
+from distrt.garbage import collector_paused
+from distrt.ir.modes import Modes
+from distrt.ir.program import Program
+from distrt.ir.types import Array
+from distrt.opset.index import Take
+from distrt.opset.shape import Slice
+from distrt.scheduler.passes import with_layers
+from distrt.tracing.tape import no_grad
+from distrt.tracing.tensor import Tensor
+from distrt.transforms.padding.extents import Shortfalls, UnpaddableError, real_positions
+from distrt.transforms.padding.rewrite import Padded, pad
+from distrt.transforms.padding.samples import Samples
+
+logger = logging.getLogger(__name__)
+
+_SIZES_THAT_VARY = 3  # two may be only a last batch, or the two sizes of a fixed recipe
+_LONGEST_UNPADDED = 16  # up to which an axis is more likely the rows, and has few sizes anyway
+_LEAST_STEP, _BUCKETS_IN_AN_OCTAVE = 8, 8
+_MOST_REFUSALS = 2  # of buckets in a row, after which such inputs are not tried again
+_CACHED_BUCKETS, _CACHED_BYTES, _ENTRY_BYTES = 128, 1 << 25, 1 << 12
+
+Inputs: TypeAlias = Mapping[str, Tensor]
+Length: TypeAlias = tuple[tuple[str, int], ...]
+"""The axes that grow and shrink together, each as an input's name and a number."""
+
+
+@dataclass(eq=False)
+class _Bucket:
+    samples: Samples
+    padded: Padded
+    is_current: Callable[[], bool]
+    can_be_planned: bool = True
+
+
+class _Fit(NamedTuple):
+    """What is known of one signature. Its own program is too large to keep for every length."""
+
+    built: Built | None  # with the padded program; None if it runs as it is
+    feeds: Mapping[str, Array] = {}
+
+
+class Run(NamedTuple):
+    """A program, with all its inputs."""
+
+    program: Program
+    inputs: Inputs
+    bucket: _Bucket | None = None
+    shortfalls: Shortfalls = ()
+
+    def cropped(self, name: str, output: Tensor) -> Tensor:
+        """An output without its padding."""
+        padding = self.bucket.padded.outputs[name] if self.bucket else {}
+        for axis in {place.axis for place in padding}:
+            own = (one for one in padding.items() if one[0].axis == axis)
+            flags = np.logical_and.reduce([real_positions(*one, self.shortfalls) for one in own])
+            if flags[: (count := int(flags.sum()))].all():
+                output = Slice(axis, range(count))(output)
+            else:
+                output = Take(axis)(output, np.flatnonzero(flags))
+        output.name = name
+        return output
+
+    def forgo_padding(self) -> bool:
+        """For when it has no plan, as with memory to spare for no more than its own length."""
+        if self.bucket is not None:
+            self.bucket.can_be_planned = False
+        return self.bucket is not None
+
+
+class Lengths:
+    """`build` gives the program for exactly some inputs."""
+
+    def __init__(self, build: Callable[[Inputs, Modes], Built]) -> None:
+        self._build, self._lock = build, threading.RLock()
+        self._buckets: LRUCache[Hashable, _Bucket | None] = LRUCache(_CACHED_BUCKETS)
+        self._fits: LRUCache[Hashable, _Fit] = LRUCache(_CACHED_BYTES, _bytes_of)
+        self._refusals: Counter[Hashable] = Counter()
+
+    def run_for(self, inputs: Inputs, modes: Modes, session: Session | None) -> Run:
+        """Nothing is padded without a `session`, which remembers the sizes so far."""
+        if session and (lengths := _varying(inputs, modes, session)):
+            with self._lock:
+                if run := self._padded(inputs, modes, lengths):
+                    return run
+        built = self._build(inputs, modes)
+        return Run(built.program, {**inputs, **built.hidden})
+
+    def _padded(self, inputs: Inputs, modes: Modes, lengths: tuple[Length, ...]) -> Run | None:
+        longest = [max(inputs[name].shape[axis] for name, axis in one) for one in lengths]
+        shortfalls = [bucket_top(size) - size for size in longest]
+        padded = _lengthened(inputs, lengths, shortfalls)
+        key = modes, lengths, *((name, one.type) for name, one in padded.items())
+        bucket = self._buckets.get(key)
+        if key not in self._buckets or (bucket and not bucket.is_current()):
+            bucket = self._buckets[key] = self._new_bucket(padded, modes, lengths)
+        if bucket is None or not bucket.can_be_planned:
+            return None
+        fit = self._fits.get(key := (bucket.padded.program, *shortfalls))
+        if fit is None or (fit.built and not (fit.built.serves(inputs) and fit.built.is_current())):
+            fit = self._fit(bucket, inputs, modes, shortfalls)
+            if _bytes_of(fit) <= _CACHED_BYTES:
+                self._fits[key] = fit
+        if fit.built is None:
+            return None
+        feeds = {name: Tensor._adopt(array) for name, array in fit.feeds.items()}
+        return Run(bucket.padded.program, {**padded, **fit.built.hidden, **feeds}, bucket, shortfalls)
+
+    @collector_paused()
+    def _new_bucket(self, top: Inputs, modes: Modes, lengths: tuple[Length, ...]) -> _Bucket | None:
+        if self._refusals[modes, lengths] >= _MOST_REFUSALS:
+            return None
+        try:
+            with no_grad():
+                shorter = [_lengthened(top, [length], [-1]) for length in lengths]
+            first, *others = (self._build(inputs, modes) for inputs in (top, *shorter))
+            programs = [one.program for one in (first, *others)]
+            samples = Samples(programs)
+            padded = pad([with_layers(samples.with_fed_constants(one)) for one in programs])
+        except Exception as error:  # the model's own code may raise anything at these lengths
+            logger.info("Each length gets a plan of its own: %s", error)
+            self._refusals[modes, lengths] += 1
+            return None
+        self._refusals[modes, lengths] = 0
+        return _Bucket(samples, padded, first.is_current)
+
+    @collector_paused()
+    def _fit(self, bucket: _Bucket, inputs: Inputs, modes: Modes, shortfalls: Shortfalls) -> _Fit:
+        built = self._build(inputs, modes)
+        try:
+            constants = bucket.samples.constants_to_feed(built.program, shortfalls)
+        except UnpaddableError as error:
+            logger.info("This length gets a plan of its own: %s", error)
+            return _Fit(None)
+        feeds = {name: feed(shortfalls) for name, feed in bucket.padded.feeds.items()}
+        return _Fit(built._replace(program=bucket.padded.program), constants | feeds)
+
+
+def bucket_top(size: int) -> int:
+    """From 64 on, at most an eighth longer. Powers of two, as most models' limits, are tops."""
+    step = max(_LEAST_STEP, (1 << (size - 1).bit_length()) // (2 * _BUCKETS_IN_AN_OCTAVE))
+    return size + -size % step
+
+
+def _varying(inputs: Inputs, modes: Modes, session: Session) -> tuple[Length, ...]:
+    """Axes are one length if they have grown equally since the first call."""
+    if session.config.batch_coupling == "per_microbatch":  # padded rows would change the division
+        return ()
+    mode, lengths = "train" if modes.of("") else "eval", defaultdict(list)
+    for name, tensor in inputs.items():
+        for axis, size in enumerate(tensor.shape):
+            if size > _LONGEST_UNPADDED:
+                sizes = session.counters.note_size(f"{mode} {name} {axis}", size, _SIZES_THAT_VARY)
+                if len(sizes) == _SIZES_THAT_VARY:
+                    lengths[size - sizes[0]].append((name, axis))
+    return tuple(map(tuple, lengths.values()))
+
+
+def _lengthened(inputs: Inputs, lengths: Sequence[Length], extras: Sequence[int]) -> Inputs:
+    """By repeating the last position. Gradients find their way back on the tape."""
+    tensors = dict(inputs)
+    for length, extra in zip(lengths, extras, strict=True):
+        for name, axis in length if extra else ():
+            size = tensors[name].shape[axis]
+            tensors[name] = Take(axis)(tensors[name], np.minimum(np.arange(size + extra), size - 1))
+    return tensors
+
+
+def _bytes_of(fit: _Fit) -> int:
+    return _ENTRY_BYTES + sum(array.nbytes for array in fit.feeds.values())
