@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from distrt.executable import WorkerPlan
+from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Workspace
 from distrt.workers.binding import Memory
 from distrt.workers.collectives import Collectives
@@ -12,6 +14,14 @@ from distrt.workers.executor import Executor
 from distrt.workers.scope import Scope
 from distrt.workers.transport.link import Link
 from distrt.workers.watch import Watch
+
+
+@dataclass(eq=False)
+class _Slots:
+    """Memory for micro-batches, and the plans that have been bound to it."""
+
+    buffer: Array
+    executors: dict[int, Executor] = field(default_factory=dict)
 
 
 class Arena:
@@ -23,11 +33,10 @@ class Arena:
         self._backend, self._scope, self._links, self._watch = backend, scope, links, watch
         self._workspace = Workspace(backend)
         self._collectives = Collectives(index, backend, links, watch)
-        self._scratch, self._slots = backend.allocate(0), backend.allocate(0)
+        self._scratch, self._shared = backend.allocate(0), _Slots(backend.allocate(0))
         self._plans: dict[int, WorkerPlan] = {}
-        self._executors: dict[int, Executor] = {}
-        self._paused: dict[int, Executor] = {}
-        self._spare: Executor | None = None  # of the call that was resumed last
+        self._paused: dict[int, tuple[Executor, _Slots]] = {}
+        self._spare: _Slots | None = None  # of the call that was resumed last
 
     def install(self, number: int, plan: WorkerPlan) -> None:
         """A plan that is installed again differs only in its collectives."""
@@ -39,39 +48,47 @@ class Arena:
 
     def evict(self, number: int) -> None:
         self._plans.pop(number, None)
-        self._executors.pop(number, None)
+        for slots in self._all_slots():
+            slots.executors.pop(number, None)
 
     def release(self, pause: int) -> None:
-        self._spare = self._paused.pop(pause, self._spare)
+        if pause in self._paused:
+            _, self._spare = self._paused.pop(pause)
 
     def executor(self, number: int, part: int, pause: int | None) -> Executor:
         plan = self._plans[number]
         if pause is None or not plan.code:
-            if number not in self._executors:
-                self._executors[number] = self._create(plan, own_slots=False)
-            return self._executors[number]
+            if plan.slot_bytes > self._shared.buffer.size:
+                self._spare = None  # the script may have left its eager calls behind
+            return self._bound(number, self._shared)
         if part == 0:
-            spare, self._spare = self._spare, None
-            if spare is None or spare.plan is not plan:
-                del spare
-                spare = self._create(plan, own_slots=True)
-            self._paused[pause] = spare
-        return self._paused[pause]
+            slots, self._spare = self._spare or _Slots(self._backend.allocate(0)), None
+            self._paused[pause] = self._bound(number, slots), slots
+        return self._paused[pause][0]
 
-    def _create(self, plan: WorkerPlan, own_slots: bool) -> Executor:
-        allocate = self._backend.allocate
-        shared_slots = 0 if own_slots else plan.slot_bytes
-        if plan.scratch_bytes > self._scratch.size or shared_slots > self._slots.size:
-            sizes = max(plan.scratch_bytes, self._scratch.size), max(shared_slots, self._slots.size)
-            # Let go of the old buffers first, so that both never exist at once.
-            self._executors.clear()
-            self._spare = None
-            self._scratch = self._slots = allocate(0)
-            self._scratch, self._slots = map(allocate, sizes)
+    def _bound(self, number: int, slots: _Slots) -> Executor:
+        if number in slots.executors:
+            return slots.executors[number]
+        plan, allocate = self._plans[number], self._backend.allocate
+        # Let go of the old buffers first, so that both never exist at once.
+        if plan.scratch_bytes > self._scratch.size:
+            for one in (slots, *self._all_slots()):
+                one.executors.clear()
+            self._scratch = allocate(0)
+            self._scratch = allocate(plan.scratch_bytes)
+        if plan.slot_bytes > slots.buffer.size:
+            slots.executors.clear()
+            slots.buffer = allocate(0)
+            slots.buffer = allocate(plan.slot_bytes)
         self._workspace.reserve(plan.workspace_bytes)
         self._collectives.workspace.reserve(plan.share_bytes)
         for peer, nbytes in plan.backlog.items():
             self._links[peer].reserve(nbytes)
-        slots = allocate(plan.slot_bytes) if own_slots else self._slots
-        memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots)
-        return Executor(plan, memory, self._links, self._collectives, self._watch)
+        memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots.buffer)
+        executor = Executor(plan, memory, self._links, self._collectives, self._watch)
+        slots.executors[number] = executor
+        return executor
+
+    def _all_slots(self) -> list[_Slots]:
+        paused = (slots for _, slots in self._paused.values())
+        return [self._shared, *filter(None, [self._spare]), *paused]

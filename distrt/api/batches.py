@@ -1,70 +1,75 @@
 """From the batches that a user gives a pipeline to kinds of call, and their arrays."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
 from distrt import progress
 from distrt.api.axis_names import AxisNames
 from distrt.api.layer import Layer
+from distrt.api.lengths import Build, Lengths, Run
 from distrt.api.loss import LOSS, target_name, with_loss
 from distrt.api.metrics import Metrics, split_metrics
+from distrt.api.programs import Built, Programs
 from distrt.config import BatchAxis
 from distrt.errors import ArgumentError
 from distrt.ir.modes import Modes
-from distrt.ir.program import Program
+from distrt.ir.program import TARGET, Program
 from distrt.ir.types import Array, TensorType
 from distrt.optim import Optimizer
 from distrt.scheduler.choice import CallSpec
-from distrt.tracing.captures import hidden_inputs, is_stale, retrace
+from distrt.tracing.captures import is_stale, retrace
 from distrt.tracing.expr import numeric_array
 from distrt.tracing.tape import Source, layers_behind, leaves_behind
 from distrt.tracing.tensor import Tensor, TensorLeaf
 from distrt.transforms.batch.find import has_no_rows
 
-_CACHED_LOSSES = 32
-
-_WithLoss: TypeAlias = tuple[Program, Metrics | None]
+_CACHED_LOSSES, _CACHED_SPLITS = 32, 128
 
 
 class Batch(NamedTuple):
+    run: Run  # its inputs are the user's own arrays, good only until the user's call returns
     spec: CallSpec
-    arrays: Mapping[str, Array]  # the user's own, good only until the user's call returns
-    sources: Mapping[str, Source]  # of the inputs that get gradients
+    sources: Mapping[str, Source] = {}  # of the inputs that get gradients
     is_empty: bool = False
     metrics: Metrics | None = None
 
-
-class _Scored(NamedTuple):
-    """A batch with the program that gives its loss."""
-
-    program: Program
-    metrics: Metrics | None
-    arrays: Mapping[str, Array]
-    given: Mapping[str, Any]  # what the arrays came from, some of which may await gradients
+    @property
+    def arrays(self) -> dict[str, Array]:
+        return {name: one.known for name, one in self.run.inputs.items()}
 
 
 class Batches:
     def __init__(self, layer: Layer, loss: Callable[..., Any] | None, axis: BatchAxis) -> None:
         self._layer, self._loss, self._axis = layer, loss, axis
         self.names = AxisNames(layer, axis)
-        self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], _WithLoss]
+        self._with_loss: LRUCache[tuple[Program, tuple[TensorType, ...]], Program]
         self._with_loss = LRUCache(_CACHED_LOSSES)
+        self._lengths = Lengths()
+        self._split = functools.lru_cache(_CACHED_SPLITS)(split_metrics)
         self._last_spec: CallSpec | None = None
         self._last_is_empty = False
 
     def inference(self, inputs: Any, modes: Modes) -> Batch:
-        program, tensors = self._bind(inputs, modes)
-        self.names.check(program)
-        return Batch(CallSpec(program), {name: one.known for name, one in tensors.items()}, {})
+        def batch_of(run: Run) -> Batch:
+            self.names.check(run.program)
+            return Batch(run, CallSpec(run.program))
+
+        lengths, build = self._layer._lengths["forward"], self._forward.get
+        return self._batch(lengths, build, self._bind(inputs), modes, batch_of)
 
     def evaluation(self, inputs: Any, targets: Any) -> Batch:
         """For the loss in eval mode, whatever the layer's mode is."""
-        modes = self._layer._modes.choosing("", False)
-        program, metrics, arrays, _ = self._scored(inputs, targets, modes)
-        self.names.check(program, has_loss=True)
-        return Batch(CallSpec(program), arrays, {}, has_no_rows(program, self._axis), metrics)
+
+        def batch_of(run: Run) -> Batch:
+            program, metrics = self._split(run.program)
+            self.names.check(program, has_loss=True)
+            return Batch(run, CallSpec(program), {}, has_no_rows(program, self._axis), metrics)
+
+        tensors, modes = self._bind(inputs, targets), self._layer._modes.choosing("", False)
+        return self._batch(self._lengths, self._scored, tensors, modes, batch_of)
 
     def training(
         self, inputs: Any, targets: Any, only: Optimizer | None, optimizer: Optimizer | None
@@ -72,33 +77,48 @@ class Batches:
         """For the gradients of the parameters that `only` has, or of all. An input gets one if
         `optimizer` has it or trains what made it, or with no optimizer, if it is a leaf.
         """
-        program, metrics, arrays, given = self._scored(inputs, targets, self._layer._modes)
-        sources = {
-            name: source
-            for name, one in given.items()
-            if isinstance(one, Tensor)
-            and (source := one._source)
-            and self._wants(optimizer, source)
-        }
-        wanted = frozenset([*self._trained(only), *sources])
-        spec = self._last_spec  # one that is used again finds its plan at once
-        if spec is None or spec.program is not program or spec.wanted != wanted:
-            self.names.check(program, has_loss=True)
-            self._last_is_empty = has_no_rows(program, self._axis)
-            moments = optimizer._state.moments if optimizer else 0
-            spec = self._last_spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
-        return Batch(spec, arrays, sources, self._last_is_empty, metrics)
 
-    def _scored(self, inputs: Any, targets: Any, modes: Modes) -> _Scored:
-        if isinstance(targets, Mapping):
-            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        model, tensors = self._bind(inputs, modes)
-        given = {target_name(index): one for index, one in enumerate(_several(targets))}
-        labels = {name: numeric_array(one) for name, one in given.items()}
-        program, metrics = self._program(model, tuple(map(TensorType.of, labels.values())), modes)
-        tensors |= hidden_inputs(program)
-        arrays = {name: one.known for name, one in tensors.items()} | labels
-        return _Scored(program, metrics, arrays, tensors | given)
+        def batch_of(run: Run) -> Batch:
+            program, metrics = self._split(run.program)
+            sources = {
+                name: run.inputs[name]._source
+                for name, one in tensors.items()
+                if (source := one._source) and self._wants(optimizer, source)
+            }
+            wanted = frozenset([*self._trained(only), *sources])
+            spec = self._last_spec  # one that is used again finds its plan at once
+            if spec is None or spec.program is not program or spec.wanted != wanted:
+                self.names.check(program, has_loss=True)
+                self._last_is_empty = has_no_rows(program, self._axis)
+                moments = optimizer._state.moments if optimizer else 0
+                spec = CallSpec(program, wanted, frozenset([LOSS]), moments=moments)
+                self._last_spec = spec
+            return Batch(run, spec, sources, self._last_is_empty, metrics)
+
+        tensors = self._bind(inputs, targets)
+        return self._batch(self._lengths, self._scored, tensors, self._layer._modes, batch_of)
+
+    @property
+    def _forward(self) -> Programs:
+        return self._layer.function("forward")._programs
+
+    def _batch(
+        self,
+        lengths: Lengths,
+        build: Build,
+        tensors: Mapping[str, Tensor],
+        modes: Modes,
+        batch_of: Callable[[Run], Batch],
+    ) -> Batch:
+        session = self._layer._session
+
+        def planned(run: Run) -> Batch:
+            batch = batch_of(run)
+            if run.bucket and not batch.is_empty:  # now, while it can still go unpadded
+                session.plan_for(batch.spec, batch.arrays)
+            return batch
+
+        return lengths.attempt(planned, build, tensors, modes, session)
 
     def _trained(self, only: Optimizer | None) -> Sequence[str]:
         if only is None:
@@ -106,12 +126,15 @@ class Batches:
         shares, store = only._state.shares(), self._layer._store
         return next((share.trained for share in shares if share.session.store is store), ())
 
-    def _bind(self, inputs: Any, modes: Modes) -> tuple[Program, dict[str, Tensor]]:
-        programs = self._layer.function("forward")._programs
+    def _bind(self, inputs: Any, targets: Any = ()) -> dict[str, Tensor]:
+        if isinstance(targets, Mapping):
+            raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
-        tensors = programs.bind(args, kwargs, copy=False)
-        program = programs.get(tensors, modes)
-        return program, tensors | hidden_inputs(program)
+        tensors = self._forward.bind(args, kwargs, copy=False)
+        for index, one in enumerate(_several(targets)):
+            label = one if isinstance(one, Tensor) else Tensor._adopt(numeric_array(one))
+            tensors[target_name(index)] = label
+        return tensors
 
     def _wants(self, optimizer: Optimizer | None, source: Source) -> bool:
         """The layer's own earlier outputs, and those of a teacher, count as data."""
@@ -124,15 +147,19 @@ class Batches:
             and leaves.isdisjoint(map(id, optimizer._state.tensors))
         )
 
-    def _program(self, model: Program, targets: tuple[TensorType, ...], modes: Modes) -> _WithLoss:
-        program, metrics = self._with_loss.get((model, targets), (None, None))
+    def _scored(self, tensors: Mapping[str, Tensor], modes: Modes) -> Built:
+        """The program that gives the loss and the metrics."""
+        inputs = {name: one for name, one in tensors.items() if not name.startswith(TARGET)}
+        targets = tuple(one.type for name, one in tensors.items() if name not in inputs)
+        forward = self._forward
+        model = forward.get(inputs, modes)
+        program = self._with_loss.get((model.program, targets))
         if program is None or is_stale(program):
-            layer, forward = self._layer, self._layer._programs["forward"]
-            arguments = model, self._loss, forward, targets, layer._parameters, modes
+            arguments = model.program, self._loss, forward, targets, self._layer._parameters, modes
             with progress.task("Adding the loss"):
-                whole = retrace(program, lambda varying: with_loss(*arguments, varying))
-            program, metrics = self._with_loss[model, targets] = split_metrics(whole)
-        return program, metrics
+                program = retrace(program, lambda varying: with_loss(*arguments, varying))
+            self._with_loss[model.program, targets] = program
+        return model.extended(program)
 
 
 def _several(arrays: Any) -> tuple[Any, ...]:

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from distrt import progress
 from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
+from distrt.api.lengths import Lengths, Run
 from distrt.api.places import CPUPlace, Place, device_of
 from distrt.api.programs import FunctionInfo, Programs
 from distrt.api.state import (
@@ -48,7 +49,6 @@ from distrt.ir.types import Array
 from distrt.ops.custom import RegisteredOps
 from distrt.outputs import refuse_scratch
 from distrt.pickling import Code, Shared
-from distrt.tracing.captures import hidden_inputs
 from distrt.tracing.expr import ACTIVE_TRACE
 from distrt.tracing.tensor import Tensor
 
@@ -97,6 +97,7 @@ class Layer(Shared):
             self._parameters[name]._storage = storage
         self._model = replace(model, parameters={})  # the store has them now
         self._programs = {n: Programs(f, self._parameters) for n, f in model.functions.items()}
+        self._lengths = {name: Lengths() for name in self._programs}
         self._engines: dict[str, Engine] = dict.fromkeys(self._programs, self._local)
 
     def __call__(self, /, *inputs: Any, **named_inputs: Any) -> Any:
@@ -348,7 +349,7 @@ class Function:
 
     def _program(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Program:
         inputs = self._programs.bind(args, kwargs, copy=False)
-        return self._programs.get(inputs, self._layer._modes)
+        return self._programs.get(inputs, self._layer._modes).program
 
     def _run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
         layer, name = self._layer, self._programs.source.name
@@ -357,19 +358,23 @@ class Function:
                 "a layer cannot be called inside a traced function or a pipeline's loss. "
                 "Call it beforehand, and pass its output as an input or a target."
             )
-        with blame_operator("run_program"):
-            inputs = self._programs.bind(args, kwargs)
-            program = self._programs.get(inputs, layer._modes)
-            inputs |= hidden_inputs(program)
-            outputs = layer._engines[name].run(program, inputs, layer.parameters())
-            if not isinstance(outputs, Sequence) or len(outputs) != len(program.outputs):
+        engine = layer._engines[name]
+
+        def outputs_of(run: Run) -> dict[str, Tensor]:
+            names = [value.name for value in run.program.outputs]
+            outputs = engine.run(run.program, run.inputs, layer.parameters())
+            if not isinstance(outputs, Sequence) or len(outputs) != len(names):
                 raise ProgramError(
-                    f"expected the engine of {name!r} to return a list of {len(program.outputs)}"
+                    f"expected the engine of {name!r} to return a list of {len(names)}"
                 )
-            return {
-                value.name: one if isinstance(one, Tensor) else Tensor(one)
-                for value, one in zip(program.outputs, outputs, strict=True)
-            }
+            tensors = (one if isinstance(one, Tensor) else Tensor(one) for one in outputs)
+            return run.cropped(dict(zip(names, tensors, strict=True)))
+
+        # A user's engine is shown the inputs as they were given.
+        session = layer._session if engine in (layer._local, layer._pipeline) else None
+        with blame_operator("run_program"):
+            inputs, build = self._programs.bind(args, kwargs), self._programs.get
+            return layer._lengths[name].attempt(outputs_of, build, inputs, layer._modes, session)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Layer.function, (self._layer, self._programs.source.name)

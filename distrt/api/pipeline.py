@@ -10,6 +10,7 @@ import numbers
 import os
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,6 +23,7 @@ from distrt.api.arguments import as_path, require
 from distrt.api.batches import Batch, Batches
 from distrt.api.engine import mark_of, run_on
 from distrt.api.layer import Layer
+from distrt.api.lengths import Run
 from distrt.api.loss import LOSS
 from distrt.api.timeline import write_timeline
 from distrt.config import Config
@@ -145,12 +147,17 @@ class Pipeline:
             require("batches", batches, Iterable, "an iterable")
         pack = self._layer.function("forward")._programs.pack
         modes = self._layer._modes.for_inference()
-        calls = (  # the user may refill an array while its batch is in flight
-            Call(batch.spec, {name: array.copy() for name, array in batch.arrays.items()})
-            for batch in (self._batches.inference(inputs, modes) for inputs in batches)
-        )
-        for outputs in stream_calls(self._session, calls):
-            yield pack({name: Tensor._adopt(array) for name, array in outputs.items()})
+        runs: deque[Run] = deque()
+
+        def call_for(inputs: Any) -> Call:
+            batch = self._batches.inference(inputs, modes)
+            runs.append(batch.run)
+            # The user may refill an array while its batch is in flight.
+            return Call(batch.spec, {name: array.copy() for name, array in batch.arrays.items()})
+
+        for outputs in stream_calls(self._session, map(call_for, batches)):
+            tensors = {name: Tensor._adopt(array) for name, array in outputs.items()}
+            yield pack(runs.popleft().cropped(tensors))
 
     def run(
         self, program: Program, inputs: Mapping[str, Tensor], parameters: Mapping[str, Tensor]
@@ -161,14 +168,11 @@ class Pipeline:
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:
         """How a training step on such a batch will run; with no loss or optimizer, inference."""
-        session = self._session
         if self._loss is None and self._optimizer is None:
             batch = self._batches.inference(inputs, self._layer._modes)
         else:
             batch = self._batches.training(inputs, targets, self._optimizer, self._optimizer)
-        return session.guard(
-            lambda: session.plans.prepared_for(session.with_memory_needs(batch.spec), batch.arrays)
-        ).summary
+        return self._session.plan_for(batch.spec, batch.arrays)
 
     def train_step(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
         """Forward, backward and update. Earlier gradients count too; all are cleared."""

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -38,6 +38,7 @@ from distrt.errors import (
     ParameterLostError,
     WorkerLostError,
 )
+from distrt.ir.types import Array
 from distrt.opset.dropout import random_stream
 from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.report.plan import Plan
@@ -169,6 +170,11 @@ class Session:
         if (spec.moments, spec.accumulates) == (self.moments, accumulates):
             return spec
         return replace(spec, moments=self.moments, accumulates=accumulates)
+
+    def plan_for(self, spec: CallSpec, inputs: Mapping[str, Array]) -> Plan:
+        return self.guard(
+            lambda: self.plans.prepared_for(self.with_memory_needs(spec), inputs)
+        ).summary
 
     def begin_step(self, statistics: list[str], has_backward: bool) -> None:
         """Before a call that trains, and that moves `statistics` with no update to go with it."""

@@ -205,7 +205,9 @@ class _Padder:
         if not any(extents[:-1]):
             return y
         sizes = tuple(part.type.shape[op.axis] for part in parts)
-        picks = self._fed((sizes, extents), (sum(sizes),), INT64, partial(_closed_up, sizes, extents))
+        picks = self._fed(
+            (sizes, extents), (sum(sizes),), INT64, partial(_closed_up, sizes, extents)
+        )
         return self._emit(Take(op.axis), y, picks)
 
     def _from_the_real(self, op: Take | TakeAlong, extent: Extent, indices: Value) -> Value:

@@ -105,4 +105,4 @@ def _constants_of(program: Program) -> Iterator[tuple[str, Array]]:
 
 def _begins_with(long: Array, short: Array) -> bool:
     start = np.asarray(long[tuple(map(slice, short.shape))])
-    return start.shape == short.shape and start.tobytes() == short.tobytes()
+    return bool(start.shape == short.shape and start.tobytes() == short.tobytes())
