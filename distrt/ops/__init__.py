@@ -50,7 +50,6 @@ from distrt.ops.einsum import einsum
 from distrt.ops.layers import (
     attention,
     batch_norm,
-    cross_entropy,
     dropout,
     embedding,
     gelu,
@@ -60,7 +59,6 @@ from distrt.ops.layers import (
     leaky_relu,
     linear,
     log_softmax,
-    mse_loss,
     relu,
     rms_norm,
     sigmoid,
@@ -68,6 +66,7 @@ from distrt.ops.layers import (
     softmax,
     tanh,
 )
+from distrt.ops.losses import cross_entropy, mse_loss
 from distrt.ops.padding import pad
 from distrt.ops.recurrent import recurrence
 from distrt.ops.resize import resize

@@ -1,26 +1,23 @@
-"""The layers of neural networks, and their losses."""
+"""The layers of neural networks."""
 
 from __future__ import annotations
 
 import math
-from typing import Literal, TypeAlias
 
 import numpy as np
 
 from distrt.errors import ArgumentError, ShapeError, blame_operator
 from distrt.ir.types import BOOL, normalize_axis
-from distrt.ops.arithmetic import maximum, sqrt, stop_gradient, where
+from distrt.ops.arithmetic import sqrt, stop_gradient, where
 from distrt.opset import activations
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Identity
 from distrt.opset.index import Take
 from distrt.opset.norms import BatchNorm, LayerNorm, RunningMoments, Standardize
-from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax, Softmax
+from distrt.opset.softmax import Attention, LogSoftmax, Softmax
 from distrt.tracing.expr import Expr, Operand
 from distrt.tracing.operands import as_expr, elementwise, promote
 from distrt.tracing.tensor import evaluator
-
-Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
 
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Expr:
@@ -230,27 +227,3 @@ def attention(
     scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
     op, context = _new_dropout(dropout, training)
     return Attention(scale, bool(causal), op)(*operands, *context)
-
-
-def mse_loss(x: Operand, y: Operand, *, reduction: Reduction = "mean") -> Expr:
-    x, y = as_expr(x), as_expr(y)
-    if x.shape != y.shape:
-        raise ShapeError(f"mse_loss: expected a target of shape {list(x.shape)}, got {y.type}")
-    return _reduce((x - y) ** 2, reduction, x.size)
-
-
-def cross_entropy(
-    logits: Operand, labels: Operand, ignore_index: int = -100, *, reduction: Reduction = "mean"
-) -> Expr:
-    """Classes are on the last axis. The mean is over counted labels, and 0 if there are none."""
-    labels = as_expr(labels)
-    losses = CrossEntropy(ignore_index)(as_expr(logits), labels)
-    return _reduce(losses, reduction, maximum((labels.astype(np.int64) != ignore_index).sum(), 1))
-
-
-def _reduce(losses: Expr, reduction: Reduction, count: Operand) -> Expr:
-    if reduction not in ("mean", "sum", "none"):
-        raise ArgumentError(f"expected reduction 'mean', 'sum' or 'none', got {reduction!r}")
-    if reduction == "none":
-        return losses
-    return losses.sum() / count if reduction == "mean" else losses.sum()

@@ -107,6 +107,10 @@ FUSED = {
     "made weight": lambda p, ids, y: shifted(hidden(p, ids) @ ops.tanh(p["head"]), y),
     "penalty": lambda p, ids, y: plain(p, ids, y) + (p["head"] ** 2).sum(),
     "smoothed": smoothed,
+    "class weights": lambda p, ids, y: shifted(tied(p, ids), y, weight=WEIGHTS["bias"] ** 2),
+    "smoothed by option": lambda p, ids, y: shifted(
+        tied(p, ids), y, weight=WEIGHTS["bias"] ** 2, label_smoothing=0.1
+    ),
     "weighed by another": weighed,
     "preferred": preferred,
     "two heads": lambda p, ids, y: plain(p, ids, y) + shifted(low_rank(p, ids), y),

@@ -3,9 +3,7 @@
 from distrt.importers.constants import choice
 from distrt.importers.decompositions.activations import log_sigmoid
 from distrt.ops.arithmetic import clip, log, where
-from distrt.ops.shapes import expand_dims, squeeze
 from distrt.tracing.expr import Expr
-from distrt.tracing.indexing import take, take_along_axis
 
 
 def reduce(losses: Expr, reduction: str) -> Expr:
@@ -35,14 +33,3 @@ def huber(x: Expr, target: Expr, delta: float = 1.0) -> Expr:
 
 def kl_divergence(log_probabilities: Expr, target: Expr) -> Expr:
     return where(target > 0, target * (log(where(target > 0, target, 1)) - log_probabilities), 0)
-
-
-def negative_log_likelihood(
-    scores: Expr, labels: Expr, weight: Expr | None, ignore_index: int, axis: int
-) -> tuple[Expr, Expr]:
-    """The weighted loss and the weight of each label, for classes along `axis` of `scores`."""
-    counted = labels != ignore_index
-    labels = where(counted, labels, 0)
-    picked = squeeze(take_along_axis(scores, expand_dims(labels, axis), axis), axis)
-    weights = where(counted, scores.scalar(1) if weight is None else take(weight, labels), 0)
-    return where(counted, -picked * weights, 0), weights

@@ -18,6 +18,7 @@ from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import sqrt, where
 from distrt.ops.convolution import avg_pool
+from distrt.ops.losses import negative_log_likelihood
 from distrt.opset.norms import BatchNorm, RunningMoments
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
@@ -185,7 +186,7 @@ def _negative_log_likelihood(
     reduction: str = "mean",
 ) -> Expr:
     ignored = np.iinfo(labels.dtype).min if ignore_index is None else ignore_index
-    each, weights = losses.negative_log_likelihood(scores, labels, weight, ignored, 1)
+    each, weights = negative_log_likelihood(scores, labels, weight, ignored, 1)
     return each.sum() / weights.sum() if reduction == "mean" else losses.reduce(each, reduction)
 
 

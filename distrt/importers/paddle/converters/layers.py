@@ -17,6 +17,7 @@ from distrt.ir.types import normalize_axis
 from distrt.ops import layers, shapes
 from distrt.ops.arithmetic import log, maximum, sqrt, stop_gradient, where
 from distrt.ops.convolution import avg_pool
+from distrt.ops.losses import cross_entropy, negative_log_likelihood
 from distrt.ops.special import softplus
 from distrt.opset.recurrent import Kind
 from distrt.tracing.custom_gradient import with_slope
@@ -189,7 +190,7 @@ def _softmax_cross_entropy(
     else:
         label = label.reshape(logits.type.with_axis(axis).shape)
         last = move_axis(logits, axis, -1)
-        loss = layers.cross_entropy(last, label, ignore_index, reduction="none")
+        loss = cross_entropy(last, label, ignore_index, reduction="none")
     return layers.softmax(logits, axis), shapes.expand_dims(loss, axis)
 
 
@@ -217,8 +218,8 @@ def _binary_cross_entropy(x: Expr, label: Expr) -> Expr:
 def _nll_loss(
     x: Expr, label: Expr, weight: Expr | None, ignore_index: int = -100, reduction: str = "mean"
 ) -> tuple[Expr, Expr]:
-    each, weights = losses.negative_log_likelihood(x, label, weight, ignore_index, 1)
-    total = weights.sum()
+    each, weights = negative_log_likelihood(x, label, weight, ignore_index, 1)
+    total = weights.sum().astype(x.dtype)
     if reduction == "mean":
         return each.sum() / where(total == 0, 1, total), total
     return losses.reduce(each, reduction), total

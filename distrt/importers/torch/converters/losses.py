@@ -4,11 +4,12 @@ from collections.abc import Mapping
 
 from distrt.importers.constants import positions
 from distrt.importers.decompositions import losses
-from distrt.importers.decompositions.gathers import move_axis, per_axis
+from distrt.importers.decompositions.gathers import move_axis
 from distrt.importers.source import Row
 from distrt.importers.torch.converters.scalars import as_vector
 from distrt.ops import layers
 from distrt.ops.arithmetic import cumsum, where
+from distrt.ops.losses import cross_entropies, negative_log_likelihood
 from distrt.tracing.expr import Expr
 from distrt.tracing.indexing import take, take_along_axis
 
@@ -24,24 +25,16 @@ def _cross_entropy(
     label_smoothing: float,
 ) -> Expr:
     """Classes are on the second axis. The target is labels, or a probability for each class."""
-    axis, how = min(1, x.ndim - 1), _REDUCTIONS[reduction]
-    if weight is None and not label_smoothing and not target.type.is_float:
-        each = layers.cross_entropy(move_axis(x, axis, -1), target, ignore_index, reduction="none")
-        return _weighted_mean(each, target != ignore_index, how)
-    scores = layers.log_softmax(x, axis)
-    weighted = scores if weight is None else scores * per_axis(weight, x, axis)
-    uniform = -weighted.mean(axis) * label_smoothing
-    if target.type.is_float:
-        return losses.reduce(uniform - (weighted * target).sum(axis) * (1 - label_smoothing), how)
-    each, weights = losses.negative_log_likelihood(scores, target, weight, ignore_index, axis)
-    smoothed = each * (1 - label_smoothing) + where(target != ignore_index, uniform, 0)
-    return _weighted_mean(smoothed, weights, how)
+    axis = min(1, x.ndim - 1)
+    labels = move_axis(target, axis, -1) if target.type.is_float else target
+    each = cross_entropies(move_axis(x, axis, -1), labels, weight, ignore_index, label_smoothing)
+    return _weighted_mean(*each, _REDUCTIONS[reduction])
 
 
 def _nll_loss(
     x: Expr, target: Expr, weight: Expr | None, reduction: int, ignore_index: int
 ) -> Expr:
-    each = losses.negative_log_likelihood(x, target, weight, ignore_index, min(1, x.ndim - 1))
+    each = negative_log_likelihood(x, target, weight, ignore_index, min(1, x.ndim - 1))
     return _weighted_mean(*each, _REDUCTIONS[reduction])
 
 
