@@ -1,5 +1,8 @@
 """A pipeline runtime for tensor programs on Ray, where the cut never changes the answer."""
 
+import importlib
+from typing import Any
+
 from distrt import core, errors, ops, optim, progress
 from distrt.api.engine import Engine
 from distrt.api.layer import Function, Layer, from_torch, load, trace
@@ -66,3 +69,10 @@ __all__ = [
     "submit",
     "trace",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The bridges import their frameworks, so they load on first use."""
+    if name in ("paddle", "torch"):
+        return importlib.import_module(f"distrt.{name}")
+    raise AttributeError(f"module 'distrt' has no attribute {name!r}")

@@ -129,9 +129,9 @@ class Batches:
     def _bind(self, inputs: Any, targets: Any = ()) -> dict[str, Tensor]:
         if isinstance(targets, Mapping):
             raise ArgumentError("expected targets as an array, or a tuple in the loss's order")
-        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (_several(inputs), {})
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (several(inputs), {})
         tensors = self._forward.bind(args, kwargs, copy=False)
-        for index, one in enumerate(_several(targets)):
+        for index, one in enumerate(several(targets)):
             label = one if isinstance(one, Tensor) else Tensor._adopt(numeric_array(one))
             tensors[target_name(index)] = label
         return tensors
@@ -162,7 +162,7 @@ class Batches:
         return model.extended(program)
 
 
-def _several(arrays: Any) -> tuple[Any, ...]:
+def several(arrays: Any) -> tuple[Any, ...]:
     """A list of numbers is one array, but a list of arrays is several."""
     if isinstance(arrays, list) and all(hasattr(one, "shape") and one.shape for one in arrays):
         return tuple(arrays)

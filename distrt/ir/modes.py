@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class Modes:
 
     def choosing(self, path: str, training: bool) -> Modes:
         kept = (choice for choice in self.choices if not _is_within(choice[0], path))
-        return Modes(self.initial, (*kept, (path, training)))
+        return replace(self, choices=(*kept, (path, training)))
 
     def for_inference(self) -> Modes:
         """Train mode only where it was asked for, as for the sake of dropout."""
         if not self.initial or any(path == "" for path, _ in self.choices):
             return self
-        return Modes(self.initial, (("", False), *self.choices))
+        return replace(self, choices=(("", False), *self.choices))
 
 
 TRAIN, EVAL = Modes(True), Modes(False)

@@ -73,10 +73,13 @@ def leaves_behind(source: Source) -> list[Leaf]:
     return [one for one in sources if one is not None and not isinstance(one, tuple)]
 
 
-def backpropagate(roots: Sequence[tuple[Source, Array]], caller: LayerMark | None = None) -> None:
+def backpropagate(
+    roots: Sequence[tuple[Source, Array]], caller: LayerMark | None = None, retains: bool = False
+) -> None:
     """Carry each gradient back from its source. Leaves change only once every call has succeeded.
 
-    `caller` is a layer that the gradients have come through already.
+    `caller` is a layer that the gradients have come through already. If it `retains` the calls,
+    another backward pass may go through them.
     """
     nodes = _reachable([source for source, _ in roots])
     if any(node.pull_back is None for node in nodes):
@@ -101,12 +104,12 @@ def backpropagate(roots: Sequence[tuple[Source, Array]], caller: LayerMark | Non
         deliver(*root)
     for node in nodes:
         if node in pending and node.pull_back is not None:
-            pull_back, node.pull_back = node.pull_back, None
+            pull_back, node.pull_back = node.pull_back, node.pull_back if retains else None
             with no_grad():
                 terms = pull_back(pending.pop(node))
             for target, term in zip(node.sources, terms, strict=True):
                 deliver(target, term)
-            node.sources = ()
+            node.sources = node.sources if retains else ()
     marks = list(filter(None, [caller, *(node.layer for node in nodes)]))
     layers = frozenset(mark.id for mark in marks)
     for mark in marks:

@@ -70,11 +70,11 @@ class _Flat(torch.nn.Module):  # type: ignore[misc]
                     name = trees.output_name(path, [*taken, *outputs])
                     outputs[name] = leaf
                     return trees.Slot(name)
-                return leaf if isinstance(leaf, bool | int | float | str) else None
+                return leaf if trees.is_plain(leaf) else trees.Opaque(type(leaf).__name__)
 
             with questions.answering(module, tensors), exportable(module):
                 returned = call.apply(module, call.arguments(tensors))
-            results[:] = [trees.map_leaves(slot, returned, records=True)]
+            results[:] = [trees.map_leaves(slot, returned, shells=True)]
             return list(outputs.values())
 
         self.run: Callable[[Any], list[Any]] = lambda x: run_carrying(twin, run, x, excuse)

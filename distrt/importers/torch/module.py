@@ -52,10 +52,10 @@ def import_module(
 
     `stored` has the values of any of the module's tensors, by their first names.
     """
-    call, types, examples = _example_call(module, example_inputs)
+    call, types, examples = call_of(module, *_split_example(example_inputs))
     twin, weights = _take(module, stored)
     guard = Guard(module, twin, call, examples) if check else None
-    exports = _Exports(twin, weights, call, types, guard)
+    exports = Exports(twin, weights, call, types, guard)
     return _model(module, twin, weights, exports.function(module, examples))
 
 
@@ -77,9 +77,9 @@ class _FromExample:
 
     def __call__(self, inputs: Mapping[str, Any]) -> Function:
         known = {name: x.known if isinstance(x, Tensor) else x for name, x in inputs.items()}
-        call, types, examples = _example_call(self.module, known)
+        call, types, examples = call_of(self.module, (), known)
         guard = Guard(self.module, self.twin, call, examples)
-        return _Exports(self.twin, self.weights, call, types, guard).chooser()
+        return Exports(self.twin, self.weights, call, types, guard).chooser()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The twin stays outside, to be the one that the exports so far have.
@@ -109,8 +109,10 @@ def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
     return example if isinstance(example, tuple | list) else (example,), {}
 
 
-def _example_call(module: Any, example: Any) -> tuple[Call, dict[str, TensorType], dict[str, Any]]:
-    args, keywords = _split_example(example)
+def call_of(
+    module: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> tuple[Call, dict[str, TensorType], dict[str, Any]]:
+    """How these arguments are passed, and the types and the values of their tensors, by name."""
     signature = inspect.signature(module.forward)
     try:
         signature.bind(*args, **keywords)
@@ -147,7 +149,7 @@ class _Variant(Export):
         return (self.setting, self.exported.inputs) == (setting, list(names))
 
 
-class _Exports:
+class Exports:
     """The module's graphs so far: one for each mode, set of inputs, and range of sizes."""
 
     def __init__(
@@ -163,7 +165,7 @@ class _Exports:
         module = self._module = twin.module
         self._label, self._guard = type(module).__name__, guard
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
-        self._results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
+        self.results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
         self._takes_symbols = True
         self._watch = Watch(module, twin.holds)
         # An image's height and width are slow to export as symbols, so they wait until they vary.
@@ -171,7 +173,7 @@ class _Exports:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy exports the module for itself."""
-        return _Exports, (self._twin, self._weights, self._call, self._examples, self._guard)
+        return Exports, (self._twin, self._weights, self._call, self._examples, self._guard)
 
     def function(self, original: Any, examples: Inputs) -> Function:
         optional = set(
@@ -290,12 +292,12 @@ class _Exports:
 
     def _keep(self, variant: _Variant) -> Function:
         names = tuple(variant.function.output_names)
-        is_other = repr(self._results.get(names, variant.results)) != repr(variant.results)
+        is_other = repr(self.results.get(names, variant.results)) != repr(variant.results)
         if is_other and variant.function.assumptions:
             raise ProgramError(
                 f"{self._label} returns Python values that depend on its inputs; return tensors"
             )
-        self._results[names] = variant.results
+        self.results[names] = variant.results
         self._variants.appendleft(variant)
         return variant.function
 
@@ -303,7 +305,7 @@ class _Exports:
         return without_torch(trees.arrange(self._call.templates, args, kwargs))
 
     def _pack(self, outputs: Mapping[str, Expr]) -> Any:
-        return trees.fill(self._results[tuple(outputs)], outputs)
+        return trees.fill(self.results[tuple(outputs)], outputs)
 
 
 def _run(

@@ -42,6 +42,29 @@ class Record(dict[str, Any]):
         return tuple(self.values())
 
 
+class Shell(dict[Any, Any]):
+    """In a template of results, a mapping or a dataclass, with what it takes to make it again."""
+
+    def __init__(self, children: Mapping[Any, Any], original: Any) -> None:
+        super().__init__(children)
+        self.kind = type(original)
+        attributes = getattr(original, "__dict__", {})
+        self.attributes = {name: one for name, one in attributes.items() if is_plain(one)}
+        is_dataclass = dataclasses.is_dataclass(original)
+        self.fields = [key for key in children if is_dataclass or key in attributes]
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """In a template of results, an object that no program can give, such as a cache."""
+
+    kind: str
+
+
+def is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
 def _children(tree: Any) -> Mapping[Any, Any] | None:
     if isinstance(tree, Mapping):
         return tree
@@ -57,27 +80,36 @@ def _joined(path: str, key: Any) -> str:
 
 
 def map_leaves(
-    function: Callable[[str, Any], Any], tree: Any, path: str = "", records: bool = False
+    function: Callable[[str, Any], Any], tree: Any, path: str = "", shells: bool = False
 ) -> Any:
-    """`function` gets each leaf after its dotted path. With `records`, dataclasses become those."""
+    """`function` gets each leaf after its dotted path. With `shells`, mappings and dataclasses
+    become those. Without, a shell becomes a dict or a `Record`.
+    """
     children = _children(tree)
     if children is None:
         return function(path, tree)
     mapped = {
-        key: map_leaves(function, child, _joined(path, key), records)
+        key: map_leaves(function, child, _joined(path, key), shells)
         for key, child in children.items()
     }
     if isinstance(tree, Record):
         return Record(mapped, tree._fields)
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        if not records:
-            return dataclasses.replace(tree, **mapped)
-        present = {key: value for key, value in mapped.items() if value is not None}
-        return Record(present, [field.name for field in dataclasses.fields(tree)])
-    if isinstance(tree, Mapping):
+    if isinstance(tree, tuple | list):
+        return sequence_like(tree, list(mapped.values()))
+    if shells:
+        return Shell(mapped, tree)
+    kind = tree.kind if isinstance(tree, Shell) else type(tree)
+    if not dataclasses.is_dataclass(kind):
         return mapped
-    spec = pytree.tree_structure(tree, is_leaf=lambda child: child is not tree)
-    return tuple(mapped.values()) if spec.is_leaf() else spec.unflatten(list(mapped.values()))
+    if not isinstance(tree, Shell):
+        return dataclasses.replace(tree, **mapped)
+    present = {key: value for key, value in mapped.items() if value is not None}
+    return Record(present, [field.name for field in dataclasses.fields(kind)])
+
+
+def sequence_like(original: Sequence[Any], items: list[Any]) -> Any:
+    spec = pytree.tree_structure(original, is_leaf=lambda child: child is not original)
+    return tuple(items) if spec.is_leaf() else spec.unflatten(items)
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -95,6 +127,8 @@ def fill(template: Any, values: Mapping[str, Any]) -> Any:
     def filled(_: str, leaf: Any) -> Any:
         if isinstance(leaf, Fixed):
             return leaf.copy()
+        if isinstance(leaf, Opaque):
+            return None
         return values[leaf.name] if isinstance(leaf, Slot) else leaf
 
     return map_leaves(filled, template)

@@ -54,17 +54,21 @@ class Twin:
     Some code reaches a weight by another way than as an attribute: through a list, a view, or a
     global that holds the original. `standing_in` leads all of those to the copy.
 
-    The original may lack the values of the tensors that are `stored` in files.
+    The original may lack the values of the tensors that are `stored` in files. One that `is_live`
+    goes on training: torch runs the hooks on its parameters, and its tensors may change storage.
     """
 
-    def __init__(self, original: Any, stored: Mapping[str, Deferred]) -> None:
+    def __init__(
+        self, original: Any, stored: Mapping[str, Deferred], is_live: bool = False
+    ) -> None:
         self._label = type(original).__name__
         state = state_of_module(original)
         self._stored = {id(state[name]): one for name, one in stored.items()}
         self._weights = WeakIdKeyDictionary()  # by storage: the name and the place of each
+        self._live = {id(one): (name, one) for name, one in state.items()} if is_live else {}
         self._note_weights(original)
         try:
-            both = [original, _parameter_hooks(original)]
+            both = [original, {} if is_live else _parameter_hooks(original)]
             copies = self._tensor_copies(original)
             self.module, self.hooks = copy_with_functions(both, copies, _OPAQUE)
         except (TypeError, RuntimeError) as error:
@@ -108,7 +112,7 @@ class Twin:
         with torch.inference_mode(False):
             self._label, self.module, self.hooks = unpickler.load()
             weights, paths = unpickler.load()
-        self._stored = {}
+        self._stored, self._live = {}, {}
         self._weights = WeakIdKeyDictionary({storage_of(one): places for one, places in weights})
         self._settle(paths)
 
@@ -152,6 +156,8 @@ class Twin:
 
     def owner(self, tensor: Any) -> tuple[str, _Place] | None:
         """The weight whose memory a tensor lies in, if there is one."""
+        if id(tensor) in self._live:
+            return self._live[id(tensor)][0], _Place.of(tensor)
         places: Mapping[str, _Place] = self._weights.get(storage_of(tensor), {})
         same = (one for one in places.items() if one[1] == _Place.of(tensor))
         around = (one for one in places.items() if one[1].covers(_Place.of(tensor)))

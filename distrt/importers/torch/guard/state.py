@@ -184,7 +184,7 @@ class Snapshot:
             self._visit_function(value)
         elif isinstance(value, type):
             self._visit_class(value)
-        elif _is_open(value):
+        elif is_open(value):
             self._hold_items(vars(value), f"{name}.")
             self._add(type(value), "")
         else:
@@ -239,7 +239,7 @@ def _is_users(source: Any) -> bool:
     return name == "__main__" or is_users_file(vars(source).get("__file__") or "" if name else "")
 
 
-def _is_open(value: Any) -> bool:
+def is_open(value: Any) -> bool:
     """Whether an object's attributes are the model's state, unlike those of a logger or a lock."""
     if isinstance(value, torch.nn.Module | types.SimpleNamespace):
         return True

@@ -181,7 +181,7 @@ class _Program:
         taken = [*trees.slots(self._arguments), *weights.parameters]
         name_output = _naming(functools.partial(trees.output_name, taken=taken))
         results = nested(call["out_spec"], outputs, tuples, are_results=True)
-        self._results = trees.map_leaves(name_output, results, records=True)
+        self._results = trees.map_leaves(name_output, results, shells=True)
         self._inputs, self._outputs = _names(inputs), _names(outputs)
 
     def _read_sizes(self, document: Mapping[str, Any]) -> Sizes:

@@ -1,0 +1,107 @@
+"""One call of the layer, as one step of torch's autograd."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from distrt.errors import GradientError
+from distrt.importers.torch.tensors import to_array
+from distrt.torch.gradients import Gradients
+from distrt.torch.results import as_torch
+from distrt.torch.stand_ins import unwatched
+from distrt.torch.weights import Weight
+from distrt.tracing.tape import Source, backpropagate
+from distrt.tracing.tensor import Tensor
+
+# Every call depends on it, and only a backward pass into all leaves reaches it.
+with torch.inference_mode(False):
+    _ANCHOR = torch.zeros((), requires_grad=True, device="cpu")
+
+
+@dataclass
+class _Call:
+    gradients: Gradients
+    inputs: Sequence[Tensor]
+    trained: Sequence[Weight]
+    producers: Sequence[Source]  # of the outputs
+
+
+def with_autograd(
+    outputs: Mapping[str, Tensor],
+    inputs: Sequence[tuple[Any, Tensor]],
+    trained: Sequence[Weight],
+    gradients: Gradients,
+    device: Any,
+) -> dict[str, Any]:
+    """The layer's `outputs` as torch tensors. `inputs` pairs torch's with the layer's."""
+    results = {name: as_torch(one.known).to(device) for name, one in outputs.items()}
+    if producers := {name: one._producer for name, one in outputs.items() if one._producer}:
+        inputs = [(theirs, ours) for theirs, ours in inputs if not ours.stop_gradient]
+        call = _Call(gradients, [ours for _, ours in inputs], trained, list(producers.values()))
+        sources = [*(theirs for theirs, _ in inputs), *(one.tensor for one in trained)]
+        with unwatched():
+            tracked = RunProgram.apply(call, [results[n] for n in producers], _ANCHOR, *sources)
+        results |= zip(producers, tracked, strict=True)
+    return results
+
+
+class RunProgram(torch.autograd.Function):  # type: ignore[misc]
+    """The forward pass has run already, and its activations wait on the workers."""
+
+    @staticmethod
+    def forward(ctx: Any, call: _Call, results: list[Any], *sources: Any) -> tuple[Any, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.call, ctx.devices = call, [one.device for one in sources[1 : 1 + len(call.inputs)]]
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
+        call: _Call = ctx.call
+        if torch.is_grad_enabled():
+            raise GradientError(
+                "a prepared model has no gradients of gradients, so it cannot take "
+                "create_graph=True, as a gradient penalty does"
+            )
+        roots = [
+            (producer, to_array(seed, "a gradient"))
+            for producer, seed in zip(call.producers, seeds, strict=True)
+            if seed is not None
+        ]
+        anchor, *nodes = (node for node, _ in ctx.next_functions)
+        if _is_reached(anchor):
+            with unwatched():
+                kept_apart = returned = list(filter(belongs_to_torch, call.trained))
+        else:  # `torch.autograd.grad`, or `backward(inputs=...)`: no other gradient may change
+            pairs = zip(call.trained, nodes[len(call.inputs) :], strict=True)
+            kept_apart, returned = list(call.trained), [w for w, node in pairs if _is_reached(node)]
+        with call.gradients.set_aside(kept_apart):
+            backpropagate(roots, retains=torch._C._autograd._get_current_graph_task_keep_graph())
+            of_weights = call.gradients.take(returned)
+        of_inputs = map(_taken, call.inputs, ctx.devices)
+        return None, None, None, *of_inputs, *map(of_weights.get, call.trained)
+
+
+def _is_reached(node: Any) -> bool:
+    try:
+        return bool(torch._C._will_engine_execute_node(node))
+    except RuntimeError:  # as it says of a leaf whose gradient `torch.autograd.grad` returns
+        return True
+
+
+def belongs_to_torch(weight: Weight) -> bool:
+    """Whether torch must see the gradient, to add it to its own or to run hooks on it."""
+    tensor = weight.tensor
+    return bool(
+        not (weight.is_resident and tensor.requires_grad)
+        or torch.Tensor.grad.__get__(tensor) is not None
+        or tensor._backward_hooks
+        or tensor._post_accumulate_grad_hooks
+    )
+
+
+def _taken(tensor: Tensor, device: Any) -> Any:
+    gradient = tensor._stored.read_grad()
+    tensor.clear_grad()
+    return None if gradient is None else as_torch(gradient).to(device)

@@ -1,0 +1,264 @@
+"""`model.pipeline`, whose every method first takes up what the script has done to the module."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from distrt.api.batches import several
+from distrt.api.layer import Layer
+from distrt.api.pipeline import Pipeline, StepResult
+from distrt.driver.gradients import scale_gradients, total_gradient_norm
+from distrt.errors import ArgumentError, ClosedError
+from distrt.importers.torch.stored import tensors_of
+from distrt.importers.torch.tensors import to_array
+from distrt.importers.torch.twin import state_of_module
+from distrt.opset.updates import clip_factor
+from distrt.scheduler.report.plan import Plan
+from distrt.torch.attributes import REGISTRIES, Unchanged
+from distrt.torch.autograd import belongs_to_torch, with_autograd
+from distrt.torch.copies import Copies
+from distrt.torch.gradients import Gradients
+from distrt.torch.optimizer import MovedOptimizer
+from distrt.torch.results import rebuilt
+from distrt.torch.stand_ins import own_gradient, unwatched
+from distrt.torch.subclass import Takeover
+from distrt.torch.weights import Weight, Weights
+from distrt.tracing.tape import no_grad
+from distrt.tracing.tensor import Tensor
+
+_REQUIRES_GRAD = operator.attrgetter("requires_grad")
+
+
+class ModulePipeline(Pipeline):
+    """It serves a module for as long as that has the same parameters."""
+
+    def __init__(
+        self, module: Any, optimizer: Any, takeover: Takeover, settings: Mapping[str, Any]
+    ) -> None:
+        self._module, self._takeover, self._is_serving = module, takeover, False
+        self._copies = Copies(module, takeover.as_plain)
+        layer = Layer(self._copies.model())
+        self._weights = Weights(state_of_module(module), layer.parameters())
+        self._gradients = Gradients(self._weights)
+        self._moved = None if optimizer is None else MovedOptimizer(optimizer, self._weights)
+        if self._moved:
+            self._require_own_parameters(self._moved)
+            self._moved.send_state()
+        super().__init__(layer, optimizer=self._moved.inner if self._moved else None, **settings)
+        self._names = [name for name, _ in tensors_of(module)]
+        self._note_layout()
+        self._trained: list[Weight] = []
+        self._flags: list[bool] = []  # `requires_grad` of each tensor, as the layer last took it
+        self._is_serving = True
+        if self._moved:
+            self._moved.take_over(self._take_step, is_resumed=self.step > 0)
+        self._follow_flags()
+        self._weights.send()
+
+    # Pipeline's own methods
+
+    def train_step(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
+        trained = self._moved.weights if self._moved else []
+        with self._running():
+            self._gradients.bring_shown()
+            with self._gradients.on_workers(trained) as local:
+                result = super().train_step(self._selected(inputs), targets, scale=scale)
+        for weight in local:
+            weight.tensor.grad = None
+        if self._moved:
+            self._moved.outer._opt_called = True  # or a scheduler would warn of the order
+        return result
+
+    def forward_backward(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
+        with self._running():
+            result = super().forward_backward(self._selected(inputs), targets, scale=scale)
+        with unwatched():
+            returned = list(filter(belongs_to_torch, self._trained))
+        if gradients := self._gradients.take(returned):
+            torch.autograd.backward([one.tensor for one in gradients], list(gradients.values()))
+        return result
+
+    def eval_step(self, inputs: Any, targets: Any = ()) -> StepResult:
+        with self._running():
+            return super().eval_step(self._selected(inputs), targets)
+
+    def plan(self, inputs: Any, targets: Any = ()) -> Plan:
+        with self._running():
+            return super().plan(self._selected(inputs), targets)
+
+    def map(self, batches: Iterable[Any]) -> Iterator[Any]:
+        with self._running():
+            yield from super().map(self._selected(one) for one in batches)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with self._running():
+            super().save(path)
+
+    def restore(self, path: str | os.PathLike[str]) -> None:
+        with self._running():
+            self._gradients.bring_shown()
+            super().restore(path)
+            if self._moved:
+                self._moved.take_up_checkpoint()
+
+    def close(self, *, discard: bool = False) -> None:
+        """The module and the optimizer get their tensors back, and are plain torch again."""
+        if discard and self._is_serving:
+            raise ArgumentError("a prepared model would be left without weights by discard=True")
+        try:
+            self._take_up_last_changes()
+        finally:
+            try:
+                super().close()
+            finally:
+                if self._is_serving and self._session.is_closed:
+                    self._give_back()
+
+    def _close_at_exit(self) -> None:
+        try:
+            if self.config.checkpoint_dir:
+                self._take_up_last_changes()
+        finally:
+            super()._close_at_exit()
+
+    # For the prepared module and its optimizer
+
+    def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        is_tracked = torch.is_grad_enabled()
+        with self._running(), contextlib.nullcontext() if is_tracked else no_grad():
+            self._layer._modes, given = self._copies.select(args, kwargs)
+            inputs = {name: _as_input(name, one) for name, one in given.items()}
+            outputs = self._layer.function("forward")._run((), inputs)
+            template = self._copies.template(tuple(outputs))
+        device = next((one.device for one in given.values() if torch.is_tensor(one)), "cpu")
+        pairs = list(zip(given.values(), inputs.values(), strict=True))
+        results = with_autograd(outputs, pairs, self._trained, self._gradients, device)
+        return rebuilt(template, results)
+
+    def _take_step(self) -> None:
+        assert self._moved
+        with self._running(), self._gradients.on_workers(self._moved.weights):
+            # torch updates whatever has a gradient, also if it has been frozen since.
+            for weight in self._moved.weights:
+                if weight.held.stop_gradient and self._gradients.is_held(weight):
+                    weight.held.stop_gradient, self._flags = False, []
+            self._moved.inner.step()
+
+    def _clip(self, limit: float, order: float) -> Any:
+        weights = list(self._weights.by_name.values())
+        with unwatched():
+            local = [one for one in weights if torch.Tensor.grad.__get__(one.tensor) is not None]
+        self._gradients.bring(local)
+        held, own = [one.held for one in weights], [own_gradient(one.tensor) for one in local]
+        norm = torch.tensor(total_gradient_norm(held, order))
+        if own:
+            parts = [norm, torch.nn.utils.get_total_norm(own, order).cpu()]
+            norm = torch.linalg.vector_norm(torch.stack(parts), order)
+            torch.nn.utils.clip_grads_with_norm_([one.tensor for one in local], limit, norm)
+        scale_gradients(held, clip_factor(float(norm), limit))
+        return norm
+
+    def _fits_the_module(self) -> bool:
+        """Whether it has the tensors that the layer was made for. Buffers may be replaced."""
+        if not self._has_same_layout():
+            tensors, aliases = tensors_of(self._module), self._layer._model.aliases
+            state = state_of_module(self._module)
+            if [name for name, _ in tensors] != self._names:
+                return False
+            if any(state.get(aliases.get(name, name)) is not one for name, one in tensors):
+                return False
+            if len(state) != len(self._weights.by_name):
+                return False
+            replaced = {n: x for n, x in state.items() if x is not self._weights.by_name[n].tensor}
+            if any(isinstance(one, torch.nn.Parameter) for one in replaced.values()):
+                return False
+            self._weights.replace(replaced)
+            self._note_layout()
+        return self._weights.have_their_types()
+
+    # Following the script
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Around all that uses the workers' tensors."""
+        with self._session.lock:
+            if not self._is_serving:
+                raise ClosedError("the pipeline is closed")
+            if not self._fits_the_module():
+                raise ClosedError(
+                    "the model's parameters have been replaced or converted, so it needs another "
+                    "pipeline. Read model.pipeline again"
+                )
+            self._take_up_changes()
+            try:
+                yield
+            finally:
+                self._weights.refresh()
+
+    def _take_up_changes(self) -> None:
+        if self._moved and self._moved.follow():
+            self._flags = []
+        self._follow_flags()
+        self._gradients.settle()
+        self._weights.send()
+
+    def _take_up_last_changes(self) -> None:
+        if self._is_serving and not self._session.is_closed:
+            self._fits_the_module()
+            self._gradients.settle()
+            self._weights.send()
+            with contextlib.suppress(ArgumentError):  # a setting that plain torch can run with
+                self._take_up_changes()
+
+    def _follow_flags(self) -> None:
+        """A tensor is resident if it is frozen, or if the workers update it."""
+        with unwatched():
+            flags = list(map(_REQUIRES_GRAD, self._tensors))
+        if flags == self._flags:
+            return
+        moved = set(self._moved.weights if self._moved else ())
+        weights = self._weights.by_name.values()
+        for weight, is_trained in zip(weights, flags, strict=True):
+            weight.held.stop_gradient = not is_trained
+            if is_trained and weight not in moved:
+                self._weights.make_local(weight)
+            elif weight in moved or not weight.was_trained:
+                self._gradients.make_resident(weight)
+            weight.was_trained |= is_trained
+        self._trained = [one for one in weights if not one.held.stop_gradient]
+        self._flags = flags
+
+    def _note_layout(self) -> None:
+        registries = (vars(part)[name] for part in self._module.modules() for name in REGISTRIES)
+        self._has_same_layout = Unchanged(one.values() for one in registries)
+        self._tensors = [one.tensor for one in self._weights.by_name.values()]
+        self._flags = []
+
+    def _selected(self, inputs: Any) -> Mapping[str, Any]:
+        args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (several(inputs), {})
+        self._layer._modes, tensors = self._copies.select(args, kwargs)
+        return tensors
+
+    def _require_own_parameters(self, moved: MovedOptimizer) -> None:
+        if set(moved.weights).isdisjoint(self._weights.by_name.values()):
+            raise ArgumentError("the optimizer has none of this module's parameters")
+
+    def _give_back(self) -> None:
+        self._is_serving = False
+        self._gradients.bring(self._weights)
+        if self._moved:
+            self._moved.end()
+        self._weights.bring_home()
+        self._takeover.end()
+
+
+def _as_input(name: str, value: Any) -> Tensor:
+    if not torch.is_tensor(value):
+        return Tensor(value)
+    return Tensor(to_array(value.detach(), name), stop_gradient=not value.requires_grad)

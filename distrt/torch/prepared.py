@@ -1,0 +1,146 @@
+"""`prepare`, and the life of a prepared model: its pipeline, and the next one if it needs that."""
+
+from __future__ import annotations
+
+import logging
+import weakref
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from distrt import progress
+from distrt.config import Config
+from distrt.errors import ArgumentError, ConfigError
+from distrt.importers.torch.module import require_module
+from distrt.importers.torch.twin import state_of_module
+from distrt.torch.optimizer import require_movable
+from distrt.torch.pipeline import ModulePipeline
+from distrt.torch.stand_ins import StandIn
+from distrt.torch.subclass import ADDED, Takeover
+
+_log = logging.getLogger(__name__)
+_OPEN: weakref.WeakSet[Prepared] = weakref.WeakSet()
+
+
+def prepare(module: Any, optimizer: Any = None, **settings: Any) -> Any:
+    """Make a torch module run on a pipeline with these settings, until `module.close()`.
+
+    Returns the module, or the module and the optimizer. Both are changed in place. With torch's
+    SGD, Adam or AdamW, the weights, gradients and state stay on the workers. Without an optimizer,
+    trained parameters stay in this process, for any optimizer to update.
+    """
+    require_module(module)
+    if optimizer is not None:
+        require_movable(optimizer)
+    Prepared(module, optimizer, settings)
+    return module if optimizer is None else (module, optimizer)
+
+
+class Prepared:
+    """The module's class holds this."""
+
+    def __init__(self, module: Any, optimizer: Any, settings: Mapping[str, Any]) -> None:
+        self._module, self._optimizer, self._settings = module, optimizer, dict(settings)
+        _require_free(module)
+        config = _config_of(settings)
+        for name in ("checkpoint_dir", "clip_norm") if optimizer is None else ():
+            if getattr(config, name):
+                raise ConfigError(
+                    f"{name} acts in the optimizer's step, so it needs the optimizer on the "
+                    "workers: prepare(module, optimizer, ...)"
+                )
+        if "seed" not in settings and not config.seed:
+            self._settings["seed"] = _seed_from_torch()
+        self._open()
+
+    @property
+    def pipeline(self) -> ModulePipeline:
+        pipeline = self._pipeline
+        if pipeline._is_serving and not pipeline._fits_the_module():
+            self._reopen()
+        return self._pipeline
+
+    def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._require_precision()
+        return self.pipeline._call(args, kwargs)
+
+    def fetch_all(self) -> None:
+        self._pipeline._weights.fetch(self._pipeline._weights)
+
+    def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Any:
+        """As torch's `clip_grad_norm_` on all the model's parameters. Returns the norm before."""
+        return self._pipeline._clip(float(max_norm), float(norm_type))
+
+    def close(self) -> None:
+        """End the pipeline. The module and its optimizer keep their state, as plain torch."""
+        self._pipeline.close()
+        _OPEN.discard(self)
+
+    @progress.task("Preparing the model")
+    def _open(self) -> None:
+        takeover = Takeover(self._module, self)
+        with torch.inference_mode(False):
+            self._pipeline = ModulePipeline(self._module, self._optimizer, takeover, self._settings)
+        takeover.begin()
+        _OPEN.add(self)
+
+    def _reopen(self) -> None:
+        old = self._pipeline
+        if old.config.checkpoint_dir:
+            raise ArgumentError(
+                "the model's parameters have been replaced or converted since prepare, and its "
+                "checkpoint_dir holds the earlier ones. Make such changes before prepare"
+            )
+        _log.warning("Starting a new pipeline, since the model has other parameters now.")
+        old.close()
+        self._open()
+        counters = self._pipeline._session.counters
+        counters.step, counters.random_calls = old.step, old._session.counters.random_calls
+
+    def _require_precision(self) -> None:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            wanted = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+            if wanted != (self._pipeline.config.precision or "float32"):
+                raise ConfigError(
+                    f"torch.autocast does not reach the workers. Pass precision={wanted!r} to "
+                    "prepare, which then serves for every call"
+                )
+
+
+def _config_of(settings: Mapping[str, Any]) -> Config:
+    rest = {name: one for name, one in settings.items() if name not in ("config", "loss")}
+    if (config := settings.get("config")) is None or isinstance(config, Config):
+        return (config or Config()).replace(**rest)
+    return Config.from_yaml(config, **rest)
+
+
+def _require_free(module: Any) -> None:
+    label = type(module).__name__
+    for path, part in module.named_modules():
+        if isinstance(getattr(type(part), "_distrt_prepared", None), Prepared):
+            raise ArgumentError(f"{path or label} is prepared already; close it first")
+    for name, tensor in state_of_module(module).items():
+        if isinstance(tensor, StandIn):
+            raise ArgumentError(
+                f"{label}'s {name} is on the workers of another prepared model. Prepare one module "
+                "that holds both, or close the other first"
+            )
+        if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+            raise ArgumentError(f"{label}'s {name} has no values; load or initialise it first")
+    for name in ADDED:
+        if any(name in vars(module)[key] for key in ("_modules", "_parameters", "_buffers")) or (
+            name in vars(module) or hasattr(type(module), name)
+        ):
+            raise ArgumentError(
+                f"{label} has an attribute {name!r}, which prepare would hide. Rename it, or "
+                "prepare a module that holds this one"
+            )
+
+
+def _seed_from_torch() -> int:
+    """So that `torch.manual_seed` chooses the dropout masks. It draws nothing from the generator,
+    which may also shuffle the data. Models that are open together get different masks.
+    """
+    return zlib.crc32(torch.get_rng_state().numpy()) + len(_OPEN)

@@ -1,0 +1,206 @@
+"""Keep each of a module's tensors in step with its counterpart in the layer.
+
+A resident tensor has no values in this process until something uses it. It then gets real ones, so
+views, `.data`, NumPy and saving all work as ever. Before the workers next need it, it is compared
+with what they have. It gives up its values again once nothing else holds its memory.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distrt.buffers import Role
+from distrt.driver.state.sources import Source, as_array, blocks_of
+from distrt.driver.state.store import Store
+from distrt.driver.storage import Parameter, write_values
+from distrt.importers.torch.tensors import DTYPES, to_array, to_tensor
+from distrt.ir.slices import TensorSlice
+from distrt.ir.types import Array
+from distrt.torch.stand_ins import FETCH, OWNER, blank, change_class, unwatched
+from distrt.tracing.tensor import Tensor
+
+
+class Weight:
+    """A torch tensor, and the distrt tensor that stands for it."""
+
+    def __init__(self, tensor: Any, held: Tensor) -> None:
+        self.tensor, self.held = tensor, held
+        self.plain_class: type | None = None  # while it has a stand-in's
+        self.is_resident = False  # whether it should give up its values when it can
+        self.was_trained = False  # if so, and torch updates it, freezing it leaves it here
+        self.has_values = True
+        self.agreed: Source | None = None  # the value that both sides last had
+        self.version = -1  # the counterpart's, then
+
+    @property
+    def stored(self) -> Parameter:
+        storage = self.held._storage
+        assert isinstance(storage, Parameter)
+        return storage
+
+    @property
+    def is_behind(self) -> bool:
+        return self.version != self.stored.version
+
+    def has_its_type(self) -> bool:
+        kind = self.held.type
+        return (kind.shape, kind.dtype) == (self.tensor.shape, DTYPES.get(self.tensor.dtype))
+
+    def take(self, source: Source) -> None:
+        """In place, if it has memory that others may share."""
+        with unwatched(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
+            values = to_tensor(as_array(source))
+            if self.has_values:
+                self.tensor.detach().copy_(values)
+            else:
+                self.tensor.data = values
+        self.has_values, self.agreed, self.version = True, source, self.stored.version
+
+    def is_shared(self) -> bool:
+        """Whether another tensor has its memory, or a graph has saved it for a backward pass."""
+        tensor = self.tensor
+        with unwatched():
+            _accumulator = tensor.requires_grad and torch.autograd.graph.get_gradient_edge(tensor)
+            storage = tensor.untyped_storage()
+            is_saved = tensor._use_count() > 1 + tensor.requires_grad
+            return bool(is_saved or torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+class Weights:
+    """Those of one layer, and any others that its optimizer trains."""
+
+    def __init__(self, tensors: Mapping[str, Any], held: Mapping[str, Tensor]) -> None:
+        """The layer has just been made from `tensors`."""
+        self.by_name = {name: Weight(tensors[name], one) for name, one in held.items()}
+        self._by_id = {id(one.tensor): one for one in self.by_name.values()}
+        self._local = dict.fromkeys(self.by_name.values())  # those that have values here
+        for weight, source in _sources(self._local).items():
+            weight.agreed, weight.version = source, weight.stored.version
+
+    def __iter__(self) -> Iterator[Weight]:
+        return iter(self._by_id.values())
+
+    def find(self, tensor: Any) -> Weight | None:
+        return self._by_id.get(id(tensor))
+
+    def add(self, weights: Iterable[Weight]) -> None:
+        """From outside the layer. An optimizer has just taken their values."""
+        for weight, source in _sources(weights).items():
+            weight.agreed, weight.version = source, weight.stored.version
+            self._by_id[id(weight.tensor)], self._local[weight] = weight, None
+
+    def make_resident(self, weight: Weight, kind: type) -> None:
+        if weight.plain_class is None:
+            weight.plain_class = type(weight.tensor)
+            change_class(weight.tensor, kind)
+            vars(weight.tensor)[FETCH] = functools.partial(self._fetch_one, weight)
+        weight.is_resident = True
+
+    def make_local(self, weight: Weight) -> None:
+        self.fetch([weight])
+        weight.is_resident = False
+
+    def replace(self, buffers: Mapping[str, Any]) -> None:
+        """The script has assigned these."""
+        for name in buffers:
+            self._bring_home([old := self.by_name[name]])
+            del self._by_id[id(old.tensor)], self._local[old]
+        for name, tensor in buffers.items():
+            new = self.by_name[name] = self._by_id[id(tensor)] = Weight(
+                tensor, self.by_name[name].held
+            )
+            new.version, self._local[new] = new.stored.version, None
+
+    def have_their_types(self) -> bool:
+        with unwatched():
+            return all(map(Weight.has_its_type, self._local))
+
+    def fetch(self, weights: Iterable[Weight]) -> None:
+        """Give these today's values."""
+        wanted = [one for one in weights if not one.has_values or one.is_behind]
+        for weight, source in _sources(wanted).items():
+            weight.take(source)
+            self._local[weight] = None
+
+    def refresh(self) -> None:
+        """After the workers may have changed values that this process holds too."""
+        self.fetch(self._local)
+
+    def send(self) -> None:
+        """Before the workers use or change any: give them what the script has changed."""
+        changed: dict[Store, dict[Weight, Source]] = defaultdict(dict)
+        self.refresh()
+        for weight in self._local:
+            with unwatched():
+                if not weight.has_its_type():  # only a new layer can take it
+                    continue
+                array = to_array(weight.tensor.detach(), weight.stored.name)
+            if weight.agreed is None or not _holds(weight.agreed, array):
+                changed[weight.stored.store][weight] = weight.stored.store.spool.keep(array)
+            del array  # which counts as one more holder of the memory
+        for store, sources in changed.items():
+            with store.lock:
+                session = next(iter(sources)).stored.session
+                write_values(session, {one.stored.name: source for one, source in sources.items()})
+            for weight, source in sources.items():
+                weight.agreed, weight.version = source, weight.stored.version
+        for weight in [one for one in self._local if one.is_resident]:
+            self._release(weight)
+
+    def _release(self, weight: Weight) -> None:
+        tensor = weight.tensor
+        with unwatched():
+            if tensor.is_cpu and weight.has_its_type() and not weight.is_shared():
+                tensor.data = blank(tensor.shape, tensor.dtype)
+                weight.has_values, weight.agreed = False, None
+                del self._local[weight]
+
+    def bring_home(self) -> None:
+        """Every tensor becomes a plain one again."""
+        self._bring_home(list(self))
+
+    def _bring_home(self, weights: Sequence[Weight]) -> None:
+        self.fetch(weights)
+        for weight in weights:
+            if weight.plain_class:
+                change_class(weight.tensor, weight.plain_class)
+                for key in (FETCH, OWNER):
+                    vars(weight.tensor).pop(key, None)
+            weight.plain_class, weight.is_resident = None, False
+
+    def _fetch_one(self, weight: Weight) -> None:
+        if not weight.has_values:
+            self.fetch([weight])
+
+
+def by_store(weights: Iterable[Weight]) -> dict[Store, list[Weight]]:
+    groups: dict[Store, list[Weight]] = defaultdict(list)
+    for weight in weights:
+        groups[weight.stored.store].append(weight)
+    return groups
+
+
+def _sources(weights: Iterable[Weight]) -> dict[Weight, Source]:
+    found: dict[Weight, Source] = {}
+    for store, some in by_store(weights).items():
+        buffers = [(one.stored.name, Role.VALUE) for one in some]
+        with store.lock:
+            sources = some[0].stored.session.guard(lambda: store.sources(buffers))  # noqa: B023
+        found |= zip(some, map(sources.__getitem__, buffers), strict=True)
+    return found
+
+
+def _holds(source: Source, array: Array) -> bool:
+    """Bit for bit. A weight that an optimizer has moved differs in its first piece already."""
+    whole, bits = TensorSlice.whole(array.shape), f"u{array.dtype.itemsize}"
+    return all(
+        np.array_equal(values.view(bits), array[(*part.index_in(whole), ...)].view(bits))
+        for block in blocks_of(source)
+        for part, values in block.pieces(whole)
+    )
