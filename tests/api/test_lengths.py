@@ -1,5 +1,7 @@
 """Inputs of changing length. Every result is held against the eager tape at the true length."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import distrt
 from distrt import ops
 from distrt.api.lengths import bucket_top
 from distrt.errors import IndexRangeError
+from distrt.tracing.custom_gradient import with_slope
 from support.models import Case, assert_same, gradients, normal
 
 ROWS, WIDTH = 4, 24  # as wide as the first bucket is long, so that sizes alone tell nothing
@@ -41,6 +44,7 @@ PADDED = {
     "a mean of flattened rows": lambda h: h.reshape(-1, WIDTH).mean(0),
     "a variance": lambda h: ops.var(h, 1),
     "flattened rows": lambda h: h.reshape(-1, WIDTH),
+    "flattened rows and a constant": lambda h: (flat := h.reshape(-1, WIDTH)) + np.ones(flat.shape),
     "a scale by the length": lambda h: h / np.sqrt(h.shape[1]),
     "a ramp over the length": lambda h: h * np.linspace(0, 1, h.shape[1])[:, None],
     "a product over positions": lambda h: h.transpose(0, 2, 1) @ h,
@@ -60,6 +64,7 @@ AS_THEY_ARE = {
     "a reshape that deals positions out": lambda h: (
         h.reshape(ROWS, WIDTH, -1) * np.arange(WIDTH)[:, None]
     ),
+    "numbered flat rows": lambda h: (flat := h[..., 0].reshape(-1)) * np.arange(flat.size),
     "a sort": lambda h: ops.sort(h, 1),
     "a norm over positions": lambda h: ops.layer_norm(h.transpose(0, 2, 1)),
     "pooling": lambda h: ops.avg_pool1d(h.transpose(0, 2, 1), 2),
@@ -108,6 +113,39 @@ def test_padding_changes_no_output_or_gradient(name):
             assert_same(differentiated(layer, layer.parameters(), x), expected)
         made = plans_made(pipeline) - before
     assert made == 1 if name in PADDED else made == 4 if name in AS_THEY_ARE else 1 < made <= 4
+
+
+STEPS = [
+    lambda h, axis: ops.softmax(h, axis),
+    lambda h, axis: ops.cumsum(h, axis) / 4,
+    lambda h, axis: ops.flip(h, axis) * ops.tanh(h),
+    lambda h, axis: h - h.mean(axis, keepdims=True) * h.max(axis, keepdims=True),
+    lambda h, axis: ops.roll(h, -1, axis) / (1 + ops.exp(h)),
+    lambda h, axis: ops.concat([h, ops.sin(h)], axis),
+    lambda h, axis: ops.take(h, np.arange(1, h.shape[axis]), axis),
+    lambda h, axis: h.swapaxes(axis, 0),
+    lambda h, axis: ops.tanh(h.reshape(-1, h.shape[-1]) / h.size).reshape(h.shape) + h,
+    lambda h, axis: h.reshape(h.shape[::-1]),
+    lambda h, axis: ops.tanh(h @ h.swapaxes(1, 2) / 8),
+    lambda h, axis: ops.pad(h, [(1, 1) if one == axis else (0, 0) for one in range(3)], value=2),
+    lambda h, axis: h * np.cos(np.arange(h.size)).reshape(h.shape),
+]
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_programs_keep_their_results_whether_or_not_they_are_padded(seed):
+    random = np.random.default_rng(seed)
+    steps = [(STEPS[random.integers(len(STEPS))], int(random.integers(1, 3))) for _ in range(4)]
+
+    def fn(p, x):
+        return functools.reduce(lambda h, step: step[0](h, step[1]), steps, x @ p["w"])
+
+    case = Case(fn, normal(0, w=(3, WIDTH)), (), (), None)
+    layer, tensors = case.layer(), case.tensors()
+    for length in (25, 26, 19, 24):
+        (x,) = normal(length, x=(2, length, 3)).values()
+        expected = differentiated(lambda x: fn(tensors, x), tensors, x)
+        assert_same(differentiated(layer, layer.parameters(), x), expected)
 
 
 def language_model(dropout=0.0, positions=48):
@@ -178,6 +216,21 @@ def test_two_lengths_vary_apart_and_an_input_gets_its_gradient():
             assert_same(pipeline.forward_backward(ours).loss, loss.item())
             assert_same(ours[1].grad.numpy(), theirs[1].grad.numpy())
         assert plans_made(pipeline) == before + 2  # with and without earlier gradients
+
+
+def test_a_backward_pass_of_the_models_own_never_sees_the_padding():
+    def fn(p, x):
+        h = x * p["w"]
+        return with_slope(h * 2, h, lambda dy: dy + 1 + (dy + h).sum())
+
+    layer = distrt.trace(fn, {"w": np.ones(())})
+    with distrt.Pipeline(layer, stages=1, cluster="inprocess") as pipeline:
+        warm_up(pipeline, lambda length: [np.ones(length)])
+        for length in LENGTHS:
+            layer(np.ones(length)).sum().backward()
+            assert layer.parameters()["w"].grad.item() == length * (2 + 2 * length)
+            layer.parameters()["w"].clear_grad()
+        assert plans_made(pipeline) == 3
 
 
 def test_an_index_past_the_real_end_is_still_an_error():

@@ -1,4 +1,7 @@
-"""What an op's padding must hold for the op to raise no error there, and to stay finite."""
+"""What an op's padding must hold for the op to raise no error there, and to stay finite.
+
+Padding has a gradient of zero, but zero times infinity would spoil the weights' gradients.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +10,7 @@ from distrt.ir.types import TensorType
 from distrt.opset import elementwise as ew
 from distrt.opset import special as sp
 from distrt.opset.activations import Activation
-from distrt.opset.checks import Checked
+from distrt.opset.checks import Check, Checked
 from distrt.opset.conv import Conv
 from distrt.opset.dropout import Dropout
 from distrt.opset.grouped import GroupedMatMul
@@ -18,7 +21,7 @@ from distrt.opset.ordering import Argsort, CombineAlong, LastWriter
 from distrt.opset.pool import MaxPool, SumPool
 from distrt.opset.reduce import ArgExtreme, Cumsum, Extreme, Sum
 from distrt.opset.shape import Concat, Rearrangement
-from distrt.opset.softmax import Attention, Softmax
+from distrt.opset.softmax import Attention, CrossEntropy, Softmax
 
 _ANYWHERE = (
     *(Activation, ew.Predicate, ew.Bitwise, ew.Identity, ew.GradientGate, ew.Cast, ew.Where),
@@ -39,6 +42,10 @@ def stand_ins(op: Op, operands: Sequence[TensorType]) -> Mapping[int, float] | N
     """By the operand's position. None for any other op: a user's kernel sees only real data."""
     if isinstance(op, _ANYWHERE) or (isinstance(op, LayerNorm) and op.eps > 0):
         return {}
+    if isinstance(op, CrossEntropy):
+        return {1: op.ignore_index}
+    if isinstance(op, Check):
+        return {0: op.expected}
     if isinstance(op, _DIVISIONS):
         return {1: 1}
     if isinstance(op, _NEAR_A_HALF):

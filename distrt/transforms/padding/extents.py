@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from distrt.ir.layout import Shard
+from distrt.ir.program import Operation
 from distrt.ir.types import Array
 
 Shortfalls: TypeAlias = Sequence[int]
@@ -20,6 +21,10 @@ Shortfalls: TypeAlias = Sequence[int]
 
 class UnpaddableError(Exception):
     """Nothing shows that padding would leave the result as it is."""
+
+
+def refusal(operation: Operation, reason: str) -> UnpaddableError:
+    return UnpaddableError(f"{operation.describe()} {reason}")
 
 
 class Extent(NamedTuple):

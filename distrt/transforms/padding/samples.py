@@ -15,8 +15,12 @@ from distrt.ir.program import HIDDEN, Operation, Program, Value
 from distrt.ir.types import Array
 from distrt.opset.dropout import Uniform
 from distrt.opset.elementwise import Identity
+from distrt.opset.grouped import GroupsEndingAt
+from distrt.opset.index import TakeGrad
+from distrt.opset.ordering import LastWriter
 from distrt.opset.shape import Broadcast, Constant, Reshape, Slice, Spread
-from distrt.transforms.padding.extents import Shortfalls, UnpaddableError, resized
+from distrt.tracing.custom_gradient import CustomGradient
+from distrt.transforms.padding.extents import Shortfalls, UnpaddableError, refusal, resized
 
 _FED = f"{HIDDEN}%fed"
 
@@ -26,9 +30,7 @@ class Samples:
 
     def __init__(self, programs: Sequence[Program]) -> None:
         top, *shorter = programs
-        self._forms, self._sizes = forms_of(top), _sizes_of(top)
-        if any(forms_of(one) != self._forms for one in shorter):
-            raise UnpaddableError("its operations change with the length")
+        self._forms, self._sizes = require_forms(programs), _sizes_of(top)
         self._slopes = np.stack([self._sizes - _sizes_of(one) for one in shorter], axis=1)
         self._constants = dict(_constants_of(top))
         self._fed = {name for one in shorter for name in changed_constants(top, one)}
@@ -44,11 +46,9 @@ class Samples:
 
     def constants_to_feed(self, program: Program, shortfalls: Shortfalls) -> dict[str, Array]:
         """Raises unless they are all that sets `program` apart, but for its sizes."""
-        is_alike = forms_of(program) == self._forms and np.array_equal(
-            _sizes_of(program), self._sizes - self._slopes @ shortfalls
-        )
-        if not is_alike:
-            raise UnpaddableError("its operations change with the length")
+        _require_forms(program, self._forms)
+        if not np.array_equal(_sizes_of(program), self._sizes - self._slopes @ shortfalls):
+            raise UnpaddableError("its sizes do not follow the length evenly")
         fed = {}
         for name, array in _constants_of(program):
             longest = self._constants[name]
@@ -59,13 +59,12 @@ class Samples:
         return fed
 
 
-def forms_of(program: Program) -> list[Hashable]:
-    """All that a program says, but for its sizes and the elements of its constants."""
-    ends = program.inputs, program.parameters, program.outputs, *program.updates
-    return [
-        *(tuple((v.name, v.type.dtype, v.type.ndim) for v in values) for values in ends),
-        *map(_form_of, program.operations),
-    ]
+def require_forms(programs: Sequence[Program]) -> list[Hashable]:
+    """The forms that they all have: all but their sizes, and the elements of their constants."""
+    forms = [_ends_of(programs[0]), *map(_form_of, _operations_of(programs[0]))]
+    for program in programs[1:]:
+        _require_forms(program, forms)
+    return forms
 
 
 def changed_constants(longer: Program, shorter: Program) -> list[str]:
@@ -74,22 +73,52 @@ def changed_constants(longer: Program, shorter: Program) -> list[str]:
     return [name for (name, long), (_, short) in pairs if not _begins_with(long, short)]
 
 
+def _require_forms(program: Program, forms: Sequence[Hashable]) -> None:
+    operations = list(_operations_of(program))
+    for operation, form in zip(operations, forms[1:], strict=False):
+        if _form_of(operation) != form:
+            raise refusal(operation, "changes with the length")
+    if _ends_of(program) != forms[0] or len(operations) != len(forms) - 1:
+        raise UnpaddableError("what it computes changes with the length")
+
+
+def _operations_of(program: Program) -> Iterator[Operation]:
+    for operation in program.operations:
+        yield operation
+        if isinstance(operation.op, CustomGradient):
+            yield from _operations_of(operation.op.backward)
+
+
+def _ends_of(program: Program) -> Hashable:
+    return tuple(
+        map(_named, (program.inputs, program.parameters, program.outputs, *program.updates))
+    )
+
+
+def _named(values: Sequence[Value]) -> Hashable:
+    return tuple((value.name, value.type.dtype, value.type.ndim) for value in values)
+
+
 def _form_of(operation: Operation) -> Hashable:
+    """An attribute is left out if it only repeats what `_sizes_of` has."""
     op: Hashable = operation.op
     match operation.op:
-        case Constant() | Reshape() | Broadcast():
+        case Constant() | Reshape() | Broadcast() | GroupsEndingAt():
             op = type(op)
+        case LastWriter(axis=axis) | TakeGrad(axis=axis):
+            op = type(op), axis
+        case CustomGradient(count=count, backward=backward, refusal=reason):
+            op = CustomGradient, count, _ends_of(backward), reason
         case Slice(axis=axis, positions=positions) | Spread(axis=axis, positions=positions):
             op = type(op), axis, positions.step
         case Uniform(site=site):
             op = Uniform, site
-    results = tuple((v.name, v.type.dtype, v.type.ndim) for v in operation.results)
-    return op, tuple(value.name for value in operation.operands), results
+    return op, tuple(value.name for value in operation.operands), _named(operation.results)
 
 
 def _sizes_of(program: Program) -> Array:
     sizes = [size for value in program.inputs for size in value.type.shape]
-    for operation in program.operations:
+    for operation in _operations_of(program):
         for value in operation.results:
             sizes += value.type.shape
         if isinstance(operation.op, Slice | Spread):
@@ -98,7 +127,7 @@ def _sizes_of(program: Program) -> Array:
 
 
 def _constants_of(program: Program) -> Iterator[tuple[str, Array]]:
-    for operation in program.operations:
+    for operation in _operations_of(program):
         if isinstance(operation.op, Constant):
             yield operation.results[0].name, operation.op.array
 
