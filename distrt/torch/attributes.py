@@ -17,6 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 
+from distrt.errors import ProgramError
 from distrt.importers.torch.guard.state import is_open
 from distrt.importers.torch.lines import is_users_file
 from distrt.importers.torch.references import global_names
@@ -79,6 +80,7 @@ class Attributes:
         self._paths, self._parts = zip(*module.named_modules(), strict=True)
         self._ignored = {(0, name) for name in ignored}
         self.read: set[Attribute] = set()
+        self.stored: set[Attribute] = set()  # that a call assigns its own tensors to
         self.last_change = ""
         reader = self._reader()
         self._then = {
@@ -95,6 +97,23 @@ class Attributes:
 
     def name_of(self, attribute: Attribute) -> str:
         return f"{self._paths[attribute[0]]}.{attribute[1]}".lstrip(".")
+
+    def only_stored(self) -> Iterator[tuple[Any, str, str]]:
+        """The submodule, the name and the whole path of each that no call reads."""
+        for place, name in self.stored - self.read:
+            yield self._parts[place], name, self.name_of((place, name))
+
+    def refuse_gradients(self) -> None:
+        """An export takes any tensor that is neither a weight nor an input for a constant."""
+        reader = self._reader()
+        for place, name in sorted(self.read):
+            others = reader(vars(self._parts[place]).get(name)).others
+            if any(torch.is_tensor(one) and one.requires_grad for one in others):
+                raise ProgramError(
+                    f"{self.name_of((place, name))} holds a tensor that requires a gradient, and "
+                    "is not a parameter of the model, so it would get none. Register it as a "
+                    "parameter, or pass it to forward"
+                )
 
     def hold(self) -> bool:
         if self._is_unchanged():
@@ -221,5 +240,13 @@ def noting_reads(module: Any) -> Iterator[set[Attribute]]:
                 read.update((place, key) for key in before)
         return object.__getattribute__(part, name)
 
-    with mock.patch.object(torch.nn.Module, "__getattribute__", noted):
+    def compile_unnoted(*args: Any, **kwargs: Any) -> Any:
+        """As `torch.cond` calls it. The compiler cannot follow `noted`, so all count as read."""
+        noting.close()
+        read.update((place, name) for place, before in places.values() for name in before)
+        return torch.compile(*args, **kwargs)
+
+    with contextlib.ExitStack() as noting:
+        noting.enter_context(mock.patch.object(torch.nn.Module, "__getattribute__", noted))
+        noting.enter_context(mock.patch.object(torch, "compile", compile_unnoted))
         yield read

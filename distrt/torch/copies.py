@@ -29,6 +29,7 @@ from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.modes import Modes
 from distrt.torch.attributes import Attributes, noting_reads
+from distrt.torch.effects import noting_stores
 from distrt.torch.results import Absent
 from distrt.torch.subclass import RUN_BY_TORCH
 from distrt.tracing.expr import Expr
@@ -44,7 +45,7 @@ class _NotedCall(Call):
     attributes: Attributes
 
     def apply(self, module: Any, arguments: Mapping[str, Any]) -> Any:
-        with noting_reads(module) as read:
+        with noting_stores(module, arguments, self.attributes.stored), noting_reads(module) as read:
             try:
                 return super().apply(module, arguments)
             finally:
@@ -122,6 +123,16 @@ class Copies:
         assert self._form
         return self._form.exports.results[names]
 
+    def end_call(self) -> None:
+        """The attributes that the call would have assigned to hold old values."""
+        assert self._form
+        for part, name, path in self._form.copy.attributes.only_stored():
+            if not isinstance(vars(part).get(name), Absent):
+                vars(part)[name] = Absent(
+                    f"forward keeps a tensor in {path}, which a prepared model cannot bring from "
+                    "the workers. Return it from forward"
+                )
+
     def _current(self) -> _Copy:
         copies = self._copies
         if copies and copies[0].attributes.hold():
@@ -176,6 +187,7 @@ class Copies:
                 raise
         else:
             if copy.attributes.hold():
+                copy.attributes.refuse_gradients()
                 copy.has_exported = True
                 return function
         self._copies.remove(copy)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from distrt.errors import ArgumentError, ClosedError
 from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.tensors import to_array
 from distrt.importers.torch.twin import state_of_module
+from distrt.ir.modes import Modes
 from distrt.opset.updates import clip_factor
 from distrt.scheduler.report.plan import Plan
 from distrt.torch.attributes import REGISTRIES, Unchanged
@@ -69,6 +71,7 @@ class ModulePipeline(Pipeline):
             self._gradients.bring_shown()
             with self._gradients.on_workers(trained) as local:
                 result = super().train_step(self._selected(inputs), targets, scale=scale)
+            self._copies.end_call()
         for weight in local:
             weight.tensor.grad = None
         if self._moved:
@@ -78,6 +81,7 @@ class ModulePipeline(Pipeline):
     def forward_backward(self, inputs: Any, targets: Any = (), *, scale: float = 1.0) -> StepResult:
         with self._running():
             result = super().forward_backward(self._selected(inputs), targets, scale=scale)
+            self._copies.end_call()
         with unwatched():
             returned = list(filter(belongs_to_torch, self._trained))
         if gradients := self._gradients.take(returned):
@@ -93,8 +97,21 @@ class ModulePipeline(Pipeline):
             return super().plan(self._selected(inputs), targets)
 
     def map(self, batches: Iterable[Any]) -> Iterator[Any]:
-        with self._running():
-            yield from super().map(self._selected(one) for one in batches)
+        def selected(inputs: Any) -> tuple[Mapping[str, Any], Modes]:
+            with self._running():
+                return self._selected(inputs), self._layer._modes
+
+        def like_the_first(inputs: Any) -> Mapping[str, Any]:
+            tensors, own_modes = selected(inputs)
+            if own_modes != modes:
+                raise ArgumentError(
+                    "expected the model and the kinds of argument to stay as they were"
+                )
+            return tensors
+
+        for first in (rest := iter(batches)):
+            tensors, modes = selected(first)
+            yield from super().map(itertools.chain([tensors], map(like_the_first, rest)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with self._running():
@@ -136,6 +153,7 @@ class ModulePipeline(Pipeline):
             inputs = {name: _as_input(name, one) for name, one in given.items()}
             outputs = self._layer.function("forward")._run((), inputs)
             template = self._copies.template(tuple(outputs))
+            self._copies.end_call()
         device = next((one.device for one in given.values() if torch.is_tensor(one)), "cpu")
         pairs = list(zip(given.values(), inputs.values(), strict=True))
         results = with_autograd(outputs, pairs, self._trained, self._gradients, device)

@@ -1,21 +1,21 @@
 """A prepared module or optimizer stays the object that it was, with a subclass of its class."""
 
 import contextlib
+import copyreg
 import functools
+import inspect
+import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from typing import Any
-
-from distrt.errors import ArgumentError
 
 _HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_backward_hooks", "_backward_pre_hooks"),
 )
-_WRAPPERS = ("forward", "_original_forward", "_compiled_call_impl")
 ADDED = ("pipeline", "close", "clip_grad_norm_")
-RUN_BY_TORCH = (*_HOOKS, *_WRAPPERS)
+RUN_BY_TORCH = (*_HOOKS, "_compiled_call_impl")
 """Attributes of the module itself that act around its `forward`, and so in this process."""
 
 
@@ -29,98 +29,139 @@ def reduced_as(kind: type, instance: Any, protocol: int) -> Any:
     """What pickles or copies `instance` as one of the class `kind`."""
     subclass, instance.__class__ = type(instance), kind
     try:
-        return instance.__reduce_ex__(protocol)
+        make, *rest = instance.__reduce_ex__(protocol)
     finally:
         instance.__class__ = subclass
+    # pickle allows that function only for an object's own class.
+    return kind.__new__ if make is vars(copyreg)["__newobj__"] else make, *rest
 
 
 class Takeover:
     """Leads a module's calls to `prepared`, from `begin` to `end`."""
 
     def __init__(self, module: Any, prepared: Any) -> None:
-        self._module, self._plain = module, type(module)
-        # One that was patched in earlier is the module's code. A later one wraps ours.
-        self._patched = {n: one for n, one in vars(module).items() if n == "forward"}
-        self._calls, self._is_local = 0, False
-        self._subclass = subclass_of(self._plain, self._members(prepared))
+        self.module, self.prepared, self.is_local = module, prepared, False
+        self._plain = type(module)
+        self._subclass = subclass_of(self._plain, self._members())
 
     def begin(self) -> None:
-        vars(self._module).pop("forward", None)
-        self._module.__class__ = self._subclass
+        self.module.__class__ = self._subclass
 
     def end(self) -> None:
-        self._is_local = True  # for whoever still holds our `forward`
-        if type(self._module) is self._subclass:
-            self._module.__class__ = self._plain
-        for name, value in self._patched.items():
-            vars(self._module).setdefault(name, value)
+        self.is_local = True  # for a class that was derived from ours meanwhile
+        if type(self.module) is self._subclass:
+            self.module.__class__ = self._plain
 
     @contextlib.contextmanager
     def as_plain(self) -> Iterator[Any]:
         """Within this, the module is the code that the pipeline runs."""
-        module, attributes = self._module, vars(self._module)
+        module, attributes = self.module, vars(self.module)
         kind, outer = type(module), {n: attributes.pop(n) for n in RUN_BY_TORCH if n in attributes}
-        attributes |= {name: OrderedDict() for name in _HOOKS} | self._patched
+        attributes |= {name: OrderedDict() for name in _HOOKS}
         module.__class__ = self._plain if kind is self._subclass else kind
         try:
             yield module
         finally:
             module.__class__ = kind
-            for name in self._patched:
-                del attributes[name]
             attributes |= outer
 
-    def _members(self, prepared: Any) -> dict[str, Any]:
+    def _members(self) -> dict[str, Any]:
         plain: Any = self._plain
-
-        @functools.wraps(plain.forward)
-        def forward(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if module is not self._module:  # a copy, whose patched `forward` has led here
-                return plain.forward(module, *args, **kwargs)
-            self._calls += 1
-            if not self._is_local:
-                return prepared.call(args, kwargs)
-            own = self._patched.get("forward") or functools.partial(plain.forward, module)
-            return own(*args, **kwargs)
-
-        def _call_impl(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            calls, result = self._calls, plain._call_impl(module, *args, **kwargs)
-            if calls == self._calls and module is self._module:
-                raise ArgumentError(
-                    f"{plain.__name__}.forward was replaced after prepare, by code that does not "
-                    "call it, so nothing would run on the pipeline. Replace it before prepare. "
-                    "For TRL's SFTTrainer, pass loss_type='nll'"
-                )
-            return result
-
-        def __reduce_ex__(module: Any, protocol: int) -> Any:
-            make, arguments, state, *rest = reduced_as(plain, module, protocol)
-            state = self._patched | state if isinstance(state, dict) else state
-            return make, arguments, state, *rest
+        prepared = self.prepared
 
         def state_dict(module: Any, /, *args: Any, **kwargs: Any) -> Any:
             prepared.fetch_all()  # at once, and not one by one
             return plain.state_dict(module, *args, **kwargs)
 
         def generate(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-            was_local, self._is_local = self._is_local, True
+            was_local, self.is_local = self.is_local, True
             try:
                 return plain.generate(module, *args, **kwargs)
             finally:
-                self._is_local = was_local
+                self.is_local = was_local
 
-        members = {
+        wrapped = {
+            one.__name__: functools.wraps(getattr(plain, one.__name__))(one)
+            for one in (state_dict, generate)
+            if hasattr(plain, one.__name__)
+        }
+        return wrapped | {
             "_distrt_prepared": prepared,
-            "forward": forward,
-            "_call_impl": _call_impl,
-            "__reduce_ex__": __reduce_ex__,
+            "_distrt_takeover": self,
+            "forward": _Forward(plain.forward),
+            "__reduce_ex__": lambda module, protocol: reduced_as(plain, module, protocol),
             "pipeline": property(lambda _: prepared.pipeline),
             "close": staticmethod(prepared.close),
             "clip_grad_norm_": staticmethod(prepared.clip_grad_norm),
         }
-        for function in (state_dict, generate):
-            if hasattr(plain, function.__name__):
-                members[function.__name__] = functools.wraps(getattr(plain, function.__name__))(
-                    function
-                )
-        return members
+
+
+class _Forward:
+    """A `forward` that is assigned to the module is its code from then on, as it is in torch.
+    Reading `forward` gives a function that runs the code of that moment on the pipeline.
+    """
+
+    def __init__(self, own: Any) -> None:
+        self._of_the_class = _entry(own, None)
+
+    def __get__(self, module: Any, kind: type | None = None) -> Any:
+        if module is None:
+            return self._of_the_class
+        if (patch := vars(module).get("forward")) is None:
+            return types.MethodType(self._of_the_class, module)
+        if _only_sets_autocast(patch):
+            return patch
+        if inspect.ismethod(patch) and patch.__self__ is module:
+            return types.MethodType(_entry(patch.__func__, patch), module)
+        entry = _entry(lambda _, /, *args, **kwargs: patch(*args, **kwargs), patch)
+        return functools.update_wrapper(functools.partial(entry, module), patch)
+
+    def __set__(self, module: Any, patch: Any) -> None:
+        vars(module)["forward"] = patch
+
+    def __delete__(self, module: Any) -> None:
+        if vars(module).pop("forward", None) is None:
+            raise AttributeError("forward")
+
+
+def _entry(code: Any, patch: Any) -> Any:
+    """A later patch may hold this, and be copied for an export, so it holds nothing of ours."""
+
+    @functools.wraps(code)
+    def entry(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        takeover = getattr(type(module), "_distrt_takeover", None)
+        if takeover is None or takeover.module is not module or takeover.is_local:
+            return code(module, *args, **kwargs)
+        with patched(module, patch):
+            return takeover.prepared.call(args, kwargs)
+
+    return entry
+
+
+@contextlib.contextmanager
+def patched(module: Any, patch: Any) -> Iterator[None]:
+    """Within this, the module has that `forward`, or with None its class's."""
+    attributes = vars(module)
+    if (present := attributes.get("forward")) is patch:
+        yield
+        return
+    try:
+        attributes.pop("forward") if patch is None else attributes.update(forward=patch)
+        yield
+    finally:
+        attributes.pop("forward") if present is None else attributes.update(forward=present)
+
+
+def _only_sets_autocast(patch: Any) -> bool:
+    """Whether it is accelerate's wrapper around our `forward`. The setting `precision` does its
+    work on the workers.
+    """
+    function = getattr(patch, "__func__", patch)
+    while _home_of(function).startswith(("accelerate.", "torch.amp.")):
+        function = getattr(function, "__wrapped__", None)
+    return _home_of(function) == __name__
+
+
+def _home_of(function: Any) -> str:
+    """`functools.wraps` overwrites `__module__`."""
+    return str(getattr(function, "__globals__", {}).get("__name__", type(function).__module__))

@@ -56,10 +56,12 @@ class Weight:
         """In place, if it has memory that others may share."""
         with unwatched(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
             values = to_tensor(as_array(source))
-            if self.has_values:
-                self.tensor.detach().copy_(values)
-            else:
+            if not self.has_values:
                 self.tensor.data = values
+            elif self.tensor.requires_grad:  # a graph that saved it must then fail, as after a step
+                self.tensor.detach().copy_(values)
+            else:  # torch's batch norm counts no change to its statistics either
+                self.tensor.data.copy_(values)
         self.has_values, self.agreed, self.version = True, source, self.stored.version
 
     def is_shared(self) -> bool:

@@ -259,6 +259,14 @@ def test_the_pipelines_own_steps_mix_with_the_loop(moves):
     check(script, moves, loss=nn.CrossEntropyLoss())
 
 
+def test_the_pipeline_maps_batches_in_eval_mode():
+    model, inputs = normed(), [batch(rows)[0] for rows in (4, 8, 3)]
+    expected = [model.eval()(x).detach() for x in inputs]
+    with prepared(model.train()):
+        actual = [torch.from_dlpack(one) for one in model.pipeline.map(inputs)]
+    torch.testing.assert_close(actual, expected)
+
+
 def test_dropout_follows_torchs_seed_and_differs_between_models():
     def masks(seed):
         torch.manual_seed(seed)

@@ -1,13 +1,15 @@
 """Models of transformers and peft, each against the same script without `prepare`."""
 
+import copy
 import functools
 
+import accelerate
 import peft
 import pytest
 import torch
 import transformers
 
-from distrt.errors import ArgumentError, ProgramError
+from distrt.errors import ArgumentError, ConfigError, ProgramError
 from peer_tests.scripts.prepare_recipes import both_forms, check, llama, prepared, train
 
 adamw = functools.partial(torch.optim.AdamW, lr=1e-3, eps=1e-5)
@@ -109,3 +111,18 @@ def test_a_loop_that_carries_a_cache_is_refused():
         for one in (cache, transformers.DynamicCache()):
             with pytest.raises(ArgumentError, match="cache"):
                 model(ids[:, -1:], past_key_values=one)
+
+
+def test_accelerates_mixed_precision_needs_the_same_precision():
+    ids, model = text()["input_ids"], llama()
+    expected = model(ids).logits
+    accelerator = accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    try:
+        with prepared(copy.deepcopy(model)) as one, pytest.raises(ConfigError, match="precision"):
+            accelerator.prepare(one)(ids)
+        with prepared(model, precision="bfloat16"):
+            logits = accelerator.prepare(model)(ids).logits
+            assert model.pipeline._session.recent_plan
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    torch.testing.assert_close(logits, expected, atol=0.1, rtol=0.05)

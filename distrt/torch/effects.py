@@ -1,0 +1,114 @@
+"""What `forward` leaves in Python for the script to read. Workers run no Python, so none of it
+would be there, and the script would read an old value.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+
+from distrt.errors import ProgramError
+from distrt.importers.torch import trees
+from distrt.importers.torch.guard.state import GENERATORS, Change, Snapshot
+from distrt.importers.torch.lines import is_users_file
+from distrt.torch.attributes import REGISTRIES, Attribute
+
+
+@contextlib.contextmanager
+def noting_stores(
+    module: Any, arguments: Mapping[str, Any], stored: set[Attribute]
+) -> Iterator[None]:
+    """Around an export's call. `stored` gains the submodules' attributes that get a value which
+    changes from call to call. Such a value in any other place is refused.
+    """
+    if (mode := get_proxy_mode()) is None:  # a probe's call
+        yield
+        return
+    places = {id(vars(part)): place for place, part in enumerate(module.modules())}
+    registries = {id(vars(part)[name]) for part in module.modules() for name in REGISTRIES}
+    inputs = _Nodes(mode.tracer, arguments)
+    varying = _Nodes(mode.tracer, [arguments, list(module.parameters())])
+    with mock.patch.dict(module._forward_hooks, clear=True):  # which are the importer's own
+        snapshot = Snapshot(module)
+    has_hooks = _has_users_hooks(module)
+    yield
+    for change in _changes(snapshot):
+        target = id(change.holder.target)
+        if target in places:
+            if varying.reach(change.now):
+                stored.add((places[target], change.key))
+        elif target not in registries:
+            if inputs.reach(change.now):
+                raise _refusal(module, f"keeps a tensor in {change}")
+            if has_hooks and _is_a_record(change.now):
+                raise _refusal(module, f"changes {change}")
+
+
+def _refusal(module: Any, action: str) -> ProgramError:
+    return ProgramError(
+        f"a call of {type(module).__name__} {action}, as a hook that collects results does. "
+        "Workers run no Python, so the script would not see that. Return the value from forward, "
+        "or put the hook on the prepared module itself"
+    )
+
+
+def _changes(snapshot: Snapshot) -> list[Change]:
+    """Of the containers. The guard answers for tensors and generators."""
+    return [
+        Change(holder, key)
+        for holder in snapshot.holders
+        if not isinstance(holder.target, (torch.Tensor, *GENERATORS))
+        for key in holder.changed_keys()
+    ]
+
+
+def _is_a_record(value: Any) -> bool:
+    """As of a count, a name or a shape, and unlike a cache of tensors or a new hook."""
+    kinds = int, float, str, torch.SymInt
+    return any(isinstance(leaf, kinds) for _, leaf in trees.leaves(value))
+
+
+def _has_users_hooks(module: Any) -> bool:
+    return any(
+        is_users_file(code.co_filename)
+        for part in module.modules()
+        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+        for function in (hook, getattr(hook, "func", None), type(hook).__call__)
+        if (code := getattr(function, "__code__", None))
+    )
+
+
+class _Nodes:
+    """Some tensors, in the graph that the exporter is recording."""
+
+    def __init__(self, tracer: Any, tensors: Any) -> None:
+        self._tracer = tracer
+        self._nodes = set(self._of(tensors))
+
+    def reach(self, value: Any) -> bool:
+        """Whether their elements, and not only their sizes, have a part in `value`."""
+        if any(isinstance(leaf, torch.SymFloat) for _, leaf in trees.leaves(value)):
+            return True  # as `item()` gives
+        pending = list(self._of(value))
+        seen = set(pending)
+        while pending:
+            if (node := pending.pop()) in self._nodes:
+                return True
+            earlier = {one for one in node.all_input_nodes if not _is_a_size(one)} - seen
+            seen |= earlier
+            pending += earlier
+        return False
+
+    def _of(self, value: Any) -> Iterator[Any]:
+        for _, leaf in trees.leaves(value):
+            if torch.is_tensor(leaf) and (slot := get_proxy_slot(leaf, self._tracer, None)):
+                yield slot.proxy.node
+
+
+def _is_a_size(node: Any) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | int)
