@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TextIO
 
 from distrt.errors import ProgramError
@@ -16,7 +16,10 @@ class Value:
     """An array in a program, which its name identifies."""
 
     name: str
-    type: TensorType = field(hash=False)
+    type: TensorType
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
 
 CONTEXT = Value("@context", TensorType((2,), INT64))

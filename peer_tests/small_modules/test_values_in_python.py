@@ -238,3 +238,13 @@ def test_vmap_is_written_out():
     module = Net(lambda h, n: torch.vmap(lambda row, k: torch.outer(row, row).sum(0) * k)(h, n))
     layer = distrt.from_torch(module, batch(1, 2))
     assert_same_gradients(layer, module, batch(1, 2, 3, 9), stages=2, microbatches=2)
+
+
+def test_a_size_that_is_returned_as_a_python_value_is_that_of_the_call():
+    class Counting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), f"{int(x.shape[0])} rows"
+
+    layer = distrt.from_torch(Counting(2, 2), torch.ones(3, 2))
+    for rows in (3, 4, 3):
+        assert layer(torch.ones(rows, 2))[1] == f"{rows} rows"

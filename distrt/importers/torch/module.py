@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, DistrtError, ProgramError, ShapeError
@@ -166,6 +167,7 @@ class Exports:
         self._label, self._guard = type(module).__name__, guard
         self._variants: deque[_Variant] = deque(maxlen=_KEPT_EXPORTS)
         self.results: dict[tuple[str, ...], Any] = {}  # templates, by the names of the outputs
+        self._settings: LRUCache[Modes, Setting] = LRUCache(_KEPT_EXPORTS)
         self._takes_symbols = True
         self._watch = Watch(module, twin.holds)
         # An image's height and width are slow to export as symbols, so they wait until they vary.
@@ -206,15 +208,21 @@ class Exports:
         shapes = {name: kind.shape for name, kind in types.items()}
         if self._watch.has_changed():
             self._variants.clear()
+            self._settings.clear()
             self._watch = Watch(self._module, self._twin.holds)
         inputs = {**dict(self._module.named_buffers()), **inputs}
-        with in_modes(self._module, modes, self._weights.frozen) as setting:
-            fitting = (
-                one.function
-                for one in self._variants
-                if one.takes(types, setting) and one.accepts(shapes) and one.function.holds(inputs)
+
+        def fitting(setting: Setting) -> Function | None:
+            able = (
+                one for one in self._variants if one.takes(types, setting) and one.accepts(shapes)
             )
-            function = next(fitting, None) or self._export(types, inputs, setting, self._module)
+            return next((one.function for one in able if one.function.holds(inputs)), None)
+
+        setting = self._settings.get(modes)  # which takes a walk over the whole module to find
+        if setting is None or (function := fitting(setting)) is None:
+            with in_modes(self._module, modes, self._weights.frozen) as setting:
+                self._settings[modes] = setting
+                function = fitting(setting) or self._export(types, inputs, setting, self._module)
         return replace(function, body=functools.partial(_run, function, setting, self._watch))
 
     @without_full_collections()
@@ -297,7 +305,9 @@ class Exports:
             raise ProgramError(
                 f"{self._label} returns Python values that depend on its inputs; return tensors"
             )
-        self.results[names] = variant.results
+        if is_other:  # such as a size. The outputs' names are all that tells a call its template
+            variant = _with_suffix(variant, f"_{len(self.results)}")
+        self.results[tuple(variant.function.output_names)] = variant.results
         self._variants.appendleft(variant)
         return variant.function
 
@@ -306,6 +316,22 @@ class Exports:
 
     def _pack(self, outputs: Mapping[str, Expr]) -> Any:
         return trees.fill(self.results[tuple(outputs)], outputs)
+
+
+def _with_suffix(variant: _Variant, suffix: str) -> _Variant:
+    function = variant.function
+
+    def renamed(_: str, leaf: Any) -> Any:
+        return trees.Slot(leaf.name + suffix) if isinstance(leaf, trees.Slot) else leaf
+
+    def body(*arguments: Any) -> Mapping[str, Expr]:
+        return {name + suffix: one for name, one in function.body(*arguments).items()}
+
+    names = [name + suffix for name in function.output_names]
+    results = trees.map_leaves(renamed, variant.results)
+    return replace(
+        variant, function=replace(function, body=body, output_names=names), results=results
+    )
 
 
 def _run(
