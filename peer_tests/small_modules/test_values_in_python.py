@@ -243,8 +243,9 @@ def test_vmap_is_written_out():
 def test_a_size_that_is_returned_as_a_python_value_is_that_of_the_call():
     class Counting(nn.Linear):
         def forward(self, x):
-            return super().forward(x), f"{int(x.shape[0])} rows"
+            return {"y": super().forward(x), "size": f"{int(x.shape[0])} rows", "other": object()}
 
     layer = distrt.from_torch(Counting(2, 2), torch.ones(3, 2))
     for rows in (3, 4, 3):
-        assert layer(torch.ones(rows, 2))[1] == f"{rows} rows"
+        out = layer(torch.ones(rows, 2))
+        assert (out["y"].shape, out["size"], out["other"]) == ((rows, 2), f"{rows} rows", None)

@@ -1,6 +1,7 @@
 """Import a live module. A private copy of it is exported again whenever a call needs that."""
 
 import contextlib
+import copy
 import functools
 import inspect
 import logging
@@ -319,19 +320,16 @@ class Exports:
 
 
 def _with_suffix(variant: _Variant, suffix: str) -> _Variant:
-    function = variant.function
-
-    def renamed(_: str, leaf: Any) -> Any:
-        return trees.Slot(leaf.name + suffix) if isinstance(leaf, trees.Slot) else leaf
+    function, results = variant.function, copy.deepcopy(variant.results)
+    for _, leaf in trees.leaves(results):
+        if isinstance(leaf, trees.Slot):
+            leaf.name += suffix
 
     def body(*arguments: Any) -> Mapping[str, Expr]:
         return {name + suffix: one for name, one in function.body(*arguments).items()}
 
-    names = [name + suffix for name in function.output_names]
-    results = trees.map_leaves(renamed, variant.results)
-    return replace(
-        variant, function=replace(function, body=body, output_names=names), results=results
-    )
+    renamed = replace(function, body=body, output_names=list(trees.slots(results)))
+    return replace(variant, function=renamed, results=results)
 
 
 def _run(

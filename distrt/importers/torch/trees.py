@@ -54,11 +54,14 @@ class Shell(dict[Any, Any]):
         self.fields = [key for key in children if is_dataclass or key in attributes]
 
 
-@dataclasses.dataclass(frozen=True)
 class Opaque:
     """In a template of results, an object that no program can give, such as a cache."""
 
-    kind: str
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
+
+    def __repr__(self) -> str:
+        return f"Opaque({self.kind!r})"
 
 
 def is_plain(value: Any) -> bool:
