@@ -88,7 +88,7 @@ class Pipeline:
         self._batches = Batches(layer, loss, self.config.batch_axis)
         state = optimizer._state if optimizer else None
         self._session = layer._attach(self, self._new_session)
-        self._session.moments = state.moments if state else 0
+        self._count_moments()
         self._progress = progress.Choice(self.config.progress)
         self._monitor = Monitor(self._session)
         self._checkpointer = Checkpointer(self._session, state)
@@ -164,6 +164,7 @@ class Pipeline:
     ) -> Sequence[Tensor]:
         """As an `Engine`."""
         self._batches.names.check(program)
+        self._count_moments()
         return run_on(self._session, program, inputs, parameters)
 
     def plan(self, inputs: Any, targets: Any = ()) -> Plan:
@@ -187,7 +188,6 @@ class Pipeline:
 
         with self._session.lock:
             settings = optimizer._settings()
-            self._session.moments = optimizer._state.moments  # a group may have gained a momentum
             batch = self._batches.training(inputs, targets, optimizer, optimizer)
             return self._skipped(start) if batch.is_empty else interrupts.uninterrupted(step)
 
@@ -221,11 +221,16 @@ class Pipeline:
             call = Call(batch.spec, batch.arrays, moves_statistics=False, stream=stream)
             return self._result(batch, session.run_program(call), math.nan, start, is_finite=True)
 
+    def _count_moments(self) -> None:
+        """For the memory of later plans. A group may gain a momentum at any step."""
+        self._session.moments = self._optimizer._state.moments if self._optimizer else 0
+
     def _backward(self, batch: Batch, scale: float, statistics: list[str]) -> Execution:
         if not isinstance(scale, (float, numbers.Real)) or not math.isfinite(scale):
             raise ArgumentError(f"expected scale to be a finite number, got {scale!r}")
         session, dtype = self._session, batch.spec.program.outputs[0].type.dtype
         session.begin_step(statistics, has_backward=True)
+        self._count_moments()
         spec, seeds = session.with_memory_needs(batch.spec), {LOSS: np.array(scale, dtype)}
         execution = session.run_program(Call(spec, batch.arrays, seeds, must_be_finite=True))
         if execution.is_finite and execution.input_gradients:

@@ -14,9 +14,7 @@ from distrt.tracing.tensor import Tensor
 
 _NO_TENSORS = "expected params to hold Tensors, as layer.parameters() does"
 # torch and Paddle give these a meaning, so passing over them would train another model.
-_UNSUPPORTED = frozenset(
-    ["amsgrad", "dampening", "maximize", "beta1", "beta2", "epsilon", "learning_rate"]
-)
+_UNSUPPORTED = "amsgrad", "dampening", "maximize", "beta1", "beta2", "epsilon", "learning_rate"
 
 
 class Setting(NamedTuple):
@@ -26,10 +24,17 @@ class Setting(NamedTuple):
     lr: float
 
 
-class Group(NamedTuple):
-    values: dict[str, Any]  # the user's to change; other keys than the optimizer's are only kept
-    initial: Mapping[str, Any]  # the optimizer's own keys, as they were when the group was added
-    tensors: Sequence[Tensor]  # "params", as it was when the optimizer last looked
+class Group:
+    """`values` is the user's to change, and `tensors` is its "params" as they were last seen.
+
+    `initial` has the optimizer's own keys, as they were when the group was added.
+    """
+
+    def __init__(
+        self, values: dict[str, Any], initial: Mapping[str, Any], tensors: Sequence[Tensor]
+    ) -> None:
+        self.values, self.initial, self.tensors = values, initial, tensors
+        self._last: tuple[Sequence[object], UpdateRule] | None = None
 
     def describes(self, values: object) -> bool:
         """Whether `values` is its dict, and still has the same tensors."""
@@ -42,15 +47,26 @@ class Group(NamedTuple):
         )
 
     def rule(self) -> UpdateRule:
+        """A step is too short to check again what has not changed."""
+        now, last = tuple(self.values.values()), self._last
+        if last is None or len(now) != len(last[0]) or any(map(operator.is_not, now, last[0])):
+            last = now, self._checked_rule()
+            self._last = None if isinstance(self.values.get("betas"), list) else last
+        return last[1]
+
+    def _checked_rule(self) -> UpdateRule:
         values = self.values
-        if not _UNSUPPORTED.isdisjoint(values):
-            self._refuse_unsupported()
+        if refused := [key for key in _UNSUPPORTED if values.get(key)]:
+            raise ArgumentError(
+                f"{refused[0]!r} is not supported in a parameter group. This optimizer's keys are "
+                f"params, {', '.join(self.initial)}"
+            )
         decay = within("weight_decay", values.get("weight_decay"))
         if "betas" not in self.initial:
             momentum = within("momentum", values.get("momentum"))
             return SgdRule(momentum, decay, bool(momentum and values.get("nesterov")))
         betas = values.get("betas")
-        if not isinstance(betas, (tuple, Sequence)) or len(betas) != 2:
+        if not isinstance(betas, Sequence) or len(betas) != 2:
             raise ArgumentError(f"expected betas to be two numbers, got {betas!r}")
         first, second = within("each of betas", betas[0], 1), within("each of betas", betas[1], 1)
         eps, is_decoupled = within("eps", values.get("eps")), values.get("decoupled_weight_decay")
@@ -59,14 +75,6 @@ class Group(NamedTuple):
     def setting(self, steps: int) -> Setting:
         lr = self.values.get("lr")
         return Setting(self.rule(), within("lr", lr(steps) if callable(lr) else lr))
-
-    def _refuse_unsupported(self) -> None:
-        for key in sorted(_UNSUPPORTED):
-            if self.values.get(key):
-                raise ArgumentError(
-                    f"{key!r} is not supported in a parameter group. This optimizer's keys are "
-                    f"params, {', '.join(self.initial)}"
-                )
 
 
 def as_groups(

@@ -59,11 +59,10 @@ def _take_step(
     execution: Execution | None,
     shares: Sequence[Share],
 ) -> Taken:
-    grouped = {
+    ready = {
         share.session: [share.session.store.having(names, Role.GRADIENT) for names in share.groups]
         for share in shares
     }
-    ready = {session: list(itertools.chain(*groups)) for session, groups in grouped.items()}
     pipelines = [session for session in ready if session.is_pipeline]
     if execution and not execution.is_finite:  # and so has left no gradients to measure
         norm = math.sqrt(execution.squared_norm)
@@ -77,12 +76,14 @@ def _take_step(
                 checkpointer.before_update(optimizer)
             limits = [limit for session in pipelines if (limit := session.config.clip_norm)]
             scale = clip_factor(norm, min(limits)) if limits else 1.0
-            changes = [
-                (session, Update(names, optimizer.id, rule, lr, scale))
-                for session, groups in grouped.items()
-                for names, (rule, lr) in zip(groups, settings, strict=True)
-                if names
-            ]
+            changes = {
+                session: [
+                    Update(names, optimizer.id, rule, lr, scale)
+                    for names, (rule, lr) in zip(groups, settings, strict=True)
+                    if names
+                ]
+                for session, groups in ready.items()
+            }
             _update(changes)
             optimizer.steps += 1
     finally:  # also if there was no room for the update, or the batch would count twice
@@ -96,17 +97,33 @@ def _take_step(
     return Taken(norm, is_finite)
 
 
-def _norm(ready: Mapping[Session, Sequence[str]]) -> float:
-    parts = [
-        session.guard(partial(gradients.total_norm, session.store, names))
-        for session, names in ready.items()
-    ]
-    return math.hypot(*parts)
+def _norm(ready: Mapping[Session, Sequence[Sequence[str]]]) -> float:
+    total = 0.0
+    for session, groups in ready.items():
+        names = list(itertools.chain(*groups))
+        norm, unmeasured = gradients.known_norm(session.store, names)
+        if unmeasured:
+            norm = session.guard(partial(gradients.total_norm, session.store, names))
+        total = math.hypot(total, norm)
+    return total
 
 
-def _update(changes: Sequence[tuple[Session, Update]]) -> None:
+def _update(changes: Mapping[Session, Sequence[Update]]) -> None:
     """No tensor changes before there is room for the moments of all."""
-    for session, update in changes if len(changes) > 1 else ():
-        session.guard(partial(updates.prepare, session.store, update))
-    for session, update in changes:
-        session.guard(partial(session.apply, update))
+    for session, some in changes.items() if len(changes) > 1 else ():
+        session.guard(partial(_prepare, session, some))
+    for session, some in changes.items():
+        session.guard(partial(_apply, session, some))
+
+
+def _prepare(session: Session, changes: Sequence[Update]) -> None:
+    for update in changes:
+        updates.prepare(session.store, update)
+
+
+def _apply(session: Session, changes: Sequence[Update]) -> None:
+    """Once all are prepared, nothing waits for a worker, so no fault comes between two groups."""
+    if len(changes) > 1:
+        _prepare(session, changes)
+    for update in changes:
+        session.apply(update)

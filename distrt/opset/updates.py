@@ -109,4 +109,4 @@ def norm_of(x: Array, order: float) -> float:
 
 def joined_norm(norms: Sequence[float], order: float) -> float:
     """Of several vectors end to end, from the norm of each."""
-    return norm_of(np.array(norms), order)
+    return norms[0] if len(norms) == 1 else norm_of(np.array(norms), order)

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import distrt
 from distrt import ops
+from distrt.driver.gradients import clip_gradients
 from distrt.errors import DeviceError, IndexRangeError, OutOfMemoryError
 from distrt.kernels.cuda import products
 from distrt.kernels.cuda.backend import device_count
@@ -47,6 +48,29 @@ def expected():
 )
 def test_training_gives_what_the_cpu_does(cuda, expected, settings):
     assert_allclose(history_of(**settings), expected, rtol=1e-8, atol=1e-10)
+
+
+def test_groups_clipping_and_metrics_give_what_the_cpu_does(cuda):
+    x, y = np.random.default_rng(0).normal(size=(6, 4)).astype(np.float32), np.arange(6) % 4
+
+    def loss(logits, y):
+        value = ops.cross_entropy(logits, y, weight=[1, 2, 3, 4], label_smoothing=0.1)
+        return {"loss": value, "accuracy": (logits.argmax(-1) == y).mean()}
+
+    def train(**settings):
+        layer = distrt.trace(lambda p, x: x @ p["w"] + p["b"], {"w": x[:4], "b": x[4]})
+        weight, bias = tensors = list(layer.parameters().values())
+        groups = [{"params": weight, "nesterov": True}, {"params": bias, "lr": 0.5}]
+        optimizer = distrt.optim.SGD(groups, lr=1, momentum=0.9)
+        settings |= {"cluster": "inprocess", "stages": 1, "microbatches": 2}
+        with distrt.Pipeline(layer, loss=loss, optimizer=optimizer, **settings) as pipeline:
+            for order in 2, np.inf:
+                pipeline.forward_backward(x, y)
+                norm = clip_gradients(tensors, 0.1, order)
+                metrics = pipeline.train_step(x, y, scale=0.1).metrics
+        return norm, metrics, layer.state_dict()
+
+    assert_same(train(device="gpu"), train(), 1e-5)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [(None, 1e-5), ("bfloat16", 2e-2)])

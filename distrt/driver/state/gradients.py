@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 
 import numpy as np
 
@@ -40,26 +40,28 @@ def norms(store: Store, names: Sequence[str], order: float = 2) -> list[float]:
     return [norm * abs(factor) for norm, factor in zip(measured, factors, strict=True)]
 
 
+def known_norm(store: Store, names: Sequence[str]) -> tuple[float, Set[str]]:
+    """The 2-norm of those of their gradients that have been measured, and the other names."""
+    total, rest, factors = 0.0, set(names), store.gradient_factors
+    for some, norm in store.gradient_norms.items():
+        if rest.issuperset(some) and (not factors or len(_by_factor(store, some)) == 1):
+            rest.difference_update(some)
+            total = math.hypot(total, norm * factors.get(some[0], 1.0))
+    return total, rest
+
+
 def total_norm(store: Store, names: Sequence[str]) -> float:
-    """The 2-norm of their gradients together. What is known already is not measured again."""
-    rest, sets = set(names), []
-    for known in store.gradient_norms:
-        if rest.issuperset(known) and len(_by_factor(store, known)) == 1:
-            rest.difference_update(known)
-            sets.append(known)
-    if rest:
-        sets += _by_factor(store, [name for name in names if name in rest]).values()
-    factors = [store.gradient_factors.get(some[0], 1.0) for some in sets]
-    pairs = zip(_measured(store, sets, 2), factors, strict=True)
-    return math.hypot(*[norm * factor for norm, factor in pairs])
+    """The 2-norm of their gradients together."""
+    known, rest = known_norm(store, names)
+    groups = _by_factor(store, [name for name in names if name in rest])
+    pairs = zip(groups, _measured(store, list(groups.values()), 2), strict=True)
+    return math.hypot(known, *[factor * norm for factor, norm in pairs])
 
 
 def _by_factor(store: Store, names: Iterable[str]) -> dict[float, tuple[str, ...]]:
-    if not (factors := store.gradient_factors):
-        return {1.0: tuple(names)}
     groups: dict[float, list[str]] = defaultdict(list)
     for name in names:
-        groups[factors.get(name, 1.0)].append(name)
+        groups[store.gradient_factors.get(name, 1.0)].append(name)
     return {factor: tuple(some) for factor, some in groups.items()}
 
 
@@ -78,9 +80,9 @@ def _measure(store: Store, sets: Sequence[tuple[str, ...]], order: float) -> lis
     store.load([name for some in sets for name in some if store[name].placement], Role.GRADIENT)
     for number, some in enumerate(sets):
         for name in some:
-            if not store[name].placement:
+            if not (holders := store.holders(name)):
                 parts[number].append(norm_of(store.read(name, Role.GRADIENT), order))
-            for workers in store.holders(name).values():
+            for workers in holders.values():
                 asked[workers[0]][number].append(name)
     if store.rpc and asked:
         commands = {

@@ -59,9 +59,9 @@ def on_workers(store: Store, update: Update) -> None:
     trained, factors = Kind.TRAINED, store.gradient_factors
     for name, entry in zip(names, store.entries(names), strict=True):
         step = entry.steps[optimizer] = entry.steps.get(optimizer, 0) + 1
-        entry.kind = trained
+        entry.kind, factor = trained, factors.get(name, 1.0) if factors else 1.0
         for worker in entry.placement:
-            groups[worker, step, entry.is_half, factors.get(name, 1.0)].append(name)
+            groups[worker, step, entry.is_half, factor].append(name)
     for (worker, step, is_half, factor), some in groups.items():
         command = protocol.Update(tuple(some), optimizer, rule, lr, step, scale * factor)
         store.rpc.queue([worker], command)
