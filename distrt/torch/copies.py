@@ -17,10 +17,10 @@ import torch
 from cachetools import LRUCache
 
 from distrt.errors import ArgumentError, DistrtError
+from distrt.importers import trees
+from distrt.importers.fixed import state_of
 from distrt.importers.model import Function, Model
-from distrt.importers.torch import trees
 from distrt.importers.torch.capture import Call
-from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.guard.check import Guard
 from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.module import Exports, call_of

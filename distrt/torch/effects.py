@@ -13,7 +13,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from distrt.errors import ProgramError
-from distrt.importers.torch import trees
+from distrt.importers import trees
 from distrt.importers.torch.guard.state import GENERATORS, Change, Snapshot
 from distrt.importers.torch.lines import is_users_file
 from distrt.torch.attributes import REGISTRIES, Attribute

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from distrt.api.bridges import read_gradients
 from distrt.buffers import Role
 from distrt.driver.gradients import gradient_norms, scale_gradients
-from distrt.driver.state import transfer
 from distrt.driver.state.sources import Source
 from distrt.driver.state.store import Assign
 from distrt.driver.storage import clear_gradients
@@ -233,16 +233,9 @@ def _widened(weight: Weight, gradient: Any) -> Array:
 
 def _read(weights: Collection[Weight]) -> dict[Weight, Array]:
     arrays: dict[Weight, Array] = {}
-    for store, some in by_store(weights).items():
-        buffers = {one.stored.name: (one.stored.name, _GRADIENT) for one in some}
-        with store.lock:
-            read = some[0].stored.session.guard(
-                lambda: transfer.read(store.rpc, store.blocks(buffers))  # noqa: B023
-            )
-            for weight, name in zip(some, buffers, strict=True):
-                arrays[weight] = read[name]
-                if name in store.gradient_factors:
-                    arrays[weight] *= store.gradient_factors[name]
+    for some in by_store(weights).values():
+        read = read_gradients(some[0].stored.session, [one.stored.name for one in some])
+        arrays |= {one: read[one.stored.name] for one in some}
     return arrays
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from distrt import progress
-from distrt.config import Config
+from distrt.api.bridges import config_of
 from distrt.errors import ArgumentError, ConfigError
 from distrt.importers.torch.module import require_module
 from distrt.importers.torch.twin import state_of_module
@@ -44,7 +44,7 @@ class Prepared:
     def __init__(self, module: Any, optimizer: Any, settings: Mapping[str, Any]) -> None:
         self._module, self._optimizer, self._settings = module, optimizer, dict(settings)
         _require_free(module)
-        config = _config_of(settings)
+        config = config_of(settings)
         for name in ("checkpoint_dir", "clip_norm") if optimizer is None else ():
             if getattr(config, name):
                 raise ConfigError(
@@ -107,13 +107,6 @@ class Prepared:
                     f"torch.autocast does not reach the workers. Pass precision={wanted!r} to "
                     "prepare, which then serves for every call"
                 )
-
-
-def _config_of(settings: Mapping[str, Any]) -> Config:
-    rest = {name: one for name, one in settings.items() if name not in ("config", "loss")}
-    if (config := settings.get("config")) is None or isinstance(config, Config):
-        return (config or Config()).replace(**rest)
-    return Config.from_yaml(config, **rest)
 
 
 def _require_free(module: Any) -> None:

@@ -1,7 +1,5 @@
 """A call's results as the module itself would give them."""
 
-import contextlib
-from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
@@ -9,7 +7,7 @@ import numpy as np
 import torch
 
 from distrt.errors import ProgramError
-from distrt.importers.torch import trees
+from distrt.importers import trees
 from distrt.importers.torch.tensors import TORCH_DTYPES, to_tensor
 from distrt.ir.types import BFLOAT16, Array
 
@@ -52,31 +50,11 @@ def as_torch(array: Array) -> Any:
 
 
 def rebuilt(template: Any, tensors: Mapping[str, Any]) -> Any:
-    if isinstance(template, trees.Slot):
-        return tensors[template.name]
-    if isinstance(template, trees.Opaque):
+    def absent(opaque: trees.Opaque) -> Absent:
         return Absent(
-            f"a prepared model cannot return a {template.kind}. It returns tensors and plain "
+            f"a prepared model cannot return a {opaque.kind}. It returns tensors and plain "
             "values, in tuples, lists, dicts and dataclasses. For text, call model.generate(), "
             "or pass use_cache=False and all the tokens each time"
         )
-    if isinstance(template, tuple | list):
-        return trees.sequence_like(template, [rebuilt(one, tensors) for one in template])
-    if isinstance(template, trees.Shell):
-        return _instance(template, {key: rebuilt(one, tensors) for key, one in template.items()})
-    return template
 
-
-def _instance(shell: trees.Shell, children: dict[Any, Any]) -> Any:
-    """Its constructor has run in the export, and is not run on its own results again."""
-    kind: Any = shell.kind
-    if issubclass(kind, Mapping) and not issubclass(kind, dict):
-        return kind(children)
-    made = kind.__new__(kind)
-    if issubclass(kind, dict):
-        for key, child in children.items():
-            (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(made, key, child)
-    for name, value in (shell.attributes | {key: children[key] for key in shell.fields}).items():
-        with contextlib.suppress(AttributeError):  # a property without a setter
-            object.__setattr__(made, name, value)
-    return made
+    return trees.rebuilt(template, tensors, absent)

@@ -12,16 +12,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
+from distrt.api.bridges import holds
 from distrt.buffers import Role
-from distrt.driver.state.sources import Source, as_array, blocks_of
+from distrt.driver.state.sources import Source, as_array
 from distrt.driver.state.store import Store
 from distrt.driver.storage import Parameter, write_values
 from distrt.importers.torch.tensors import DTYPES, to_array, to_tensor
-from distrt.ir.slices import TensorSlice
-from distrt.ir.types import Array
 from distrt.torch.stand_ins import FETCH, OWNER, blank, change_class, unwatched
 from distrt.tracing.tensor import Tensor
 
@@ -143,7 +141,7 @@ class Weights:
                 if not weight.has_its_type():  # only a new layer can take it
                     continue
                 array = to_array(weight.tensor.detach(), weight.stored.name)
-            if weight.agreed is None or not _holds(weight.agreed, array):
+            if weight.agreed is None or not holds(weight.agreed, array):
                 changed[weight.stored.store][weight] = weight.stored.store.spool.keep(array)
             del array  # which counts as one more holder of the memory
         for store, sources in changed.items():
@@ -196,13 +194,3 @@ def _sources(weights: Iterable[Weight]) -> dict[Weight, Source]:
             sources = some[0].stored.session.guard(lambda: store.sources(buffers))  # noqa: B023
         found |= zip(some, map(sources.__getitem__, buffers), strict=True)
     return found
-
-
-def _holds(source: Source, array: Array) -> bool:
-    """Bit for bit. A weight that an optimizer has moved differs in its first piece already."""
-    whole, bits = TensorSlice.whole(array.shape), f"u{array.dtype.itemsize}"
-    return all(
-        np.array_equal(values.view(bits), array[(*part.index_in(whole), ...)].view(bits))
-        for block in blocks_of(source)
-        for part, values in block.pieces(whole)
-    )

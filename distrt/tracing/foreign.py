@@ -29,6 +29,10 @@ def without_frameworks(data: Any, detach: bool) -> Any:
     return data
 
 
+def is_foreign(data: object) -> bool:
+    return any(_is_tensor(sys.modules.get(name), data) for name in ("torch", "paddle"))
+
+
 def _is_tensor(framework: Any, data: object) -> bool:
     return isinstance(data, getattr(framework, "Tensor", ()))  # it may be only half imported
 

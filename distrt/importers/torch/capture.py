@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from distrt.errors import ArgumentError
-from distrt.importers.torch import trees
+from distrt.importers import trees
+from distrt.importers.fixed import state_of
 from distrt.importers.torch.carrying import run_carrying
-from distrt.importers.torch.fixed import state_of
 from distrt.importers.torch.idioms import exportable
 from distrt.importers.torch.program import Exported
 from distrt.importers.torch.questions import Questions

@@ -16,11 +16,11 @@ from cachetools import LRUCache
 
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError, DistrtError, ProgramError, ShapeError
+from distrt.importers import trees
+from distrt.importers.fixed import frozen
 from distrt.importers.model import Function, InputSpec, Model
-from distrt.importers.torch import trees
 from distrt.importers.torch.by_name import ByName
 from distrt.importers.torch.capture import Call, capture
-from distrt.importers.torch.fixed import frozen
 from distrt.importers.torch.guard.check import Guard
 from distrt.importers.torch.guard.hooks import refuse_hooks
 from distrt.importers.torch.guard.state import undone

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from distrt.errors import UnsupportedOpError
+from distrt.importers import trees
 from distrt.importers.limits import MALFORMED
-from distrt.importers.torch import trees
 from distrt.importers.torch.formulas import parse
 from distrt.ir.types import Shape
 

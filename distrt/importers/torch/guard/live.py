@@ -20,7 +20,7 @@ from torch.autograd.graph import get_gradient_edge
 from torch.utils import _pytree as pytree
 
 from distrt.errors import ProgramError
-from distrt.importers.torch import trees
+from distrt.importers import trees
 from distrt.importers.torch.capture import Call
 from distrt.importers.torch.gradient_hooks import refusal
 from distrt.importers.torch.guard.draws import SEED, Pinned, draw_refusal

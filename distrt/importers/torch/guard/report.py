@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from distrt.errors import DistrtError
-from distrt.importers.torch import trees
+from distrt.importers import trees
 from distrt.importers.torch.guard.live import running
 from distrt.importers.torch.guard.results import GRADIENT, OUTPUT, Differences, error
 from distrt.importers.torch.guard.trials import Trial

@@ -19,10 +19,10 @@ from torch.export.graph_signature import (
 )
 
 from distrt.errors import ModelFileError, ShapeError, UnsupportedOpError
+from distrt.importers import trees
 from distrt.importers.limits import reading
 from distrt.importers.model import Function, Model
 from distrt.importers.source import keys_assigned
-from distrt.importers.torch import trees
 from distrt.importers.torch.program import Exported, function_of
 from distrt.importers.torch.pt2.archive import Archive, damaged
 from distrt.importers.torch.pt2.gradients import mark_lost_gradients

@@ -10,7 +10,7 @@ from torch.utils._pytree import SERIALIZED_TYPE_TO_PYTHON_TYPE
 from distrt.errors import ModelFileError
 from distrt.importers.limits import decoding
 from distrt.importers.torch.pt2.archive import damaged
-from distrt.importers.torch.trees import Record
+from distrt.importers.trees import Record
 
 _LISTS = ("builtins.list", "collections.deque", "torch.fx.immutable_collections.immutable_list")
 _DICTS = (

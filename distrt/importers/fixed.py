@@ -8,9 +8,9 @@ import types
 from typing import Any
 
 import numpy as np
-import torch
 
 from distrt.errors import ArgumentError
+from distrt.tracing.foreign import is_foreign
 
 _PLAIN = (bool, int, float, str, types.NoneType)
 
@@ -54,7 +54,7 @@ def state_of(value: Any) -> bytes | None:
 
 class _StatePickler(pickle.Pickler):
     def persistent_id(self, obj: Any) -> int | None:
-        if torch.is_tensor(obj):
+        if is_foreign(obj):
             raise pickle.PicklingError
         # Copies share these, and pickle cannot write those that have no importable name.
         return id(obj) if isinstance(obj, type | types.FunctionType) else None

@@ -3,14 +3,14 @@
 torch's pytree knows only registered classes, and most dataclasses and mappings are not.
 """
 
+import contextlib
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils import _pytree as pytree
-
 from distrt.errors import ArgumentError, suggestion
-from distrt.importers.torch.fixed import Fixed
+from distrt.importers.fixed import Fixed
 
 
 class Slot:
@@ -111,8 +111,12 @@ def map_leaves(
 
 
 def sequence_like(original: Sequence[Any], items: list[Any]) -> Any:
-    spec = pytree.tree_structure(original, is_leaf=lambda child: child is not original)
-    return tuple(items) if spec.is_leaf() else spec.unflatten(items)
+    kind: Any = type(original)
+    if hasattr(kind, "_make"):
+        return kind._make(items)
+    if hasattr(kind, "n_fields"):  # a named tuple that is written in C, as torch.max returns
+        return kind(items)
+    return items if isinstance(original, list) else tuple(items)
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -135,6 +139,38 @@ def fill(template: Any, values: Mapping[str, Any]) -> Any:
         return values[leaf.name] if isinstance(leaf, Slot) else leaf
 
     return map_leaves(filled, template)
+
+
+def rebuilt(
+    template: Any, values: Mapping[str, Any], stand_in: Callable[[Opaque], Any] = lambda _: None
+) -> Any:
+    """As `fill`, but each shell becomes an object of its own class again."""
+    if isinstance(template, Slot):
+        return values[template.name]
+    if isinstance(template, Opaque):
+        return stand_in(template)
+    if isinstance(template, tuple | list):
+        return sequence_like(template, [rebuilt(one, values, stand_in) for one in template])
+    if isinstance(template, Shell):
+        return _instance(
+            template, {k: rebuilt(one, values, stand_in) for k, one in template.items()}
+        )
+    return template
+
+
+def _instance(shell: Shell, children: dict[Any, Any]) -> Any:
+    """Its constructor has run in the export, and is not run on its own results again."""
+    kind: Any = shell.kind
+    if issubclass(kind, Mapping) and not issubclass(kind, dict):
+        return kind(children)
+    made = kind.__new__(kind)
+    if issubclass(kind, dict):
+        for key, child in children.items():
+            (OrderedDict if issubclass(kind, OrderedDict) else dict).__setitem__(made, key, child)
+    for name, value in (shell.attributes | {key: children[key] for key in shell.fields}).items():
+        with contextlib.suppress(AttributeError):  # a property without a setter
+            object.__setattr__(made, name, value)
+    return made
 
 
 def output_name(path: str, taken: Collection[str]) -> str:
