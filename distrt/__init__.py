@@ -5,7 +5,7 @@ from typing import Any
 
 from distrt import core, errors, ops, optim, progress
 from distrt.api.engine import Engine
-from distrt.api.layer import Function, Layer, from_torch, load, trace
+from distrt.api.layer import Function, Layer, from_paddle, from_torch, load, trace
 from distrt.api.pipeline import Pipeline, StepResult
 from distrt.api.places import CPUPlace, CUDAPlace
 from distrt.api.programs import FunctionInfo
@@ -54,6 +54,7 @@ __all__ = [
     "check_output_path",
     "core",
     "errors",
+    "from_paddle",
     "from_pretrained",
     "from_torch",
     "get_include",

@@ -20,6 +20,7 @@ RUN_ELSEWHERE = {
     "docs/large-models.md",
     "docs/model-formats.md",
     "docs/onnx.md",
+    "docs/paddle-scripts.md",
     "docs/torch.md",
 }
 

@@ -73,7 +73,7 @@ class _Description(NamedTuple):
 
 
 class Layer(Shared):
-    """Made by `trace`, `load`, `from_torch` or `from_pretrained`."""
+    """Made by `trace`, `load`, `from_torch`, `from_paddle` or `from_pretrained`."""
 
     _COPIED: tuple[str, ...] = ()  # a subclass's attributes, which its copies get too
 
@@ -429,6 +429,18 @@ def from_torch(
     stored = match_stored(module, open_weights(path), path) if path else {}
     model = import_module(module, example_inputs, check, stored)
     return Layer(_supported(model, type(module).__name__), place)
+
+
+@progress.task("Importing the model")
+def from_paddle(layer: Any, input_spec: Any, place: Place = _CPU, *, check: bool = True) -> Layer:
+    """Import a live `paddle.nn.Layer`, which is left as it is.
+
+    `input_spec` has an `InputSpec` or an example for each argument, as for `paddle.jit.save`, or is
+    a dict of keywords. With `check`, each conversion is compared with the layer on a small probe.
+    """
+    from distrt.importers.paddle.live.imported import import_layer
+
+    return Layer(import_layer(layer, input_spec, check), place)
 
 
 def _supported(model: Model, source: str) -> Model:

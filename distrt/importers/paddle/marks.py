@@ -19,12 +19,12 @@ _WITH_BLOCKS = ("1.if", "1.while", "1.pylayer")
 class Marks:
     """Follows the reader through `block`, which is a whole program."""
 
-    def __init__(self, block: Any) -> None:
+    def __init__(self, block: Any, is_live: bool) -> None:
         self.unmarked: set[Key] = set()
-        ops = list(_operators(block, 0))
+        ops = list(all_operators(block, 0))
         self._read = {value["%"] for op in ops for value in op.get("I", ())}
         # A model that was exported under no_grad as a whole can still be trained here.
-        self._count = _has_gradients(ops)
+        self._count = is_live or _has_gradients(ops)
 
     def stops(
         self, op: Any, origin: Origin, results: Sequence[Key], sources: Sequence[Sequence[Key]]
@@ -42,12 +42,12 @@ class Marks:
         return [Node("builtin.stop", origin, (key,), (key,)) for key in stopped]
 
 
-def _operators(block: Any, depth: int) -> Iterator[Any]:
+def all_operators(block: Any, depth: int) -> Iterator[Any]:
     check_nesting(depth)
     for op in block["ops"]:
         yield op
         for region in op.get("regions", ()):
-            yield from _operators(region["blocks"][0], depth + 1)
+            yield from all_operators(region["blocks"][0], depth + 1)
 
 
 def _marks(op: Any) -> list[bool]:

@@ -40,10 +40,15 @@ def read_pir(data: bytes) -> SavedProgram:
     document = json.loads(data)
     if not isinstance(document, dict) or "base_code" not in document:
         raise ModelFileError("expected a program saved by Paddle, got some other JSON")
+    return read_document(document)
+
+
+def read_document(document: Any, is_live: bool = False) -> SavedProgram:
+    """One that `is_live` was traced with gradients on, so every mark in it is the model's own."""
     (block,) = document["program"]["regions"][0]["blocks"]
     # The format's version is 1 in Paddle 3.0, and has gone up by one with each release.
     release = (3, int(document["base_code"]["version"]) - 1)
-    return _Reader(release, Marks(block)).program(block)
+    return _Reader(release, Marks(block, is_live)).program(block)
 
 
 def _attribute(attribute: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Import a live `paddle.nn.Layer`. Only this part of the importer needs Paddle."""
