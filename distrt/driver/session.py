@@ -195,6 +195,12 @@ class Session:
         if is_open and not self.store.having(self.store, Role.GRADIENT):
             self.open_step = None
 
+    def go_on_from(self, counters: Counters) -> None:
+        """Take up another session's counts. Its loss scale counts only from float16 to float16."""
+        if (self.config.precision == "float16") != (counters.loss_scale != 1):
+            counters = replace(counters, loss_scale=self.counters.loss_scale)
+        self.counters, self.open_step, self.skipped_in_a_row = counters, None, 0
+
     def _require_open(self) -> None:
         if self.is_closed:
             raise ClosedError("the pipeline is closed")

@@ -121,7 +121,4 @@ def take_up(session: Session, checkpoint: Checkpoint) -> None:
         sources[name, Role.MASTER] = checkpoint.arrays.get(f"master/{name}")
     steps = {(name, optimizer): 0 for name in store for optimizer in store[name].steps}
     session.guard(partial(session.apply, Assign(sources, steps)))
-    counters = Counters(**checkpoint.state["counters"])
-    if (session.config.precision == "float16") != (counters.loss_scale != 1):
-        counters.loss_scale = session.counters.loss_scale
-    session.counters, session.open_step, session.skipped_in_a_row = counters, None, 0
+    session.go_on_from(Counters(**checkpoint.state["counters"]))
