@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import paddle
 from cachetools import LRUCache
 
@@ -15,12 +16,13 @@ from distrt.api.bridges import read_gradients
 from distrt.api.layer import Layer
 from distrt.api.pipeline import Pipeline, StepResult
 from distrt.buffers import Role
+from distrt.driver.storage import clear_gradients
 from distrt.errors import ArgumentError, ClosedError, ConfigError
 from distrt.importers import trees
 from distrt.importers.paddle.live.followed import Followed, Outcome
 from distrt.importers.paddle.live.tensors import weights_only
 from distrt.ir.types import Array
-from distrt.paddle.tape import on_the_tape
+from distrt.paddle.tape import Roots, on_the_tape
 from distrt.paddle.weights import Weights
 from distrt.scheduler.report.plan import Plan
 from distrt.tracing.reverse import influenced_by
@@ -87,7 +89,7 @@ class LayerPipeline(Pipeline):
         return self._layer._pipeline is self and os.getpid() == self._process
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        _refuse_auto_cast()
+        _require_precision(self.config.precision)
         is_recorded = paddle.is_grad_enabled()
         with self._running(), contextlib.nullcontext() if is_recorded else no_grad():
             given = self._begin(args, kwargs)
@@ -102,10 +104,8 @@ class LayerPipeline(Pipeline):
             for name, one in (inputs | self._layer._parameters).items():
                 one.stop_gradient = name not in wanted
             outputs = self._layer.function("forward")._run((), inputs)
-        backward = functools.partial(self._pull_back, inputs, list(outputs.values()))
         place = next((one.place for one in weights.values()), None)
-        tensors = on_the_tape(list(outputs.values()), wanted, backward, place)
-        results = dict(zip(outputs, tensors, strict=True))
+        results = on_the_tape(outputs, wanted, functools.partial(self._pull_back, inputs), place)
         with self._session.lock:
             self._followed.repeat_changes(outcome, results)
         return trees.rebuilt(outcome.results, results)
@@ -119,22 +119,29 @@ class LayerPipeline(Pipeline):
             self._reached[key] = not active.isdisjoint(program.outputs)
         return self._reached[key]
 
-    def _pull_back(
-        self, inputs: Mapping[str, Tensor], outputs: Sequence[Tensor], seeds: Sequence[Array | None]
-    ) -> dict[str, Array]:
-        pairs = zip(outputs, seeds, strict=True)
-        roots = [(y._producer, seed) for y, seed in pairs if y._producer and seed is not None]
+    def _pull_back(self, inputs: Mapping[str, Tensor], roots: Roots) -> dict[str, Array]:
+        """The script would not skip a step, so float16's loss scale falls until the pass fits."""
+        counters = self._session.counters
         with self._running():
             self._weights.send(self._followed.weights)  # so that a change since is refused
-            try:
-                backpropagate(roots, retains=True)  # Paddle decides how long its graph lasts
-                store = self._session.store
-                found = read_gradients(self._session, store.having(store, Role.GRADIENT))
-                given = ((name, one._stored.read_grad()) for name, one in inputs.items())
-                return found | {name: one for name, one in given if one is not None}
-            finally:
-                for one in (*inputs.values(), *self._layer._parameters.values()):
-                    one.clear_grad()
+            while True:
+                gradients, scale = self._gradients(inputs, roots), counters.loss_scale
+                if self.config.precision == "float16":
+                    counters.rescale(not all(np.isfinite(x).all() for x in gradients.values()))
+                if counters.loss_scale >= scale:
+                    return gradients
+
+    def _gradients(self, inputs: Mapping[str, Tensor], roots: Roots) -> dict[str, Array]:
+        store = self._session.store
+        try:
+            backpropagate(roots, retains=True)  # Paddle decides how long its graph lasts
+            found = read_gradients(self._session, store.having(store, Role.GRADIENT))
+            given = ((name, one._stored.read_grad()) for name, one in inputs.items())
+            return found | {name: one for name, one in given if one is not None}
+        finally:
+            clear_gradients(self._session, store)
+            for one in inputs.values():
+                one.clear_grad()
 
     # Following the script
 
@@ -161,9 +168,10 @@ def _wants_gradient(x: Any) -> bool:
     return isinstance(x, paddle.Tensor) and not x.stop_gradient and paddle.is_floating_point(x)
 
 
-def _refuse_auto_cast() -> None:
-    if paddle.base.core._get_amp_attrs()._amp_level != paddle.base.core.AmpLevel.O0:
+def _require_precision(precision: str | None) -> None:
+    amp = paddle.base.core._get_amp_attrs()
+    if amp._amp_level != paddle.base.core.AmpLevel.O0 and amp._amp_dtype != precision:
         raise ConfigError(
-            "paddle.amp.auto_cast does not reach the workers. Call the layer outside it, and give "
-            'prepare the setting precision="bfloat16" or "float16"'
+            f"paddle.amp.auto_cast does not reach the workers. Pass precision={amp._amp_dtype!r} "
+            "to prepare, which then serves for every call"
         )

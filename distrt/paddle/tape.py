@@ -13,10 +13,12 @@ from paddle.autograd import PyLayer
 from distrt.errors import GradientError
 from distrt.importers.paddle.live.tensors import copy_of, to_paddle, type_of
 from distrt.ir.types import Array
+from distrt.tracing.tape import Source
 from distrt.tracing.tensor import Tensor
 
-Backward = Callable[[Sequence[Array | None]], dict[str, Array]]
-"""From a gradient for each output that got one, to the gradients of tensors by name."""
+Roots = Sequence[tuple[Source, Array]]
+"""The outputs that got a gradient, each with it."""
+Backward = Callable[[Roots], dict[str, Array]]
 
 
 @dataclass
@@ -33,18 +35,20 @@ class _Witness:
 
 
 def on_the_tape(
-    outputs: Sequence[Tensor], wanted: Mapping[str, Any], backward: Backward, place: Any
-) -> Sequence[Any]:
+    outputs: Mapping[str, Tensor], wanted: Mapping[str, Any], backward: Backward, place: Any
+) -> dict[str, Any]:
     """The outputs as Paddle's tensors, from which the `wanted` tensors get their gradients."""
-    if all(one.stop_gradient for one in outputs):
-        return [to_paddle(one.known, place) for one in outputs]
-    run = _Run(outputs, backward, place)
+    # The others stay out of the PyLayer, since one that marks them is never freed.
+    tracked = {name: one for name, one in outputs.items() if not one.stop_gradient}
+    tensors = {n: to_paddle(one.known, place) for n, one in outputs.items() if n not in tracked}
+    if not tracked:
+        return tensors
+    run = _Run(list(tracked.values()), backward, place)
     token = paddle.add_n([_Recipient.apply(run, name, tensor) for name, tensor in wanted.items()])
-    tensors = _OnPipeline.apply(run, token)
-    tensors = tensors if isinstance(tensors, list | tuple) else [tensors]
-    for tensor in tensors:
-        if not tensor.stop_gradient:
-            tensor.register_hook(functools.partial(_refuse_second_pass, run.context_is_alive))
+    made = _OnPipeline.apply(run, token)
+    for name, tensor in zip(tracked, made if len(tracked) > 1 else [made], strict=True):
+        tensor.register_hook(functools.partial(_refuse_second_pass, run.context_is_alive))
+        tensors[name] = tensor
     return tensors
 
 
@@ -66,14 +70,12 @@ class _OnPipeline(PyLayer):  # type: ignore[misc]
     """
 
     @staticmethod
-    def forward(context: Any, run: _Run, token: Any) -> tuple[Any, ...]:
+    def forward(context: Any, run: _Run, token: Any) -> Any:
         context.run, context.witness = run, _Witness()
         run.context_is_alive = weakref.ref(context.witness)
         context.set_materialize_grads(False)
         tensors = tuple(to_paddle(one.known, run.place) for one in run.outputs)
-        pairs = zip(tensors, run.outputs, strict=True)
-        context.mark_non_differentiable(*(tensor for tensor, one in pairs if one.stop_gradient))
-        return tensors
+        return tensors if len(tensors) > 1 else tensors[0]
 
     @staticmethod
     def backward(context: Any, *seeds: Any) -> Any:
@@ -83,7 +85,9 @@ class _OnPipeline(PyLayer):  # type: ignore[misc]
                 "through it. For that term, call the layer that you gave to prepare"
             )
         run = context.run
-        run.gradients = run.backward([None if one is None else copy_of(one) for one in seeds])
+        pairs = zip(run.outputs, seeds, strict=True)
+        roots = [(output._producer, copy_of(seed)) for output, seed in pairs if seed is not None]
+        run.gradients = run.backward(roots)
         return _token()
 
 

@@ -1,6 +1,7 @@
 """Run a Paddle script with and without the added line, and compare."""
 
 import contextlib
+import dataclasses
 
 import numpy as np
 import paddle
@@ -15,6 +16,32 @@ SPEC = [InputSpec([None, 6], "float32")]
 
 def data(*shape, seed=0, dtype="float32"):
     return paddle.to_tensor(np.random.default_rng(seed).standard_normal(shape).astype(dtype))
+
+
+X, Z = data(8, 6), data(5, 6, seed=1)
+
+
+def prepared(layer, **settings):
+    return distrt.paddle.prepare(layer, SPEC, stages=2, cluster="inprocess", **settings)
+
+
+def gradients(model):
+    found = model.named_parameters()
+    return {name: None if one.grad is None else one.grad.numpy() for name, one in found}
+
+
+def stepper(model):
+    optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), weight_decay=0.1)
+
+    def step(loss=None):
+        loss = model(X).square().mean() if loss is None else loss
+        loss.backward()
+        seen = float(loss), gradients(model)
+        optimizer.step()
+        optimizer.clear_grad(set_to_zero=False)
+        return seen
+
+    return step
 
 
 class Net(nn.Layer):
@@ -38,6 +65,28 @@ class Applying(nn.Layer):
 
     def forward(self, x):
         return self.last(self.function(self, self.first(x)))
+
+
+@dataclasses.dataclass
+class Output:
+    scores: paddle.Tensor
+    others: dict
+    rows: int
+
+
+class Heads(nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.body, self.main, self.side = nn.Linear(6, 6), nn.Linear(6, 3), nn.Linear(6, 3)
+
+    def forward(self, x, extra=None, scale=1.0):
+        hidden = self.body(x if extra is None else x + extra["a"][0]) * scale
+        scores = self.main(hidden)
+        others = {"side": self.side(hidden), "best": scores.argmax(1), "fixed": hidden.detach()}
+        return Output(scores, others, x.shape[0])
+
+    def loss(self, x):
+        return self(x).scores.square().mean()
 
 
 class Points(paddle.io.Dataset):
@@ -90,6 +139,20 @@ def assert_runs_unchanged(script, build=Net, spec=SPEC, tolerance=1e-4, **settin
                 seen.append({"seen": script(layer, added), "weights": state_of(layer)})
     assert_same(seen[1], seen[0], tolerance)
     return seen[1]["seen"]
+
+
+def assert_like_paddle(layer, source, x=X):
+    """Outputs, gradients and statistics, of two calls."""
+    for _ in range(2):
+        expected, actual = source(x), layer(x)
+        assert_same(actual, expected)
+        expected.square().sum().backward()
+        (actual * actual).sum().backward()
+    for name, one in source.named_parameters():
+        ours = layer.parameters()[name].grad
+        if one.grad is not None or ours is not None:
+            assert_same(ours, one.grad, 1e-3, name)
+    assert_same(dict(sorted(layer.state_dict().items())), dict(sorted(state_of(source).items())))
 
 
 def classify(layer, line, dataset, rate=0.1, epochs=2, each_step=None, **loading):

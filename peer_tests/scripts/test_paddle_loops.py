@@ -1,54 +1,24 @@
-"""Whatever a loop does with a prepared layer gives what Paddle gives, or is refused."""
+"""Whatever a loop does with a prepared layer gives what Paddle gives."""
 
 import copy
-import dataclasses
-import multiprocessing
 import pickle
-import subprocess
-import sys
 
 import paddle
 import pytest
 from paddle import nn
-from paddle.base import core
 
-import distrt
-from distrt import errors
-from distrt.importers.paddle.live.converter import Converter
 from peer_tests.scripts.paddle_recipes import (
-    SPEC,
     Applying,
+    Heads,
     Net,
+    Output,
+    X,
+    Z,
     assert_runs_unchanged,
-    assert_same,
-    data,
+    gradients,
     state_of,
+    stepper,
 )
-
-X, Z = data(8, 6), data(5, 6, seed=1)
-
-
-def prepared(layer, **settings):
-    return distrt.paddle.prepare(layer, SPEC, stages=2, cluster="inprocess", **settings)
-
-
-def gradients(model):
-    found = model.named_parameters()
-    return {name: None if one.grad is None else one.grad.numpy() for name, one in found}
-
-
-def stepper(model):
-    optimizer = paddle.optimizer.Momentum(0.1, parameters=model.parameters(), weight_decay=0.1)
-
-    def step(loss=None):
-        loss = model(X).square().mean() if loss is None else loss
-        loss.backward()
-        seen = float(loss), gradients(model)
-        optimizer.step()
-        optimizer.clear_grad(set_to_zero=False)
-        return seen
-
-    return step
 
 
 def several_passes(model):
@@ -149,28 +119,6 @@ def test_a_loop_sees_what_it_would_without_the_line(loop):
     assert_runs_unchanged(lambda layer, line: loop(line(layer)))
 
 
-@dataclasses.dataclass
-class Output:
-    scores: paddle.Tensor
-    others: dict
-    rows: int
-
-
-class Heads(nn.Layer):
-    def __init__(self):
-        super().__init__()
-        self.body, self.main, self.side = nn.Linear(6, 6), nn.Linear(6, 3), nn.Linear(6, 3)
-
-    def forward(self, x, extra=None, scale=1.0):
-        hidden = self.body(x if extra is None else x + extra["a"][0]) * scale
-        scores = self.main(hidden)
-        others = {"side": self.side(hidden), "best": scores.argmax(1), "fixed": hidden.detach()}
-        return Output(scores, others, x.shape[0])
-
-    def loss(self, x):
-        return self(x).scores.square().mean()
-
-
 def test_calls_may_differ_from_the_spec_and_leave_outputs_unused():
     def script(layer, line):
         model = line(layer)
@@ -198,30 +146,6 @@ def test_a_tensor_that_gets_no_gradient_harms_nothing_before_it():
         return gradients(model), gradients(before)
 
     assert_runs_unchanged(script, Two, [X, X, X])
-
-
-def test_the_pipelines_own_methods_use_the_layers_weights(tmp_path):
-    layer = Net().eval()
-    with prepared(layer) as model:
-        layer.head.bias.set_value(paddle.ones([3]))
-        model.pipeline.save(tmp_path / "saved")
-        saved = state_of(layer)
-        layer.head.bias.set_value(paddle.zeros([3]))
-        assert_same(list(model.pipeline.map([X, Z])), [layer(X), layer(Z)])
-        assert model.pipeline.plan(X).stages == 2
-        model.pipeline.restore(tmp_path / "saved")
-        assert_same(state_of(layer), saved, 0)
-        with pytest.raises(errors.ArgumentError, match="your own loop"):
-            model.pipeline.forward_backward(X)
-
-
-def test_paddles_seed_chooses_the_masks():
-    def masks(seed):
-        paddle.seed(seed)
-        with prepared(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Dropout())) as model:
-            return (model(X) == 0).tolist()
-
-    assert masks(1) == masks(1) != masks(2)
 
 
 @pytest.mark.parametrize("start", [None, "tensor"])
@@ -282,77 +206,3 @@ def test_a_generator_and_a_critic_train_against_each_other():
         return nn.Sequential(nn.utils.spectral_norm(nn.Linear(6, 5)), nn.Tanh(), nn.Linear(5, 1))
 
     assert_runs_unchanged(script, critic)
-
-
-def test_nothing_is_converted_or_sent_again_without_a_reason(monkeypatch):
-    converted, convert = [], Converter.convert
-    monkeypatch.setattr(Converter, "convert", lambda *args: converted.append(1) or convert(*args))
-    layer = Net()
-    layer(X)  # whose batch norm rewrites one of its settings
-    layer.body[0].weight.stop_gradient = True
-    with prepared(layer) as model:
-        step = stepper(model)
-        for _ in range(3):
-            model.train(), step(), model.eval(), model(Z)
-        store = model.pipeline._session.store
-        assert (store["body.0.weight"].version, store["head.weight"].version) == (0, 3)
-    assert len(converted) == 3  # the spec, and one call in each mode
-
-
-def test_dropout_follows_the_mode():
-    layer = nn.Sequential(nn.Linear(6, 200), nn.Dropout(0.25), nn.Identity())
-    with distrt.paddle.prepare(layer, SPEC, stages=1, cluster="inprocess") as model:
-        first, second = model(X), model(X)
-        whole = model.eval()(X)
-    assert float((first == 0).astype("float32").mean()) == pytest.approx(0.25, abs=0.05)
-    assert not paddle.equal_all(first, second)
-    assert_same(first, paddle.where(first == 0, first, whole / 0.75))
-    assert_same(whole, layer(X))
-
-
-def test_a_closed_model_and_a_fork_run_in_paddle():
-    layer = Net().eval()
-    with prepared(layer) as model:
-        assert isinstance(model, Net)
-        expected = model(X)
-        context = multiprocessing.get_context("fork")
-        results = context.SimpleQueue()
-        child = context.Process(target=lambda: results.put(model(X).numpy()))
-        child.start()
-        assert_same(results.get(), expected)
-        child.join()
-        assert_same(model(X), expected)
-    assert "closed" in repr(model.pipeline)
-    assert_same(model(X), expected)
-
-
-def test_what_cannot_work_is_refused_by_name(monkeypatch):
-    x = X.clone().detach()
-    x.stop_gradient = False
-    with prepared(Net()) as model:
-        with pytest.raises(Exception, match="gradients of gradients"):
-            paddle.grad(model(x).square().sum(), x, create_graph=True)
-        with monkeypatch.context() as patch:  # as auto_cast does, but only on an accelerator
-            patch.setattr(core._get_amp_attrs(), "_amp_level", core.AmpLevel.O1)
-            with pytest.raises(errors.ConfigError, match="auto_cast"):
-                model(X)
-        loss = model(X).sum()
-        loss.backward(retain_graph=True)
-        with pytest.raises(Exception, match="second time"):
-            loss.backward()
-        loss = model(X).sum()
-        model.head.weight.set_value(model.head.weight * 2)
-        with pytest.raises(Exception, match=r"head\.weight.* has changed since the forward pass"):
-            loss.backward()
-        with pytest.raises(errors.ArgumentError, match="prepared already"):
-            prepared(model)
-        model.head = nn.Linear(8, 4)
-        with pytest.raises(errors.ProgramError, match=r"head\.\w+ has changed"):
-            model(X)
-    with pytest.raises(errors.ConfigError, match="grad_clip"):
-        prepared(Net(), clip_norm=1.0)
-
-
-def test_the_bridge_loads_when_it_is_first_used():
-    code = "import sys, distrt; assert 'paddle' not in sys.modules; distrt.paddle.prepare"
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -95,7 +96,11 @@ class _Comparison:
                 paddle.set_rng_state(generator)
             return
         expected, wanted = self._expected()
-        actual = run_program(self._program, self._outputs, self._weights, self._calls, wanted)
+        self._refuse_tracked(expected.tracked)
+        context = contextvars.Context()  # a new one, since the caller may be under no_grad
+        actual = context.run(
+            run_program, self._program, self._outputs, self._weights, self._calls, wanted
+        )
         faults = {
             what: one.size
             for what, one in self._differences(actual, expected)
@@ -114,9 +119,19 @@ class _Comparison:
                 f"{self._subject.label} behaves differently once it is converted to a program: "
                 f"{next(iter(faults))} differs on a probe. The usual causes are a write through a "
                 "view, Python state that one call leaves for the next, and code that asks whether "
-                "it runs in dygraph. "
-                "check=False leaves this comparison out"
+                "it runs in dygraph. check=False leaves this comparison out"
             )
+
+    def _refuse_tracked(self, tracked: set[str]) -> None:
+        """A later call, or the script, could take a gradient through such a buffer."""
+        read = {value.name for one in self._program.operations for value in one.operands}
+        for name in sorted(tracked & self._written):
+            if name in read or self._subject.stays_in_use:
+                raise ProgramError(
+                    f"{self._subject.label} keeps a value with a gradient in its buffer {name}, "
+                    "and no gradient can pass from one call to another. Detach the value, or "
+                    "return it from forward"
+                )
 
     def _expected(self) -> tuple[Results, set[str]]:
         """With gradients for all that may ever get them, or else for what is trained today."""
@@ -126,10 +141,8 @@ class _Comparison:
         found = None
         for wanted in (floats, self._trained - self._written):
             try:
-                found = (
-                    run_layer(self._subject, self._call, self._weights, self._calls, wanted),
-                    wanted,
-                )
+                results = run_layer(self._subject, self._call, self._weights, self._calls, wanted)
+                found = results, wanted
             except DistrtError:
                 raise
             except Exception as error:  # whatever the layer's own code raises

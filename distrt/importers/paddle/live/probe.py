@@ -5,7 +5,6 @@ Paddle would draw.
 """
 
 import contextlib
-import contextvars
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +16,6 @@ import paddle
 from distrt.errors import GradientError, ProgramError
 from distrt.importers import trees
 from distrt.importers.paddle.live.calls import Call
-from distrt.importers.paddle.live.draws import Draws
 from distrt.importers.paddle.live.pins import pinning_draws
 from distrt.importers.paddle.live.state import Change
 from distrt.importers.paddle.live.subject import Subject
@@ -41,6 +39,7 @@ class Results:
     outputs: list[list[Array]] = field(default_factory=list)  # of each call, in order
     gradients: dict[str, Array] | None = None  # of the first call, if it has a backward pass
     weights: dict[str, Array] = field(default_factory=dict)  # those that the first call changed
+    tracked: set[str] = field(default_factory=set)  # of them, those with a graph behind them
 
 
 def _seed(position: int, kind: TensorType) -> Array:
@@ -54,17 +53,7 @@ def run_program(
     calls: Sequence[Inputs],
     wanted: set[str],
 ) -> Results:
-    """By the plain forms of its ops, in a context of its own, where gradients are on."""
-    return contextvars.Context().run(_run_program, program, outputs, weights, calls, wanted)
-
-
-def _run_program(
-    program: Program,
-    outputs: Sequence[str],
-    weights: Inputs,
-    calls: Sequence[Inputs],
-    wanted: set[str],
-) -> Results:
+    """By the plain forms of its ops."""
     results = Results()
     for inputs in calls:
         arrays = {**weights, **results.weights, **inputs, CONTEXT.name: np.zeros(2, INT64)}
@@ -81,7 +70,11 @@ def _run_program(
                 if live:
                     sum((y * _seed(at, y.type)).sum() for at, y in live).backward()  # type: ignore[union-attr]
                 found = {name: made[name].grad for name in wanted}
-                results.gradients = {n: one.known for n, one in found.items() if one is not None}
+                results.gradients = {
+                    name: one.known.astype(made[name].dtype)
+                    for name, one in found.items()
+                    if one is not None
+                }
         results.outputs.append([made[name].known for name in outputs])
     return results
 
@@ -99,6 +92,8 @@ def run_layer(
         outputs = _outputs(subject, call, first)
         results.outputs.append(list(map(copy_of, outputs)))
         results.weights = _changed_weights(subject, weights)
+        now = subject.weights()
+        results.tracked = {name for name in results.weights if not now[name].is_leaf}
         for name, array in to_arrays(first).items():
             if array.tobytes() != calls[0][name].tobytes():
                 raise ProgramError(
@@ -129,7 +124,7 @@ def _on_copies(subject: Subject, weights: Inputs) -> Iterator[dict[str, Any]]:
         if has_value(one)
     }
     with (
-        subject.sandbox(state, Draws(subject.label, 0.5)),
+        subject.sandbox(state),
         warnings.catch_warnings(action="ignore"),
         paddle.enable_grad(),
         pinning_draws(),

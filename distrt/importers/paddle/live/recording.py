@@ -27,7 +27,6 @@ from distrt.errors import DistrtError, ProgramError
 from distrt.importers import trees
 from distrt.importers.paddle.live.calls import Call
 from distrt.importers.paddle.live.carrying import carrying
-from distrt.importers.paddle.live.draws import Draws
 from distrt.importers.paddle.live.lines import line_of
 from distrt.importers.paddle.live.markers import document_of
 from distrt.importers.paddle.live.state import MISSING, Change, Place, State
@@ -36,8 +35,6 @@ from distrt.importers.paddle.live.tensors import has_value, type_of
 from distrt.importers.paddle.pir import read_document
 from distrt.importers.source import Graph
 from distrt.ir.types import Array, TensorType
-
-_SHARES = (0.5, 1e-9, 1 - 1e-9)
 
 
 class UntraceableError(ProgramError):
@@ -64,23 +61,10 @@ _WAYS = (_Way(False, False), _Way(True, False), _Way(True, True))
 
 
 def record(subject: Subject, call: Call, types: Mapping[str, TensorType]) -> Recording:
-    draws = Draws(subject.label, _SHARES[0])
-    recording = _record_any_way(subject, call, types, draws)
-    if refusal := draws.refusal:
-        for share in _SHARES[1:]:
-            other = _record_any_way(subject, call, types, Draws(subject.label, share))
-            if other.digest != recording.digest:
-                raise refusal
-    return recording
-
-
-def _record_any_way(
-    subject: Subject, call: Call, types: Mapping[str, TensorType], draws: Draws
-) -> Recording:
     failures: list[Exception] = []
     for way in _WAYS:
         try:
-            return _Recorder(subject, draws, way).record(call, types)
+            return _Recorder(subject, way).record(call, types)
         except DistrtError:
             raise
         except Exception as error:  # whatever the layer's own code raises
@@ -114,8 +98,8 @@ def _static_mode() -> Iterator[Any]:
 
 
 class _Recorder:
-    def __init__(self, subject: Subject, draws: Draws, way: _Way) -> None:
-        self._subject, self._draws, self._way = subject, draws, way
+    def __init__(self, subject: Subject, way: _Way) -> None:
+        self._subject, self._way = subject, way
         self._weights = subject.weights()
         self._outputs: dict[str, Any] = {}
         self._taken = set(self._weights)
@@ -123,7 +107,7 @@ class _Recorder:
     def record(self, call: Call, types: Mapping[str, TensorType]) -> Recording:
         state, is_rewritten = self._subject.state(), self._way.is_rewritten
         self._taken |= set(types)
-        with self._subject.sandbox(state, self._draws), _static_mode() as program:
+        with self._subject.sandbox(state), _static_mode() as program:
             inputs = {n: paddle.static.data(n, t.shape, t.dtype.name) for n, t in types.items()}
             self._values = {name: to_value(tensor) for name, tensor in self._weights.items()}
             for value in (*inputs.values(), *self._values.values()):
@@ -149,10 +133,9 @@ class _Recorder:
         return Recording(graph, constants, results, changes, digest.digest())
 
     def _traced(self, value: Any, place: Place) -> Any:
-        is_tensor = isinstance(value, paddle.Tensor) and has_value(value)
-        return (
-            to_value(value) if is_tensor and (place.is_own or self._way.traces_globals) else value
-        )
+        if not isinstance(value, paddle.Tensor) or not has_value(value):
+            return value
+        return to_value(value) if place.is_own or self._way.traces_globals else value
 
     def _template(self, tree: Any, path: str) -> Any:
         """Each tensor in `tree` becomes an output."""

@@ -10,7 +10,7 @@ import paddle
 
 from distrt.errors import ProgramError
 from distrt.importers.model import Model
-from distrt.importers.paddle.live.draws import Draws
+from distrt.importers.paddle.live.draws import refusing_draws
 from distrt.importers.paddle.live.state import State
 from distrt.importers.paddle.live.tensors import copy_of, named_tensors, type_of
 from distrt.ir.types import Array, TensorType
@@ -70,13 +70,13 @@ class Subject:
         return copy_of(tensor)
 
     @contextlib.contextmanager
-    def sandbox(self, state: State, draws: Draws) -> Iterator[None]:
+    def sandbox(self, state: State) -> Iterator[None]:
         """Within this the layer's own Python code runs, and leaves no trace in `state`."""
         translator = paddle.jit.dy2static.program_translator.ProgramTranslator.get_instance()
         with (
             state.undoing(),
-            draws.intercepting(),
+            refusing_draws(state),
+            paddle.amp.auto_cast(enable=False),
             mock.patch.object(translator, "enable_to_static", False),
         ):
-            state.replace(lambda value, place: draws.stand_in(value))
             yield
