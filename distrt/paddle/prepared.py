@@ -67,13 +67,14 @@ class Prepared(paddle.nn.Layer):  # type: ignore[misc]
     def forward(self) -> Callable[..., Any]:
         """A property, since `to_static` may have put a `forward` among the shared attributes."""
         pipeline = self._distrt_pipeline
-        if not pipeline._is_serving or not paddle.in_dynamic_mode() or is_converting():
-            return pipeline._source.forward  # type: ignore[no-any-return]
+        own = pipeline._source.forward
 
         def forward(*args: Any, **kwargs: Any) -> Any:
-            return pipeline._call(args, kwargs)
+            if pipeline._is_serving and paddle.in_dynamic_mode() and not is_converting():
+                return pipeline._call(args, kwargs)
+            return own(*args, **kwargs)
 
-        return functools.wraps(pipeline._source.forward, updated=())(forward)
+        return functools.wraps(own, updated=())(forward)
 
     @forward.setter
     def forward(self, function: Callable[..., Any]) -> None:

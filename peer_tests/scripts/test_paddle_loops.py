@@ -91,6 +91,9 @@ def new_settings(model):
     hook = model.body.register_forward_post_hook(lambda layer, x, y: y * 2)
     seen.append(step())
     hook.remove()
+    seen.append(step())
+    inner = model.forward
+    model.forward = lambda x: inner(x * 2)
     return *seen, step()
 
 
