@@ -64,6 +64,11 @@ class Prepared:
 
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._require_precision()
+        if self._optimizer and torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
+            raise ArgumentError(
+                "DistributedDataParallel cannot average gradients that stay on the workers. Start "
+                "one process, and use the setting replicas"
+            )
         return self.pipeline._call(args, kwargs)
 
     def fetch_all(self) -> None:

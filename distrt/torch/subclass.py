@@ -7,7 +7,9 @@ import inspect
 import types
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NoReturn
+
+from distrt.errors import ArgumentError
 
 _HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
@@ -41,7 +43,7 @@ class Takeover:
 
     def __init__(self, module: Any, prepared: Any) -> None:
         self.module, self.prepared, self.is_local = module, prepared, False
-        self._plain = type(module)
+        self._plain, self.calls = type(module), 0
         self._subclass = subclass_of(self._plain, self._members())
 
     def begin(self) -> None:
@@ -80,15 +82,26 @@ class Takeover:
             finally:
                 self.is_local = was_local
 
+        def training_step(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            """Lightning calls this, and not `forward`."""
+            calls, loss = self.calls, plain.training_step(module, *args, **kwargs)
+            if loss is not None and calls == self.calls:
+                raise ArgumentError(
+                    f"{plain.__name__}.training_step did not call the prepared module itself, so "
+                    "nothing ran on the pipeline. Prepare the network that it calls instead"
+                )
+            return loss
+
         wrapped = {
             one.__name__: functools.wraps(getattr(plain, one.__name__))(one)
-            for one in (state_dict, generate)
+            for one in (state_dict, generate, training_step)
             if hasattr(plain, one.__name__)
         }
         return wrapped | {
             "_distrt_prepared": prepared,
             "_distrt_takeover": self,
             "forward": _Forward(plain.forward),
+            "_replicate_for_data_parallel": _refuse_data_parallel,
             "__reduce_ex__": lambda module, protocol: reduced_as(plain, module, protocol),
             "pipeline": property(lambda _: prepared.pipeline),
             "close": staticmethod(prepared.close),
@@ -124,6 +137,13 @@ class _Forward:
             raise AttributeError("forward")
 
 
+def _refuse_data_parallel(module: Any) -> NoReturn:
+    raise ArgumentError(
+        "DataParallel would run copies of the prepared model outside the pipeline. Use the setting "
+        "replicas instead. transformers' Trainer adds no DataParallel with use_cpu=True"
+    )
+
+
 def _entry(code: Any, patch: Any) -> Any:
     """A later patch may hold this, and be copied for an export, so it holds nothing of ours."""
 
@@ -132,6 +152,7 @@ def _entry(code: Any, patch: Any) -> Any:
         takeover = getattr(type(module), "_distrt_takeover", None)
         if takeover is None or takeover.module is not module or takeover.is_local:
             return code(module, *args, **kwargs)
+        takeover.calls += 1
         with patched(module, patch):
             return takeover.prepared.call(args, kwargs)
 

@@ -65,7 +65,7 @@ class Weight:
     def is_shared(self) -> bool:
         """Whether another tensor has its memory, or a graph has saved it for a backward pass."""
         tensor = self.tensor
-        with unwatched():
+        with unwatched(), torch.inference_mode(False):
             _accumulator = tensor.requires_grad and torch.autograd.graph.get_gradient_edge(tensor)
             storage = tensor.untyped_storage()
             is_saved = tensor._use_count() > 1 + tensor.requires_grad
