@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import numpy as np
 from llvmlite.binding import get_host_cpu_name
@@ -17,6 +18,12 @@ from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.jit.threads import run_in_parts
 from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
 from distrt.opset.updates import UpdateRule
+
+
+@cache
+def _blas_kinds() -> list[str]:
+    """Finding them reads the process's whole memory map, which takes milliseconds."""
+    return sorted({str(pool.get("architecture")) for pool in threadpool_info()})
 
 
 class CpuBackend:
@@ -70,8 +77,7 @@ class CpuBackend:
         return updates.squared_norm(flat)
 
     def describe(self) -> tuple[str, int]:
-        blas = sorted({str(pool.get("architecture")) for pool in threadpool_info()})
-        hardware = f"{get_host_cpu_name()} with {usable_cores()} cores, BLAS for {blas}"
+        hardware = f"{get_host_cpu_name()} with {usable_cores()} cores, BLAS for {_blas_kinds()}"
         return hardware, usable_memory()
 
     def forget_peak(self) -> None:
