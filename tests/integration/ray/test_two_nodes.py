@@ -37,7 +37,9 @@ def nodes():
 def test_neighbours_share_a_node_and_the_gradients_are_exact(nodes):
     case = tied_gpt()
     layer = case.layer()
-    with case.pipeline(layer, cluster=None, stages=4, placement="spread") as pipeline:
+    # Once a test has imported Ray Data, the first worker would reserve no CPU by default.
+    settings = {"stages": 4, "placement": "spread", "resources": {"CPU": 1}}
+    with case.pipeline(layer, cluster=None, **settings) as pipeline:
         pipeline.forward_backward(case.inputs, case.targets)
         first, second, third, fourth = (worker.node_id for worker in pipeline.workers)
         plan = str(pipeline.plan(case.inputs, case.targets))
