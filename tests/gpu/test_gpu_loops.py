@@ -29,7 +29,7 @@ def test_a_loop_trains_and_can_be_stopped(cuda):
 
     with distrt.Pipeline(layer, **SETTINGS):
         layer(x, 7).backward()
-    with distrt.Pipeline(layer, timeout=3, **SETTINGS), pytest.raises(errors.StalledError):
+    with distrt.Pipeline(layer, timeout=1, **SETTINGS), pytest.raises(errors.StalledError):
         layer(x, -1)
     for name, weight in layer.parameters().items():
         assert_allclose(weight.grad, eager[name].grad, atol=1e-10)

@@ -22,6 +22,7 @@ def users_cluster(cpus, **system):
         # Ray misses a node after five checks, which are otherwise three seconds apart.
         system |= {"health_check_period_ms": 300, "health_check_initial_delay_ms": 1000}
         head = {"num_cpus": cpus, "include_dashboard": False, "_system_config": system}
+        head["no_monitor"] = True  # the autoscaler's process, which has no nodes to add
         handler = signal.getsignal(signal.SIGTERM)  # Ray leaves its own, which acts only once
         cluster = Cluster(initialize_head=True, head_node_args=head)
         try:

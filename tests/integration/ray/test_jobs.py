@@ -58,7 +58,7 @@ def head():
         environment["XDG_CACHE_HOME"] = str(home / "cache")
         command = ["ray", "start", "--head", "--block", "--num-cpus=2", f"--port={port}"]
         command += [f"--dashboard-port={dashboard}", "--dashboard-agent-listen-port=0"]
-        command += [f"--ray-client-server-port={free_port()}"]
+        command += [f"--ray-client-server-port={free_port()}", "--no-monitor"]
         log, bare = home / "head.log", environment | without_distrt(home)
         with (
             log.open("w") as file,
