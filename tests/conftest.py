@@ -1,25 +1,41 @@
 import contextlib
+import os
 import signal
+from pathlib import Path
 
 import pytest
 
 _SHARED_RAY = contextlib.ExitStack()
 # A long group that began last would leave the other process idle.
 _FIRST_GROUPS = ["ray", "cpu_kernels", "test_cuda_kernels", "test_recovery", "test_compile"]
+# These start Ray but set no short timeout, so they go to whichever process is free first.
+_LAST_GROUPS = ["test_drivers", "test_secluded"]
+
+
+def pytest_configure():
+    """These reach the processes of xdist, and all that the tests start."""
+    # On busy cores, the threads of BLAS spin while they wait for each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    paths = os.environ.get("PYTHONPATH"), str(Path(__file__).parent / "support" / "startup")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 
 def _group(item):
-    """Ray's tests are one group, so that two clusters never compete. The CPU's kernels are another,
+    """Ray's tests are one group, so that clusters seldom compete. The CPU's kernels are another,
     so that numba compiles each loop once, before others need it. Any other file stays whole.
     """
+    if item.path.stem in _LAST_GROUPS:
+        return item.path.stem
     if any(map(item.get_closest_marker, ("ray", "deadline"))):
         return "ray"
     return "cpu_kernels" if item.path.match("kernels/cpu/*") else item.path.stem
 
 
 def _turn(item):
+    """Tests with a deadline come early in their group, well before the last groups start Ray."""
     group = _group(item)
-    return [*_FIRST_GROUPS, group].index(group), not _shares_ray(item)
+    place = group in _LAST_GROUPS, [*_FIRST_GROUPS, group].index(group)
+    return place, not _shares_ray(item), not item.get_closest_marker("deadline")
 
 
 def _shares_ray(item):
