@@ -21,6 +21,7 @@ RUN_ELSEWHERE = {
     "docs/model-formats.md",
     "docs/onnx.md",
     "docs/paddle-scripts.md",
+    "docs/torch-scripts.md",
     "docs/torch.md",
 }
 

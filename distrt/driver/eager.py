@@ -25,7 +25,8 @@ class _Usage:
         sources = (v for v in (*program.inputs, *program.parameters) if v.name in wanted)
         active = influenced_by(program.operations, sources)
         self.differentiable = frozenset(v.name for v in program.outputs if v in active)
-        self.seeded = self.differentiable  # the outputs that the last backward came through
+        # The outputs that the last backward pass came through, or at first a guess.
+        self.seeded = self.differentiable & {"loss"} or self.differentiable
         self.written = [statistic.name for statistic, _ in program.updates]
         read = free_values(needed_for(program.operations, program.outputs), program.outputs)
         names = {value.name for value in read}

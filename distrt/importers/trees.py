@@ -126,6 +126,13 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(child, _joined(path, key))
 
 
+def outline(tree: Any) -> tuple[Any, ...]:
+    """The classes and the keys of its containers, also of the empty ones."""
+    if (children := _children(tree)) is None:
+        return ()
+    return type(tree), *((key, outline(child)) for key, child in children.items())
+
+
 def slots(template: Any) -> Iterator[str]:
     return (leaf.name for _, leaf in leaves(template) if isinstance(leaf, Slot))
 

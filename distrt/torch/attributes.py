@@ -21,7 +21,7 @@ from distrt.errors import ProgramError
 from distrt.importers.torch.guard.state import is_open
 from distrt.importers.torch.lines import is_users_file
 from distrt.importers.torch.references import global_names
-from distrt.importers.torch.twin import state_of_module
+from distrt.importers.torch.twin import Twin, state_of_module
 
 Attribute: TypeAlias = tuple[int, str]
 """A submodule's place in `modules()`, and a name."""
@@ -72,23 +72,24 @@ class Attributes:
     also keep a step count, metrics or its trainer.
     """
 
-    def __init__(
-        self, module: Any, ignored: Iterable[str], is_weight: Callable[[Any], bool]
-    ) -> None:
+    def __init__(self, module: Any, twin: Twin, ignored: Iterable[str]) -> None:
         """`ignored` are attributes of the module itself, and not of its submodules."""
-        self._module, self._is_weight = module, is_weight
+        self._module, self._twin = module, twin
         self._paths, self._parts = zip(*module.named_modules(), strict=True)
         self._ignored = {(0, name) for name in ignored}
+        self._uncopied: set[Attribute] = set()  # by the class's own wish, as Lightning's trainer
+        self._then: dict[Attribute, list[Any]] = {}
+        self._is_unchanged: Callable[[], bool] = lambda: False
         self.read: set[Attribute] = set()
         self.stored: set[Attribute] = set()  # that a call assigns its own tensors to
         self.last_change = ""
         reader = self._reader()
-        self._then = {
-            (place, name): reader(value).tokens
-            for place, part in enumerate(self._parts)
-            for name, value in vars(part).items()
-        }
-        self._is_unchanged: Callable[[], bool] = lambda: False
+        for place, (part, copy) in enumerate(zip(self._parts, twin.module.modules(), strict=True)):
+            for name, value in vars(part).items():
+                if value is not None and vars(copy).get(name) is None:
+                    self._uncopied.add((place, name))
+                else:
+                    self._then[place, name] = reader(value).tokens
 
     def note(self, read: Iterable[Attribute]) -> None:
         if new := set(read) - self.read - self._ignored:
@@ -103,8 +104,12 @@ class Attributes:
         for place, name in self.stored - self.read:
             yield self._parts[place], name, self.name_of((place, name))
 
-    def refuse_gradients(self) -> None:
-        """An export takes any tensor that is neither a weight nor an input for a constant."""
+    def refuse_what_exports_miss(self) -> None:
+        for attribute in sorted(self.read & self._uncopied):
+            raise ProgramError(
+                f"forward reads {self.name_of(attribute)}, which copies of the module leave out, "
+                "and distrt exports a copy. Pass forward what it needs of that as an argument"
+            )
         reader = self._reader()
         for place, name in sorted(self.read):
             others = reader(vars(self._parts[place]).get(name)).others
@@ -119,7 +124,7 @@ class Attributes:
         if self._is_unchanged():
             return True
         reader, readings = self._reader(), {}
-        attributes = sorted(self.read)
+        attributes = sorted(self.read - self._uncopied)
         dicts, names = [vars(self._parts[p]) for p, _ in attributes], [n for _, n in attributes]
         values = list(map(dict.get, dicts, names, itertools.repeat(_MISSING)))
         for attribute, value in zip(attributes, values, strict=True):
@@ -146,7 +151,7 @@ class Attributes:
 
         def reading(value: Any) -> _Reading:
             if id(value) not in known:
-                known[id(value)] = _read(value, named, self._is_weight)
+                known[id(value)] = _read(value, named, lambda x: bool(self._twin.owner(x)))
             return known[id(value)]
 
         return reading

@@ -1,7 +1,7 @@
 """One call of the layer, as one step of torch's autograd."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from distrt.torch.gradients import Gradients
 from distrt.torch.results import as_torch
 from distrt.torch.stand_ins import unwatched
 from distrt.torch.weights import Weight
+from distrt.torch.withheld import Withheld
 from distrt.tracing.tape import Source, backpropagate
 from distrt.tracing.tensor import Tensor
 
@@ -21,54 +22,55 @@ with torch.inference_mode(False):
 
 
 @dataclass
-class _Call:
+class Call:
+    """The forward pass has run already, and its activations wait on the workers."""
+
     gradients: Gradients
-    inputs: Sequence[Tensor]
+    inputs: Sequence[Tensor]  # that get gradients
     trained: Sequence[Weight]
-    producers: Sequence[Source]  # of the outputs
+    withheld: Withheld
+    producers: dict[str, Source] = field(default_factory=dict)  # of the outputs, by name
 
-
-def with_autograd(
-    outputs: Mapping[str, Tensor],
-    inputs: Sequence[tuple[Any, Tensor]],
-    trained: Sequence[Weight],
-    gradients: Gradients,
-    device: Any,
-) -> dict[str, Any]:
-    """The layer's `outputs` as torch tensors. `inputs` pairs torch's with the layer's."""
-    results = {name: as_torch(one.known).to(device) for name, one in outputs.items()}
-    if producers := {name: one._producer for name, one in outputs.items() if one._producer}:
-        inputs = [(theirs, ours) for theirs, ours in inputs if not ours.stop_gradient]
-        call = _Call(gradients, [ours for _, ours in inputs], trained, list(producers.values()))
-        sources = [*(theirs for theirs, _ in inputs), *(one.tensor for one in trained)]
+    def tracked(
+        self, outputs: Mapping[str, Tensor], results: Mapping[str, Any], inputs: Sequence[Any]
+    ) -> dict[str, Any]:
+        """`results` and `inputs` are torch's. The layer's `outputs` lack the withheld ones."""
+        self.producers = {name: one._producer for name, one in outputs.items() if one._producer}
+        if not self.producers:
+            return dict(results)
         with unwatched():
-            tracked = RunProgram.apply(call, [results[n] for n in producers], _ANCHOR, *sources)
-        results |= zip(producers, tracked, strict=True)
-    return results
+            absent = [n for n in results if n not in outputs and results[n].is_floating_point()]
+            self.producers |= dict.fromkeys(absent)
+            sources = _ANCHOR, *inputs, *(one.tensor for one in self.trained)
+            made = RunProgram.apply(self, [results[name] for name in self.producers], *sources)
+        return {**results, **dict(zip(self.producers, made, strict=True))}
+
+    def roots(self, seeds: Sequence[Any]) -> list[tuple[Source, Any]]:
+        given = {name: x for name, x in zip(self.producers, seeds, strict=True) if x is not None}
+        if any(self.producers[name] is None for name in given):  # unread, as `autograd.grad` may
+            self.withheld.fetch()
+            if not self.withheld.producers:
+                raise GradientError("a gradient came through an output that nothing has read")
+        producers = self.withheld.producers or self.producers
+        return [(producers[name], to_array(seed, "a gradient")) for name, seed in given.items()]
 
 
 class RunProgram(torch.autograd.Function):  # type: ignore[misc]
-    """The forward pass has run already, and its activations wait on the workers."""
-
     @staticmethod
-    def forward(ctx: Any, call: _Call, results: list[Any], *sources: Any) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: Call, results: list[Any], *sources: Any) -> tuple[Any, ...]:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.devices = call, [one.device for one in sources[1 : 1 + len(call.inputs)]]
         return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *seeds: Any) -> tuple[Any, ...]:
-        call: _Call = ctx.call
+        call: Call = ctx.call
         if torch.is_grad_enabled():
             raise GradientError(
                 "a prepared model has no gradients of gradients, so it cannot take "
                 "create_graph=True, as a gradient penalty does"
             )
-        roots = [
-            (producer, to_array(seed, "a gradient"))
-            for producer, seed in zip(call.producers, seeds, strict=True)
-            if seed is not None
-        ]
+        roots = call.roots(seeds)
         anchor, *nodes = (node for node, _ in ctx.next_functions)
         if _is_reached(anchor):
             with unwatched():

@@ -7,8 +7,9 @@ copy, travels in the layer's modes, and so keys every cache of programs.
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ import numpy as np
 import torch
 from cachetools import LRUCache
 
-from distrt.errors import ArgumentError, DistrtError
+from distrt.errors import ArgumentError, DistrtError, ProgramError
 from distrt.importers import trees
 from distrt.importers.fixed import state_of
 from distrt.importers.model import Function, Model
@@ -32,6 +33,7 @@ from distrt.torch.attributes import Attributes, noting_reads
 from distrt.torch.effects import noting_stores
 from distrt.torch.results import Absent
 from distrt.torch.subclass import RUN_BY_TORCH
+from distrt.torch.withheld import Withholding
 from distrt.tracing.expr import Expr
 from distrt.tracing.trace import Trace
 
@@ -45,7 +47,7 @@ class _NotedCall(Call):
     attributes: Attributes
 
     def apply(self, module: Any, arguments: Mapping[str, Any]) -> Any:
-        with noting_stores(module, arguments, self.attributes.stored), noting_reads(module) as read:
+        with noting_stores(module, arguments, self.attributes), noting_reads(module) as read:
             try:
                 return super().apply(module, arguments)
             finally:
@@ -56,11 +58,19 @@ class _Copy:
     def __init__(self, module: Any, aliases: Mapping[str, str]) -> None:
         twin = self.twin = Twin(module, {}, is_live=True)
         refuse_hooks(twin.module)
-        self.attributes = Attributes(module, RUN_BY_TORCH, lambda one: bool(twin.owner(one)))
+        self.attributes = Attributes(module, twin, RUN_BY_TORCH)
         frozen = (name for name, one in state_of_module(module).items() if not one.requires_grad)
         self.weights = Model({}, {}, frozenset(frozen), aliases=aliases)
         self.forms: LRUCache[Hashable, Form] = LRUCache(_KEPT_FORMS)
-        self.has_exported = False
+        self.checked_reads = 0  # how many of the attributes that exports read were found current
+
+    def check_new_reads(self) -> bool:
+        if self.checked_reads < len(self.attributes.read):
+            if not self.attributes.hold():
+                return False
+            self.attributes.refuse_what_exports_miss()
+            self.checked_reads = len(self.attributes.read)
+        return True
 
 
 @dataclass(eq=False)
@@ -70,12 +80,13 @@ class Form:
     copy: _Copy
     exports: Exports
     names: Sequence[str]  # of its tensors, in the order of the arguments as they were given
-    modes: Modes = field(init=False)
+    withholding: Withholding = field(default_factory=Withholding)
 
 
 @dataclass(frozen=True)
 class _FormModes(Modes):
     form: Form | None = None
+    withholds: bool = False
 
 
 class Copies:
@@ -105,31 +116,35 @@ class Copies:
         )
         return replace(weights, functions={"forward": function}, is_borrowed=True)
 
-    def select(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> tuple[Modes, dict[str, Any]]:
-        """The modes with which the layer runs this call, and the call's tensors."""
+    def select(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Choose the `form` of this call, and give its tensors."""
         tensors: list[Any] = []
         key = _key({**dict(enumerate(args)), **kwargs}, tensors)
         if not tensors:
             raise ArgumentError(f"expected a tensor in a call of {type(self._module).__name__}")
         copy = self._current()
-        form = self._form = copy.forms.get(key) or self._new_form(copy, key, args, kwargs)
+        self._form = copy.forms.get(key) or self._new_form(copy, key, args, kwargs)
         self._call = args, kwargs
-        return form.modes, dict(zip(form.names, tensors, strict=True))
+        return dict(zip(self._form.names, tensors, strict=True))
+
+    @property
+    def form(self) -> Form:
+        assert self._form
+        return self._form
+
+    def modes(self, withholds: bool = False) -> Modes:
+        """With which the layer runs a call of that form."""
+        return _FormModes(self.form.copy.twin.module.training, (), self.form, withholds)
 
     def template(self, names: tuple[str, ...]) -> Any:
-        """Of the results of the call that was last selected."""
-        assert self._form
-        return self._form.exports.results[names]
+        return self.form.exports.results[names]
 
     def end_call(self) -> None:
         """The attributes that the call would have assigned to hold old values."""
-        assert self._form
-        for part, name, path in self._form.copy.attributes.only_stored():
+        for part, name, path in self.form.copy.attributes.only_stored():
             if not isinstance(vars(part).get(name), Absent):
                 vars(part)[name] = Absent(
-                    f"forward keeps a tensor in {path}, which a prepared model cannot bring from "
+                    f"forward keeps a value in {path}, which a prepared model cannot bring from "
                     "the workers. Return it from forward"
                 )
 
@@ -155,8 +170,13 @@ class Copies:
     def _new_form(
         self, copy: _Copy, key: Hashable, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Form:
+        if len(copy.forms) == _KEPT_COPIES:
+            _log.warning(
+                "The model is exported again for each new value of an argument that is no tensor. "
+                "That is slow, so pass a number that changes as a tensor."
+            )
         with self._as_plain() as module, torch.inference_mode(False):
-            plain, types, examples = call_of(module, args, kwargs)
+            plain, types, examples = call_of(module, args, kwargs, state_of_module(module))
             call = _NotedCall(plain.templates, plain.positional, plain.defaults, copy.attributes)
             guard = Guard(module, copy.twin, call, examples)
         given = [*list(call.templates)[: len(args)], *kwargs]
@@ -164,35 +184,36 @@ class Copies:
         form = copy.forms[key] = Form(
             copy, Exports(copy.twin, copy.weights, call, types, guard), names
         )
-        form.modes = _FormModes(self._module.training, form=form)
         return form
 
-    def _choose(self, tensors: Mapping[str, Expr], modes: Modes) -> Function:
+    def _choose(
+        self, tensors: Mapping[str, Expr], modes: Modes, is_last_try: bool = False
+    ) -> Function:
         """An export may read an attribute that none has read before, and that the script has
         changed since the copy was made. That copy is then given up.
         """
         assert isinstance(modes, _FormModes)
         assert modes.form
-        assert self._form
-        form = modes.form if modes.form.copy in self._copies else self._form
+        form = modes.form if modes.form.copy in self._copies else self.form
         copy, choose = form.copy, form.exports.chooser().choose
         assert choose
         try:
-            with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            with _apart_from_the_script():
                 function = choose(tensors, modes)
         except DistrtError:
             if copy.attributes.hold():
-                if not copy.has_exported:
+                if not copy.checked_reads:
                     self._copies.remove(copy)
                 raise
         else:
-            if copy.attributes.hold():
-                copy.attributes.refuse_gradients()
-                copy.has_exported = True
-                return function
+            if copy.check_new_reads():
+                body = functools.partial(form.withholding.run, function.body)
+                return replace(function, body=body) if modes.withholds else function
         self._copies.remove(copy)
+        if is_last_try:
+            raise ProgramError(f"{copy.attributes.last_change} changes while the model is exported")
         self.select(*self._call)
-        return self._choose(tensors, modes)
+        return self._choose(tensors, modes, is_last_try=self.form.copy.checked_reads == 0)
 
     def _body(
         self, trace: Trace, parameters: Mapping[str, Expr], inputs: Mapping[str, Expr]
@@ -200,9 +221,21 @@ class Copies:
         return self._choose(inputs, trace.modes).body(trace, parameters, inputs)
 
 
+@contextlib.contextmanager
+def _apart_from_the_script() -> Iterator[None]:
+    """An export and its probes happen inside a call, but are no part of it."""
+    pause_hooks = torch._C._autograd._saved_tensors_hooks_set_tracing  # such as a checkpoint's
+    were_paused = pause_hooks(True)
+    try:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            yield
+    finally:
+        pause_hooks(were_paused)
+
+
 def _key(arguments: Mapping[Any, Any], tensors: list[Any]) -> Hashable:
     """All of a call but its tensors' sizes and values. The tensors are added to the list."""
-    key: list[tuple[Any, ...]] = []
+    key: list[tuple[Any, ...]] = [trees.outline(arguments)]
     for path, leaf in trees.leaves(arguments):
         if isinstance(leaf, torch.Tensor | np.ndarray):
             tensors.append(leaf)

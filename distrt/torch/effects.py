@@ -16,15 +16,15 @@ from distrt.errors import ProgramError
 from distrt.importers import trees
 from distrt.importers.torch.guard.state import GENERATORS, Change, Snapshot
 from distrt.importers.torch.lines import is_users_file
-from distrt.torch.attributes import REGISTRIES, Attribute
+from distrt.torch.attributes import REGISTRIES, Attributes
+
+_NUMBERS = int, float, torch.SymInt
 
 
 @contextlib.contextmanager
-def noting_stores(
-    module: Any, arguments: Mapping[str, Any], stored: set[Attribute]
-) -> Iterator[None]:
-    """Around an export's call. `stored` gains the submodules' attributes that get a value which
-    changes from call to call. Such a value in any other place is refused.
+def noting_stores(module: Any, arguments: Mapping[str, Any], noted: Attributes) -> Iterator[None]:
+    """Around an export's call. `noted.stored` gains the submodules' attributes that get a value
+    which changes from call to call. Such a value in any other place is refused.
     """
     if (mode := get_proxy_mode()) is None:  # a probe's call
         yield
@@ -37,23 +37,30 @@ def noting_stores(
         snapshot = Snapshot(module)
     has_hooks = _has_users_hooks(module)
     yield
-    for change in _changes(snapshot):
+    changes = _changes(snapshot)
+    caching = {id(one.holder) for one in changes if _holds(one.now, torch.Tensor)}
+    for change in changes:
         target = id(change.holder.target)
         if target in places:
-            if varying.reach(change.now):
-                stored.add((places[target], change.key))
+            attribute = places[target], change.key
+            # Beside a tensor, a number says what a cache holds.
+            is_a_count = type(change.now) in _NUMBERS and id(change.holder) not in caching
+            if is_a_count and attribute in noted.read:
+                raise _refusal(module, f"changes {change}")
+            if is_a_count or varying.reach(change.now):
+                noted.stored.add(attribute)
         elif target not in registries:
             if inputs.reach(change.now):
                 raise _refusal(module, f"keeps a tensor in {change}")
-            if has_hooks and _is_a_record(change.now):
+            if has_hooks and _holds(change.now, str, *_NUMBERS):
                 raise _refusal(module, f"changes {change}")
 
 
 def _refusal(module: Any, action: str) -> ProgramError:
     return ProgramError(
-        f"a call of {type(module).__name__} {action}, as a hook that collects results does. "
-        "Workers run no Python, so the script would not see that. Return the value from forward, "
-        "or put the hook on the prepared module itself"
+        f"a call of {type(module).__name__} {action}. Workers run no Python, so the script would "
+        "not see that. Return the value from forward, keep it in a buffer, or put the hook that "
+        "records it on the prepared module itself"
     )
 
 
@@ -67,9 +74,7 @@ def _changes(snapshot: Snapshot) -> list[Change]:
     ]
 
 
-def _is_a_record(value: Any) -> bool:
-    """As of a count, a name or a shape, and unlike a cache of tensors or a new hook."""
-    kinds = int, float, str, torch.SymInt
+def _holds(value: Any, *kinds: type) -> bool:
     return any(isinstance(leaf, kinds) for _, leaf in trees.leaves(value))
 
 
@@ -92,7 +97,7 @@ class _Nodes:
 
     def reach(self, value: Any) -> bool:
         """Whether their elements, and not only their sizes, have a part in `value`."""
-        if any(isinstance(leaf, torch.SymFloat) for _, leaf in trees.leaves(value)):
+        if _holds(value, torch.SymFloat):
             return True  # as `item()` gives
         pending = list(self._of(value))
         seen = set(pending)

@@ -28,7 +28,6 @@ from distrt.torch.results import as_torch
 from distrt.torch.stand_ins import (
     OWNER,
     StandIn,
-    blank,
     new_stand_in,
     own_gradient,
     set_own_gradient,
@@ -92,8 +91,9 @@ class Gradients:
         self._norms: dict[float, dict[Weight, float | None]] = {}  # by order
 
     def make_resident(self, weight: Weight) -> None:
-        """A tensor of the user's own class may compute otherwise, so it stays as it is."""
-        if kind := _STAND_INS.get(weight.plain_class or type(weight.tensor)):
+        """But for a complex tensor or one of the user's class, whose norms may be others."""
+        kind = _STAND_INS.get(weight.plain_class or type(weight.tensor))
+        if kind and not weight.tensor.is_complex():
             self._weights.make_resident(weight, kind)
             vars(weight.tensor)[OWNER] = self, weight
 
@@ -106,10 +106,8 @@ class Gradients:
             self.bring([weight])
             return own_gradient(weight.tensor)
         if (stand_in := self._shown.get(weight)) is None:
-            with unwatched():
-                empty = blank(weight.tensor.shape, weight.tensor.dtype)
             fetch = functools.partial(self.bring, [weight])
-            stand_in = self._shown[weight] = new_stand_in(_Gradient, empty, fetch)
+            stand_in = self._shown[weight] = new_stand_in(_Gradient, weight.blank, fetch)
             vars(stand_in)[OWNER] = self, weight
         return stand_in
 
@@ -180,8 +178,8 @@ class Gradients:
         self.settle()
         arrays = _read([one for one in weights if self.is_held(one)])
         _clear(arrays)
-        with unwatched(), torch.inference_mode(False):
-            return {one: as_torch(array).to(one.tensor) for one, array in arrays.items()}
+        with torch.inference_mode(False):
+            return {one: one.like_it(as_torch(array)) for one, array in arrays.items()}
 
     @contextlib.contextmanager
     def set_aside(self, weights: Sequence[Weight]) -> Iterator[None]:

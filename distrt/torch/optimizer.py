@@ -138,8 +138,7 @@ class MovedOptimizer:
             names = {n: key for n, key in enumerate(self._moments, 1) if steps and n in buffers}
             with unwatched(), torch.inference_mode(False):
                 own = {
-                    key: to_tensor(as_array(buffers[n])).to(weight.tensor)
-                    for n, key in names.items()
+                    key: weight.like_it(to_tensor(as_array(buffers[n]))) for n, key in names.items()
                 }
                 if own and self._keys is _ADAM_KEYS:
                     own = {"step": torch.tensor(float(steps)), **own}
@@ -252,10 +251,10 @@ def _outside(tensor: Any) -> Weight:
 def _kept(weight: Weight, moment: Any) -> Source:
     stored = weight.stored
     kind = stored.store[stored.name].type_of(Role.GRADIENT)
-    if tuple(moment.shape) != kind.shape:
+    if moment.shape != weight.tensor.shape:
         raise ArgumentError(
             f"the optimizer's state for {stored.name!r} has the shape {list(moment.shape)}, "
-            f"but the parameter has {list(kind.shape)}"
+            f"but the parameter has {list(weight.tensor.shape)}"
         )
     return stored._kept(to_array(moment.to_dense(), stored.name).astype(kind.dtype))
 

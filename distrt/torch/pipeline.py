@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import operator
 import os
@@ -23,14 +24,15 @@ from distrt.ir.modes import Modes
 from distrt.opset.updates import clip_factor
 from distrt.scheduler.report.plan import Plan
 from distrt.torch.attributes import REGISTRIES, Unchanged
-from distrt.torch.autograd import belongs_to_torch, with_autograd
+from distrt.torch.autograd import Call, belongs_to_torch
 from distrt.torch.copies import Copies
 from distrt.torch.gradients import Gradients
 from distrt.torch.optimizer import MovedOptimizer
-from distrt.torch.results import rebuilt
+from distrt.torch.results import as_torch, rebuilt
 from distrt.torch.stand_ins import own_gradient, unwatched
 from distrt.torch.subclass import Takeover
 from distrt.torch.weights import Weight, Weights
+from distrt.torch.withheld import Withheld
 from distrt.tracing.tape import no_grad
 from distrt.tracing.tensor import Tensor
 
@@ -53,10 +55,13 @@ class ModulePipeline(Pipeline):
             self._require_own_parameters(self._moved)
             self._moved.send_state()
         super().__init__(layer, optimizer=self._moved.inner if self._moved else None, **settings)
+        if self._moved is None:  # nothing would adapt it, so that is left to torch's GradScaler
+            self._session.counters.loss_scale = 1.0
         self._names = [name for name, _ in tensors_of(module)]
         self._note_layout()
         self._trained: list[Weight] = []
         self._flags: list[bool] = []  # `requires_grad` of each tensor, as the layer last took it
+        self._withheld: Withheld | None = None  # by the last call
         self._is_serving = True
         if self._moved:
             self._moved.take_over(self._take_step, is_resumed=self.step > 0)
@@ -147,17 +152,43 @@ class ModulePipeline(Pipeline):
     # For the prepared module and its optimizer
 
     def _call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        is_tracked = torch.is_grad_enabled()
+        copies, is_tracked = self._copies, torch.is_grad_enabled()
         with self._running(), contextlib.nullcontext() if is_tracked else no_grad():
-            self._layer._modes, given = self._copies.select(args, kwargs)
+            given = copies.select(args, kwargs)
             inputs = {name: _as_input(name, one) for name, one in given.items()}
-            outputs = self._layer.function("forward")._run((), inputs)
-            template = self._copies.template(tuple(outputs))
-            self._copies.end_call()
-        device = next((one.device for one in given.values() if torch.is_tensor(one)), "cpu")
-        pairs = list(zip(given.values(), inputs.values(), strict=True))
-        results = with_autograd(outputs, pairs, self._trained, self._gradients, device)
-        return rebuilt(template, results)
+            device = next((one.device for one in given.values() if torch.is_tensor(one)), "cpu")
+            again = functools.partial(self._again, inputs, self._session.counters.random_calls)
+            withheld = self._withheld = Withheld(again, device)
+            withholds = bool(is_tracked and self._trained and copies.form.withholding.is_on)
+            outputs = self._forward(inputs, withholds)
+            types = copies.form.withholding.types(inputs) if withholds else {}
+            if types.keys() - outputs and all(one.stop_gradient for one in outputs.values()):
+                outputs = again()  # since its number was no loss
+            copies.end_call()
+        results = {
+            name: as_torch(outputs[name].known).to(device)
+            if name in outputs
+            else withheld.stand_in(name, types[name])
+            for name in types or outputs
+        }
+        wanted = [name for name, one in inputs.items() if not one.stop_gradient]
+        call = Call(self._gradients, [inputs[name] for name in wanted], self._trained, withheld)
+        results = call.tracked(outputs, results, [given[name] for name in wanted])
+        return rebuilt(copies.template(tuple(results)), results)
+
+    def _forward(self, inputs: Mapping[str, Tensor], withholds: bool) -> dict[str, Tensor]:
+        self._layer._modes = self._copies.modes(withholds)
+        return self._layer.function("forward")._run((), inputs)
+
+    def _again(self, inputs: Mapping[str, Tensor], random_calls: int) -> dict[str, Tensor]:
+        """The last call, with the weights and the dropout masks that it had."""
+        with self._session.lock:
+            self._copies.form.withholding.is_on, counters = False, self._session.counters
+            later, counters.random_calls = counters.random_calls, random_calls
+            try:
+                return self._forward(inputs, withholds=False)
+            finally:
+                counters.random_calls = max(later, counters.random_calls)
 
     def _take_step(self) -> None:
         assert self._moved
@@ -194,7 +225,8 @@ class ModulePipeline(Pipeline):
             if len(state) != len(self._weights.by_name):
                 return False
             replaced = {n: x for n, x in state.items() if x is not self._weights.by_name[n].tensor}
-            if any(isinstance(one, torch.nn.Parameter) for one in replaced.values()):
+            both = [*replaced.values(), *(self._weights.by_name[n].tensor for n in replaced)]
+            if any(isinstance(one, torch.nn.Parameter) for one in both):
                 return False
             self._weights.replace(replaced)
             self._note_layout()
@@ -219,7 +251,14 @@ class ModulePipeline(Pipeline):
             finally:
                 self._weights.refresh()
 
+    def _end_withholding(self) -> None:
+        """While the last call can still be repeated."""
+        if self._withheld:
+            self._withheld.fetch()
+            self._withheld = None
+
     def _take_up_changes(self) -> None:
+        self._end_withholding()
         if self._moved and self._moved.follow():
             self._flags = []
         self._follow_flags()
@@ -228,6 +267,7 @@ class ModulePipeline(Pipeline):
 
     def _take_up_last_changes(self) -> None:
         if self._is_serving and not self._session.is_closed:
+            self._end_withholding()
             self._fits_the_module()
             self._gradients.settle()
             self._weights.send()
@@ -260,7 +300,7 @@ class ModulePipeline(Pipeline):
 
     def _selected(self, inputs: Any) -> Mapping[str, Any]:
         args, kwargs = ((), inputs) if isinstance(inputs, Mapping) else (several(inputs), {})
-        self._layer._modes, tensors = self._copies.select(args, kwargs)
+        tensors, self._layer._modes = self._copies.select(args, kwargs), self._copies.modes()
         return tensors
 
     def _require_own_parameters(self, moved: MovedOptimizer) -> None:

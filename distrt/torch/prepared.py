@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import weakref
 import zlib
@@ -12,16 +13,17 @@ import torch
 
 from distrt import progress
 from distrt.api.bridges import config_of
-from distrt.errors import ArgumentError, ConfigError
+from distrt.errors import ArgumentError, ConfigError, GradientError
 from distrt.importers.torch.module import require_module
 from distrt.importers.torch.twin import state_of_module
 from distrt.torch.optimizer import require_movable
 from distrt.torch.pipeline import ModulePipeline
 from distrt.torch.stand_ins import StandIn
-from distrt.torch.subclass import ADDED, Takeover
+from distrt.torch.subclass import ADDED, CLOSED, Takeover
 
 _log = logging.getLogger(__name__)
 _OPEN: weakref.WeakSet[Prepared] = weakref.WeakSet()
+_SAVED_AT_EXIT: set[Prepared] = set()  # also if the script has let go of the model by then
 
 
 def prepare(module: Any, optimizer: Any = None, **settings: Any) -> Any:
@@ -51,6 +53,8 @@ class Prepared:
                     f"{name} acts in the optimizer's step, so it needs the optimizer on the "
                     "workers: prepare(module, optimizer, ...)"
                 )
+        if _OPEN:  # a model that the script has dropped lies in a cycle, and holds its workers
+            gc.collect()
         if "seed" not in settings and not config.seed:
             self._settings["seed"] = _seed_from_torch()
         self._open()
@@ -62,6 +66,7 @@ class Prepared:
             self._reopen()
         return self._pipeline
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         self._require_precision()
         if self._optimizer and torch.nn.parallel.DistributedDataParallel._get_active_ddp_module():
@@ -69,7 +74,19 @@ class Prepared:
                 "DistributedDataParallel cannot average gradients that stay on the workers. Start "
                 "one process, and use the setting replicas"
             )
-        return self.pipeline._call(args, kwargs)
+        if torch.autograd.forward_ad._current_level >= 0:
+            raise GradientError("a prepared model has no forward-mode gradients")
+        pipeline = self.pipeline
+        draws = pipeline._session.counters.random_calls
+        result = pipeline._call(args, kwargs)
+        is_in_backward = torch._C._current_graph_task_id() >= 0
+        if is_in_backward and pipeline._session.counters.random_calls > draws:
+            raise GradientError(
+                "a prepared model with dropout was called during a backward pass, as torch's "
+                "checkpoint does, and would draw other masks than the first time. Leave the "
+                "checkpoint out: the pipeline recomputes what does not fit"
+            )
+        return result
 
     def fetch_all(self) -> None:
         self._pipeline._weights.fetch(self._pipeline._weights)
@@ -81,7 +98,10 @@ class Prepared:
     def close(self) -> None:
         """End the pipeline. The module and its optimizer keep their state, as plain torch."""
         self._pipeline.close()
+
+    def note_closed(self) -> None:
         _OPEN.discard(self)
+        _SAVED_AT_EXIT.discard(self)
 
     @progress.task("Preparing the model")
     def _open(self) -> None:
@@ -90,9 +110,16 @@ class Prepared:
             self._pipeline = ModulePipeline(self._module, self._optimizer, takeover, self._settings)
         takeover.begin()
         _OPEN.add(self)
+        if self._pipeline.config.checkpoint_dir:
+            _SAVED_AT_EXIT.add(self)
 
     def _reopen(self) -> None:
         old = self._pipeline
+        if not all(isinstance(one, torch.nn.Parameter) for one in self._module.parameters()):
+            raise ArgumentError(
+                "a prepared model cannot run on other tensors than its parameters, as "
+                "torch.func.functional_call has it do. Use a deep copy, which is plain torch"
+            )
         if old.config.checkpoint_dir:
             raise ArgumentError(
                 "the model's parameters have been replaced or converted since prepare, and its "
@@ -101,8 +128,8 @@ class Prepared:
         _log.warning("Starting a new pipeline, since the model has other parameters now.")
         old.close()
         self._open()
-        counters = self._pipeline._session.counters
-        counters.step, counters.random_calls = old.step, old._session.counters.random_calls
+        self._pipeline._session.go_on_from(old._session.counters)
+        self._pipeline.user_state.update(old.user_state)
 
     def _require_precision(self) -> None:
         for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
@@ -116,9 +143,6 @@ class Prepared:
 
 def _require_free(module: Any) -> None:
     label = type(module).__name__
-    for path, part in module.named_modules():
-        if isinstance(getattr(type(part), "_distrt_prepared", None), Prepared):
-            raise ArgumentError(f"{path or label} is prepared already; close it first")
     for name, tensor in state_of_module(module).items():
         if isinstance(tensor, StandIn):
             raise ArgumentError(
@@ -128,9 +152,7 @@ def _require_free(module: Any) -> None:
         if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
             raise ArgumentError(f"{label}'s {name} has no values; load or initialise it first")
     for name in ADDED:
-        if any(name in vars(module)[key] for key in ("_modules", "_parameters", "_buffers")) or (
-            name in vars(module) or hasattr(type(module), name)
-        ):
+        if getattr(module, name, CLOSED) is not CLOSED:
             raise ArgumentError(
                 f"{label} has an attribute {name!r}, which prepare would hide. Rename it, or "
                 "prepare a module that holds this one"

@@ -1,5 +1,6 @@
 """Tensors whose values are elsewhere, and are fetched when anything is about to use them."""
 
+import contextlib
 import copy
 import math
 from collections.abc import Callable, Iterator
@@ -28,6 +29,22 @@ FETCH, OWNER = "_distrt_fetch", "_distrt_owner"
 
 unwatched = torch._C.DisableTorchFunctionSubclass
 """Within this, a stand-in's properties are as cheap as a plain tensor's."""
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """For moving values, which is no part of what the script traces or runs under a mode."""
+    tracing = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch._C.DisableTorchFunction(),
+            torch._C._DisableTorchDispatch(),
+        ):
+            yield
+    finally:
+        torch._C._set_tracing_state(tracing)
 
 
 class StandIn(torch.Tensor):  # type: ignore[misc]
@@ -76,11 +93,11 @@ def as_plain(tensor: Any) -> Any:
     return plain.requires_grad_(tensor.requires_grad)
 
 
-def blank(shape: Any, dtype: Any) -> Any:
+def blank(shape: Any, dtype: Any, device: Any = "cpu") -> Any:
     """It takes no memory. Should anything read it after all, the result will not pass for right."""
     with torch.inference_mode(False):
         value = math.nan if dtype.is_floating_point else 0
-        return torch.full((), value, dtype=dtype, device="cpu").expand(shape)
+        return torch.full((), value, dtype=dtype, device=device).expand(shape)
 
 
 def new_stand_in(kind: type, empty: Any, fetch: Callable[[], None]) -> Any:
@@ -96,7 +113,7 @@ def change_class(tensor: Any, kind: type) -> None:
     torch notes whether a class has `__torch_dispatch__` when it makes a tensor, so a new one takes
     this one's place inside the object.
     """
-    with unwatched(), torch.inference_mode(False), torch._C._DisableTorchDispatch():
+    with unrecorded():
         gradient = own_gradient(tensor)
         hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
         new = torch.Tensor._make_subclass(kind, tensor.detach(), tensor.requires_grad)

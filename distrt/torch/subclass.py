@@ -11,12 +11,15 @@ from typing import Any, NoReturn
 
 from distrt.errors import ArgumentError
 
+import torch
+
 _HOOKS = (
     *("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_hooks_always_called"),
     *("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"),
     *("_backward_hooks", "_backward_pre_hooks"),
 )
 ADDED = ("pipeline", "close", "clip_grad_norm_")
+CLOSED = type(None)  # a second `close` does nothing, by a function that a pickle can hold
 RUN_BY_TORCH = (*_HOOKS, "_compiled_call_impl")
 """Attributes of the module itself that act around its `forward`, and so in this process."""
 
@@ -47,12 +50,15 @@ class Takeover:
         self._subclass = subclass_of(self._plain, self._members())
 
     def begin(self) -> None:
+        vars(self.module).pop("close", None)
         self.module.__class__ = self._subclass
 
     def end(self) -> None:
         self.is_local = True  # for a class that was derived from ours meanwhile
         if type(self.module) is self._subclass:
             self.module.__class__ = self._plain
+        vars(self.module)["close"] = CLOSED
+        self.prepared.note_closed()
 
     @contextlib.contextmanager
     def as_plain(self) -> Iterator[Any]:
@@ -150,7 +156,8 @@ def _entry(code: Any, patch: Any) -> Any:
     @functools.wraps(code)
     def entry(module: Any, /, *args: Any, **kwargs: Any) -> Any:
         takeover = getattr(type(module), "_distrt_takeover", None)
-        if takeover is None or takeover.module is not module or takeover.is_local:
+        is_recorded = torch.jit.is_tracing() or torch.compiler.is_exporting()  # as for ONNX
+        if takeover is None or takeover.module is not module or takeover.is_local or is_recorded:
             return code(module, *args, **kwargs)
         takeover.calls += 1
         with patched(module, patch):

@@ -19,8 +19,9 @@ from distrt.buffers import Role
 from distrt.driver.state.sources import Source, as_array
 from distrt.driver.state.store import Store
 from distrt.driver.storage import Parameter, write_values
-from distrt.importers.torch.tensors import DTYPES, to_array, to_tensor
-from distrt.torch.stand_ins import FETCH, OWNER, blank, change_class, unwatched
+from distrt.importers.torch.tensors import HELD_AS, to_array, to_tensor
+from distrt.ir.types import Array
+from distrt.torch.stand_ins import FETCH, OWNER, blank, change_class, unrecorded, unwatched
 from distrt.tracing.tensor import Tensor
 
 
@@ -42,18 +43,38 @@ class Weight:
         assert isinstance(storage, Parameter)
         return storage
 
+    @functools.cached_property
+    def blank(self) -> Any:
+        with unwatched():
+            return blank(self.tensor.shape, self.tensor.dtype)
+
     @property
     def is_behind(self) -> bool:
         return self.version != self.stored.version
 
     def has_its_type(self) -> bool:
-        kind = self.held.type
-        return (kind.shape, kind.dtype) == (self.tensor.shape, DTYPES.get(self.tensor.dtype))
+        kind, tensor = self.held.type, self.tensor
+        shape = (*tensor.shape, 2) if tensor.is_complex() else tensor.shape
+        return (kind.shape, kind.dtype) == (shape, HELD_AS.get(tensor.dtype))
+
+    def like_it(self, values: Any) -> Any:
+        """A value, a gradient or a moment from the layer, in its dtype and on its device."""
+        with unwatched():
+            values = torch.view_as_complex(values).clone() if self.tensor.is_complex() else values
+            return values.to(self.tensor)
+
+    def changed_values(self) -> Array | None:
+        """Its own, if the script has changed them. Only a new layer can take another type."""
+        with unwatched():
+            if not self.has_its_type():
+                return None
+            array = to_array(self.tensor.detach(), self.stored.name)
+        return None if self.agreed is not None and holds(self.agreed, array) else array
 
     def take(self, source: Source) -> None:
         """In place, if it has memory that others may share."""
-        with unwatched(), torch._C._DisableTorchDispatch(), torch.inference_mode(False):
-            values = to_tensor(as_array(source))
+        with unrecorded():
+            values = self.like_it(to_tensor(as_array(source)))
             if not self.has_values:
                 self.tensor.data = values
             elif self.tensor.requires_grad:  # a graph that saved it must then fail, as after a step
@@ -99,7 +120,7 @@ class Weights:
         if weight.plain_class is None:
             weight.plain_class = type(weight.tensor)
             change_class(weight.tensor, kind)
-            vars(weight.tensor)[FETCH] = functools.partial(self._fetch_one, weight)
+            vars(weight.tensor)[FETCH] = functools.partial(self.fetch, [weight])
         weight.is_resident = True
 
     def make_local(self, weight: Weight) -> None:
@@ -122,26 +143,23 @@ class Weights:
             return all(map(Weight.has_its_type, self._local))
 
     def fetch(self, weights: Iterable[Weight]) -> None:
-        """Give these today's values."""
-        wanted = [one for one in weights if not one.has_values or one.is_behind]
-        for weight, source in _sources(wanted).items():
-            weight.take(source)
-            self._local[weight] = None
+        """Give values to those that have none."""
+        self._take([one for one in weights if not one.has_values])
 
     def refresh(self) -> None:
         """After the workers may have changed values that this process holds too."""
-        self.fetch(self._local)
+        self._take([one for one in self._local if one.is_behind])
+
+    def _take(self, weights: Iterable[Weight]) -> None:
+        for weight, source in _sources(weights).items():
+            weight.take(source)
+            self._local[weight] = None
 
     def send(self) -> None:
         """Before the workers use or change any: give them what the script has changed."""
         changed: dict[Store, dict[Weight, Source]] = defaultdict(dict)
-        self.refresh()
         for weight in self._local:
-            with unwatched():
-                if not weight.has_its_type():  # only a new layer can take it
-                    continue
-                array = to_array(weight.tensor.detach(), weight.stored.name)
-            if weight.agreed is None or not holds(weight.agreed, array):
+            if (array := weight.changed_values()) is not None:
                 changed[weight.stored.store][weight] = weight.stored.store.spool.keep(array)
             del array  # which counts as one more holder of the memory
         for store, sources in changed.items():
@@ -150,6 +168,7 @@ class Weights:
                 write_values(session, {one.stored.name: source for one, source in sources.items()})
             for weight, source in sources.items():
                 weight.agreed, weight.version = source, weight.stored.version
+        self.refresh()
         for weight in [one for one in self._local if one.is_resident]:
             self._release(weight)
 
@@ -157,7 +176,7 @@ class Weights:
         tensor = weight.tensor
         with unwatched():
             if tensor.is_cpu and weight.has_its_type() and not weight.is_shared():
-                tensor.data = blank(tensor.shape, tensor.dtype)
+                tensor.data = weight.blank
                 weight.has_values, weight.agreed = False, None
                 del self._local[weight]
 
@@ -173,10 +192,6 @@ class Weights:
                 for key in (FETCH, OWNER):
                     vars(weight.tensor).pop(key, None)
             weight.plain_class, weight.is_resident = None, False
-
-    def _fetch_one(self, weight: Weight) -> None:
-        if not weight.has_values:
-            self.fetch([weight])
 
 
 def by_store(weights: Iterable[Weight]) -> dict[Store, list[Weight]]:

@@ -64,8 +64,7 @@ def prepared(model, optimizer=None, **settings):
     try:
         yield model
     finally:
-        if hasattr(model, "close"):
-            model.close()
+        model.close()
 
 
 def check(script, moves, make_model=Net, make_optimizer=sgd, **settings):

@@ -281,10 +281,37 @@ def test_what_forward_keeps_in_an_attribute_is_not_left_stale():
     loss_of(model)
     with prepared(model):
         loss_of(model).backward()
-        with pytest.raises(ProgramError, match=r"keeps a tensor in hidden"):
+        with pytest.raises(ProgramError, match=r"keeps a value in hidden"):
             model.hidden.square()
-        with pytest.raises(ProgramError, match=r"keeps a tensor in hidden"):
+        with pytest.raises(ProgramError, match=r"keeps a value in hidden"):
             torch.ones(()) + model.hidden
+
+
+class Counting(Net):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+def test_a_count_of_calls_is_refused():
+    with prepared(Counting()) as model, pytest.raises(ProgramError, match=r"changes self\.calls"):
+        loss_of(model)
+
+
+class Caching(Net):
+    width, table = 0, None
+
+    def forward(self, x):
+        if self.width != self.first.in_features:
+            self.width = self.first.in_features
+            self.table = torch.arange(self.width).sin()
+        return super().forward(x + self.table)
+
+
+def test_a_cache_is_allowed():
+    check(train, True, Caching)
 
 
 @pytest.mark.parametrize("seen", [{}, []], ids=["dict", "list"])
@@ -314,3 +341,39 @@ def test_an_attribute_that_awaits_a_gradient_is_refused():
         model.gain = torch.ones((), requires_grad=True)
         with pytest.raises(ProgramError, match=r"gain.*requires a gradient"):
             loss_of(model)
+
+
+class Attached(Net):
+    def __getstate__(self):
+        return super().__getstate__() | {"trainer": None}
+
+    def forward(self, x):
+        return super().forward(x) * (self.trainer.epoch if self.trainer else 0)
+
+
+def test_an_attribute_that_copies_leave_out_is_refused():
+    with prepared(Attached()) as model:
+        model.trainer = types.SimpleNamespace(epoch=1)
+        for _ in range(2):
+            with pytest.raises(ProgramError, match="forward reads trainer"):
+                loss_of(model)
+
+
+@both_forms
+def test_recurrent_and_attention_layers(moves):
+    class Sequences(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = nn.LSTM(6, 4, batch_first=True)
+            self.block = nn.TransformerEncoderLayer(4, 2, 8, dropout=0, batch_first=True)
+            self.head = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+
+        def forward(self, x):
+            return self.head(self.block(self.lstm(torch.stack([x, -x, x * x], 1))[0])[:, -1])
+
+    def script(model, optimizer):
+        losses = train(model, optimizer)
+        with torch.no_grad():
+            return losses, loss_of(model.eval()), model.lstm(batch()[0])[0]
+
+    check(script, moves, Sequences)

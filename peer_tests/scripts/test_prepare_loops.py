@@ -1,5 +1,7 @@
 """Training loops, each against the same script without `prepare`."""
 
+import contextlib
+import copy
 import dataclasses
 import inspect
 from collections import OrderedDict, namedtuple
@@ -7,6 +9,9 @@ from collections import OrderedDict, namedtuple
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
 
 import distrt
 from distrt.errors import ArgumentError, ConfigError, GradientError
@@ -229,6 +234,7 @@ def test_the_result_is_the_module_and_closing_leaves_plain_torch():
     train(model, optimizer)
     assert model.pipeline.step == 2
     model.close()
+    model.close()
     assert (type(model), type(optimizer)) == (Net, torch.optim.SGD)
     assert all(new is old for new, old in zip(model.parameters(), parameters, strict=True))
     assert {type(one) for one in parameters} == {nn.Parameter}
@@ -245,13 +251,13 @@ def test_the_pipelines_own_steps_mix_with_the_loop(moves):
             losses.append(torch.tensor(model.pipeline.forward_backward(x, y).loss))
             losses.append(torch.tensor(model.pipeline.eval_step(x, y).loss))
         else:
-            losses += [nn.functional.cross_entropy(model(x), y)] * 2
+            losses += [cross_entropy(model(x), y)] * 2
             losses[-1].backward()
         optimizer.step()
         if moves and hasattr(model, "pipeline"):
             model.pipeline.train_step(x, y)
         else:
-            nn.functional.cross_entropy(model(x), y).backward()
+            cross_entropy(model(x), y).backward()
             optimizer.step()
             optimizer.zero_grad()
         return losses, model.last.weight.clone()
@@ -265,6 +271,71 @@ def test_the_pipeline_maps_batches_in_eval_mode():
     with prepared(model.train()):
         actual = [torch.from_dlpack(one) for one in model.pipeline.map(inputs)]
     torch.testing.assert_close(actual, expected)
+
+
+@both_forms
+def test_a_generator_and_a_critic_are_both_prepared(moves):
+    def script(critic, critics_optimizer):
+        generator = nn.Linear(6, 6)
+        optimizer, losses = torch.optim.Adam(generator.parameters()), []
+        has_line = hasattr(critic, "pipeline")
+        with prepared(generator, optimizer, stages=1) if has_line else contextlib.nullcontext():
+            for _ in range(3):
+                fake = generator(batch()[0])
+                critic.requires_grad_(True).zero_grad()
+                (critic(fake.detach()).mean() - critic(batch()[0]).square().mean()).backward()
+                critic.requires_grad_(False)
+                critics_optimizer.step()
+                optimizer.zero_grad()
+                (loss := -critic(fake).mean()).backward()
+                optimizer.step()
+                losses.append(loss)
+        return losses, generator.state_dict()
+
+    check(script, moves)
+
+
+class Turning(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net, self.weight = Net(), nn.Parameter(torch.randn(3, dtype=torch.complex64))
+        self.register_buffer("turn", torch.polar(torch.ones(3), torch.arange(3.0)))
+
+    def forward(self, weight):
+        return (
+            torch.view_as_complex(weight.reshape(-1, 3, 2)) * self.turn * self.weight
+        ).real + self.net(weight)
+
+
+@both_forms
+def test_complex_weights_and_an_input_with_a_weights_name(moves):
+    check(lambda model, optimizer: train(model, optimizer, 3), moves, Turning)
+
+
+@both_forms
+def test_bfloat16_weights_train(moves):
+    torch.manual_seed(0)
+    model, (x, y) = Net().bfloat16(), batch()
+    plain = copy.deepcopy(model).float()
+    expected = train(plain, sgd(plain.parameters()), 4, lambda one: cross_entropy(one(x), y))
+    optimizer = sgd(model.parameters())
+    with prepared(model, optimizer if moves else None):
+        losses = train(model, optimizer, 4, lambda one: cross_entropy(one(x.bfloat16()), y))
+        assert {model.last.bias.grad.dtype, losses[0].dtype} == {torch.bfloat16}
+    assert list(map(float, losses)) == pytest.approx(list(map(float, expected)), abs=0.02)
+
+
+def test_float16_gradients_that_torch_updates_from_are_scaled_only_by_the_script():
+    model, (x, _) = Net(), batch()
+    (expected,) = torch.autograd.grad(model(x).sum() * 100, model.last.weight)
+    with prepared(model, precision="float16"):
+        (model(x).sum() * 100).backward()
+    torch.testing.assert_close(model.last.weight.grad, expected, rtol=0.01, atol=0.5)
+
+
+@both_forms
+def test_torch_compile_leaves_the_call_to_the_pipeline(moves):
+    check(lambda model, optimizer: train(torch.compile(model, backend="eager"), optimizer), moves)
 
 
 def test_dropout_follows_torchs_seed_and_differs_between_models():
@@ -296,6 +367,41 @@ def test_a_backward_pass_after_a_step_is_refused(moves):
         train(model, optimizer, 2)
         with pytest.raises(GradientError, match="has changed since the forward pass"):
             late.backward()
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_around_the_model_is_refused_if_dropout_would_differ(is_reentrant):
+    def checkpointed(model):
+        x = batch()[0].requires_grad_()
+        return checkpoint(lambda x: model(x).square().sum(), x, use_reentrant=is_reentrant)
+
+    check(lambda model, optimizer: train(model, optimizer, 2, checkpointed), True)
+    with prepared(Net()) as model:
+        model.drop.p = 0.5
+        with pytest.raises(GradientError, match="other masks"):
+            checkpointed(model).backward()
+
+
+def test_functional_calls_and_forward_mode_are_refused():
+    with prepared(Net()) as model:
+        x, doubled = batch()[0], {name: one * 2 for name, one in model.named_parameters()}
+        with pytest.raises(ArgumentError, match="functional_call"):
+            torch.func.functional_call(model, doubled, x)
+        with forward_ad.dual_level(), pytest.raises(GradientError, match="forward-mode"):
+            model(forward_ad.make_dual(x, x))
+
+
+@both_forms
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_tracing_and_exporting_record_the_module_itself(moves):
+    def script(model, optimizer):
+        train(model, optimizer)
+        x, other = batch()[0], batch()[0]
+        traced = torch.jit.trace(model, x)(other)
+        train(model, optimizer)
+        return traced, torch.export.export(model, (x,)).module()(other), train(model, optimizer)
+
+    check(script, moves)
 
 
 def test_autocast_needs_the_same_precision():

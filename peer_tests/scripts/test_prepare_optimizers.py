@@ -199,11 +199,13 @@ def test_a_checkpoint_can_be_restored_in_the_middle_of_a_script(tmp_path):
 
 
 _NEVER_CLOSES = """
-import sys, distrt
+import gc, sys, distrt
 from peer_tests.scripts.test_prepare_optimizers import started, tempered
 model, optimizer = distrt.torch.prepare(*started(), cluster="inprocess", checkpoint_dir=sys.argv[1])
 tempered(model, optimizer, 3)
 optimizer.param_groups[0]["lr"] = 0.01
+del model, optimizer
+gc.collect()
 """
 
 
@@ -227,10 +229,12 @@ def test_a_loop_on_ray_goes_on_through_killed_workers(moves):
         results = []
         for step in range(6):
             x, y = batch()
-            loss = nn.functional.cross_entropy(model(x), y)
+            kill(model, step == 4, 1)
+            penalty = model[3].weight.square().sum() if step == 4 else 0
+            loss = penalty + nn.functional.cross_entropy(model(x), y)
             kill(model, step == 1, 0)
             loss.backward()
-            kill(model, step == 3, 1)
+            kill(model, step == 2, 1)
             results += [loss, nn.utils.clip_grad_norm_(model.parameters(), 0.1)]
             optimizer.step()
             optimizer.zero_grad()

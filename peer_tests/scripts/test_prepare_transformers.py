@@ -126,3 +126,24 @@ def test_accelerates_mixed_precision_needs_the_same_precision():
     finally:
         accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
     torch.testing.assert_close(logits, expected, atol=0.1, rtol=0.05)
+
+
+def test_a_loaded_model_leaves_no_weight_in_the_driver(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with prepared(model, optimizer := adamw(model.parameters())):
+        model.save_pretrained(tmp_path / "again")
+        train(model, optimizer, 1, text_loss)
+        with torch._C.DisableTorchFunctionSubclass():
+            assert {one.untyped_storage().nbytes() for one in model.parameters()} == {4}
+
+
+def test_text_of_many_lengths_with_the_logits_left_out(monkeypatch):
+    monkeypatch.setattr("distrt.torch.withheld.LEAST_BYTES", 1024)
+
+    def script(model, optimizer):
+        lengths = iter([17, 19, 21, 22, 23])
+        losses = train(model, optimizer, 5, lambda model: model(**text(next(lengths))).loss)
+        return losses, model(**text(20)).logits
+
+    check(script, True, llama, adamw)

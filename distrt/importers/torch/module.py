@@ -6,7 +6,7 @@ import functools
 import inspect
 import logging
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -35,7 +35,7 @@ from distrt.importers.torch.repeats import without_full_collections
 from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.tensors import dtype_of, without_torch
 from distrt.importers.torch.train_method import Setting, in_modes
-from distrt.importers.torch.twin import Twin
+from distrt.importers.torch.twin import Twin, state_of_module
 from distrt.ir.modes import Modes
 from distrt.ir.types import TensorType
 from distrt.ops.arithmetic import stop_gradient
@@ -54,7 +54,9 @@ def import_module(
 
     `stored` has the values of any of the module's tensors, by their first names.
     """
-    call, types, examples = call_of(module, *_split_example(example_inputs))
+    call, types, examples = call_of(
+        module, *_split_example(example_inputs), state_of_module(module)
+    )
     twin, weights = _take(module, stored)
     guard = Guard(module, twin, call, examples) if check else None
     exports = Exports(twin, weights, call, types, guard)
@@ -92,6 +94,11 @@ class _FromExample:
 def require_module(module: Any) -> None:
     if not isinstance(module, torch.nn.Module) or isinstance(module, torch.jit.ScriptModule):
         raise ArgumentError(f"expected a torch.nn.Module in Python, got {type(module).__name__}")
+    for path, part in module.named_modules():
+        if hasattr(type(part), "_distrt_prepared"):
+            raise ArgumentError(
+                f"{path or type(part).__name__} is prepared already; close it, or take a deep copy"
+            )
 
 
 def _take(module: Any, stored: Mapping[str, Deferred]) -> tuple[Twin, Model]:
@@ -112,9 +119,12 @@ def _split_example(example: Any) -> tuple[Sequence[Any], dict[str, Any]]:
 
 
 def call_of(
-    module: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+    module: Any, args: Sequence[Any], keywords: Mapping[str, Any], taken: Container[str] = ()
 ) -> tuple[Call, dict[str, TensorType], dict[str, Any]]:
-    """How these arguments are passed, and the types and the values of their tensors, by name."""
+    """How these arguments are passed, and the types and the values of their tensors, by name.
+
+    A tensor whose name is `taken` by a weight gets another.
+    """
     signature = inspect.signature(module.forward)
     try:
         signature.bind(*args, **keywords)
@@ -127,19 +137,23 @@ def call_of(
     names += [f"input{place}" for place in range(len(names), len(args))]
     ordered = {**{name: keywords[name] for name in formal if name in keywords}, **keywords}
     types: dict[str, TensorType] = {}
+    examples: dict[str, Any] = {}
 
     def slot(path: str, leaf: Any) -> Any:
+        name = f"input.{path}" if path in taken else path
         if torch.is_tensor(leaf):
-            types[path] = TensorType(tuple(leaf.shape), dtype_of(leaf, path))
+            types[name] = TensorType(tuple(leaf.shape), dtype_of(leaf, path))
         elif isinstance(leaf, np.ndarray | Expr):
-            types[path] = TensorType.of(leaf)
-        return trees.Slot(path) if path in types else frozen(leaf, path)
+            types[name] = TensorType.of(leaf)
+        else:
+            return frozen(leaf, path)
+        examples[name] = leaf
+        return trees.Slot(name)
 
     arguments = dict(zip(names, args, strict=False)) | ordered
     templates = trees.map_leaves(slot, arguments)
     defaults = {name: p.default for name, p in formal.items() if p.default is not p.empty}
     defaults |= {name: None for name in keywords if name not in formal}
-    examples = {path: leaf for path, leaf in trees.leaves(arguments) if path in types}
     return Call(templates, len(args), defaults), types, examples
 
 
