@@ -23,12 +23,37 @@ def applying_functions(
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         if function in special:
             return special[function](*args, **kwargs)
-        return _Application(function, backwards, args, kwargs).run()
+        with _counting_chunks(function, args):
+            return _Application(function, backwards, args, kwargs).run()
 
     # `Function.apply` goes through its base class, even if it was bound to a name long ago.
     mode = Intercepting(lambda function, args, kwargs: function(*args, **kwargs))
     with mode, mode.replacing(_SingleLevelFunction, "apply", classmethod(apply)):
         yield
+
+
+@contextlib.contextmanager
+def _counting_chunks(function: Any, args: Sequence[Any]) -> Iterator[None]:
+    """Such functions often work in chunks, as TRL's loss does. Python's `range(0, rows, 4096)`
+    would fix the rows, so that each length needs an export. This fixes only the number of chunks.
+    """
+    scope = getattr(function.forward, "__globals__", {})
+    sizes = (size for one in args if torch.is_tensor(one) for size in one.shape)
+    if "range" in scope or not any(isinstance(size, torch.SymInt) for size in sizes):
+        yield
+        return
+    scope["range"] = _range_of_chunks
+    try:
+        yield
+    finally:
+        del scope["range"]
+
+
+def _range_of_chunks(*bounds: Any) -> range:
+    match bounds:
+        case int(start), torch.SymInt() as stop, int(step) if step > 1:
+            return range(start, start + step * int((stop - start + step - 1) // step), step)
+    return range(*bounds)
 
 
 class _Context(FunctionCtx):  # type: ignore[misc]
