@@ -37,7 +37,7 @@ class Weight:
         self.agreed: Source | None = None  # the value that both sides last had
         self.version = -1  # the counterpart's, then
 
-    @property
+    @functools.cached_property
     def stored(self) -> Parameter:
         storage = self.held._storage
         assert isinstance(storage, Parameter)
