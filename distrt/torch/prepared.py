@@ -18,7 +18,7 @@ from distrt.importers.torch.module import require_module
 from distrt.importers.torch.twin import state_of_module
 from distrt.torch.optimizer import require_movable
 from distrt.torch.pipeline import ModulePipeline
-from distrt.torch.stand_ins import StandIn
+from distrt.torch.stand_ins import StandIn, watch_assignments
 from distrt.torch.subclass import ADDED, CLOSED, Takeover
 
 _log = logging.getLogger(__name__)
@@ -102,6 +102,7 @@ class Prepared:
     def note_closed(self) -> None:
         _OPEN.discard(self)
         _SAVED_AT_EXIT.discard(self)
+        watch_assignments(bool(_OPEN))
 
     @progress.task("Preparing the model")
     def _open(self) -> None:
@@ -110,6 +111,7 @@ class Prepared:
             self._pipeline = ModulePipeline(self._module, self._optimizer, takeover, self._settings)
         takeover.begin()
         _OPEN.add(self)
+        watch_assignments(True)
         if self._pipeline.config.checkpoint_dir:
             _SAVED_AT_EXIT.add(self)
 

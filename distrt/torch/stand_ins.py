@@ -85,6 +85,20 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
         return format(as_plain(self), spec)
 
 
+def watch_assignments(is_on: bool) -> None:
+    """torch asks nothing of `x` in `other.data = x`, so `other` would get a stand-in's blank."""
+    if is_on:
+        _TENSOR.__setattr__ = _set_attribute
+    elif vars(_TENSOR).get("__setattr__") is _set_attribute:
+        del _TENSOR.__setattr__
+
+
+def _set_attribute(tensor: Any, name: str, value: Any) -> None:
+    if name == "data" and isinstance(value, StandIn) and value is not tensor:
+        value = value.data
+    super(_TENSOR, tensor).__setattr__(name, value)
+
+
 def as_plain(tensor: Any) -> Any:
     """A tensor or a parameter with the same memory."""
     is_parameter = isinstance(tensor, torch.nn.Parameter)

@@ -377,3 +377,17 @@ def test_recurrent_and_attention_layers(moves):
             return losses, loss_of(model.eval()), model.lstm(batch()[0])[0]
 
     check(script, moves, Sequences)
+
+
+@both_forms
+def test_a_weight_may_be_assigned_to_another_tensors_data(moves):
+    def script(model, optimizer):
+        train(model, optimizer)
+        alias, gradient = torch.empty(0), torch.empty(0)
+        alias.data, gradient.data = model.first.weight, model.last.bias.grad
+        seen = alias.clone(), gradient.clone()
+        train(model, optimizer)
+        return seen, alias
+
+    check(script, moves)
+    assert "__setattr__" not in vars(torch.Tensor)
