@@ -8,22 +8,28 @@ THREADS = 2
 _SETTLE_SECONDS = 0.15  # idle threads spin for a while, and would slow the other side's turn
 
 
-def take_turns(ours, peer, turns, warm_up=1):
-    """The median seconds of each, and the results of each. A change in speed meets both."""
+def timed_turns(ours, peer, turns):
+    """The seconds and the results of each side's turns. A change in speed meets both."""
     seconds, results = ([], []), ([], [])
-    for _ in range(warm_up + turns):
+    for _ in range(turns):
         for run, times, outputs in zip((ours, peer), seconds, results, strict=True):
             time.sleep(_SETTLE_SECONDS)
             start = time.perf_counter()
             outputs.append(run())
             times.append(time.perf_counter() - start)
+    return seconds, results
+
+
+def take_turns(ours, peer, turns, warm_up=1):
+    """The median seconds of each, and the results of each."""
+    seconds, results = timed_turns(ours, peer, warm_up + turns)
     return [statistics.median(times[warm_up:]) for times in seconds], results
 
 
-def row(work, against, seconds, target):
+def row(work, against, seconds, target, **more):
     ours, peer = seconds
     return json.dumps(
-        {"work": work, "against": against, "ours_s": ours, "peer_s": peer, "target": target}
+        {"work": work, "against": against, "ours_s": ours, "peer_s": peer, "target": target} | more
     )
 
 

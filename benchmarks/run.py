@@ -1,7 +1,7 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
-python benchmarks/run.py [steps] [nodes] [imported] [planning] [faults] [driver_memory] [scaling]
-                         [packed] [plan_command] [large_models] [perplexity]
+python benchmarks/run.py [steps] [nodes] [imported] [scripts] [planning] [faults] [driver_memory]
+                         [scaling] [packed] [plan_command] [large_models] [perplexity]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -105,6 +105,13 @@ def imported_rows(turns):
             yield min(pair, key=lambda one: one["peer_s"] / one["ours_s"])
 
 
+def script_rows(turns):
+    """The stock Trainer gets a row in each of its forms."""
+    yield from results_of("prepared.py")
+    for form in ({}, peers.TUNED):
+        yield from results_of("smollm_trainer.py", variables=form)
+
+
 def print_row(one):
     ratio = chart.ratio_of(one)
     cells = [one["work"], one["against"], *(f"{one[k] * 1e3:,.1f}" for k in ("ours_s", "peer_s"))]
@@ -113,7 +120,13 @@ def print_row(one):
 
 
 def main():
-    sections = ["steps", "nodes", "imported", "planning", "faults", "driver_memory", "scaling"]
+    tables = {
+        "steps": step_rows,
+        "nodes": node_rows,
+        "imported": imported_rows,
+        "scripts": script_rows,
+    }
+    sections = [*tables, "planning", "faults", "driver_memory", "scaling"]
     sections += ["packed", "plan_command", "large_models", "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
@@ -126,7 +139,7 @@ def main():
     print(
         f"{os.cpu_count()} cores. The workloads are sized for two: use taskset on a larger machine."
     )
-    for section, measure in zip(sections[:3], (step_rows, node_rows, imported_rows), strict=True):
+    for section, measure in tables.items():
         for one in measure(options.turns) if section in chosen else ():
             if not rows:
                 print("| Work | Against | distrt, ms | Peer, ms | Ratio | Target | |")
@@ -135,7 +148,7 @@ def main():
             print_row(one)
     if options.chart and rows:
         options.chart.write_text(chart.as_svg(rows))
-    for section in sections[3:]:
+    for section in sections[len(tables) :]:
         if section in chosen:
             print(f"\n{section}", flush=True)
             subprocess.run([sys.executable, HERE / f"{section}.py"], check=True)
