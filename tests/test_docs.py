@@ -23,6 +23,7 @@ RUN_ELSEWHERE = {
     "docs/paddle-scripts.md",
     "docs/torch-scripts.md",
     "docs/torch.md",
+    "docs/trainers.md",
 }
 
 
