@@ -48,6 +48,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
     # The life of the pipeline
 
     def train(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.model_init:  # each run then begins afresh
+            self._counters = None
         try:
             return super().train(*arguments, **keywords)
         finally:
@@ -78,7 +80,8 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
             self._close()
 
     def _open(self, optimizer: Any) -> None:
-        prepare(self.model, optimizer, loss=_loss_in, **self._settings)
+        settings = {"seed": self.args.seed, **self._settings}  # which a search may have changed
+        prepare(self.model, optimizer, loss=_loss_in, **settings)
         self._is_open, self._skips = True, []
         if self._counters:
             self.model.pipeline._session.go_on_from(self._counters)

@@ -26,7 +26,7 @@ _THE_TRAINERS_OWN = {
 
 
 def pipeline_settings(args: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    """For `prepare`. The settings that are `given` come before those that `args` imply."""
+    """Those that are `given`, and otherwise the precision that `args` ask for."""
     for name, advice in _UNSUPPORTED.items():
         if getattr(args, name, None):
             raise ConfigError(f"distrt's Trainer cannot take {name}. {advice}")
@@ -41,8 +41,8 @@ def pipeline_settings(args: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         if given.get(name):
             raise ConfigError(f"the pipeline of a Trainer cannot take {name}. Use {instead}")
     asked = next((one for one in _PRECISIONS if getattr(args, one)), args.mixed_precision)
-    settings = {"seed": args.seed, "precision": _PRECISIONS.get(asked)} | dict(given)
-    Config().replace(**settings)  # so that a bad one is refused now
+    settings = {"precision": _PRECISIONS.get(asked)} | dict(given)
+    Config(seed=args.seed).replace(**settings)  # so that a bad one is refused now
     return settings
 
 

@@ -5,37 +5,50 @@ The stock Trainer and `from_pretrained` pass it by.
 
 import dataclasses
 import json
+import zlib
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from distrt.driver.counters import Counters
 from distrt.errors import DamagedCheckpointError
 
-_COUNTERS, _UNROUNDED = "distrt_state.json", "distrt_float32"
+_STATE, _UNROUNDED = "distrt_state.json", "distrt_float32"
 
 
 def save_beside(model: Any, folder: Path) -> None:
-    if _has_rounded_weights(model):
+    if (digest := _digest_of_rounded(model)) is not None:
         model.pipeline.save(folder / _UNROUNDED)
     counters = dataclasses.asdict(model.pipeline._session.counters)
-    (folder / _COUNTERS).write_text(json.dumps(counters))
+    (folder / _STATE).write_text(json.dumps({"counters": counters, "rounded": digest}))
 
 
 def restore_beside(model: Any, folder: Path) -> None:
     """After the Trainer has loaded the rest. A checkpoint of the stock Trainer has neither part."""
-    if (folder / _UNROUNDED).exists() and _has_rounded_weights(model):
+    if not (folder / _STATE).exists():
+        return
+    try:
+        state = json.loads((folder / _STATE).read_text())
+        counters, digest = Counters(**state["counters"]), state["rounded"]
+    except (KeyError, TypeError, ValueError) as error:
+        raise DamagedCheckpointError(f"cannot read {folder / _STATE}: {error}") from None
+    # Another run may have written its weights over this checkpoint, and left our files.
+    if (
+        digest is not None
+        and (folder / _UNROUNDED).exists()
+        and digest == _digest_of_rounded(model)
+    ):
         model.pipeline.restore(folder / _UNROUNDED)
-    elif (folder / _COUNTERS).exists():
-        try:
-            counters = Counters(**json.loads((folder / _COUNTERS).read_text()))
-        except (TypeError, ValueError) as error:
-            raise DamagedCheckpointError(f"cannot read {folder / _COUNTERS}: {error}") from None
-        model.pipeline._session.go_on_from(counters)
+    model.pipeline._session.go_on_from(counters)
 
 
-def _has_rounded_weights(model: Any) -> bool:
-    """The workers update those of 16 bits in float32, for which torch's files have no place."""
-    is_on_workers = model.pipeline._optimizer is not None
-    return is_on_workers and any(
-        one.requires_grad and one.itemsize < 4 for one in model.parameters()
-    )
+def _digest_of_rounded(model: Any) -> int | None:
+    """Of the 16-bit weights that the workers update in float32, which torch's files cannot hold."""
+    rounded = [one for one in model.parameters() if one.requires_grad and one.itemsize < 4]
+    if not rounded or model.pipeline._optimizer is None:
+        return None
+    digest = 0
+    for weight in rounded:
+        digest = zlib.crc32(weight.detach().contiguous().view(torch.int16).numpy(), digest)
+    return digest

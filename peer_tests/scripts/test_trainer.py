@@ -141,6 +141,33 @@ def test_an_optimizer_that_cannot_move_stays_in_this_process(tmp_path, caplog):
         our_trainer(recipes.llama(), tmp_path, {"fp16": True}, **keywords).train()
 
 
+def test_a_batch_without_labels_adds_nothing_to_its_step(tmp_path):
+    def make():
+        return transformers.DistilBertForTokenClassification(recipes.classifier().config)
+
+    rows = [one | {"labels": one["input_ids"] % recipes.CLASSES} for one in recipes.texts(32)]
+    for one in rows[8:12]:
+        one["labels"][:] = -100
+    assert_same_training(
+        make, tmp_path, {"train_sampling_strategy": "sequential"}, train_dataset=rows
+    )
+
+
+def test_generation_for_metrics_under_the_seq2seq_trainer(tmp_path):
+    def make():
+        torch.manual_seed(0)
+        sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(
+            vocab_size=recipes.VOCABULARY, dropout_rate=0.0, decoder_start_token_id=0, **sizes
+        )
+        return transformers.T5ForConditionalGeneration(config)
+
+    changes = {"kind": transformers.Seq2SeqTrainingArguments, "eval_strategy": "epoch"}
+    changes |= {"predict_with_generate": True, "generation_max_length": 6}
+    keywords = {"compute_metrics": lambda found: {"sum": found.predictions.sum()}}
+    assert_same_training(make, tmp_path, changes, base=transformers.Seq2SeqTrainer, **keywords)
+
+
 def test_a_scheduler_that_follows_the_evaluation(tmp_path):
     changes = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "steps"}
     changes |= {"lr_scheduler_kwargs": {"patience": 0, "threshold": 0.5}}

@@ -93,6 +93,24 @@ def test_bfloat16_weights_are_saved_as_such(tmp_path):
     assert_same_weights(loaded, trainer.model, tolerance=0)
 
 
+def test_a_checkpoint_that_was_written_over_resumes_the_later_run(tmp_path):
+    def narrow():
+        return recipes.llama().bfloat16()
+
+    saving = SAVING | {"max_steps": 2}
+    for rate in (0.1, 0.2):
+        our_trainer(narrow(), tmp_path / "stock", saving | {"learning_rate": rate}).train()
+    resumed, stock = both_trainers(narrow, tmp_path, saving)
+    stock.train()
+    resumed.train(str(tmp_path / "stock/checkpoint-2"))  # which has no step left to take
+    assert_same_weights(resumed.model, stock.model, tolerance=0)
+
+
+def test_runs_from_model_init_are_alike(tmp_path):
+    trainer = our_trainer(None, tmp_path, {"max_steps": 2}, model_init=lambda: with_dropout())
+    assert trainer.train().training_loss == trainer.train().training_loss
+
+
 def test_a_damaged_state_is_refused(tmp_path):
     our_trainer(recipes.llama(), tmp_path, SAVING | {"max_steps": 2}).train()
     (tmp_path / "checkpoint-2/distrt_state.json").write_text('{"seed": 4')
