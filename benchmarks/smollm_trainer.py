@@ -38,7 +38,7 @@ def paragraphs(tokenizer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"steps": 24, "warm-up": 4, "layers": 30}.items():
+    for name, default in {"steps": 18, "warm-up": 4, "layers": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     options = parser.parse_args()
 
