@@ -107,6 +107,7 @@ def imported_rows(turns):
 
 def script_rows(turns):
     """The stock Trainer gets a row in each of its forms."""
+    yield from results_of("lengths.py")
     yield from results_of("prepared.py")
     for form in ({}, peers.TUNED):
         yield from results_of("smollm_trainer.py", variables=form)

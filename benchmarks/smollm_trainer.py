@@ -38,7 +38,7 @@ def paragraphs(tokenizer):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    for name, default in {"steps": 18, "warm-up": 4, "layers": 30}.items():
+    for name, default in {"steps": 80, "warm-up": 4, "layers": 30}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
     options = parser.parse_args()
 
@@ -63,9 +63,12 @@ def main():
     starts = range(ROWS * options.warm_up, len(rows), ROWS)
     lengths = [max(len(one["input_ids"]) for one in rows[at : at + ROWS]) for at in starts]
     first = [sum(times[: options.warm_up]) for times in seconds]
+    halves = np.array_split(np.array(seconds)[:, options.warm_up :], 2, axis=1)
+    early, late = (peer.sum() / ours.sum() for ours, peer in halves)
     note = (
-        f"{options.steps} steps of {len(set(lengths))} lengths; the {options.warm_up} before them "
-        f"took {first[0]:.0f} s, and the peer's {first[1]:.0f} s"
+        f"{options.steps} steps of {len(set(lengths))} lengths, {early:.2f} in the first half and "
+        f"{late:.2f} in the second; the {options.warm_up} before them took {first[0]:.0f} s, and "
+        f"the peer's {first[1]:.0f} s"
     )
     work = f"SmolLM2-135M, `distrt.torch.Trainer`, {ROWS} x {min(lengths)} to {max(lengths)}"
     against = "the stock Trainer" + ", tuned" * peers.is_tuned()

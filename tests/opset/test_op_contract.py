@@ -52,7 +52,8 @@ def assert_same(actual, expected, tolerance=1e-12):
 
 
 def test_every_op_has_a_case():
-    found, left_out = set(), ("distrt.__main__", "distrt.importers.torch.", "distrt.pretrained.")
+    frameworks = "importers.torch.", "importers.paddle.live.", "pretrained.", "torch", "paddle"
+    found, left_out = set(), tuple(f"distrt.{name}" for name in ("__main__", *frameworks))
     for info in pkgutil.walk_packages(distrt.__path__, "distrt."):
         if not info.name.startswith(left_out):
             members = vars(importlib.import_module(info.name)).values()
