@@ -1,16 +1,15 @@
 """Time a pass over 80 lengths that a pipeline has never seen, beside one over their mean length.
 
-The pipeline first takes steps at the mean length alone, which import the model and compile its
-kernels. The pass then pays for every program and plan that the new lengths need. The mean length is
-timed for ten steps before the pass, and for ten after it.
+Each side has a model and workers of its own, and first takes steps at the mean length, which import
+the model and compile its kernels. The pass then pays for every program and plan that the new
+lengths need. The sides take turns, and the figures are the means of their steps.
 """
 
 import argparse
 import statistics
-import time
 
 import numpy as np
-from rows import row
+from rows import row, timed_turns
 
 import distrt
 
@@ -18,7 +17,9 @@ MODELS = {
     "distilgpt2": "distilbert/distilgpt2",
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M-Instruct",
 }
-ROWS, MEAN, COUNT, WARM_UP, STEADY = 4, 128, 80, 2, 10
+ROWS, MEAN, COUNT, WARM_UP = 4, 128, 80, 2
+# Both sides' workers are there at once, so each reserves half of the core that it uses in its turn.
+SETTINGS = {"stages": 2, "microbatches": 2, "threads": 1, "resources": {"CPU": 0.5}}
 
 
 def batch_of(length):
@@ -29,28 +30,23 @@ def batch_of(length):
 def pipeline_of(name):
     layer = distrt.from_pretrained(name).train()
     optimizer = distrt.optim.AdamW(layer.parameters(), lr=1e-5)
-    return distrt.Pipeline(layer, optimizer=optimizer, stages=2)
+    return distrt.Pipeline(layer, optimizer=optimizer, **SETTINGS)
 
 
-def timed(pipeline, length):
-    batch, start = batch_of(length), time.perf_counter()
-    pipeline.train_step(batch)
-    return time.perf_counter() - start
+def stepper(pipeline, lengths):
+    batches = (batch_of(int(length)) for length in [*[MEAN] * WARM_UP, *lengths])
+    return lambda: pipeline.train_step(next(batches)).loss
 
 
 def contest(label):
     offsets = np.arange(1, COUNT // 2 + 1)
     lengths = np.random.default_rng(0).permutation(np.concatenate([MEAN - offsets, MEAN + offsets]))
-    pipeline = pipeline_of(MODELS[label])
-    try:
-        for _ in range(WARM_UP):
-            timed(pipeline, MEAN)
-        steady = [timed(pipeline, MEAN) for _ in range(STEADY)]
-        varied = [timed(pipeline, int(length)) for length in lengths]
-        steady += [timed(pipeline, MEAN) for _ in range(STEADY)]
-    finally:
+    varied, steady = pipeline_of(MODELS[label]), pipeline_of(MODELS[label])
+    steps = stepper(varied, lengths), stepper(steady, [MEAN] * COUNT)
+    times, _ = timed_turns(*steps, WARM_UP + COUNT)
+    for pipeline in (varied, steady):
         pipeline.close(discard=True)
-    seconds = statistics.mean(varied), statistics.median(steady)
+    seconds = [statistics.mean(side[WARM_UP:]) for side in times]
     print(row(f"{label}, {COUNT} new lengths", f"its mean length, {MEAN}", seconds, 1 / 1.3))
 
 

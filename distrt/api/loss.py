@@ -14,7 +14,7 @@ from distrt.ir.builder import needed_for
 from distrt.ir.modes import Modes
 from distrt.ir.program import TARGET, Program
 from distrt.ir.types import TensorType
-from distrt.ir.verify import verify
+from distrt.ir.verify import verify_names
 from distrt.tracing.expr import Expr
 from distrt.tracing.operands import as_expr
 from distrt.tracing.tensor import Tensor
@@ -66,7 +66,7 @@ def with_loss(
         updates=updates,
         captures=tail.captures,
     )
-    return verify(joined)
+    return verify_names(joined)
 
 
 def _own_loss(output: Any, has_targets: bool) -> Mapping[Any, Any]:

@@ -95,8 +95,9 @@ def common_dtype(*types: TensorType) -> DType:
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
-    if all(shape == shapes[0] for shape in shapes):
-        return shapes[0]
+    longest = max(shapes, key=len)
+    if all(shape == longest[len(longest) - len(shape) :] for shape in shapes):
+        return longest
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:

@@ -6,6 +6,16 @@ from distrt.ir.program import CONTEXT, Program, Value
 
 def verify(program: Program) -> Program:
     """Require single assignment, definition before use, and types that the ops agree with."""
+    verify_names(program)
+    for operation in program.operations:
+        inferred = operation.op.result_types([value.type for value in operation.operands])
+        if inferred != tuple(value.type for value in operation.results):
+            raise ProgramError(f"`{operation}` should give {', '.join(map(str, inferred))}")
+    return program
+
+
+def verify_names(program: Program) -> Program:
+    """All of `verify` that a program needs if a builder has inferred its types."""
     defined = {CONTEXT.name: CONTEXT}
 
     def define(value: Value) -> None:
@@ -16,7 +26,7 @@ def verify(program: Program) -> Program:
     def use(value: Value) -> None:
         if value.name not in defined:
             raise ProgramError(f"{value.name!r} is used before it is defined")
-        if defined[value.name].type != value.type:
+        if defined[value.name] is not value and defined[value.name].type != value.type:
             raise ProgramError(
                 f"{value.name!r} is defined as {defined[value.name].type} but used as {value.type}"
             )
@@ -26,9 +36,6 @@ def verify(program: Program) -> Program:
     for operation in program.operations:
         for value in operation.operands:
             use(value)
-        inferred = operation.op.result_types([value.type for value in operation.operands])
-        if inferred != tuple(value.type for value in operation.results):
-            raise ProgramError(f"`{operation}` should give {', '.join(map(str, inferred))}")
         for value in operation.results:
             define(value)
     for value in program.live_out:

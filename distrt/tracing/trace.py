@@ -8,7 +8,6 @@ import os
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextvars import Token
-from dataclasses import replace
 from types import FrameType
 from typing import Any, Self
 
@@ -22,7 +21,7 @@ from distrt.ir.modes import TRAIN, Modes
 from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT, HIDDEN, Capture, Operation, Origin, Program, Value
 from distrt.ir.types import Array, TensorType
-from distrt.ir.verify import verify
+from distrt.ir.verify import verify_names
 from distrt.opset.checks import Check, Checked
 from distrt.opset.elementwise import Elementwise, Identity
 from distrt.opset.shape import Constant
@@ -208,11 +207,12 @@ class Trace:
                 operations.append(Operation(Identity(), (result,), (output,), Origin("output")))
 
         def renamed(values: tuple[Value, ...]) -> tuple[Value, ...]:
-            return tuple(renames.get(value, value) for value in values)
+            return tuple(map(renames.get, values, values))
 
+        origins = (Origin(o.origin.source, o.origin.path, n) for n, o in enumerate(operations))
         operations = [
-            Operation(o.op, renamed(o.operands), renamed(o.results), replace(o.origin, index=index))
-            for index, o in enumerate(operations)
+            Operation(o.op, renamed(o.operands), renamed(o.results), origin)
+            for o, origin in zip(operations, origins, strict=True)
         ]
         used = {v for o in operations for v in o.operands} | set(self._updates)
         parameters = tuple(s.value for s in self._parameters.values() if s.value in used)
@@ -222,7 +222,7 @@ class Trace:
             held.clear()  # a trace lies in cycles, which must not keep a layer's weights
         self._folded.clear()
         inputs = tuple(self._inputs)
-        return verify(Program(inputs, parameters, tuple(operations), named, state, captures))
+        return verify_names(Program(inputs, parameters, tuple(operations), named, state, captures))
 
     def _fold_once(self, op: Op, arrays: Sequence[Array]) -> tuple[Array, ...]:
         """Each layer of a model may make the same mask, and then they all share one array."""
