@@ -6,12 +6,11 @@ from distrt.ir.program import CONTEXT, Program, Value
 
 def verify(program: Program) -> Program:
     """Require single assignment, definition before use, and types that the ops agree with."""
-    verify_names(program)
     for operation in program.operations:
         inferred = operation.op.result_types([value.type for value in operation.operands])
         if inferred != tuple(value.type for value in operation.results):
             raise ProgramError(f"`{operation}` should give {', '.join(map(str, inferred))}")
-    return program
+    return verify_names(program)
 
 
 def verify_names(program: Program) -> Program:
