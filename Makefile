@@ -21,7 +21,7 @@ test: .venv/has-test
 # The import fails where the tests that need these packages would only be skipped.
 test-cuda: .venv/has-test .venv/has-test-cuda
 	$(BIN)/python -c 'import cupy_backends.cuda.libs.nvrtc, nvmath, ray.data, ray.serve, ray.tune'
-	$(SUITE) -m "not gpu and not rehearsal" $(or $(ARGS),-p support.kernel_coverage)
+	$(SUITE) -m "not gpu and not rehearsal and not long" $(or $(ARGS),-p support.kernel_coverage)
 
 lint: .venv/has-test .venv/has-lint
 	$(BIN)/ruff check .

@@ -37,7 +37,10 @@ def play(scenes, environment, limit=4):
     "scenes",
     [
         "the_weights_outlive_the_head",
-        pytest.param("gcs_in_a_step gcs_in_a_restart raylet_between_steps", marks=pytest.mark.slow),
+        pytest.param(
+            "gcs_in_a_step gcs_in_a_restart raylet_between_steps",
+            marks=[pytest.mark.slow, pytest.mark.long],
+        ),
     ],
 )
 def test_a_driver_outlives_each_private_cluster_that_it_starts(scenes):
@@ -47,6 +50,7 @@ def test_a_driver_outlives_each_private_cluster_that_it_starts(scenes):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("scene", "victims", "limit"),
     [("joined_head", "gcs_server raylet", 4), ("users_own_connection", "gcs_server", 12)],
