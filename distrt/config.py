@@ -31,6 +31,8 @@ class Config:
     microbatches: int | Auto = "auto"
     schedule: str | Schedule = "auto"
     replicas: int | Auto = 1
+    tensor_parallel: int | Auto = 1
+    shard_optimizer: bool | Auto = "auto"
     memory_limit: int | tuple[int, ...] | None = None
     recompute: bool | Auto | tuple[bool, ...] = "auto"
     device: str | tuple[str, ...] = "auto"

@@ -12,8 +12,10 @@ from distrt.buffers import BufferKind, Role, buffer_bytes, training_buffers
 from distrt.ir.layout import Shard, Sharding
 from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program, Value
+from distrt.ir.slices import Portion
 from distrt.ir.strides import View
 from distrt.ir.types import DType, TensorType
+from distrt.opset.collectives import Across
 from distrt.schedule import Action, Phase
 
 
@@ -128,6 +130,13 @@ class Means(enum.StrEnum):
     NCCL = "NCCL"
 
 
+class Peers(NamedTuple):
+    """The workers that run a pass's collectives together, in the order of their shares."""
+
+    members: tuple[int, ...]
+    means: Means
+
+
 class Stretch(NamedTuple):
     """Of a tensor's buffer, taken as flat."""
 
@@ -182,6 +191,8 @@ class WorkerPlan:
     measured: tuple[str, ...] = ()  # those that count towards this worker's share of the norm
     written: tuple[str, ...] = ()  # the statistics that get a new value
     chained: tuple[str, ...] = ()  # those that each micro-batch takes over from the one before
+    portions: Mapping[str, Portion] = field(default_factory=dict)  # of `tensors` that are divided
+    groups: Mapping[Across, Peers] = field(default_factory=dict)  # that its code's ops run among
 
     def collected(self, part: int) -> dict[str, TensorType]:
         """The arrays that go back to the driver. A replica has only some of the rows."""

@@ -205,6 +205,8 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "microbatches": _either(_up_to(_MAX_MICROBATCHES), _AUTO),
         "schedule": _schedule,
         "replicas": _COUNT,
+        "tensor_parallel": _COUNT,
+        "shard_optimizer": _either(_flag, _AUTO),
         "memory_limit": _optional(_per_worker(_size)),
         "recompute": _either(
             _flag, _list_of(_flag, "a list with one of those for each stage"), _AUTO

@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from distrt.config import Config
 from distrt.errors import BatchCoupledError
+from distrt.ir.division import divide
 from distrt.ir.program import Program
 from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
@@ -29,7 +30,7 @@ from distrt.transforms.fusion.thin_products import add_products_in_place, scale_
 from distrt.transforms.heads.backward import chunks_in_backward
 from distrt.transforms.heads.chunks import in_chunks
 from distrt.transforms.heads.find import find_heads, without_cuts_in
-from distrt.transforms.microbatch import Batching, Microbatched, divide, microbatch
+from distrt.transforms.microbatch import Batching, Microbatched, microbatch
 from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.patterns.masks import shrink_masks

@@ -57,3 +57,22 @@ class TensorSlice(NamedTuple):
 
     def _stops(self) -> Iterator[int]:
         return map(sum, zip(self.starts, self.shape, strict=True))
+
+
+class Portion(NamedTuple):
+    """What a worker holds of a tensor: blocks, which it joins along `axis` into one array."""
+
+    blocks: tuple[TensorSlice, ...]
+    axis: int = 0
+
+    @staticmethod
+    def whole(shape: Shape) -> Portion:
+        return Portion((TensorSlice.whole(shape),))
+
+    @property
+    def shape(self) -> Shape:
+        """Of the worker's array."""
+        shape = list(self.blocks[0].shape)
+        for block in self.blocks[1:]:
+            shape[self.axis] += block.shape[self.axis]
+        return tuple(shape)

@@ -38,13 +38,6 @@ class Batching:
         return self.spans[-1].stop
 
 
-def divide(batch: int, count: int) -> tuple[range, ...]:
-    """`count` spans that cover the batch and differ by at most one row."""
-    rows, longer = divmod(batch, count)
-    starts = [part * rows + min(part, longer) for part in range(count + 1)]
-    return tuple(map(range, starts, starts[1:]))
-
-
 @dataclass(frozen=True)
 class Microbatched:
     """`prologue` runs first, once, on the whole batch; its outputs are inputs of `program`."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from distrt.buffers import Role, buffer_bytes
 from distrt.executable import Executable, Feed, Instruction, PassInstruction, Span, WorkerPlan
+from distrt.ir.division import divide
 from distrt.ir.layout import Sharding, gradient_sharding
 from distrt.ir.program import CONTEXT
 from distrt.ir.types import TensorType
@@ -22,7 +23,7 @@ from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.estimate import around_passes
 from distrt.scheduler.simulate import simulate
 from distrt.transforms.autodiff import gradient_name
-from distrt.transforms.microbatch import divide, whole_name
+from distrt.transforms.microbatch import whole_name
 
 
 @dataclass(frozen=True)

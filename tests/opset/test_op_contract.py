@@ -18,6 +18,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
+from distrt.opset.collectives import GroupOp
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
 from distrt.opset.packed import PackedMatMul, Unpack
@@ -60,7 +61,8 @@ def test_every_op_has_a_case():
             found.update(m for m in members if inspect.isclass(m) and issubclass(m, Op))
     covered = {type(case.op) for case in CASES}
     bases = {base for kind in found for base in kind.__mro__[1:]}
-    assert sorted(kind.__name__ for kind in found - covered - bases) == []
+    alone = {kind for kind in found if not issubclass(kind, GroupOp)}  # the rest need workers
+    assert sorted(kind.__name__ for kind in alone - covered - bases) == []
 
 
 @cases()

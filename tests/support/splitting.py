@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from distrt.ir.division import divide
 from distrt.ir.evaluate import evaluate
 from distrt.ir.layout import Shard
 from distrt.ir.program import CONTEXT
 from distrt.ir.types import TensorType
 from distrt.tracing.trace import Trace
-from distrt.transforms.microbatch import Batching, divide, microbatch
+from distrt.transforms.microbatch import Batching, microbatch
 
 
 def traced(function, inputs, parameters=(), **options):

@@ -6,12 +6,13 @@ from numpy.testing import assert_allclose
 
 from distrt import ops
 from distrt.errors import BatchCoupledError, IndexRangeError
+from distrt.ir.division import divide
 from distrt.ir.evaluate import evaluate
 from distrt.ir.layout import Shard
 from distrt.ir.types import BFLOAT16
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
 from distrt.scheduler.passes import make_stages, optimize
-from distrt.transforms.microbatch import Batching, divide, microbatch
+from distrt.transforms.microbatch import Batching, microbatch
 from support.splitting import traced
 
 ROWS, CHOICES, WIDTH = 7, 2, 6

@@ -1,0 +1,39 @@
+"""How a pipeline's workers are arranged, and numbered."""
+
+from typing import NamedTuple
+
+from distrt.opset.collectives import Across
+
+
+class Seat(NamedTuple):
+    """One worker's place in a mesh."""
+
+    replica: int
+    position: int  # along the pipeline, as a schedule numbers its workers
+    shard: int
+
+
+class Mesh(NamedTuple):
+    """Shards exchange the most, so they have neighbouring numbers, and thus one node if they can."""
+
+    depth: int  # the positions along the pipeline, each of which runs one or more stages
+    replicas: int = 1
+    shards: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.depth * self.replicas * self.shards
+
+    def worker(self, seat: Seat) -> int:
+        return (seat.replica * self.depth + seat.position) * self.shards + seat.shard
+
+    def seat(self, worker: int) -> Seat:
+        rest, shard = divmod(worker, self.shards)
+        return Seat(*divmod(rest, self.depth), shard)
+
+    def group(self, worker: int, across: Across) -> tuple[int, ...]:
+        """The workers whose seats differ from this one's only along that axis, in its order."""
+        seat = self.seat(worker)
+        if across is Across.SHARDS:
+            return tuple(self.worker(seat._replace(shard=n)) for n in range(self.shards))
+        return tuple(self.worker(seat._replace(replica=n)) for n in range(self.replicas))
