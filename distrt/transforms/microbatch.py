@@ -23,6 +23,7 @@ from distrt.opset.reduce import Cumsum
 from distrt.opset.shape import Constant
 from distrt.tracing.custom_gradient import CustomGradient, backward_program
 from distrt.transforms.custom_gradients import unfolded
+from distrt.transforms.propagation import propagate
 
 
 @dataclass(frozen=True)
@@ -116,12 +117,7 @@ class _Splitter:
             self._rewrite_backward(operation, operation.op)
             return
         shardings = [self.pieces[value].sharding for value in operation.operands]
-        if all(sharding is REPLICATE for sharding in shardings):
-            split: Split | None = Split(tuple(shardings), (REPLICATE,) * len(operation.results))
-        elif PARTIAL in shardings:
-            split = self._through_sum(operation, shardings)
-        else:
-            split = self._along_rows(operation, shardings)
+        split = propagate(operation, shardings, self.early)
         early = self.early.issuperset(operation.operands) and (
             operation.op.split is not None or not operation.operands
         )
@@ -139,34 +135,6 @@ class _Splitter:
             self._rewrite_locally(operation)
         else:
             raise self._coupled(operation, shardings)
-
-    def _along_rows(self, operation: Operation, shardings: Sequence[Sharding]) -> Split | None:
-        operands = operation.operands
-        rule = operation.op.split and operation.op.split(*(value.type for value in operands))
-        if not rule:
-            return None
-        # An early operand can be had in any layout, so the others choose first.
-        for position in sorted(range(len(operands)), key=lambda p: operands[p] in self.early):
-            lead = shardings[position]
-            split = rule.follow(position, lead) if isinstance(lead, Shard) else None
-            if split and all(
-                has in (needs, REPLICATE) or value in self.early
-                for value, has, needs in zip(operands, shardings, split.operands, strict=True)
-            ):
-                return split
-        return None
-
-    def _through_sum(self, operation: Operation, shardings: Sequence[Sharding]) -> Split | None:
-        if any(isinstance(sharding, Shard) for sharding in shardings):
-            return None
-        partial = frozenset(p for p, sharding in enumerate(shardings) if sharding is PARTIAL)
-        dtype = operation.operands[min(partial)].type.dtype
-        terms = frozenset(p for p, v in enumerate(operation.operands) if v.type.dtype == dtype)
-        for positions in (partial, partial | terms):
-            if operation.op.is_linear(positions):
-                needs = (PARTIAL if p in positions else REPLICATE for p in range(len(shardings)))
-                return Split(tuple(needs), (PARTIAL,) * len(operation.results))
-        return None
 
     def _rewrite(self, operation: Operation, split: Split) -> None:
         operands = tuple(map(self._convert, operation.operands, split.operands))
