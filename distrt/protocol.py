@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias, TypeVar
 from distrt.buffers import BufferKind
 from distrt.deferred import Deferred
 from distrt.executable import Probe, Span, WorkerPlan
-from distrt.ir.slices import TensorSlice
+from distrt.ir.slices import Portion, TensorSlice
 from distrt.ir.types import Array, DType
 from distrt.opset.updates import UpdateRule
 from distrt.tensor_files import Location, Witness
@@ -36,7 +36,7 @@ class Outcome(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A block of one of a tensor's buffers, within the slice that the worker holds."""
+    """A block of one of a tensor's buffers, within one block of the worker's portion."""
 
     name: str
     kind: BufferKind
@@ -147,7 +147,8 @@ class Forget(Command[None]):
 class Allocate(Command[None]):
     """Make these buffers, or start them afresh: a master as its value, and any other as zeros."""
 
-    pieces: Sequence[Piece]  # each is the worker's whole slice
+    kind: BufferKind
+    portions: Mapping[str, Portion]
     dtypes: Mapping[str, DType]  # of the values
 
 

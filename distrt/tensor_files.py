@@ -74,6 +74,10 @@ class Reader:
         self.location, self._files = location, _filesystem(location)
         self.file = None if self._files else file or open(location.path, "rb", 0)  # noqa: SIM115
 
+    @property
+    def is_remote(self) -> bool:
+        return self.file is None
+
     def read(self, start: int, count: int) -> bytes:
         """Fewer bytes where the file ends."""
         if self.file:

@@ -1,4 +1,4 @@
-"""A worker's slices of tensors, in flat memory that never moves."""
+"""A worker's portions of tensors, in flat memory that never moves."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distrt.buffers import BufferKind, Moment, Role, buffer_dtype, padded_size
-from distrt.ir.slices import TensorSlice
+from distrt.ir.slices import Portion
 from distrt.ir.strides import View
 from distrt.ir.types import Array, DType
 from distrt.kernels.backend import Backend
@@ -29,27 +29,27 @@ class Scope:
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._tensors: dict[str, tuple[DType, TensorSlice]] = {}
+        self._tensors: dict[str, tuple[DType, Portion]] = {}
         self._buffers: dict[tuple[str, BufferKind], _Buffer] = {}
         self._runs: dict[tuple[tuple[str, ...], tuple[BufferKind, ...]], list[list[Array]]] = {}
 
-    def declare(self, name: str, dtype: DType, block: TensorSlice) -> None:
-        self._tensors.setdefault(name, (dtype, block))
+    def declare(self, name: str, dtype: DType, portion: Portion) -> None:
+        self._tensors.setdefault(name, (dtype, portion))
 
     def dtype_of(self, name: str) -> DType:
         return self._tensors[name][0]
 
-    def slice_of(self, name: str) -> TensorSlice:
+    def _portion(self, name: str) -> Portion:
         return self._tensors[name][1]
 
     def array(self, name: str, kind: BufferKind, view: View | None = None) -> Array:
         self._allocate([name], kind)
         return self._window(
-            self._buffers[name, kind], view or View.dense(self.slice_of(name).shape)
+            self._buffers[name, kind], view or View.dense(self._portion(name).shape)
         )
 
     def piece(self, piece: Piece) -> Array:
-        return self.array(piece.name, piece.kind, piece.block.view_in(self.slice_of(piece.name)))
+        return self.array(piece.name, piece.kind, self._portion(piece.name).view_of(piece.block))
 
     def runs(self, names: tuple[str, ...], *kinds: BufferKind) -> Sequence[Sequence[Array]]:
         """As few flat arrays as cover `names` and the zeros that pad them, one for each kind."""
@@ -112,7 +112,7 @@ class Scope:
         return stretches
 
     def _size(self, name: str) -> int:
-        return padded_size(self.slice_of(name).size)
+        return padded_size(self._portion(name).size)
 
     def _window(self, buffer: _Buffer, view: View) -> Array:
         start = buffer.start * buffer.dtype.itemsize

@@ -7,14 +7,14 @@ import math
 import resource
 import sys
 import threading
-from collections import ChainMap, defaultdict, deque
+from collections import ChainMap, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
 from distrt import protocol
-from distrt.buffers import BufferKind, Moment, Role
+from distrt.buffers import Moment, Role
 from distrt.errors import OutOfMemoryError, WorkerLostError
 from distrt.executable import Span, WorkerPlan
 from distrt.ir.stopping import STOP_CHECK
@@ -255,12 +255,9 @@ class Worker:
 
     @_obeys(protocol.Allocate)
     def _allocate(self, command: protocol.Allocate) -> None:
-        names: dict[BufferKind, list[str]] = defaultdict(list)
-        for name, kind, block in command.pieces:
-            self._scope.declare(name, command.dtypes[name], block)
-            names[kind].append(name)
-        for kind, some in names.items():
-            self._scope.reset(tuple(some), kind)
+        for name, portion in command.portions.items():
+            self._scope.declare(name, command.dtypes[name], portion)
+        self._scope.reset(tuple(command.portions), command.kind)
 
     @_obeys(protocol.Write)
     def _write(self, command: protocol.Write) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from distrt.ir.strides import View
@@ -42,6 +42,11 @@ class TensorSlice(NamedTuple):
         steps = zip(self.index_in(outer), strides, strict=True)
         return View(self.shape, strides, sum(span.start * stride for span, stride in steps))
 
+    def moved(self, outer: TensorSlice, to: TensorSlice) -> TensorSlice:
+        """The block that lies in `to` as this one lies in `outer`."""
+        corners = zip(self.starts, outer.starts, to.starts, strict=True)
+        return TensorSlice(tuple(start - old + new for start, old, new in corners), self.shape)
+
     def pieces(self, most: int) -> Iterator[TensorSlice]:
         """Blocks of at most `most` elements that follow one another in this one's memory."""
         if self.size <= most:
@@ -76,3 +81,30 @@ class Portion(NamedTuple):
         for block in self.blocks[1:]:
             shape[self.axis] += block.shape[self.axis]
         return tuple(shape)
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    def view_of(self, part: TensorSlice) -> View:
+        """Where a part of one of the blocks lies in the worker's array."""
+        for block, place in self._places():
+            if len(self.blocks) == 1 or block.overlap(part) == part:
+                return part.moved(block, place).view_in(TensorSlice.whole(self.shape))
+        raise ValueError(f"{part} lies in no block of {self}")
+
+    def _places(self) -> Iterator[tuple[TensorSlice, TensorSlice]]:
+        """Each block, and the block of the worker's array that holds it."""
+        starts = [0] * len(self.blocks[0].shape)
+        for block in self.blocks:
+            yield block, TensorSlice(tuple(starts), block.shape)
+            if starts:
+                starts[self.axis] += block.shape[self.axis]
+
+
+def holders_of(placement: Mapping[int, Portion]) -> dict[Portion, list[int]]:
+    """The workers that have each distinct portion, in their order."""
+    holders: dict[Portion, list[int]] = {}
+    for worker in sorted(placement):
+        holders.setdefault(placement[worker], []).append(worker)
+    return holders

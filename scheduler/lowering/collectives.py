@@ -8,12 +8,13 @@ import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from distrt.buffers import Role, buffer_dtype
 from distrt.chunks import chunks
 from distrt.executable import Collective, Exchange, Executable, Means, Stretch, WorkerPlan
-from distrt.ir.types import DType
+from distrt.ir.slices import Portion, holders_of
+from distrt.ir.types import DType, TensorType
 from distrt.kernels.backend import ALIGNMENT
 from distrt.scheduler.choice import Target
 from distrt.scheduler.groups import NCCL_GROUP_BYTES, NCCL_LINK_BYTES, GroupCosts, group_costs
@@ -21,6 +22,8 @@ from distrt.scheduler.lowering.openings import Openings
 from distrt.scheduler.simulate import Due, simulate_collectives
 
 _FIRST_MESSAGE = 1 << 40  # past every message between stages
+
+Holders: TypeAlias = Mapping[str, Mapping[int, Portion]]  # by tensor and worker
 
 
 class Timed(NamedTuple):
@@ -37,31 +40,33 @@ class Joined(NamedTuple):
     collectives: Sequence[Timed]
 
 
-def holders_in(executable: Executable) -> dict[str, tuple[int, ...]]:
+def holders_in(executable: Executable) -> Holders:
     """The workers that read each tensor."""
-    holders: dict[str, tuple[int, ...]] = defaultdict(tuple)
-    for worker in sorted(executable.workers):
-        for name in executable.workers[worker].tensors:
-            holders[name] += (worker,)
+    holders: dict[str, dict[int, Portion]] = defaultdict(dict)
+    for worker, plan in sorted(executable.workers.items()):
+        for name, kind in plan.tensors.items():
+            holders[name][worker] = plan.portions.get(name) or Portion.whole(kind.shape)
     return dict(holders)
 
 
-def with_collectives(
-    executable: Executable, holders: Mapping[str, Sequence[int]], target: Target
-) -> Joined:
+def with_collectives(executable: Executable, holders: Holders, target: Target) -> Joined:
     """`holders` may include workers that have a copy only for the sake of other plans."""
     return _Lowering(executable, holders, target).joined()
 
 
 class _Lowering:
-    def __init__(
-        self, executable: Executable, holders: Mapping[str, Sequence[int]], target: Target
-    ) -> None:
+    def __init__(self, executable: Executable, holders: Holders, target: Target) -> None:
         self._executable, self._holders, self._target = executable, holders, target
         plans = executable.workers
-        self._types = {name: t for plan in plans.values() for name, t in plan.tensors.items()}
+        self._dtypes = {n: kind.dtype for one in plans.values() for n, kind in one.tensors.items()}
+        self._divided = {name for plan in plans.values() for name in plan.portions}
+        # The last replica writes statistics. With it first, they need no group of their own.
+        self._groups = {
+            name: [tuple(reversed(some)) for some in holders_of(holders[name]).values()]
+            for name in (*executable.trained, *executable.writers)
+        }
         self._part_count = len(next(iter(plans.values())).parts)
-        involved = (w for name in (*executable.trained, *executable.writers) for w in holders[name])
+        involved = (worker for name in self._groups for worker in holders[name])
         idle = WorkerPlan(((),) * self._part_count, {})
         self._plans = {worker: plans.get(worker, idle) for worker in sorted({*plans, *involved})}
         self._costs: dict[tuple[int, ...], GroupCosts] = {}
@@ -106,7 +111,8 @@ class _Lowering:
         """Buckets decide how sums round, so they follow the program, and never its costs."""
         shared: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in self._executable.trained:
-            shared[self._group_of(name)].append(name)
+            for group in self._groups[name]:
+                shared[group].append(name)
         for group, names in shared.items():
             if len(group) > 1:
                 names.sort(key=openings[min(group)].rank)
@@ -115,14 +121,11 @@ class _Lowering:
     def _broadcasts(self) -> Iterator[Collective]:
         shared: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, writer in self._executable.writers.items():
-            shared[writer, *(one for one in self._group_of(name) if one != writer)].append(name)
+            (group,) = self._groups[name]  # since a statistic is never divided
+            shared[writer, *(one for one in group if one != writer)].append(name)
         for group, names in shared.items():
             if len(group) > 1:
                 yield from self._buckets(Exchange.BROADCAST, group, Role.NEXT, names)
-
-    def _group_of(self, name: str) -> tuple[int, ...]:
-        """The last replica writes statistics. With it first, they need no group of their own."""
-        return tuple(sorted(self._holders[name], reverse=True))
 
     def _buckets(
         self, exchange: Exchange, group: tuple[int, ...], role: Role, names: Iterable[str]
@@ -130,13 +133,14 @@ class _Lowering:
         costs = self._costs_of(group)
         by_type: dict[DType, list[str]] = defaultdict(list)
         for name in names:
-            by_type[buffer_dtype(self._types[name].dtype, role)].append(name)
+            by_type[buffer_dtype(self._dtypes[name], role)].append(name)
         for dtype, some in by_type.items():
             most = costs.bucket_bytes // dtype.itemsize
+            sizes = {name: self._holders[name][group[0]].size for name in some}
             stretches = (
-                Stretch(name, range(self._types[name].size)[start : start + most])
-                for name in some
-                for start in range(0, self._types[name].size, most)
+                Stretch(name, range(size)[start : start + most])
+                for name, size in sizes.items()
+                for start in range(0, size, most)
             )
             for bucket in chunks(stretches, lambda one: len(one.elements), most):
                 message = next(self._messages)
@@ -148,7 +152,7 @@ class _Lowering:
         return self._costs[group]
 
     def _nbytes(self, collective: Collective) -> int:
-        dtype = buffer_dtype(self._types[collective.stretches[0].name].dtype, collective.role)
+        dtype = buffer_dtype(self._dtypes[collective.stretches[0].name], collective.role)
         return dtype.itemsize * sum(len(one.elements) for one in collective.stretches)
 
     def _with_needs(self, worker: int, plan: WorkerPlan, timed: Iterable[Timed]) -> WorkerPlan:
@@ -156,6 +160,7 @@ class _Lowering:
         executable, holders = self._executable, self._holders
         trained = tuple(name for name in executable.trained if worker in holders[name])
         written = tuple(name for name in executable.writers if worker in holders[name])
+        held = {name: holders[name][worker] for name in (*trained, *written)}
         backlog, share_bytes, groups, peers = Counter(plan.backlog), 0, set(), set(plan.backlog)
         for one, nbytes, _, _ in (one for one in timed if worker in one.collective.group):
             if one.means is Means.NCCL:
@@ -170,15 +175,19 @@ class _Lowering:
                 share_bytes = max(share_bytes, nbytes // size + ALIGNMENT)
         return replace(
             plan,
-            tensors={**plan.tensors, **{n: self._types[n] for n in (*trained, *written)}},
+            tensors={
+                **plan.tensors,
+                **{name: TensorType(one.shape, self._dtypes[name]) for name, one in held.items()},
+            },
+            portions={**plan.portions, **{n: held[n] for n in self._divided.intersection(held)}},
             backlog=backlog,
             share_bytes=share_bytes,
             nccl_bytes=self._link_bytes(worker, peers) + len(groups) * NCCL_GROUP_BYTES,
             trained=trained,
-            measured=tuple(  # the holders take turns
+            measured=tuple(  # the holders of a portion take turns
                 name
                 for turn, name in enumerate(executable.trained)
-                if holders[name][turn % len(holders[name])] == worker
+                if any(group[-1 - turn % len(group)] == worker for group in self._groups[name])
             ),
             written=written,
         )

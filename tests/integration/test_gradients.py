@@ -50,8 +50,8 @@ def test_copies_of_a_tied_weight_stay_equal_bit_for_bit(schedule):
             case.eager_loss(tensors).backward()
             plain.step()
             plain.zero_grad()
-        slices = layer._store["table"].placement.items()
-        reads = {worker: Read([Piece("table", Role.VALUE, block)]) for worker, block in slices}
+        held = layer._store["table"].placement.items()
+        reads = {worker: Read([Piece("table", Role.VALUE, *one.blocks)]) for worker, one in held}
         copies = pipeline._session.rpc.call(reads).values()
     assert len(copies) == (1 if schedule.endswith("_v") else 2)
     assert len({copy[0].tobytes() for copy in copies}) == 1

@@ -16,7 +16,6 @@ from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
 from distrt.executable import Executable
 from distrt.garbage import collector_paused
-from distrt.ir.slices import TensorSlice
 from distrt.ir.types import Array
 from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
@@ -84,9 +83,9 @@ class PlanCache:
     def install(self, prepared: Prepared, store: Store) -> Executable:
         """Place its tensors, and give the workers its instructions for all who now hold them."""
         if prepared.installed is None or prepared.placed != store.placements:
-            for name, workers in holders_in(prepared.passes).items():
-                store.place(name, dict.fromkeys(workers, TensorSlice.whole(store[name].type.shape)))
-            holders = {name: sorted(store[name].placement) for name in prepared.tensors}
+            for name, portions in holders_in(prepared.passes).items():
+                store.place(name, portions)
+            holders = {name: store[name].placement for name in prepared.tensors}
             executable, _ = with_collectives(prepared.passes, holders, self._target(Costs()))
             plans, prepared.installed = executable.workers, None
             with progress.task("Sending the plan to the workers"):

@@ -74,7 +74,7 @@ def _measured(store: Store, sets: Sequence[tuple[str, ...]], order: float) -> li
 
 
 def _measure(store: Store, sets: Sequence[tuple[str, ...]], order: float) -> list[float]:
-    """Each slice counts once, however many workers have it."""
+    """Each portion counts once, however many workers have it."""
     parts: list[list[float]] = [[] for _ in sets]
     asked: dict[int, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     store.load([name for some in sets for name in some if store[name].placement], Role.GRADIENT)

@@ -46,7 +46,7 @@ class StoredFile:
     @property
     def is_remote(self) -> bool:
         """If so, holding it open does not keep it from being removed."""
-        return self.reader.file is None
+        return self.reader.is_remote
 
     @property
     def witness(self) -> Witness:
@@ -231,7 +231,7 @@ class Spool:
 
         def in_folder(folder: str) -> Source:
             with self._lock:
-                return FileSource(kind, tuple(self._append(folder, b) for b in blocks_of(source)))
+                return FileSource(kind, (self._append(folder, source),))
 
         def on_heap(_: object = None) -> Source:
             return as_array(source) if isinstance(source, Deferred) else source.copy()
@@ -240,7 +240,9 @@ class Spool:
             return room.keep(kind.nbytes, in_folder, on_heap)
         return on_heap()
 
-    def _append(self, folder: str, block: SourceBlock) -> FileRange:
+    def _append(self, folder: str, source: Source) -> FileRange:
+        """In one range, however the source is divided, so that the copy can be mapped."""
+        block = SourceBlock(source, TensorSlice.whole(source.shape))
         file = self._current() if self._current else None
         if file is None or not file.is_ours or file.folder != folder or file.size > _SPOOL_BYTES:
             file = ScratchFile(folder, secrets.token_bytes(_HEAD_BYTES))

@@ -19,8 +19,8 @@ from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import sources, transfer
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote
 from distrt.driver.state.transfer import Blocks, HeldBlock
-from distrt.errors import ParameterLostError
-from distrt.ir.slices import TensorSlice
+from distrt.errors import ParameterLostError, PlanError
+from distrt.ir.slices import Portion, holders_of
 from distrt.ir.types import HALVES, Array, TensorType
 from distrt.protocol import Allocate, Forget, Piece
 
@@ -45,7 +45,7 @@ class Entry:
     kind: Kind
     sources: dict[BufferKind, Source | None]
     steps: dict[int, int] = field(default_factory=dict)  # by optimizer
-    placement: dict[int, TensorSlice] = field(default_factory=dict)  # by worker
+    placement: dict[int, Portion] = field(default_factory=dict)  # by worker
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
     default: Source | None = None  # its value where a checkpoint has none, if that is allowed
@@ -200,13 +200,18 @@ class Store:
 
     # To the workers
 
-    def place(self, name: str, slices: Mapping[int, TensorSlice]) -> None:
-        """Add to a tensor's placement. A worker keeps the slice that it has."""
+    def place(self, name: str, portions: Mapping[int, Portion]) -> None:
+        """Add to a tensor's placement. Any two of its portions are equal, or share no element."""
         entry = self._entries[name]
-        if not slices.keys() <= entry.placement.keys():
+        if entry.placement and set(portions.values()) != set(entry.placement.values()):
+            raise PlanError(
+                f"this call divides {name!r} otherwise than the pipeline's earlier calls did. "
+                "Make it in a pipeline of its own."
+            )
+        if not portions.keys() <= entry.placement.keys():
             self.snapshot(one for one in self.buffers([name]) if one[1] in entry.loaded)
             self.placements += bool(entry.placement)
-            entry.placement, entry.loaded = {**slices, **entry.placement}, set()
+            entry.placement, entry.loaded = {**portions, **entry.placement}, set()
 
     def load(self, names: Iterable[str], kind: BufferKind) -> None:
         """Bring these buffers up to date on their workers. One that does not exist is begun."""
@@ -214,19 +219,19 @@ class Store:
         if not (stale := [name for name in names if kind not in entries[name].loaded]):
             return
         assert self.rpc is not None
-        pieces: dict[int, list[Piece]] = defaultdict(list)
+        portions: dict[int, dict[str, Portion]] = defaultdict(dict)
         wanted: dict[int, list[tuple[Piece, Source]]] = defaultdict(list)
         for name in stale:
-            for worker, block in entries[name].placement.items():
-                pieces[worker].append(piece := Piece(name, kind, block))
-                if kind in entries[name].sources:
-                    wanted[worker].append((piece, self._source(name, kind)))
+            for worker, portion in entries[name].placement.items():
+                portions[worker][name] = portion
+                for block in portion.blocks if kind in entries[name].sources else ():
+                    wanted[worker].append((Piece(name, kind, block), self._source(name, kind)))
         dtypes = {name: entries[name].type.dtype for name in stale}
         filled = (pair for pairs in wanted.values() for pair in pairs)
         nbytes = sum(piece.block.size * source.dtype.itemsize for piece, source in filled)
         what = _CONTENTS.get(kind, "the optimizer's state")
         with progress.task(f"{'Loading' if wanted else 'Making room for'} {what}", nbytes, "B"):
-            self.rpc.call({worker: Allocate(some, dtypes) for worker, some in pieces.items()})
+            self.rpc.call({w: Allocate(kind, some, dtypes) for w, some in portions.items()})
             transfer.load(self.rpc, wanted)
         for name in stale:
             entries[name].sources.setdefault(kind, None)
@@ -251,21 +256,19 @@ class Store:
                 source = self._source(name, kind)
                 found[key] = Blocks(TensorType.of(source), blocks_of(source))
                 continue
-            held, dtype = [], entry.type_of(kind).dtype
-            for block, holders in self.holders(name).items():
+            held: list[HeldBlock] = []
+            dtype = entry.type_of(kind).dtype
+            for portion, holders in self.holders(name).items():
                 able = [one for one in holders if workers is None or one in workers]
                 worker = min(able or holders, key=burden.__getitem__)
-                burden[worker] += block.size * dtype.itemsize
-                held.append(HeldBlock(worker, Piece(name, kind, block), dtype))
+                burden[worker] += portion.size * dtype.itemsize
+                held += (HeldBlock(worker, Piece(name, kind, one), dtype) for one in portion.blocks)
             found[key] = Blocks(entry.type_of(kind), held)
         return found
 
-    def holders(self, name: str) -> dict[TensorSlice, list[int]]:
-        """The workers that have each distinct slice of a tensor."""
-        holders: dict[TensorSlice, list[int]] = defaultdict(list)
-        for worker, block in sorted(self._entries[name].placement.items()):
-            holders[block].append(worker)
-        return holders
+    def holders(self, name: str) -> dict[Portion, list[int]]:
+        """The workers that have each distinct portion of a tensor."""
+        return holders_of(self._entries[name].placement)
 
     def snapshot(self, buffers: Iterable[Buffer], workers: Collection[int] | None = None) -> None:
         """Give each a source that lasts. With no room for that, nothing changes."""

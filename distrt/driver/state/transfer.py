@@ -39,7 +39,7 @@ Answer = TypeVar("Answer")
 
 
 class HeldBlock(NamedTuple):
-    """A worker's slice of a buffer."""
+    """A block of a worker's buffer."""
 
     worker: int
     piece: Piece
@@ -81,11 +81,13 @@ class Destination(NamedTuple):
 
 
 def load(rpc: RpcClient, wanted: Mapping[int, Sequence[tuple[Piece, Source]]]) -> None:
-    """Fill each worker's slices, which have been allocated."""
+    """Fill each worker's blocks, which have been allocated."""
     streamed: dict[int, list[tuple[Piece, SourceBlock]]] = defaultdict(list)
     filed: dict[int, list[tuple[Piece, SourceBlock]]] = defaultdict(list)
     for worker, pairs in wanted.items():
         for piece, block in ((piece, one) for piece, source in pairs for one in blocks_of(source)):
+            if not piece.block.overlap(block.block).size:
+                continue
             witnesses = [_witness_for(rpc, worker, file) for file in files_of(block.source)]
             (filed if witnesses and all(witnesses) else streamed)[worker].append((piece, block))
     _check_files(filed.values())

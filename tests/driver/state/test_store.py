@@ -19,15 +19,15 @@ from distrt.driver.session import Session
 from distrt.driver.state import transfer, updates
 from distrt.driver.state.gradients import total_norm
 from distrt.driver.state.store import Assign, Kind, Store
-from distrt.ir.slices import TensorSlice
+from distrt.ir.division import Division, divide
 from distrt.opset.updates import SgdRule
 from support.models import assert_same, gradients, mlp, normal
 
-ROWS = [TensorSlice((0, 0, 0), (2, 6, 3)), TensorSlice((2, 0, 0), (3, 6, 3))]
-COLUMNS = [TensorSlice((0, 0, 0), (5, 1, 3)), TensorSlice((0, 1, 0), (5, 5, 3))]
+ROWS, COLUMNS, SECTIONS = Division(0, 5), Division(2, 3), Division(1, 3, (2, 1), outer=2)
 
 
-def session_with(source, slices):
+def session_with(source, division):
+    slices = [division.portion(source.shape, span) for span in divide(division.units, 2)]
     store, config = Store(), Config(stages=3)
     store.add("w", source, Kind.TRAINED)
     session = Session(store, config, lambda: InProcessCluster(config, "cpu"), Counters(0))
@@ -37,9 +37,9 @@ def session_with(source, slices):
 
 
 @pytest.mark.usefixtures("route")
-@pytest.mark.parametrize(("first", "second"), [(ROWS, COLUMNS), (COLUMNS, ROWS)])
+@pytest.mark.parametrize(("first", "second"), [(ROWS, SECTIONS), (SECTIONS, COLUMNS)])
 def test_a_tensor_in_slices_is_trained_saved_and_loaded_in_others(tmp_path, first, second):
-    weight, gradient = normal(0, weight=(5, 6, 3), gradient=(5, 6, 3)).values()
+    weight, gradient = normal(0, weight=(5, 18, 3), gradient=(5, 18, 3)).values()
 
     def take_step(session):
         session.apply(Assign({("w", Role.GRADIENT): gradient}))
@@ -47,6 +47,9 @@ def test_a_tensor_in_slices_is_trained_saved_and_loaded_in_others(tmp_path, firs
         assert_same(total_norm(session.store, ["w"]) ** 2, (gradient**2).sum())
 
     take_step(session := session_with(weight, first))
+    held = session.rpc.cluster._workers[1]._scope.array("w", Role.VALUE)
+    positions = [n for run in first.runs(divide(first.units, 2)[1]) for n in run]
+    assert_same(held, (weight - gradient).take(positions, first.axis))
     tensors, state = session.store.blocks({"w": ("w", Role.VALUE)}), {"counters": {"step": 1}}
     files.write(folder := Folder.at(str(tmp_path)), tensors, state, session.rpc)
     take_step(later := session_with(files.read_newest(folder, session.rpc).arrays["w"], second))
