@@ -18,12 +18,16 @@ from distrt.ir.types import DType, TensorType
 from distrt.opset.collectives import Across
 from distrt.schedule import Action, Phase
 
+_BUCKET_BYTES = 1 << 23
+_NCCL_BUCKET_BYTES = 1 << 24
+
 
 class Span(NamedTuple):
     action: Action
     worker: int
     start: float
     end: float
+    collective_seconds: float = 0.0  # of that time, with the waits for other members
 
 
 class Probe(NamedTuple):
@@ -128,6 +132,11 @@ class Means(enum.StrEnum):
     RING = "a ring"
     BACKGROUND_RING = "a ring in the background"
     NCCL = "NCCL"
+
+    @property
+    def bucket_bytes(self) -> int:
+        """The most that one collective carries, so that no link or sum holds a large copy."""
+        return _NCCL_BUCKET_BYTES if self is Means.NCCL else _BUCKET_BYTES
 
 
 class Peers(NamedTuple):

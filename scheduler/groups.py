@@ -12,8 +12,6 @@ from distrt.scheduler.cost import MESSAGE_SECONDS
 # 32 channels has 12 MiB for a link, and a group has three times that for its ring and its tree.
 NCCL_LINK_BYTES = (32 * 12 + 32) << 20
 NCCL_GROUP_BYTES = (3 * 32 * 12 + 16) << 20
-_BUCKET_BYTES = 1 << 23
-_NCCL_BUCKET_BYTES = 1 << 24
 
 
 class GroupCosts(NamedTuple):
@@ -28,8 +26,7 @@ class GroupCosts(NamedTuple):
 
     @property
     def bucket_bytes(self) -> int:
-        """The most that one collective carries, so that no link or sum holds a large copy."""
-        return _NCCL_BUCKET_BYTES if self.means is Means.NCCL else _BUCKET_BYTES
+        return self.means.bucket_bytes
 
     def seconds(self, exchange: Exchange, nbytes: float) -> float:
         """In each turn of a ring, every member passes one share on."""

@@ -11,6 +11,7 @@ from distrt.kernels.backend import Backend, Workspace
 from distrt.workers.binding import Memory
 from distrt.workers.collectives import Collectives
 from distrt.workers.executor import Executor
+from distrt.workers.group_ops import GroupOps
 from distrt.workers.scope import Scope
 from distrt.workers.transport.link import Link
 from distrt.workers.watch import Watch
@@ -84,7 +85,8 @@ class Arena:
         self._collectives.workspace.reserve(plan.share_bytes)
         for peer, nbytes in plan.backlog.items():
             self._links[peer].reserve(nbytes)
-        memory = Memory(self._backend, self._workspace, self._scope, self._scratch, slots.buffer)
+        buffers, group_ops = (self._scratch, slots.buffer), GroupOps(self._collectives, plan.groups)
+        memory = Memory(self._backend, self._workspace, self._scope, *buffers, group_ops)
         executor = Executor(plan, memory, self._links, self._collectives, self._watch)
         slots.executors[number] = executor
         return executor

@@ -11,21 +11,24 @@ from distrt.ir.program import Operation
 from distrt.ir.strides import View
 from distrt.ir.types import Array
 from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
+from distrt.opset.collectives import GroupOp
 from distrt.opset.elementwise import Cast
 from distrt.opset.shape import Constant
 from distrt.schedule import Phase
+from distrt.workers.group_ops import GroupOps
 from distrt.workers.scope import Scope
 
 
 @dataclass(frozen=True)
 class Memory:
-    """Everything that a plan's places refer to."""
+    """Everything that a plan's places and ops refer to."""
 
     backend: Backend
     workspace: Workspace
     scope: Scope
     scratch: Array
     slots: Array
+    group_ops: GroupOps
 
 
 def upload_constants(backend: Backend, code: StageCode) -> dict[str, Array]:
@@ -110,12 +113,17 @@ class BoundStage:
         return calls
 
     def _bind(self, operation: Operation) -> list[Call]:
-        backend = self._memory.backend
+        backend, places = self._memory.backend, self._code.places
         operands = [self.array(value.name) for value in operation.operands]
         results = [self.array(value.name) for value in operation.results]
-        accumulate = self._code.places[operation.results[0].name].region is Region.GRADIENT
+        accumulate = places[operation.results[0].name].region is Region.GRADIENT
         site = Site(backend, self._memory.workspace, operands, results, accumulate)
-        bind(operation.op, site)
+        if isinstance(operation.op, GroupOp):
+            if places[operation.operands[0].name] == places[operation.results[0].name]:
+                operands[0] = results[0]
+            self._memory.group_ops.bind(operation.op, site)
+        else:
+            bind(operation.op, site)
         self._operations.update(dict.fromkeys(map(id, site.calls), operation))
         return site.calls
 

@@ -1,13 +1,14 @@
 """Run a worker's collectives, one after another, each by the means that its plan names."""
 
 import contextvars
+import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
 
-from distrt.executable import Collective, Exchange, Means
+from distrt.executable import Collective, Exchange, Means, Peers
 from distrt.ir.types import Array
-from distrt.kernels.backend import Backend, Workspace
+from distrt.kernels.backend import Backend, Call, Workspace
 from distrt.workers.transport.group import Group
 from distrt.workers.transport.link import Link, Tag
 from distrt.workers.transport.nccl_group import NcclGroup
@@ -19,15 +20,33 @@ class Collectives:
     def __init__(
         self, index: int, backend: Backend, links: Mapping[int, Link], watch: Watch
     ) -> None:
-        self._index, self._backend, self._links, self._watch = index, backend, links, watch
+        self.index, self._backend, self._links, self._watch = index, backend, links, watch
         self.workspace = Workspace(backend)  # not the kernels', which may be running
         self._groups: dict[tuple[tuple[int, ...], bool], Group] = {}
         self._thread = futures.ThreadPoolExecutor(1, "distrt collectives")
         self._in_background: deque[tuple[Collective, futures.Future[None]]] = deque()
         self._started: dict[Group, None] = {}
+        self._latest: dict[Group, Tag] = {}  # of the collectives inside passes
+
+    def in_pass(self, exchange: Exchange, peers: Peers, arrays: Sequence[Array]) -> Call:
+        """A call whose result all later computing sees."""
+        group, watch, before = self._group_of(*peers), self._watch, self._before(peers.members)
+        run = _method(group, exchange)
+
+        def call() -> None:
+            start = time.perf_counter()
+            self._join_thread()
+            watch.advance(watch.doing, before)
+            run(self._next_tag(group), arrays)
+            group.wait()
+            watch.waiting_for = None
+            watch.collective_seconds += time.perf_counter() - start
+
+        return call
 
     def start(self, collective: Collective, arrays: Sequence[Array]) -> None:
-        group, tag = self._group_of(collective), Tag(self._watch.attempt, collective.message)
+        group = self._group_of(collective.group, collective.means)
+        tag = Tag(self._watch.attempt, collective.message)
         run = _method(group, collective.exchange)
         if collective.means is Means.BACKGROUND_RING:
             context = contextvars.copy_context()  # which holds NumPy's handling of overflow
@@ -62,16 +81,26 @@ class Collectives:
             self._in_background.popleft()
 
     def _show(self, collective: Collective) -> None:
-        before = collective.group[collective.group.index(self._index) - 1]
-        self._watch.advance(collective, before)
+        self._watch.advance(collective, self._before(collective.group))
 
-    def _group_of(self, collective: Collective) -> Group:
-        members, is_nccl = key = collective.group, collective.means is Means.NCCL
+    def _before(self, members: Sequence[int]) -> int:
+        return members[members.index(self.index) - 1]
+
+    def _next_tag(self, group: Group) -> Tag:
+        """Members count alike, from the start of each attempt. No plan has numbers below zero."""
+        attempt, latest = self._watch.attempt, self._latest.get(group)
+        message = latest.message - 1 if latest and latest.attempt == attempt else -1
+        tag = self._latest[group] = Tag(attempt, message)
+        return tag
+
+    def _group_of(self, members: tuple[int, ...], means: Means) -> Group:
+        is_nccl = means is Means.NCCL
+        key = members, is_nccl
         if key not in self._groups:
             self._groups[key] = (
-                NcclGroup(self._index, members, self._links)
+                NcclGroup(self.index, members, self._links)
                 if is_nccl
-                else Ring(self._index, members, self._links, self._backend, self.workspace)
+                else Ring(self.index, members, self._links, self._backend, self.workspace)
             )
         return self._groups[key]
 

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from distrt.errors import DistrtError, WorkerLostError
+from distrt.errors import ClusterError, DistrtError
 from distrt.executable import Receive, Run, Send
 from distrt.ir.layout import PARTIAL, Shard, Sharding
 from distrt.ir.program import CONTEXT
@@ -31,13 +31,17 @@ class OperationError(DistrtError):
         self.error, self.place = error, place
 
 
+Timing: TypeAlias = tuple[Action, float, float, float]
+"""A pass, its start and end, and its seconds in collectives."""
+
+
 @dataclass(slots=True)
 class Turn:
     """All that differs from one run of a list of steps to the next."""
 
     fed: Mapping[str, Array]
     stream: int  # for dropout
-    passes: list[tuple[Action, float, float]] = field(default_factory=list)  # with their times
+    passes: list[Timing] = field(default_factory=list)
     collected: dict[str, Array] = field(default_factory=dict)  # still on the device
 
 
@@ -64,7 +68,7 @@ class Work:
                 call()
                 if attempt <= watch.aborted:
                     watch.check()
-        except (AbortedError, WorkerLostError):
+        except (AbortedError, ClusterError):  # of a collective, which is not at fault
             raise
         except Exception as error:
             raise OperationError(error, str(self)) from error
@@ -92,9 +96,12 @@ class Pass(Work):
         self._needs_context = run.action.phase is Phase.FORWARD and stage.has(CONTEXT.name)
 
     def run(self, turn: Turn) -> None:
-        start = turn.passes.pop()[1] if self._run.start else time.time()  # it goes on with a pass
+        if self._run.start:  # it goes on with a pass
+            start = turn.passes.pop()[1]
+        else:
+            start, self._watch.collective_seconds = time.time(), 0.0
         super().run(turn)
-        turn.passes.append((self._run.action, start, time.time()))
+        turn.passes.append((self._run.action, start, time.time(), self._watch.collective_seconds))
 
     def _begin(self, turn: Turn) -> None:
         if self._needs_context:

@@ -14,6 +14,7 @@ class Watch:
         self.attempt = 0
         self.progress = 0
         self.moved_bytes = 0
+        self.collective_seconds = 0.0  # inside the pass that is running
         self.doing: object = None  # printed only if the step stalls
         self.waiting_for: int | None = None
         self.aborted = -1  # the latest attempt that the driver has given up

@@ -23,12 +23,11 @@ from distrt.kernels.backend import Backend
 from distrt.kernels.compiling import COMPILATIONS
 from distrt.opset.updates import joined_norm, norm_of
 from distrt.protocol import Command, Order, Outcome, Status
-from distrt.schedule import Action
 from distrt.workers import profile
 from distrt.workers.arena import Arena
 from distrt.workers.files import Files
 from distrt.workers.scope import Scope
-from distrt.workers.steps import OperationError, Turn
+from distrt.workers.steps import OperationError, Timing, Turn
 from distrt.workers.thread_limit import set_threads, threads_for_now
 from distrt.workers.transport.link import Link
 from distrt.workers.transport.local import LocalLink
@@ -66,7 +65,7 @@ class Worker:
         # Not a copy, since links between threads open on first use.
         self._links = ChainMap[int, Link]({index: LocalLink(backend)}, links)
         self._lock = threading.Lock()
-        self._recent: deque[tuple[int, list[tuple[Action, float, float]]]] = deque(maxlen=32)
+        self._recent: deque[tuple[int, list[Timing]]] = deque(maxlen=32)
         self._earlier_peak = 0
         self._scope = Scope(backend)
         self._arena = Arena(index, backend, self._scope, self._links, watch)
@@ -170,7 +169,7 @@ class Worker:
             name: array if isinstance(array, np.ndarray) else backend.download(array)
             for name, array in turn.collected.items()
         }
-        busy = sum(end - start for _, start, end in turn.passes)
+        busy = sum(end - start - waited for _, start, end, waited in turn.passes)
         return Outcome(collected, self._squared_norm(plan.measured) if job.measures else 0.0, busy)
 
     def _run(self, job: protocol.Execute, plan: WorkerPlan, turn: Turn) -> None:

@@ -121,7 +121,7 @@ def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
 def test_replicas_with_tied_weights_sum_by_nccl_where_no_two_share_a_card(
     outlives_faults, stand_in, monkeypatch, cards, schedule, largest_group
 ):
-    monkeypatch.setattr("distrt.scheduler.groups._NCCL_BUCKET_BYTES", 600)
+    monkeypatch.setattr("distrt.executable._NCCL_BUCKET_BYTES", 600)
     settings = {"workers": 2, "replicas": len(cards) // 2, "microbatches": 2, "schedule": schedule}
     outlives_faults([f"gpu:{card}" for card in cards], range(7, 60, 17), device="gpu", **settings)
     summing = [one for one in stand_in.communicators if "tree" in one._routes]

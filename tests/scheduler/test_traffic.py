@@ -95,7 +95,7 @@ def test_sums_that_overlap_the_backward_pass_shorten_the_prediction(monkeypatch)
         return plan.predicted_seconds
 
     case = mlp(2048, depth=16, width=256)
-    monkeypatch.setattr("distrt.scheduler.groups._BUCKET_BYTES", 1 << 20)
+    monkeypatch.setattr("distrt.executable._BUCKET_BYTES", 1 << 20)
     nbytes = sum(weight.nbytes for weight in case.weights.values())
     whole = group_costs((0, 1), Target([Device()] * 2)).seconds(Exchange.ALL_REDUCE, nbytes)
     assert seconds(Route()) - seconds(TCP) == pytest.approx(whole, rel=0.2)  # but for a bucket
@@ -103,7 +103,7 @@ def test_sums_that_overlap_the_backward_pass_shorten_the_prediction(monkeypatch)
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_all_workers_take_collectives_in_one_order_after_their_transfers(monkeypatch, schedule):
-    monkeypatch.setattr("distrt.scheduler.groups._NCCL_BUCKET_BYTES", 400)
+    monkeypatch.setattr("distrt.executable._NCCL_BUCKET_BYTES", 400)
     settings = {"workers": 3, "replicas": 3, "microbatches": 3, "schedule": schedule}
     plans = plans_of(tied_gpt(rows=8, depth=4), cards(9), **settings)
     queues = {}

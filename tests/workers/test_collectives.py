@@ -22,7 +22,7 @@ ROUTES = pytest.mark.parametrize("route", [Route("queue"), TCP], ids=["near", "f
 
 @pytest.fixture
 def small_buckets(monkeypatch):
-    monkeypatch.setattr("distrt.scheduler.groups._BUCKET_BYTES", 200)
+    monkeypatch.setattr("distrt.executable._BUCKET_BYTES", 200)
 
 
 def installed(pipeline):

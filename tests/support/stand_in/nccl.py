@@ -22,7 +22,8 @@ from support.stand_in.machine import STATE
 available = True
 NCCL_SUM = 0
 NCCL_UINT8, NCCL_FLOAT16, NCCL_FLOAT32, NCCL_FLOAT64, NCCL_BFLOAT16 = 1, 6, 7, 8, 9
-_DTYPES = {1: np.uint8, 6: np.float16, 7: np.float32, 8: np.float64, 9: BFLOAT16}
+NCCL_INT32, NCCL_UINT32, NCCL_INT64, NCCL_UINT64 = 2, 3, 4, 5
+_DTYPES = ["i1", "u1", "i4", "u4", "i8", "u8", "f2", "f4", "f8", BFLOAT16]
 _PATIENCE = 30  # seconds that the host stays inside a call
 _QUEUE_DEPTH = 64  # transfers
 _SMALL_BYTES = 2**16  # a smaller collective may take another algorithm

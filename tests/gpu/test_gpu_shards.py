@@ -1,0 +1,17 @@
+"""Collectives inside passes, on GPUs."""
+
+import pytest
+
+from distrt.executable import Means
+from support.group_ops import check_group_ops
+
+
+@pytest.mark.parametrize(
+    ("devices", "means"),
+    [
+        (["gpu:0", "gpu:1", "gpu:2"], Means.NCCL),
+        (["gpu:0", "gpu:1", "gpu:1", "cpu"], Means.RING),  # over NCCL, CUDA IPC and pinned memory
+    ],
+)
+def test_each_op_agrees_with_numpy(stand_in, linked, monkeypatch, devices, means):
+    check_group_ops(monkeypatch, linked(*devices), means)
