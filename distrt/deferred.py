@@ -17,10 +17,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from distrt.ir.slices import TensorSlice
+from distrt.ir.strides import View
 from distrt.ir.types import Array, DType, Shape, TensorType
 from distrt.tensor_files import PIECE_BYTES, pieces_of
 
-_FEW_BYTES = 1 << 14  # which cost no more to read than a system call does
+_FEW_BYTES = 1 << 12  # which cost no more to read than a system call does
 _SPARE_RESULTS: ContextVar[dict[tuple[int, TensorSlice, int], Array]] = ContextVar("spare")
 
 
@@ -76,20 +77,25 @@ class Held(Deferred):
 
 
 class FileRange(NamedTuple):
-    """A dense block of a tensor, from `offset` on. `file` has `exactly(start, count)`."""
+    """A dense block of a tensor, from `offset` on. `file` is like a `Reader`."""
 
     file: Any
     offset: int
     block: TensorSlice
 
     def read(self, dtype: DType, part: TensorSlice) -> Array:
-        view = part.view_in(self.block)
-        span = _span(view.shape, view.strides)
-        if span > 2 * part.size and span * dtype.itemsize > _FEW_BYTES:  # mostly gaps
-            rows = part.pieces(part.size // next(size for size in part.shape if size > 1))
-            return np.stack([self.read(dtype, row) for row in rows]).reshape(part.shape)
-        data = self.file.exactly(self.offset + view.offset * dtype.itemsize, span * dtype.itemsize)
-        return _strided(np.frombuffer(data, dtype), view.shape, view.strides)
+        view, size = part.view_in(self.block), dtype.itemsize
+        apart = _axes_apart(view, (PIECE_BYTES if self.file.is_remote else _FEW_BYTES) // size)
+        span, count = _span(view.shape[apart:], view.strides[apart:]), math.prod(view.shape[:apart])
+        if count * span > max(2 * part.size, PIECE_BYTES // size):  # too many gaps to hold at once
+            halves = part.pieces(-(-part.size // 2))
+            return _assembled(part, dtype, [(one, self.read(dtype, one).copy()) for one in halves])
+        starts = [self.offset + view.offset * size]
+        for length, stride in zip(view.shape[:apart], view.strides, strict=False):
+            starts = [start + n * stride * size for start in starts for n in range(length)]
+        data = b"".join([self.file.exactly(start, span * size) for start in starts])
+        strides = View.dense((*view.shape[:apart], span)).strides[:-1] + view.strides[apart:]
+        return _strided(np.frombuffer(data, dtype), view.shape, strides)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,26 +185,34 @@ class _Joined(Derived):
 class _ByRows(Derived):
     function: Callable[..., Sequence[Array]]
     result: int
+    width: int  # of a unit of its rows
+    widths: Shape  # of that unit in each operand
 
     def pieces(self, block: TensorSlice) -> Iterator[TensorSlice]:
-        return (block.overlap(_across(rows, self)) for rows in self._runs(block))
+        return (block.overlap(_across(run, self, self.width)) for run in self._runs(block))
 
     def read(self, block: TensorSlice) -> Array:
         parts = []
-        for rows in self._runs(block):
-            part = block.overlap(whole_rows := _across(rows, self))
-            parts.append((part, self._made(rows)[part.index_in(whole_rows)]))
+        for run in self._runs(block):
+            part = block.overlap(made := _across(run, self, self.width))
+            parts.append((part, self._made(run)[part.index_in(made)]))
         return _assembled(block, self.dtype, parts)
 
     def _runs(self, block: TensorSlice) -> Iterator[TensorSlice]:
-        row_bytes = max(1, *(one.shape[-1] * one.dtype.itemsize for one in self.operands))
+        """Blocks whose last axis counts the units that `block` touches."""
+        first = block.starts[-1] // self.width
+        units = -(-(block.starts[-1] + block.shape[-1]) // self.width) - first
+        sizes = zip(self.operands, self.widths, strict=True)
+        row_bytes = max(1, units * max(width * one.dtype.itemsize for one, width in sizes))
         rows = TensorSlice(block.starts[:-1], block.shape[:-1])
-        return rows.pieces(max(1, PIECE_BYTES // row_bytes))
+        for starts, shape in rows.pieces(max(1, PIECE_BYTES // row_bytes)) if block.size else ():
+            yield TensorSlice((*starts, first), (*shape, units))
 
-    def _made(self, rows: TensorSlice) -> Array:
-        spare, key = _SPARE_RESULTS.get({}), (id(self.function), rows)
+    def _made(self, run: TensorSlice) -> Array:
+        spare, key = _SPARE_RESULTS.get({}), (id(self.function), run)
         if (*key, self.result) not in spare:
-            made = self.function(*(one.read(_across(rows, one)) for one in self.operands))
+            operands = zip(self.operands, self.widths, strict=True)
+            made = self.function(*(one.read(_across(run, one, width)) for one, width in operands))
             spare |= {(*key, number): array for number, array in enumerate(made)}
         return spare.pop((*key, self.result))
 
@@ -241,22 +255,37 @@ def by_rows(
     function: Callable[..., Sequence[Array]],
     operands: Sequence[Deferred],
     kinds: Sequence[TensorType],
+    widths: Sequence[int] = (),
 ) -> list[Deferred]:
-    """`function` must pickle. From the same whole rows of each operand, it makes those rows of
-    each result.
+    """`function` must pickle. From the same rows of each operand, it makes those rows of each
+    result. It gets whole rows, or else any span of units, whose `widths` are given for each operand
+    and then for each result.
     """
     own = functools.partial(function)  # which only these results have
-    return [_ByRows(kind, tuple(operands), own, number) for number, kind in enumerate(kinds)]
+    widths = widths or [max(1, kind.shape[-1]) for kind in (*(x.type for x in operands), *kinds)]
+    read, made = tuple(widths[: len(operands)]), widths[len(operands) :]
+    return [_ByRows(kind, tuple(operands), own, n, made[n], read) for n, kind in enumerate(kinds)]
 
 
-def _across(rows: TensorSlice, tensor: Deferred) -> TensorSlice:
-    return TensorSlice((*rows.starts, 0), (*rows.shape, tensor.shape[-1]))
+def _across(run: TensorSlice, tensor: Deferred, width: int) -> TensorSlice:
+    """The last unit of a row may be short."""
+    starts, shape = ((*sizes[:-1], sizes[-1] * width) for sizes in run)
+    return TensorSlice(starts, shape).overlap(tensor.whole)
 
 
 def _span(shape: Shape, strides: Shape) -> int:
     """How many elements lie from a view's first to its last."""
     steps = zip(shape, strides, strict=True)
     return 1 + sum((size - 1) * stride for size, stride in steps) if all(shape) else 0
+
+
+def _axes_apart(view: View, few: int) -> int:
+    """How many leading axes step over gaps that are too wide to be read along with the rest."""
+    for axis in reversed(range(len(view.shape))):
+        span = _span(view.shape[axis + 1 :], view.strides[axis + 1 :])
+        if view.shape[axis] > 1 and view.strides[axis] - span > max(few, span // 2):
+            return axis + 1
+    return 0
 
 
 def _strided(flat: Array, shape: Shape, strides: Shape) -> Array:

@@ -7,14 +7,17 @@ from distrt import deferred
 from distrt.deferred import FileSource, Held
 from distrt.ir.slices import TensorSlice
 from distrt.ir.types import BFLOAT16, FLOAT32, TensorType
+from distrt.opset.quantise import scheme
 
 
 class CountingFile:
+    is_remote = False
+
     def __init__(self, array):
-        self.data, self.count = b"abc" + array.tobytes(), 0
+        self.data, self.count, self.calls = b"abc" + array.tobytes(), 0, 0
 
     def exactly(self, start, count):
-        self.count += count
+        self.count, self.calls = self.count + count, self.calls + 1
         assert start + count <= len(self.data)
         return self.data[start : start + count]
 
@@ -84,6 +87,29 @@ def test_a_few_columns_are_read_without_the_others():
     lazy = stored(np.zeros((64, 2048), FLOAT32))
     lazy.read(TensorSlice((0, 100), (64, 10)))
     assert next(lazy.files()).count == 64 * 10 * 4
+
+
+@pytest.mark.parametrize(("width", "is_remote"), [(64, False), (4096, True)])
+def test_narrow_gaps_and_remote_ones_are_read_along(monkeypatch, width, is_remote):
+    monkeypatch.setattr(CountingFile, "is_remote", is_remote)
+    array = np.arange(2**21, dtype=FLOAT32).reshape(-1, width)
+    lazy = stored(array)
+    read = lazy.read(TensorSlice((0, 8), (len(array), 8)))
+    np.testing.assert_array_equal(read, array[:, 8:16])
+    assert next(lazy.files()).calls == 2  # of 4 MiB each
+
+
+@pytest.mark.parametrize("name", ["int8", "int4"])
+def test_columns_are_quantised_without_the_others(name):
+    array = np.random.default_rng(0).standard_normal((3, 4096 + 21), FLOAT32)
+    source, rule = stored(array), scheme(name, array.shape)
+    results = deferred.by_rows(rule.quantise_blocks, [source], rule.types, rule.widths)
+    with deferred.sharing_results():
+        for lazy, whole, width in zip(results, rule.quantise(array), rule.widths[1:], strict=True):
+            expected = whole[:, 126 * width :]
+            read = lazy.read(TensorSlice((0, 126 * width), expected.shape))
+            assert read.tobytes() == expected.tobytes()
+    assert next(source.files()).count == array[:, 126 * 32 :].nbytes
 
 
 def test_results_that_are_loaded_together_are_made_once():

@@ -7,7 +7,7 @@ step is one correctly rounded float32 operation, and no block depends on another
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -35,6 +35,17 @@ class Scheme:
         codes = TensorType((*self.shape[:-1], self.packing.row_bytes), BYTE)
         scales = TensorType(self.packing.scales_shape(self.shape), BFLOAT16)
         return (codes, scales) if self.packing.bits == 8 else (codes, scales, scales)
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of one block: in the matrix, and then in each stored array."""
+        return _BLOCK, _BLOCK * self.packing.bits // 8, *[1] * (len(self.types) - 1)
+
+    def quantise_blocks(self, blocks: Array) -> tuple[Array, ...]:
+        """From any run of whole blocks of some rows."""
+        return Scheme(replace(self.packing, columns=blocks.shape[-1]), blocks.shape).quantise(
+            blocks
+        )
 
     def quantise(self, rows: Array) -> tuple[Array, ...]:
         """From whole rows [..., columns] to those rows of each stored array.

@@ -34,7 +34,9 @@ class Quantised(NamedTuple):
         return [self.name + suffix for suffix in _SUFFIXES[: len(self.scheme.types)]]
 
     def stored(self, matrix: Deferred) -> dict[str, Deferred]:
-        arrays = by_rows(self.scheme.quantise, [matrix], self.scheme.types)
+        arrays = by_rows(
+            self.scheme.quantise_blocks, [matrix], self.scheme.types, self.scheme.widths
+        )
         return dict(zip(self.names, arrays, strict=True))
 
     def rounded(self, stored: Mapping[str, Deferred]) -> Deferred:
