@@ -42,6 +42,16 @@ class Division:
     def of_rows(rows: Shard, batch: int) -> Division:
         return Division(rows.axis, batch, (rows.inner,), rows.outer)
 
+    @property
+    def is_one_run(self) -> bool:
+        """Whether a member's positions all follow one another."""
+        return self.outer == len(self.widths) == 1
+
+    def with_units(self, units: int) -> Division:
+        """The same sections in fewer and wider units."""
+        widths = tuple(width * (self.units // units) for width in self.widths)
+        return Division(self.axis, units, widths, self.outer)
+
     def length(self, units: int) -> int:
         """Of the axis, for a member that has so many units."""
         return self.outer * units * sum(self.widths)

@@ -102,7 +102,7 @@ class GradientBorder(GroupOp):
 
 
 class GradientToTerms(GradientBorder):
-    """The result's gradient is whole, as one that the driver gives is. The first member keeps it."""
+    """The result has a whole gradient, such as the driver gives. The first member keeps it."""
 
     def vjp(
         self, dy: TensorLike, y: TensorLike, x: TensorLike, context: TensorLike

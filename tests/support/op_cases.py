@@ -7,6 +7,7 @@ import numpy as np
 
 from distrt import ops
 from distrt.ir.arrays import HOST
+from distrt.ir.division import Division
 from distrt.ir.layout import Shard
 from distrt.ir.op import Op
 from distrt.ir.program import Program, Value
@@ -35,6 +36,7 @@ from distrt.opset.linalg import AddProduct, Determinant, Inverse, MatMul
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
+from distrt.opset.shares import LocalIndices, ShareIndices
 from distrt.opset.widened import Widened
 from distrt.opset.window import Window
 from distrt.tracing.blocks import Cond, While, WhileGrad
@@ -143,6 +145,8 @@ def _shapes():
     yield case(shape.Concat(1, 3), normal(3, 2), normal(3, 0), normal(3, 4))
     yield case(RowIndices(Shard(0, 2, 3), batch=5, rows=2), [7, 1])
     yield case(OnlyAt(1), normal(3), np.zeros(3), [7, 1])
+    yield case(ShareIndices(Division(0, 3, (2, 1), 2), count=2), 1)
+    yield case(LocalIndices(5, from_end=True, count=2), [0, 2, -2, 4], 2)
     yield case(Check("none may be set", expected=False), np.zeros((4, 3), bool))
     yield case(Checked(), np.arange(12.0).reshape(4, 3), True)
     grid = np.arange(12.0).reshape(4, 3)
