@@ -37,6 +37,7 @@ from distrt.transforms.patterns.masks import shrink_masks
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.preparation import prepare
 from distrt.transforms.recompute import recompute
+from distrt.transforms.sharded_losses import write_out_losses
 from distrt.transforms.simplify import simplify
 from distrt.transforms.stored.uses import widen_at_uses
 from distrt.transforms.stored.widenings import widen_again
@@ -115,6 +116,7 @@ def make_stages(
 
 def _in_few_passes(program: Program, on_gpu: bool) -> Program:
     """Only the CPU has kernels for the ops that work in place."""
+    program = write_out_losses(program, on_gpu)
     return fuse_elementwise(program if on_gpu else add_products_in_place(fuse_losses(program)))
 
 

@@ -13,7 +13,7 @@ from distrt.ir.arrays import HOST
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
 from distrt.kernels.cuda import flash, products
 from distrt.kernels.cuda.backend import CudaBackend
-from distrt.opset import activations, elementwise, index, norms, softmax
+from distrt.opset import activations, class_shares, elementwise, index, norms, softmax
 from distrt.opset.dropout import Dropout
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.linalg import MatMul
@@ -32,11 +32,13 @@ from support.kernel_cases import (
     run,
 )
 from support.like_numpy import TOLERANCES, assert_close, assert_like_numpy
+from support.sharded_losses import assert_like_one_worker
 
 KINDS = sorted({type(one.op) for one in CASES}, key=lambda kind: kind.__name__)
 ATTENTION = softmax.Attention(0.25, causal=True)
 WIDE = FLOAT16, 256, True  # a head in two slices, with dropout
 LABELS = np.array([0, 4999, -100])
+PLACES = np.array([class_shares.ELSEWHERE, 4999, class_shares.IGNORED])
 PICKS = np.random.default_rng(0).integers(-7, 7, 75)
 # Wide and long enough for several warps in a row, several chunks for a thread, and several parts.
 LARGE = [
@@ -48,6 +50,8 @@ LARGE = [
     case(softmax.SoftmaxGrad(1), (3, 700), (3, 700)),
     case(softmax.CrossEntropy(-100, wide=False), (3, 5001), LABELS, spread=4),
     case(softmax.CrossEntropyGrad(-100), (3,), (3, 5001), LABELS, spread=4),
+    case(class_shares.ShareTotals(), (3, 5001), PLACES, spread=4),
+    case(class_shares.ShareGrad(), (3, 5001), (3,), PLACES, (3,), (3,)),
     case(ATTENTION, (1, 2, 3, 16), (1, 2, 600, 16), (1, 2, 600, 8), (600,)),
     case(softmax.AttentionGrad(ATTENTION), *[(1, 1, 272, 16)] * 4),
     case(replace(ATTENTION, dropout=Dropout(0.3, 5)), *[(1, 2, 40, 32)] * 3, np.array([77, 0])),
@@ -153,6 +157,11 @@ def test_half_logits_give_float32_losses(backend, half):
     assert assert_like_numpy(backend, softmax.CrossEntropy(-100, wide=True), arrays, FLOAT32)
     arrays.insert(0, np.array([3e5, 1, 1], FLOAT32) / 8)
     assert assert_like_numpy(backend, softmax.CrossEntropyGrad(-100), arrays, half)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES, ids=str)
+def test_a_loss_on_shards_is_that_of_one_worker(backend, dtype):
+    assert_like_one_worker(backend, dtype, 7, 3, wide=dtype.itemsize == 2, on_gpu=True)
 
 
 @pytest.mark.parametrize("half", [FLOAT16, BFLOAT16], ids=str)

@@ -18,6 +18,7 @@ from distrt.ir.op import Op
 from distrt.ir.program import CONTEXT
 from distrt.ir.strides import View
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType, is_float
+from distrt.opset.class_shares import ShareExponentials, ShareTotals
 from distrt.opset.collectives import GroupOp
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
@@ -78,7 +79,10 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
     assert str(case.op).startswith(case.op.name)
 
 
-@cases(lambda case: case.any_float and not isinstance(case.op, Cast | Widened | Uniform | Unpack))
+CHOOSE_THEIR_TYPES = Cast | Widened | Uniform | Unpack | ShareTotals | ShareExponentials
+
+
+@cases(lambda case: case.any_float and not isinstance(case.op, CHOOSE_THEIR_TYPES))
 @pytest.mark.parametrize(("dtype", "tolerance"), [(FLOAT32, 1e-4), (FLOAT16, 0), (BFLOAT16, 0)])
 def test_narrow_floats_stay_narrow(case, dtype, tolerance):
     arrays = case.arrays(dtype)

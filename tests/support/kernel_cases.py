@@ -11,7 +11,17 @@ from distrt.ir.op import Op
 from distrt.ir.strides import View
 from distrt.ir.types import TensorType
 from distrt.kernels.backend import ALIGNMENT, Site, Workspace, bind
-from distrt.opset import activations, conv, elementwise, index, norms, pool, shape, softmax
+from distrt.opset import (
+    activations,
+    class_shares,
+    conv,
+    elementwise,
+    index,
+    norms,
+    pool,
+    shape,
+    softmax,
+)
 from distrt.opset.dropout import Dropout
 from distrt.opset.fused import FUSIBLE, Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
@@ -262,6 +272,11 @@ def _softmaxes():
         yield case(softmax.CrossEntropy(ignored), sizes, labels, spread=5)
         yield case(softmax.CrossEntropyGrad(ignored), sizes[:-1], sizes, labels, spread=5)
         yield case(softmax.CrossEntropyGradAndLoss(ignored), sizes, sizes[:-1], labels, spread=5)
+        places, rows = _integers(sizes[:-1], -2, sizes[-1], "int64"), sizes[:-1]
+        # Where a row has a NaN, only some of its totals must be NaN.
+        yield case(class_shares.ShareTotals(), sizes, places, spread=5, special=False)
+        yield case(class_shares.ShareExponentials(), sizes, places, spread=5, special=False)
+        yield case(class_shares.ShareGradOfExponentials(), sizes, rows, places, rows)
 
 
 def _norms():

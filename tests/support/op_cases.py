@@ -15,6 +15,7 @@ from distrt.ir.types import TensorType
 from distrt.opset import activations as act
 from distrt.opset import (
     channels,
+    class_shares,
     conv,
     index,
     norms,
@@ -251,6 +252,14 @@ def _layers():
     yield case(softmax.CrossEntropyGrad(-100), normal(2, 3), x, labels)
     yield case(softmax.CrossEntropyGradAndLoss(-100), x, normal(2, 3), labels)
     yield case(softmax.PaddedCrossEntropyGrad(-100, 7), normal(2, 3), x, labels)
+    yield case(class_shares.PlacesInShare(-100, 14, 7, 3), [[0, -100, 6], [9, 10, 5]], 1)
+    places, rows = [[0, -2, 3], [-1, 2, -1]], (2, 3)
+    yield case(class_shares.ShareTotals(), x, places)
+    yield case(class_shares.ShareExponentials(), x, places)
+    everyones = between(0, 3, 4, *rows, 3)
+    yield case(class_shares.JoinTotals(), everyones[1], everyones, places)
+    yield case(class_shares.ShareGrad(), x, normal(*rows), places, normal(*rows), normal(*rows))
+    yield case(class_shares.ShareGradOfExponentials(), x, normal(*rows), places, normal(*rows))
     yield case(Widened(norms.LayerNormWeightGrad(1e-3, True)), dy, x)
     yield case(Dropout(0.4, site=3), x, [-12345, 0])
 

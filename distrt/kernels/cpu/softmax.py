@@ -43,7 +43,7 @@ def _exponentials(positions: range, x: Array, top: Real, y: Array) -> Real:
 
 
 @inline
-def _excess(x: Array, top: Real, overwrite: bool) -> Real:
+def excess_of(x: Array, top: Real, overwrite: bool) -> Real:
     """The softmax's denominator less one. With `overwrite`, `x` becomes its numerators."""
     all_rest, all_ties = 0.0, 0.0
     for start in range(0, x.size, STRETCH):
@@ -61,7 +61,7 @@ def _excess(x: Array, top: Real, overwrite: bool) -> Real:
 
 @inline
 def _log_denominator(x: Array, top: Real) -> Real:
-    return math.log1p(_excess(x, top, False))
+    return math.log1p(excess_of(x, top, False))
 
 
 @loop
@@ -134,7 +134,7 @@ def _losses_and_grad(x: Dense2, dy: Dense1, labels: Integers, losses: Dense1, ig
             return False
         top = largest(row)
         gap = row[label] - top
-        excess = _excess(row, top, True)
+        excess = excess_of(row, top, True)
         losses[i] = math.log1p(excess) - gap
         factor, chosen, weight = f32(1) / (f32(1) + excess), row[label], dy[i]
         for j in range(row.size):

@@ -9,6 +9,7 @@ from distrt.kernels.blocks import binding as blocks
 from distrt.kernels.cpu import (
     activations,
     attention,
+    class_shares,
     copies,
     dropout,
     fused,
@@ -22,6 +23,7 @@ from distrt.kernels.cpu.gemm import grouped, matmul
 from distrt.kernels.cpu.jit.compiler import direct
 from distrt.kernels.cpu.stored import binding as stored
 from distrt.opset.activations import ActivationGrad, Epilogue
+from distrt.opset.class_shares import ShareExponentials, ShareGradOfExponentials, ShareTotals
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
 from distrt.opset.elementwise import Cast, Where
@@ -91,6 +93,9 @@ _KERNELS: dict[type[Op], Kernel] = {
     PackedMatMul: stored.packed_matmul,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
+    ShareExponentials: class_shares.exponentials,
+    ShareGradOfExponentials: class_shares.grad_of_exponentials,
+    ShareTotals: class_shares.totals,
     Softmax: softmax.softmax,
     SoftmaxGrad: softmax.softmax,
     Standardize: norms.standardize,

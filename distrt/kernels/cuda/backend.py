@@ -16,6 +16,7 @@ from distrt.kernels.backend import Call, Kernel, Site, bind
 from distrt.kernels.blocks import binding as blocks
 from distrt.kernels.cuda import (
     channels,
+    class_shares,
     convolutions,
     graphs,
     grouped,
@@ -78,6 +79,7 @@ class CudaBackend:
             | grouped.KERNELS
             | packed.KERNELS
             | rows.KERNELS
+            | class_shares.KERNELS
             | sums.KERNELS
             | convolutions.KERNELS
             | pools.KERNELS

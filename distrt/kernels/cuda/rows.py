@@ -53,7 +53,7 @@ def _standardize_grad(op: norms.StandardizeGrad, site: Site) -> bool:
     return _norm(site, "layer_norm_grad", op.axes, site.operands, [None], op.eps)
 
 
-def _pitched(site: Site, logits: Array) -> tuple[Array, int]:
+def pitched(site: Site, logits: Array) -> tuple[Array, int]:
     """An array of evenly spaced rows, such as a padded product gives, and their distance."""
     rows = Matrices.tall(logits)
     if rows and not rows.transposed:
@@ -65,7 +65,7 @@ def _cross_entropy(op: softmax.CrossEntropy, site: Site) -> bool:
     (logits, labels), (y,), xp = site.operands, site.results, arrays_of(site)
     classes, dtype = logits.shape[-1], real(logits.dtype)
     losses = y if y.dtype == dtype else site.scratch(y.shape, dtype)
-    arrays = losses, *_pitched(site, logits), dense(site, labels, INT64)
+    arrays = losses, *pitched(site, logits), dense(site, labels, INT64)
     check = xp.failure, xp.number(softmax.bad_label(classes, op.ignore_index))
     module, grid = Module("softmax", logits.dtype), Grid.of_rows(y.size, classes)
     launch(site, module, "cross_entropy", grid, *arrays, classes, int(op.ignore_index), *check)
@@ -77,7 +77,7 @@ def _cross_entropy(op: softmax.CrossEntropy, site: Site) -> bool:
 def _cross_entropy_grad(op: softmax.CrossEntropyGrad, site: Site) -> bool:
     (dy, logits, labels), (dx,) = site.operands, site.results
     classes, slopes = logits.shape[-1], dense(site, dy, real(dx.dtype))
-    arrays = dx, slopes, *_pitched(site, logits), dense(site, labels, INT64)
+    arrays = dx, slopes, *pitched(site, logits), dense(site, labels, INT64)
     sizes = classes, int(op.ignore_index), dx.shape[-1]
     module, grid = Module("softmax", dx.dtype), Grid.of_rows(labels.size, classes)
     launch(site, module, "cross_entropy_grad", grid, *arrays, *sizes)

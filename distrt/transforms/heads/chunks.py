@@ -13,7 +13,7 @@ import numpy as np
 
 from distrt.ir.builder import Builder
 from distrt.ir.op import Op
-from distrt.ir.program import Operation, Origin, Program, Value
+from distrt.ir.program import CONTEXT, Operation, Origin, Program, Value
 from distrt.ir.types import Array, Shape
 from distrt.opset.elementwise import Cast
 from distrt.opset.index import Take
@@ -68,8 +68,7 @@ class _Writer:
 
     def write(self, logits: int) -> list[Operation]:
         steps = self._head.steps
-        classes = steps[0].operation.results[0].type.shape[-1]
-        spans = _spans(self._head.kept.size, max(_LEAST_ROWS, logits // classes))
+        spans = _spans(self._head.kept.size, max(_LEAST_ROWS, logits // self._head.classes))
         self._chunks.are_several |= len(spans) > 1
         by_rows = [self._operands_with_rows(step) for step in steps]
         results = [self._chunk(span, by_rows) for span in spans]
@@ -88,7 +87,7 @@ class _Writer:
         if operation.results[0].name in self._head.products:
             return {0: self._kept_rows(operation.operands[0], step)}
         for position, value in enumerate(operation.operands):
-            if value in self._inside:
+            if value in self._inside or value == CONTEXT:
                 continue
             if isinstance(operation.op, CrossEntropy):
                 labels = self._kept_rows(self._reshaped(value, numbers.shape), step)

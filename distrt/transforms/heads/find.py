@@ -23,6 +23,7 @@ from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
 from distrt.opset.reduce import ArgExtreme, Sum
 from distrt.opset.shape import Reshape, Slice, Transpose
+from distrt.opset.sharded_loss import ShardedCrossEntropy
 from distrt.opset.softmax import CrossEntropy, LogSoftmax, Softmax
 
 LEAST_CLASSES = 1024  # fewer take no more memory than a layer's other values
@@ -57,6 +58,14 @@ class Head:
     def kept(self) -> Array:
         """The rows of the products that reach the loss, in the order in which they do."""
         return self.steps[-1].rows.numbers.ravel()
+
+    @property
+    def classes(self) -> int:
+        """How many a worker has. Shards must make the same chunks, so each counts the most."""
+        for op in (step.operation.op for step in self.steps):
+            if isinstance(op, ShardedCrossEntropy):
+                return -(-op.classes // op.shards)
+        return self.steps[0].operation.results[0].type.shape[-1]
 
     @property
     def operations(self) -> set[Operation]:

@@ -90,7 +90,7 @@ inline unsigned short float_to_half(float value) {
 #define MATH(name)                                                 \
     inline float name(float x) { return __builtin_##name##f(x); } \
     inline double name(double x) { return __builtin_##name(x); }
-MATH(exp) MATH(log) MATH(sqrt) MATH(tanh) MATH(erf)
+MATH(exp) MATH(log) MATH(log1p) MATH(sqrt) MATH(tanh) MATH(erf)
 inline float fmax(float a, float b) { return __builtin_fmaxf(a, b); }
 inline double fmax(double a, double b) { return __builtin_fmax(a, b); }
 

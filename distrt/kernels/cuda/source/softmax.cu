@@ -74,25 +74,82 @@ KERNEL cross_entropy(Real* losses, const T* logits, i64 pitch, const i64* labels
     if (threadIdx.x == 0) losses[blockIdx.x] = loss;
 }
 
-// The rows of `dx` go on with zeros, up to `padded`.
-KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, i64 pitch, const i64* labels,
-                          i64 width, i64 ignored, i64 padded) {
-    dx += blockIdx.x * padded, logits += blockIdx.x * pitch;
-    i64 label = labels[blockIdx.x];
-    if (label == ignored) {
-        EACH_CHUNK(at, padded) store(dx + at, padded - at, Chunk{});
-        return;
-    }
-    Normalizer by = row_normalizer(logits, width);
-    Real factor = 1 / by.total, slope = dy[blockIdx.x];
+// The gradient of one row's loss. It goes on with zeros, up to `padded`.
+DEVICE void row_gradient(T* dx, const T* logits, i64 label, Real shift, Real factor, Real slope,
+                         i64 width, i64 padded) {
     EACH_CHUNK(at, padded) {
         Chunk chunk = load(logits + at, width - at);
-        EACH(i) chunk[i] = exponential(chunk[i] - by.shift) * factor;
+        EACH(i) chunk[i] = exponential(chunk[i] - shift) * factor;
         if (u64(label - at) < CHUNK) EACH(i) chunk[i] -= at + i == label;
         EACH(i) chunk[i] *= slope;
         if (at + CHUNK > width) EACH(i) chunk[i] = at + i < width ? chunk[i] : 0;
         store(dx + at, padded - at, chunk);
     }
+}
+
+DEVICE void clear_row(T* row, i64 width) {
+    EACH_CHUNK(at, width) store(row + at, width - at, Chunk{});
+}
+
+KERNEL cross_entropy_grad(T* dx, const Real* dy, const T* logits, i64 pitch, const i64* labels,
+                          i64 width, i64 ignored, i64 padded) {
+    dx += blockIdx.x * padded, logits += blockIdx.x * pitch;
+    i64 label = labels[blockIdx.x];
+    if (label == ignored) return clear_row(dx, padded);
+    Normalizer by = row_normalizer(logits, width);
+    row_gradient(dx, logits, label, by.shift, 1 / by.total, dy[blockIdx.x], width, padded);
+}
+
+// The steps of a softmax whose classes are divided among shards. opset/class_shares.py has more.
+constexpr i64 ELSEWHERE = -1, IGNORED = -2;
+
+// The members have `each` units of `width` classes, and the first `longer` have one more.
+KERNEL places_in_share(i64* places, const i64* labels, const i64* member, i64 count, i64 ignored,
+                       i64 classes, i64 each, i64 longer, i64 width, int* failure, i64 bad_label) {
+    i64 row = thread_number();
+    if (row >= count) return;
+    auto start = [=](i64 n) { return (n * each + (n < longer ? n : longer)) * width; };
+    i64 label = labels[row], first = start(*member);
+    bool is_own = label >= first && label < start(*member + 1);
+    if (label != ignored && (label < 0 || label >= classes)) fail(failure, bad_label);
+    places[row] = label == ignored ? IGNORED : is_own ? label - first : ELSEWHERE;
+}
+
+KERNEL share_totals(Real* totals, const T* logits, i64 pitch, const i64* places, i64 width) {
+    totals += blockIdx.x * 3, logits += blockIdx.x * pitch;
+    i64 place = places[blockIdx.x];
+    Real top = 0, excess = 0;
+    if (place != IGNORED) {
+        Normalizer by = row_normalizer(logits, width);
+        top = by.total == 0 ? minus_infinity() : by.shift, excess = by.total - 1;
+    }
+    if (threadIdx.x) return;
+    totals[0] = top, totals[1] = excess, totals[2] = place >= 0 ? Real(logits[place]) : 0;
+}
+
+KERNEL join_totals(Real* losses, Real* shifts, Real* offsets, const Real* own,
+                   const Real* everyones, const i64* places, i64 count, i64 shards) {
+    i64 row = thread_number();
+    if (row >= count) return;
+    own += row * 3, everyones += row * 3;
+    Real top = minus_infinity(), rest = 0, ties = 0;
+    for (i64 n = 0; n < shards; ++n) top = fmax(top, everyones[n * count * 3]);
+    for (i64 n = 0; n < shards; ++n) {
+        const Real* totals = everyones + n * count * 3;
+        rest += totals[0] == top ? totals[1] : exp(totals[0] - top) * (1 + totals[1]);
+        ties += totals[0] == top;
+    }
+    Real shift = as_shift(own[0]), offset = log1p(rest + (ties - 1)) + (top - own[0]);
+    shifts[row] = shift, offsets[row] = offset;
+    losses[row] = places[row] >= 0 ? offset + (shift - own[2]) : 0;
+}
+
+KERNEL share_grad(T* dx, const T* logits, i64 pitch, const Real* dy, const i64* places,
+                  const Real* shifts, const Real* offsets, i64 width, i64 padded) {
+    i64 row = blockIdx.x;
+    dx += row * padded, logits += row * pitch;
+    if (places[row] == IGNORED) return clear_row(dx, padded);
+    row_gradient(dx, logits, places[row], shifts[row], exp(-offsets[row]), dy[row], width, padded);
 }
 
 // Turns a row of scores into weights, and, given `dweights`, also gives the scores' gradient.
