@@ -16,6 +16,7 @@ from distrt.schedule import Schedule
 from distrt.settings import MAX_STAGES, STAGES_PER_WORKER, parse_setting
 
 _MAX_FILE_BYTES = 1 << 20
+PER_WORKER = ("device", "threads", "resources", "memory_limit")  # the settings that may be lists
 
 Auto: TypeAlias = Literal["auto"]
 BatchAxis: TypeAlias = Auto | int | Mapping[str, int | None] | None
@@ -95,10 +96,15 @@ class Config:
 
     @property
     def _worker_count(self) -> int | None:
-        """Of one replica, if the settings say."""
+        """Along the pipeline, if the settings say."""
         stages = self._stage_count
         each = STAGES_PER_WORKER.get(self.schedule, 1) if isinstance(self.schedule, str) else 1
         return next(iter(self._worker_counts().values()), stages and max(1, stages // each))
+
+    @property
+    def _shard_count(self) -> int:
+        """The fewest that the settings allow."""
+        return 1 if self.tensor_parallel == "auto" else self.tensor_parallel
 
     def _stage_counts(self) -> dict[str, int]:
         counts = {} if self.stages == "auto" else {"stages": self.stages}
@@ -112,12 +118,17 @@ class Config:
 
     def _worker_counts(self) -> dict[str, int]:
         counts = {} if self.workers == "auto" else {"workers": self.workers}
-        for name in ("device", "threads", "resources", "memory_limit"):
+        for name in PER_WORKER:
             if isinstance(value := getattr(self, name), tuple):
                 counts[name] = len(value)
         if isinstance(self.schedule, Schedule):
             counts["schedule"] = len(self.schedule.orders)
         return counts
+
+    def _unlike_workers(self) -> list[str]:
+        """The settings whose values differ along the pipeline."""
+        values = ((name, getattr(self, name)) for name in PER_WORKER)
+        return [n for n, v in values if isinstance(v, tuple) and any(one != v[0] for one in v)]
 
     def _check_counts(self) -> None:
         for noun, counts in (("stages", self._stage_counts()), ("workers", self._worker_counts())):
@@ -126,9 +137,15 @@ class Config:
                 raise ConfigError(f"expected one number of {noun}, from 1, but {listed}")
         stages, workers = self._stage_count, self._worker_count
         replicas = 1 if self.replicas == "auto" else self.replicas
-        if (total := max(stages or 1, workers or 1) * replicas) > MAX_STAGES:
+        if (total := max(stages or 1, workers or 1) * replicas * self._shard_count) > MAX_STAGES:
             raise ConfigError(
-                f"expected at most {MAX_STAGES} stages in all replicas together, got {total}"
+                f"expected at most {MAX_STAGES} stages in all replicas and shards together, "
+                f"got {total}"
+            )
+        if self.tensor_parallel == "auto" and (unlike := self._unlike_workers()):
+            raise ConfigError(
+                f"tensor_parallel: expected a number, since {unlike[0]} differs from worker to "
+                "worker, and each stage's shards must start alike"
             )
         if isinstance(self.schedule, Schedule):
             if self.microbatches not in ("auto", count := self.schedule.microbatches):

@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from distrt.ir.division import Division
 from distrt.ir.program import Program
 from distrt.schedule import Schedule
 from distrt.scheduler.cost import Costs, Device
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.network import Network, Route
 
 
@@ -33,17 +35,13 @@ class Placement:
     """Where the model lies. The first plan fixes it, so that parameters never move."""
 
     cuts: tuple[int, ...]
-    owners: tuple[int, ...]  # the worker of each stage, within a replica
-    replicas: int
-    devices: tuple[Device, ...]  # of the workers that are used, replica after replica
-
-    @property
-    def workers(self) -> int:
-        return max(self.owners) + 1
+    owners: tuple[int, ...]  # the position of each stage
+    mesh: Mesh
+    devices: tuple[Device, ...]  # of the mesh's workers
 
     def stages_of(self, worker: int) -> tuple[int, ...]:
-        own = worker % self.workers
-        return tuple(stage for stage, owner in enumerate(self.owners) if owner == own)
+        position = self.mesh.seat(worker).position
+        return tuple(stage for stage, owner in enumerate(self.owners) if owner == position)
 
 
 @dataclass(frozen=True)
@@ -68,5 +66,6 @@ class Target:
     network: Network = field(default_factory=lambda: Network.uniform(Route()))
     placement: Placement | None = None
     readers: Mapping[str, Sequence[int]] = field(default_factory=dict)  # stages, by parameter
+    divisions: Mapping[str, Division | None] = field(default_factory=dict)  # among the shards
     hint: Choice | None = None  # made for a call much like this one
     wanted: int = 0  # the workers that an idle cluster would give, if that is not all `devices`

@@ -1,12 +1,13 @@
 """From a full-batch program to the fastest plan that fits."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.executable import Executable
+from distrt.ir.division import Division
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.cost import Costs
 from distrt.scheduler.cuts import resolve_cuts
@@ -28,6 +29,7 @@ class Planned(NamedTuple):
     executable: Executable  # without its collectives
     summary: Plan
     readers: dict[str, list[int]]  # the layout's stages, by parameter
+    divisions: Mapping[str, Division | None]
 
 
 def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
@@ -42,6 +44,8 @@ def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
 
 
 def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:
+    shards = target.placement.mesh.shards if target.placement else config._shard_count
+    passes = passes.among(shards, target.divisions)
     if target.costs.is_measured and target.hint is None and _may_not_fit(passes, target):
         _first_that_fits(passes, config, replace(target, costs=Costs()))  # to refuse at once
     return _first_that_fits(passes, config, target)
@@ -54,13 +58,13 @@ def _first_that_fits(passes: PassManager, config: Config, target: Target) -> Pla
         if choice is None or choice in tried:
             continue
         assembly = assemble(passes, choice, target)
-        tried[choice] = summary = summarize(assembly, config, passes.batch)
+        tried[choice] = summary = summarize(assembly, config)
         if fits(summary, choice.placement.devices):
             readers: dict[str, list[int]] = {}
             for index, stage in zip(assembly.graph.used, assembly.graph.stages, strict=True):
                 for value in stage.forward.parameters:
                     readers.setdefault(value.name, []).append(index)
-            return Planned(choice, assembly.executable, summary, readers)
+            return Planned(choice, assembly.executable, summary, readers, passes.divisions)
     assert choice is not None
     raise Refusal(search, choice, tried[choice]).error()
 

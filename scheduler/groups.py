@@ -1,10 +1,13 @@
 """How a group of workers would run a collective, and what that takes."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from distrt.executable import Exchange, Means
+from distrt.ir.program import Operation
+from distrt.ir.types import TensorType
+from distrt.opset.collectives import Across, AllGather, AllReduce, CollectiveOp, ReduceScatter
 from distrt.scheduler.choice import Target
 from distrt.scheduler.cost import MESSAGE_SECONDS
 
@@ -12,6 +15,31 @@ from distrt.scheduler.cost import MESSAGE_SECONDS
 # 32 channels has 12 MiB for a link, and a group has three times that for its ring and its tree.
 NCCL_LINK_BYTES = (32 * 12 + 32) << 20
 NCCL_GROUP_BYTES = (3 * 32 * 12 + 16) << 20
+_EXCHANGES = {
+    AllReduce: Exchange.ALL_REDUCE,
+    AllGather: Exchange.ALL_GATHER,
+    ReduceScatter: Exchange.REDUCE_SCATTER,
+}
+
+
+class Meeting(NamedTuple):
+    """A collective inside a pass. It is equal on all members of the group."""
+
+    across: Across
+    size: int
+    exchange: Exchange
+    whole: TensorType  # with the items of all members, if it gathers or scatters
+
+
+def meeting_of(operation: Operation) -> Meeting | None:
+    if not isinstance(op := operation.op, CollectiveOp):
+        return None
+    whole = operation.results[0] if isinstance(op, AllGather) else operation.operands[0]
+    return Meeting(op.across, op.size, _EXCHANGES[type(op)], whole.type)
+
+
+def meetings_in(operations: Iterable[Operation]) -> list[Meeting]:
+    return [meeting for meeting in map(meeting_of, operations) if meeting]
 
 
 class GroupCosts(NamedTuple):
@@ -34,6 +62,14 @@ class GroupCosts(NamedTuple):
         share = nbytes if exchange is Exchange.BROADCAST else nbytes / self.size
         messages = 2 * turns * max(1.0, nbytes / self.bucket_bytes)
         return turns * share * self.seconds_per_byte + messages * MESSAGE_SECONDS
+
+    def in_pass(self) -> "GroupCosts":
+        """A pass waits for its collectives, so a thread would gain nothing."""
+        return self._replace(means=Means.RING) if self.means is Means.BACKGROUND_RING else self
+
+    def meeting_seconds(self, meeting: Meeting) -> float:
+        """Replicas with no rows take no part."""
+        return self._replace(size=meeting.size).seconds(meeting.exchange, meeting.whole.nbytes)
 
 
 def group_costs(group: Sequence[int], target: Target) -> GroupCosts:

@@ -9,6 +9,7 @@ from distrt.executable import Place, Region, StageCode
 from distrt.ir.program import CONTEXT, Operation, Value
 from distrt.ir.strides import View
 from distrt.kernels.backend import aligned
+from distrt.opset.collectives import CollectiveOp
 from distrt.opset.elementwise import Identity
 from distrt.opset.shape import Constant
 from distrt.schedule import Phase
@@ -32,6 +33,9 @@ def lay_out(
         lasting += (*backward.inputs, *stage.lasting)
     if backward and splits_backward:
         urgent = {*stage.urgent, *stage.lasting, *(value for value, _ in stage.returned)}
+        # The members of a group must meet in the same pass, whatever each would put off.
+        meetings = (one for one in backward.operations if isinstance(one.op, CollectiveOp))
+        urgent.update(one.results[0] for one in meetings)
         first, second = split_backward(phases[Phase.BACKWARD], urgent)
         if second:
             phases[Phase.BACKWARD], phases[Phase.WEIGHT] = first, second

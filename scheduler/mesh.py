@@ -14,7 +14,7 @@ class Seat(NamedTuple):
 
 
 class Mesh(NamedTuple):
-    """Shards exchange the most, so they have neighbouring numbers, and thus one node if they can."""
+    """Shards exchange the most, so they have neighbouring numbers, which tend to share a node."""
 
     depth: int  # the positions along the pipeline, each of which runs one or more stages
     replicas: int = 1
@@ -30,6 +30,18 @@ class Mesh(NamedTuple):
     def seat(self, worker: int) -> Seat:
         rest, shard = divmod(worker, self.shards)
         return Seat(*divmod(rest, self.depth), shard)
+
+    def line(self, replica: int = 0, shard: int = 0) -> range:
+        """The workers that pass activations to one another, by position."""
+        first = self.worker(Seat(replica, 0, shard))
+        return range(first, first + self.depth * self.shards, self.shards)
+
+    def lines(self) -> list[range]:
+        return [self.line(r, s) for r in range(self.replicas) for s in range(self.shards)]
+
+    def at(self, position: int) -> list[int]:
+        """All the workers that run this position's stages."""
+        return [line[position] for line in self.lines()]
 
     def group(self, worker: int, across: Across) -> tuple[int, ...]:
         """The workers whose seats differ from this one's only along that axis, in its order."""

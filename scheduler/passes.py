@@ -1,16 +1,21 @@
 """Every pass between a traced program and its stages, in the order in which they run.
 
 `optimize` rewrites the whole program, `find_batch` finds its rows, `microbatch` narrows it to some
-of them, and `make_stages` cuts and differentiates that. The search and the assembly come this way.
+of them, `shard` narrows that to one shard's share of the weights, and `make_stages` cuts and
+differentiates the result. The search and the assembly come this way.
 """
 
-from collections.abc import Sequence, Set
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from distrt.config import Config
 from distrt.errors import BatchCoupledError
-from distrt.ir.division import divide
+from distrt.ir.division import Division, divide
 from distrt.ir.program import Program
+from distrt.ir.slices import Portion
 from distrt.ir.types import BFLOAT16, FLOAT16
 from distrt.scheduler.choice import CallSpec
 from distrt.transforms.autodiff import Differentiated, differentiate
@@ -38,6 +43,8 @@ from distrt.transforms.precision import lower_precision
 from distrt.transforms.preparation import prepare
 from distrt.transforms.recompute import recompute
 from distrt.transforms.sharded_losses import write_out_losses
+from distrt.transforms.sharding.choose import alike, choose_divisions
+from distrt.transforms.sharding.rewrite import shard
 from distrt.transforms.simplify import simplify
 from distrt.transforms.stored.uses import widen_at_uses
 from distrt.transforms.stored.widenings import widen_again
@@ -137,6 +144,9 @@ class PassManager:
         self.spec, self._on_gpu, self._only_gpus = spec, on_gpu, only_gpus
         self._accept_coupling = config.batch_coupling == "per_microbatch"
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
+        self.shards = 1
+        self.divisions: Mapping[str, Division | None] = {}
+        self._sharded: dict[tuple[Program, int], Program] = {}
         self.premise: Premise | None = None  # which a call's inputs must meet
         program = drop_unwanted_gradients(spec.program, spec.wanted)
         may_assume = spec.may_assume and config.batch_axis is not None
@@ -147,6 +157,27 @@ class PassManager:
         if self.premise is None:
             self._adopt(program, config, barriers)
         self.rows = max(1, self.batch.rows)
+
+    def among(self, shards: int, settled: Mapping[str, Division | None]) -> PassManager:
+        """The same call on so many shards, where earlier plans have `settled` some divisions."""
+        if shards == 1:
+            return self
+        other = copy.copy(self)
+        other.shards, other._sharded = shards, {}
+        other.divisions = choose_divisions(self.program, shards, settled)
+        return other
+
+    def alike(self) -> list[int]:
+        """For each shard, the first that has its program."""
+        return alike(self.divisions, self.shards)
+
+    def portions(self, member: int) -> dict[str, Portion]:
+        """What a shard holds of each divided parameter."""
+        return {
+            value.name: one.portion(value.type.shape, divide(one.units, self.shards)[member])
+            for value in self.program.parameters
+            if (one := self.divisions.get(value.name))
+        }
 
     def spans(self, count: int) -> tuple[range, ...]:
         """The rows of each micro-batch. None is empty, so there may be fewer than `count`."""
@@ -161,6 +192,13 @@ class PassManager:
         if key not in self._microbatched:
             self._microbatched[key] = self._narrowed(self.batch, spans, key[1])
         return self._microbatched[key]
+
+    def sharded(self, count: int, rows: int | None = None, member: int = 0) -> Program:
+        """One shard's program for a micro-batch. The first shard has the most to do."""
+        program = self.microbatched(count, rows).program
+        if (program, member) not in self._sharded:
+            self._sharded[program, member] = shard(program, self.divisions, self.shards, member)
+        return self._sharded[program, member]
 
     def repeats_work(self, count: int) -> bool:
         """Whether much is done again in each micro-batch, as for an input that goes whole."""
@@ -179,9 +217,10 @@ class PassManager:
         recomputed: Sequence[bool],
         rows: int | None = None,
         prepares: bool = False,
+        member: int = 0,
     ) -> list[Differentiated]:
         """The stages for a micro-batch of `rows`, one from each of `starts`."""
-        program, outputs = self.microbatched(count, rows).program, self.outputs(count)
+        program, outputs = self.sharded(count, rows, member), self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
         how = self._heads, self._on_gpu, self.spec.pauses, prepares, self._only_gpus
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)

@@ -128,10 +128,10 @@ class Refusal:
         if config.batch_coupling != "per_microbatch":  # or their number decides the result
             unset["microbatches"] = "auto"
         names = [name for name, value in unset.items() if getattr(config, name) != value]
-        is_later = self._target.placement is not None and placement.workers > 1
+        is_later = self._target.placement is not None and placement.mesh.depth > 1
         if not names and not is_later:
             return None
-        if placement.workers > self._search.most_stages_when_split():  # for any but given cuts
+        if placement.mesh.depth > self._search.most_stages_when_split():  # for any but given cuts
             return None
         needs = zip(self._anew(self._devices, **unset).peak_bytes, self._devices, strict=True)
         if any(need * self._spare > device.memory for need, device in needs):
@@ -143,17 +143,17 @@ class Refusal:
     def _fewest_stages(self) -> int | None:
         """Memory falls about in proportion to the workers, but in steps of whole weights."""
         placement, least = self._choice.placement, min(self._devices, key=lambda one: one.memory)
-        plans = {placement.workers: self._plan}
+        plans = {placement.mesh.depth: self._plan}
 
         def fullness(workers: int) -> float:
             if workers not in plans:
-                plans[workers] = self._anew([least] * workers * placement.replicas)
+                plans[workers] = self._anew([least] * workers * len(placement.mesh.lines()))
             return max(plans[workers].peak_bytes) * self._spare / least.memory
 
-        each = len(placement.owners) // placement.workers
+        each = len(placement.owners) // placement.mesh.depth
         room = self._search.most_stages_when_split() // each
-        most = min(room, MAX_STAGES // 2 // placement.replicas)
-        too_few, stride = placement.workers, 1
+        most = min(room, MAX_STAGES // 2 // len(placement.mesh.lines()))
+        too_few, stride = placement.mesh.depth, 1
         while too_few < most:
             enough = min(most, max(too_few + stride, math.ceil(too_few * fullness(too_few))))
             if fullness(enough) <= 1:
@@ -168,10 +168,10 @@ class Refusal:
 
     def _anew(self, devices: Sequence[Device], **changes: Any) -> Plan:
         """The leanest plan of another pipeline, without the settings that are by stage."""
-        config, replicas = self._config, self._choice.placement.replicas
+        config, mesh = self._config, self._choice.placement.mesh
         settings = {
-            "workers": len(devices) // replicas,
-            "replicas": replicas,
+            "workers": len(devices) // len(mesh.lines()),
+            "replicas": mesh.replicas,
             "microbatches": config.microbatches,
             "batch_coupling": config.batch_coupling,
             "schedule": config.schedule if isinstance(config.schedule, str) else "auto",
@@ -183,7 +183,7 @@ class Refusal:
 
     def _leanest(self, config: Config, target: Target, cuts: tuple[int, ...] | None) -> Plan:
         choice = self._search.given(config, target, cuts).leanest()
-        return summarize(assemble(self._passes, choice, target), config, self._passes.batch)
+        return summarize(assemble(self._passes, choice, target), config)
 
 
 def _counted(count: int, noun: str, ending: str = "s") -> str:

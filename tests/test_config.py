@@ -65,7 +65,7 @@ def test_a_file_as_people_write_it_equals_the_clean_one(tmp_path, data):
         ("resources: {CPU: 1e9}", "at most 1024 CPUs"),
         ("resources: {memory: .inf}", "finite"),
         ("memory_limit: 1e300", "number of bytes"),
-        ("stages: 64\nreplicas: 32", "at most 1024 stages in all replicas together, got 2048"),
+        ("stages: 64\nreplicas: 32", "in all replicas and shards together, got 2048"),
         (f"cuts: {list(range(1, 1025))}", "at most 1024 stages"),
         ("cuts: &itself [*itself]", "YAML"),
         (f"schedule: [&w [&a [forward, 0, 0]{', *a' * 400}]{', *w' * 400}]", "aliases written"),

@@ -75,7 +75,8 @@ def run_program(
         session = next(filter(None, map(_session_of, parameters.values())), _LOCAL._session)
         with no_grad() if attributes.get("is_test") else contextlib.nullcontext():
             # The whole program fixes the placement, before a stretch of it could.
-            if program is not whole and session.config._worker_count != 1:
+            is_alone = session.config._worker_count == session.config.tensor_parallel == 1
+            if program is not whole and not is_alone:
                 session.guard(
                     lambda: session.plans.placement or session.plans.prepared(CallSpec(whole))
                 )

@@ -5,19 +5,32 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from distrt.buffers import Role, buffer_bytes
-from distrt.executable import Executable, Feed, Instruction, PassInstruction, Span, WorkerPlan
+from distrt.executable import (
+    Collect,
+    Executable,
+    Feed,
+    Instruction,
+    PassInstruction,
+    Span,
+    WorkerPlan,
+)
 from distrt.ir.division import divide
 from distrt.ir.layout import Sharding, gradient_sharding
 from distrt.ir.program import CONTEXT
+from distrt.ir.slices import Portion
 from distrt.ir.types import TensorType
+from distrt.opset.collectives import Across
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.choice import CallSpec, Choice, Target
 from distrt.scheduler.cost import MESSAGE_SECONDS
 from distrt.scheduler.lowering.lower import assign_prepared, assign_slots, lower, message_bytes
+from distrt.scheduler.lowering.meetings import Groups
 from distrt.scheduler.lowering.stages import StageGraph, compile_stages
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.estimate import around_passes
@@ -28,40 +41,48 @@ from distrt.transforms.microbatch import whole_name
 
 @dataclass(frozen=True)
 class Assembly:
-    """A choice, compiled. It has no collectives yet, since those depend on other plans too."""
+    """A choice, compiled. The collectives after its passes are missing, since those depend on
+    other plans too.
+    """
 
-    spec: CallSpec
+    passes: PassManager
     choice: Choice
     target: Target
-    graph: StageGraph
+    graph: StageGraph  # of the first shard, which has the most
     executable: Executable
-    after: Sequence[float]  # the seconds of each worker of a replica after its last collective
+    after: Sequence[float]  # the seconds at each position after its last collective
+    groups: Groups
 
 
 def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
-    spec, placement = passes.spec, choice.placement
-    count = choice.microbatches * placement.replicas
-    graph, spans = compile_stages(passes, choice, target), passes.spans(count)
-    microbatched, whole = passes.microbatched(count), _whole_arrays(passes, count, graph)
-    before, after = _around_passes(spec, graph, choice, target)
-    for worker, preparation in zip(graph.owners, graph.preparations, strict=True):
-        before[worker] += sum(cost.seconds for _, cost in preparation)
-    needs = {one: flow.needs for one, flow in graph.flows.items()}
+    placement, count = choice.placement, choice.microbatches * choice.placement.mesh.replicas
+    graphs, spans = compile_stages(passes, choice, target), passes.spans(count)
+    graph, microbatched = graphs[0], passes.microbatched(count)
+    shares = [spans[s.start : s.stop] for s in divide(len(spans), placement.mesh.replicas) if s]
+    mesh = placement.mesh._replace(replicas=len(shares))  # of the replicas that have rows
+    in_use = replace(target, devices=placement.devices)
+    groups = Groups(mesh, in_use)
+    before, after = _around_passes(passes.spec, graph, mesh, in_use)
+    call = _Call(passes.spec, _whole_arrays(passes, count, graph), tuple(microbatched.chained))
+    portions = [passes.portions(shard) for shard in range(mesh.shards)]
 
     timeline: list[Span] = []
     plans: dict[int, WorkerPlan] = {}
-    shares = [share for share in divide(len(spans), placement.replicas) if share]
-    for number, share in enumerate(shares):
-        first, schedule = number * placement.workers, _narrowed(choice.schedule, graph, len(share))
-        played = simulate(schedule, needs, _durations(graph, choice, target, first), before)
-        played = [span._replace(worker=first + span.worker) for span in played]
-        timeline += played
-        replica = _Replica(graph, schedule, first, spans[share.start : share.stop], whole)
-        for worker, instructions in lower(played, graph.flows, target.network.rendezvous).items():
-            parts = _parts(instructions, spec.pauses)
-            plans[worker] = replica.plan_of(worker - first, parts, tuple(microbatched.chained))
+    for replicas in _in_step(graph, mesh):
+        schedule = _narrowed(choice.schedule, graph, len(shares[replicas[0]]))
+        lines = [
+            _Line(call, graphs[shard], schedule, mesh.line(r, shard), shares[r], portions[shard])
+            for r in replicas
+            for shard in range(mesh.shards)
+        ]
+        played = _play(lines, before, groups, in_use)
+        for line in lines:
+            own = [span._replace(worker=line.workers[span.worker]) for span in played]
+            timeline += own
+            plans |= line.plans(own, target.network.rendezvous, mesh)
+    plans = groups.joined(dict(sorted(plans.items())))
 
-    last = (len(shares) - 1) * placement.workers  # the replica with the batch's last rows
+    last = mesh.line(mesh.replicas - 1)  # the replica with the batch's last rows
     executable = Executable(
         workers=plans,
         prologue=microbatched.prologue,
@@ -69,66 +90,118 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
         input_gradients=graph.input_gradients,
         feeds={worker: list(map(_fed, plan.parts)) for worker, plan in plans.items()},
         writers={
-            statistic.name: last + worker
-            for worker, stage in zip(graph.owners, graph.stages, strict=True)
+            statistic.name: last[position]
+            for position, stage in zip(graph.owners, graph.stages, strict=True)
             for statistic, _ in stage.forward.updates
         },
         trained=graph.trained,
         is_random=any(CONTEXT in one.operands for one in passes.program.operations),
         timeline=timeline,
     )
-    return Assembly(spec, choice, target, graph, executable, after)
+    return Assembly(passes, choice, target, graph, executable, after, groups)
+
+
+class _Call(NamedTuple):
+    """What is the same for all workers."""
+
+    spec: CallSpec
+    whole: Mapping[str, tuple[TensorType, Sharding]]
+    chained: tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class _Replica:
-    """Its workers are numbered from `first` among all, and from 0 in the methods."""
+class _Line:
+    """One shard of one replica, from its first stage to its last."""
 
+    call: _Call
     graph: StageGraph
     schedule: Schedule
-    first: int
+    workers: Sequence[int]  # by position
     spans: tuple[range, ...]
-    whole: Mapping[str, tuple[TensorType, Sharding]]
+    portions: Mapping[str, Portion]
 
-    def plan_of(
-        self, worker: int, parts: Sequence[tuple[PassInstruction, ...]], chained: tuple[str, ...]
-    ) -> WorkerPlan:
-        graph, sizes = self.graph, set(map(len, self.spans))
-        code = {
-            (stage, rows): one
-            for (stage, rows), one in graph.code.items()
-            if graph.owners[stage] == worker and rows in sizes
-        }
+    def durations(self, target: Target) -> dict[Pass, float]:
+        """Of each pass, with its transfers but without its collectives."""
+        graph = self.graph
+        durations = {one: 1e-6 + sum(c.seconds for _, c in ops) for one, ops in graph.costs.items()}
+        for sender, flow in graph.flows.items():
+            for reader, values in flow.sent.items():
+                ends = [self.worker_of(stage) for _, stage in (sender, reader)]
+                route = target.network.route(*ends)
+                for one, worker in zip((sender, reader), ends, strict=True):
+                    speed = target.costs.link(target.devices[worker], route)
+                    durations[one] += MESSAGE_SECONDS + message_bytes(values) / speed
+        return durations
+
+    def worker_of(self, stage: int) -> int:
+        return self.workers[self.graph.owners[stage]]
+
+    def plans(self, played: Sequence[Span], rendezvous: bool, mesh: Mesh) -> dict[int, WorkerPlan]:
+        plans = {}
+        for worker, instructions in lower(played, self.graph.flows, rendezvous).items():
+            seat = mesh.seat(worker)
+            if seat.shard > 0:  # every shard has the whole outputs
+                instructions = [one for one in instructions if not isinstance(one, Collect)]
+            plans[worker] = self._plan(seat.position, _parts(instructions, self.call.spec.pauses))
+        return plans
+
+    def _plan(self, position: int, parts: Sequence[tuple[PassInstruction, ...]]) -> WorkerPlan:
+        graph, tensors = self.graph, _tensors_of(self.graph, position)
+        code = graph.code_at(position, set(map(len, self.spans)))
         slots, slot_bytes = assign_slots(list(itertools.chain(*parts)), code)
         prepared, slot_bytes = assign_prepared(code, slot_bytes)
-        passes = [ops for (_, stage), ops in graph.costs.items() if graph.owners[stage] == worker]
+        passes = [ops for (_, stage), ops in graph.costs.items() if graph.owners[stage] == position]
         passes += (graph.preparations[stage] for stage, _ in code)
         return WorkerPlan(
             parts=tuple(parts),
-            tensors=_tensors_of(graph, worker),
+            tensors=tensors,
             spans=self.spans,
             code=code,
             slots=slots,
             prepared=prepared,
-            whole=self.whole,
-            backlog=self._backlog(worker),
+            whole=self.call.whole,
+            backlog=self._backlog(position),
             slot_bytes=slot_bytes,
             scratch_bytes=max(one.scratch_bytes for one in code.values()),
             workspace_bytes=max((cost.workspace for ops in passes for _, cost in ops), default=0),
-            chained=chained,
+            chained=self.call.chained,
+            portions={name: self.portions[name] for name in tensors if name in self.portions},
         )
 
-    def _backlog(self, worker: int) -> Counter[int]:
+    def _backlog(self, position: int) -> Counter[int]:
         flows, owners = self.graph.flows, self.graph.owners
         backlog: Counter[int] = Counter()
         for (_, stage), flow in flows.items():
-            for (_, reader), values in flow.sent.items() if owners[stage] == worker else ():
+            for (_, reader), values in flow.sent.items() if owners[stage] == position else ():
                 earlier = min(stage, reader)
                 # Only a backward pass of its own holds the earlier stage back.
                 is_held_back = (Phase.BACKWARD, earlier) in flows
                 count = self.schedule.in_flight[earlier] if is_held_back else len(self.spans)
-                backlog[self.first + owners[reader]] += count * message_bytes(values)
+                backlog[self.worker_of(reader)] += count * message_bytes(values)
         return backlog
+
+
+def _in_step(graph: StageGraph, mesh: Mesh) -> list[Sequence[int]]:
+    """The replicas, in sets that share a timeline because collectives inside passes join them."""
+    meetings = (one for task in graph.costs for one in graph.meetings(task))
+    if any(one.across is Across.REPLICAS for one in meetings):
+        return [range(mesh.replicas)]
+    return [[replica] for replica in range(mesh.replicas)]
+
+
+def _play(
+    lines: Sequence[_Line], before: Sequence[float], groups: Groups, target: Target
+) -> list[Span]:
+    """One timeline for all of `lines`, by position. Each pass lasts as long as their slowest."""
+    graph, computing = lines[0].graph, [line.durations(target) for line in lines]
+    exchanging, durations = {}, {}
+    for task in graph.flows:
+        meetings = graph.meetings(task)
+        exchanging[task] = max(groups.seconds(line.worker_of(task[1]), meetings) for line in lines)
+        durations[task] = exchanging[task] + max(one[task] for one in computing)
+    needs = {task: flow.needs for task, flow in graph.flows.items()}
+    played = simulate(lines[0].schedule, needs, durations, before)
+    return [span._replace(collective_seconds=exchanging[span.action[:2]]) for span in played]
 
 
 def _narrowed(schedule: Schedule, graph: StageGraph, microbatches: int) -> Schedule:
@@ -153,34 +226,24 @@ def _parts(
     return [tuple(one for one in instructions if one.action.phase is phase) for phase in phases]
 
 
-def _tensors_of(graph: StageGraph, worker: int) -> dict[str, TensorType]:
-    stages = (one for one, owner in zip(graph.stages, graph.owners, strict=True) if owner == worker)
+def _tensors_of(graph: StageGraph, position: int) -> dict[str, TensorType]:
+    stages = (one for one, at in zip(graph.stages, graph.owners, strict=True) if at == position)
     return {value.name: value.type for stage in stages for value in stage.forward.parameters}
 
 
 def _around_passes(
-    spec: CallSpec, graph: StageGraph, choice: Choice, target: Target
+    spec: CallSpec, graph: StageGraph, mesh: Mesh, target: Target
 ) -> tuple[list[float], list[float]]:
-    """Each worker's seconds before its first pass, and at the very end."""
-    placement, trained, pairs = choice.placement, set(graph.trained), []
-    for worker, device in enumerate(placement.devices[: placement.workers]):
-        kinds = (kind for name, kind in _tensors_of(graph, worker).items() if name in trained)
+    """The seconds at each position before its first pass, and at the very end."""
+    trained, pairs = set(graph.trained), []
+    for position, worker in enumerate(mesh.line()):
+        kinds = (kind for name, kind in _tensors_of(graph, position).items() if name in trained)
         gradients = sum(buffer_bytes(kind, Role.GRADIENT) for kind in kinds)
-        pairs.append(around_passes(spec, target.costs, device, gradients))
-    return [before for before, _ in pairs], [after for _, after in pairs]
-
-
-def _durations(graph: StageGraph, choice: Choice, target: Target, first: int) -> dict[Pass, float]:
-    """In the replica whose workers are numbered from `first`."""
-    durations = {one: 1e-6 + sum(c.seconds for _, c in ops) for one, ops in graph.costs.items()}
-    for sender, flow in graph.flows.items():
-        for reader, values in flow.sent.items():
-            ends = [first + graph.owners[stage] for _, stage in (sender, reader)]
-            route = target.network.route(*ends)
-            for one, worker in zip((sender, reader), ends, strict=True):
-                speed = target.costs.link(choice.placement.devices[worker], route)
-                durations[one] += MESSAGE_SECONDS + message_bytes(values) / speed
-    return durations
+        pairs.append(around_passes(spec, target.costs, target.devices[worker], gradients))
+    before, after = map(list, zip(*pairs, strict=True))
+    for position, preparation in zip(graph.owners, graph.preparations, strict=True):
+        before[position] += sum(cost.seconds for _, cost in preparation)
+    return before, after
 
 
 def _whole_arrays(

@@ -161,7 +161,8 @@ class _Lowering:
         trained = tuple(name for name in executable.trained if worker in holders[name])
         written = tuple(name for name in executable.writers if worker in holders[name])
         held = {name: holders[name][worker] for name in (*trained, *written)}
-        backlog, share_bytes, groups, peers = Counter(plan.backlog), 0, set(), set(plan.backlog)
+        backlog, share_bytes, peers = Counter(plan.backlog), plan.share_bytes, set(plan.backlog)
+        groups = {one.members for one in plan.groups.values() if one.means is Means.NCCL}
         for one, nbytes, _, _ in (one for one in timed if worker in one.collective.group):
             if one.means is Means.NCCL:
                 groups.add(one.group)

@@ -2,7 +2,7 @@
 
 import bisect
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -16,10 +16,13 @@ from distrt.executable import (
     Run,
     Send,
     Span,
+    StageCode,
     Wait,
     WorkerPlan,
 )
+from distrt.ir.program import Operation
 from distrt.schedule import Action
+from distrt.scheduler.groups import meetings_in
 
 
 class _Point(NamedTuple):
@@ -81,14 +84,21 @@ class Openings:
 
     @cached_property
     def _points(self) -> list[_Point]:
-        """From the last transfer, after which the links are free, to the end."""
-        transfers = (
-            position
-            for position, one in enumerate(self._instructions)
-            if isinstance(one, Send | Receive) and one.peer != self._worker
-        )
-        first, last = map(self._after, (max(transfers, default=-1), len(self._instructions) - 1))
+        """From the last use of the links, after which they are free, to the end."""
+        backwards = reversed(range(len(self._instructions)))
+        uses = (at for at in backwards if self._uses_links(self._instructions[at]))
+        first, last = map(self._after, (next(uses, -1), len(self._instructions) - 1))
         return sorted({first, *(point for point in self._whole_at.values() if point > first), last})
+
+    def _uses_links(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Run):
+            return bool(self._plan.groups and meetings_in(self._operations(instruction)[1]))
+        return isinstance(instruction, Send | Receive) and instruction.peer != self._worker
+
+    def _operations(self, run: Run) -> tuple[StageCode, Sequence[Operation]]:
+        phase, stage, microbatch = run.action
+        code = self._plan.code[stage, len(self._plan.spans[microbatch])]
+        return code, code.operations[phase]
 
     def _after(self, position: int) -> _Point:
         runs = (one for one in reversed(self._instructions[: position + 1]) if isinstance(one, Run))
@@ -108,9 +118,7 @@ class Openings:
 
     def _additions(self, position: int, run: Run) -> Iterator[tuple[str, _Point]]:
         """Their times take the operations of a pass to be equally long."""
-        phase, stage, microbatch = run.action
-        code = self._plan.code[stage, len(self._plan.spans[microbatch])]
-        span, operations = self._spans[self._worker, run.action], code.operations[phase]
+        (code, operations), span = self._operations(run), self._spans[self._worker, run.action]
         for stop, operation in enumerate(operations, 1):
             place = code.places[operation.results[0].name]
             if place.region is Region.GRADIENT:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from distrt.errors import PlanError
@@ -13,6 +13,7 @@ from distrt.schedule import Phase
 from distrt.scheduler.choice import Choice, Target
 from distrt.scheduler.cost import Cost, Costs, Device, probe_of
 from distrt.scheduler.cuts import follow_cuts
+from distrt.scheduler.groups import Meeting, meetings_in
 from distrt.scheduler.lowering.lower import Flow, trace_flows
 from distrt.scheduler.memory import lay_out
 from distrt.scheduler.passes import PassManager
@@ -23,10 +24,13 @@ from distrt.transforms.cut import computing
 
 @dataclass(frozen=True)
 class StageGraph:
-    """A later program may leave some of the placement's stages empty. The rest are renumbered."""
+    """One shard's stages.
+
+    A later program may leave some of the placement's stages empty. The rest are renumbered.
+    """
 
     used: Sequence[int]  # each stage's number in the placement
-    owners: Sequence[int]  # its worker, within a replica
+    owners: Sequence[int]  # its position along the pipeline
     stages: Sequence[Differentiated]  # for the largest micro-batch
     code: Mapping[tuple[int, int], StageCode]  # by stage and number of rows
     flows: Mapping[Pass, Flow]
@@ -34,15 +38,33 @@ class StageGraph:
     preparations: Sequence[Sequence[tuple[Operation, Cost]]]  # by stage
     input_gradients: Mapping[str, list[str]]  # the terms of each that go back to the driver
 
+    def code_at(self, position: int, sizes: Set[int]) -> dict[tuple[int, int], StageCode]:
+        """For micro-batches with these numbers of rows."""
+        return {
+            (stage, rows): one
+            for (stage, rows), one in self.code.items()
+            if self.owners[stage] == position and rows in sizes
+        }
+
+    def meetings(self, task: Pass) -> list[Meeting]:
+        return meetings_in(operation for operation, _ in self.costs[task])
+
     @property
     def trained(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(name for stage in self.stages for _, name in stage.terms))
 
 
-def compile_stages(passes: PassManager, choice: Choice, target: Target) -> StageGraph:
-    placement, count = choice.placement, choice.microbatches * choice.placement.replicas
+def compile_stages(passes: PassManager, choice: Choice, target: Target) -> list[StageGraph]:
+    """For each shard. Those that have the same program share one graph."""
+    alike = passes.alike()
+    graphs = {member: _compile(passes, choice, target, member) for member in dict.fromkeys(alike)}
+    return [graphs[member] for member in alike]
+
+
+def _compile(passes: PassManager, choice: Choice, target: Target, member: int) -> StageGraph:
+    placement, count = choice.placement, choice.microbatches * choice.placement.mesh.replicas
     microbatched = passes.microbatched(count)
-    operations = computing(microbatched.program)
+    operations = computing(passes.sharded(count))
     starts = follow_cuts(operations, placement.cuts, target.readers)
     bounds = enumerate(itertools.pairwise([*starts, len(operations)]))
     used = [index for index, (start, end) in bounds if start < end]
@@ -50,7 +72,9 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> Stage
 
     sizes = list(dict.fromkeys(map(len, passes.spans(count))))
     starts, recomputed = [starts[i] for i in used], [choice.recompute[i] for i in used]
-    variants = {n: passes.stages(count, starts, recomputed, n, choice.prepares) for n in sizes}
+    variants = {
+        n: passes.stages(count, starts, recomputed, n, choice.prepares, member) for n in sizes
+    }
     statistics = {value.name for value, _ in microbatched.program.updates}
     code = {
         (index, rows): lay_out(stage, choice.schedule.splits_backward, statistics)
@@ -69,7 +93,8 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> Stage
     flows = trace_flows(stages, largest, collected)
     work = [(stage, largest[stage].operations[phase]) for phase, stage in flows]
     work += [(stage, one.preparation) for stage, one in enumerate(largest)]
-    priced = _price(work, largest, [placement.devices[w] for w in owners], target.costs)
+    line = placement.mesh.line(shard=member)
+    priced = _price(work, largest, [placement.devices[line[at]] for at in owners], target.costs)
     costs, preparations = dict(zip(flows, priced, strict=False)), priced[len(flows) :]
     return StageGraph(used, owners, stages, code, flows, costs, preparations, input_gradients)
 

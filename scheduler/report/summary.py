@@ -20,8 +20,9 @@ from distrt.transforms.cut import computing
 _COSTLIEST = 10
 
 
-def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
+def summarize(assembly: Assembly, config: Config) -> Plan:
     choice, placement, target = assembly.choice, assembly.choice.placement, assembly.target
+    mesh, batch = placement.mesh, assembly.passes.batch
     microbatches = max(len(plan.spans) for plan in assembly.executable.workers.values())
     seconds: Counter[str] = Counter()
     for operation, cost in (pair for pairs in assembly.graph.costs.values() for pair in pairs):
@@ -35,10 +36,10 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
     )
     ends = [(span.worker, span.end) for span in executable.timeline]
     ends += [(worker, one.end) for one in collectives for worker in one.collective.group]
-    end = max(time + assembly.after[worker % placement.workers] for worker, time in ends)
-    busy = [0.0] * len(assembly.graph.used)  # in the first replica
+    end = max(time + assembly.after[mesh.seat(worker).position] for worker, time in ends)
+    busy = [0.0] * len(assembly.graph.used)  # in the first shard of the first replica
     for span in executable.timeline:
-        busy[span.action.stage] += (span.end - span.start) * (span.worker < placement.workers)
+        busy[span.action.stage] += (span.end - span.start) * (span.worker in mesh.line())
     used, available = len(placement.devices), len(target.devices)
     fewer = (
         f"{used} of the {available} workers {'is' if used == 1 else 'are'} faster than all would be"
@@ -48,10 +49,10 @@ def summarize(assembly: Assembly, config: Config, batch: BatchAxes) -> Plan:
             _stage(assembly, i, microbatches, busy[i]) for i in range(len(assembly.graph.used))
         ),
         rows=batch.rows,
-        batch_axes=_axes(assembly.spec, batch),
+        batch_axes=_axes(assembly.passes.spec, batch),
         microbatches=microbatches,
         schedule=choice.name,
-        replicas=placement.replicas,
+        replicas=mesh.replicas,
         predicted_seconds=end + CALL_SECONDS,
         is_measured=target.costs.is_measured,
         buffers=_buffers(executable, assembly),
@@ -68,11 +69,11 @@ def _axes(spec: CallSpec, batch: BatchAxes) -> dict[str, int | None]:
 
 
 def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) -> StageSummary:
-    forward, worker = assembly.graph.stages[index].forward, assembly.graph.owners[index]
+    forward, line = assembly.graph.stages[index].forward, assembly.choice.placement.mesh.line()
     operations = computing(forward)
     flows = [flow for (_, stage), flow in assembly.graph.flows.items() if stage == index]
     return StageSummary(
-        worker=worker,
+        worker=line[assembly.graph.owners[index]],
         first=operations[0].origin.index,
         last=operations[-1].origin.index,
         begins_at=operations[0].origin.path or operations[0].describe(),
@@ -85,7 +86,7 @@ def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) ->
 
 
 def _buffers(executable: Executable, assembly: Assembly) -> tuple[dict[str, int], ...]:
-    spec, plans = assembly.spec, executable.workers
+    spec, plans = assembly.passes.spec, executable.workers
     return tuple(
         plans[worker].buffers(spec.moments, spec.accumulates) if worker in plans else {}
         for worker in range(len(assembly.choice.placement.devices))
@@ -94,13 +95,14 @@ def _buffers(executable: Executable, assembly: Assembly) -> tuple[dict[str, int]
 
 def _repeating(assembly: Assembly, config: Config) -> Config:
     choice, placement = assembly.choice, assembly.choice.placement
-    is_named = assembly.spec.is_scheduled and choice.name != "custom"
-    threads = [device.threads for device in placement.devices[: placement.workers]]
+    is_named = assembly.passes.spec.is_scheduled and choice.name != "custom"
+    threads = [placement.devices[worker].threads for worker in placement.mesh.line()]
     return config.replace(
         stages=len(placement.owners),
-        workers=placement.workers,
+        workers=placement.mesh.depth,
         cuts=placement.cuts,
-        replicas=placement.replicas,
+        replicas=placement.mesh.replicas,
+        tensor_parallel=placement.mesh.shards,
         microbatches="auto" if choice.name == "custom" else choice.microbatches,
         schedule=choice.name if is_named else config.schedule,
         recompute=choice.recompute,

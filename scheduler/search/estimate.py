@@ -19,7 +19,7 @@ from distrt.scheduler.cost import MESSAGE_SECONDS, Costs, Device
 from distrt.scheduler.schedules import Pass
 from distrt.scheduler.search.op_costs import OpCosts
 from distrt.scheduler.search.partition import Band, balance, promising_places
-from distrt.scheduler.search.traffic import Traffic
+from distrt.scheduler.search.traffic import Station, Traffic
 from distrt.scheduler.simulate import chain_of, simulate
 
 _FIRST_REACH = 3  # times the mean length of a stage
@@ -63,12 +63,10 @@ class Estimator:
         spec: CallSpec,
         traffic: Traffic,
         schedule: Schedule,
-        devices: Sequence[Device],
         cuts: Sequence[int] | None,
     ) -> None:
         self._op_costs, self._spec, self._costs = op_costs, spec, traffic.costs
-        self._schedule, self._devices, self._traffic = schedule, devices, traffic
-        self._cuts = cuts
+        self._schedule, self._traffic, self._cuts = schedule, traffic, cuts
         self._stages_on = Counter(schedule.owners)
         self._crossing = op_costs.forward_bytes + op_costs.backward_bytes
 
@@ -77,7 +75,7 @@ class Estimator:
 
         def tables(stage: int) -> tuple[Array, Array]:
             choice, room = recompute[stage], self._room(stage)
-            plain, repeated = self._times(self._device(stage), self._links(stage))
+            plain, repeated = self._times(self._station(stage), self._links(stage))
             if choice is None and self._most_bytes(stage) * margin <= room:
                 return plain, np.broadcast_to(False, plain.shape)
             keeping, repeating = (one * margin <= room for one in self._bytes(stage))
@@ -87,9 +85,9 @@ class Estimator:
 
         def floor(stage: int) -> Array:
             fits = self._least_bytes * margin <= self._room(stage)
-            return np.where(fits, self._between(self._work(self._device(stage))), np.inf)
+            return np.where(fits, self._between(self._work(self._station(stage))), np.inf)
 
-        self._choose_places(lambda: self._work(self._devices[0]))
+        self._choose_places(lambda: self._work(self._station(0)))
         if (found := self._best(tables, floor)) is None:
             return None
         bounds, flags = found
@@ -143,7 +141,7 @@ class Estimator:
             worst = max((costs[stage][at] for stage, at in enumerate(cells)), default=np.inf)
             if is_cut or width == steps:
                 break
-            kinds = {(self._device(stage), self._room(stage)): stage for stage in stages}
+            kinds = {self._kind(stage): stage for stage in stages}
             beyond = min(floor(stage)[width:, 0].min() for stage in kinds.values())
             if beyond > worst or beyond == np.inf:
                 break
@@ -155,7 +153,7 @@ class Estimator:
     def _use_band(self, width: int) -> Band:
         op_costs = self._op_costs
         self._band = Band(len(self._places), width)
-        self._tables: dict[tuple[Device, tuple[float, float]], tuple[Array, Array]] = {}
+        self._tables: dict[tuple[Station, tuple[float, float]], tuple[Array, Array]] = {}
         state, self._gradients = op_costs.held(self._places, self._band)
         state = state + self._between(op_costs.prepared)
         self._held, self._crossed = state + op_costs.scratch, self._at_ends(self._crossing)
@@ -176,11 +174,14 @@ class Estimator:
     def _at_ends(self, amounts: Array) -> Array:
         return amounts[self._places, None] + amounts[self._places][self._band.begins]
 
-    def _device(self, stage: int) -> Device:
-        return self._devices[self._schedule.owners[stage]]
+    def _station(self, stage: int) -> Station:
+        return self._traffic.station(self._schedule.owners[stage], self._op_costs.meets_across)
 
-    def _work(self, device: Device) -> Array:
-        return sum(self._op_costs.seconds(device).values())
+    def _kind(self, stage: int) -> tuple[Station, float]:
+        return self._station(stage), self._room(stage)
+
+    def _work(self, station: Station) -> Array:
+        return sum(self._op_costs.seconds(station).values())
 
     def _links(self, stage: int) -> tuple[float, float]:
         """The speeds to the stage before it, and to the one after."""
@@ -188,21 +189,22 @@ class Estimator:
         before, after = owners[max(0, stage - 1)], owners[min(stage + 1, len(owners) - 1)]
         return self._traffic.link(owners[stage], before), self._traffic.link(owners[stage], after)
 
-    def _times(self, device: Device, links: tuple[float, float]) -> tuple[Array, Array]:
+    def _times(self, station: Station, links: tuple[float, float]) -> tuple[Array, Array]:
         """For one micro-batch, without recomputation and with it."""
-        if (device, links) not in self._tables:
-            seconds, count = self._op_costs.seconds(device), self._schedule.microbatches
+        if (station, links) not in self._tables:
+            device = station.device
+            seconds, count = self._op_costs.seconds(station), self._schedule.microbatches
             sent = (self._crossing + 2 * self._op_costs.tied_bytes / count)[self._places]
             around = sum(around_passes(self._spec, self._costs, device, 1)) / count
-            plain = self._between(self._work(device)) + self._gradients * around
+            plain = self._between(self._work(station)) + self._gradients * around
             plain += self._between(self._op_costs.preparation(device)) / count
             plain += sent[self._band.begins] / links[0] + sent[:, None] / links[1]
-            self._tables[device, links] = plain, plain + self._between(seconds[Phase.FORWARD])
-        return self._tables[device, links]
+            self._tables[station, links] = plain, plain + self._between(seconds[Phase.FORWARD])
+        return self._tables[station, links]
 
     def _room(self, stage: int) -> float:
         worker = self._schedule.owners[stage]
-        return self._devices[worker].memory / self._stages_on[worker]
+        return self._traffic.devices[worker].memory / self._stages_on[worker]
 
     def _in_flight(self, stage: int) -> int:
         return self._schedule.in_flight[stage] if self._spec.seeded else 1
@@ -234,21 +236,21 @@ class Estimator:
             durations |= self._durations(stage, self._places[list(bound)], repeats[stage])
             gradients[schedule.owners[stage]] += self._gradients[self._band.at(*bound)]
         around = [
-            around_passes(self._spec, self._costs, self._devices[worker], nbytes)
+            around_passes(self._spec, self._costs, self._traffic.devices[worker], nbytes)
             for worker, nbytes in enumerate(gradients)
         ]
         before, after = map(list, zip(*around, strict=True))
         for stage, (begin, end) in enumerate(self._places[np.array(bounds)]):
-            once = self._op_costs.preparation(self._device(stage))
+            once = self._op_costs.preparation(self._station(stage).device)
             before[schedule.owners[stage]] += once[end] - once[begin]
         spans = simulate(schedule, chain_of(schedule, bool(self._spec.seeded)), durations, before)
-        ends = self._traffic.ends(spans, gradients, self._op_costs.tied(starts, schedule.owners))
+        ends = self._traffic.ends(spans, gradients, self._op_costs.shared(starts, schedule.owners))
         return float(max(end + after[worker] for worker, end in ends.items()))
 
     def _durations(self, stage: int, ends: Array, repeats: bool) -> dict[Pass, float]:
         """Of the passes of a stage that lies between the two places in `ends`."""
-        op_costs, device = self._op_costs, self._device(stage)
-        seconds, links = op_costs.seconds(device), self._links(stage)
+        op_costs = self._op_costs
+        seconds, links = op_costs.seconds(self._station(stage)), self._links(stage)
         forward, backward, weight = (
             float(seconds[p][ends[1]] - seconds[p][ends[0]]) for p in Phase
         )

@@ -15,9 +15,11 @@ from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array, TensorType
 from distrt.schedule import Phase
 from distrt.scheduler.cost import Costs, Device, probe_of
+from distrt.scheduler.groups import meeting_of, meetings_in
 from distrt.scheduler.memory import lay_out
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.search.partition import Band
+from distrt.scheduler.search.traffic import Holders, Station
 from distrt.tracing.reverse import influenced_by
 from distrt.transforms.cut import computing
 
@@ -42,12 +44,16 @@ class OpCosts:
     def __init__(
         self, passes: PassManager, count: int, costs: Costs, prepares: bool = False
     ) -> None:
-        spec, program = passes.spec, passes.microbatched(count).program
+        spec, program = passes.spec, passes.sharded(count)
         self.origins, self._costs = origins(program), costs
         (stage,) = passes.stages(count, starts=[0], recomputed=[False], prepares=prepares)
         self._code = code = lay_out(stage, splits_backward=True)
         self._trained = {name for _, name in stage.terms}
+        self._replicated = {name for name, one in passes.divisions.items() if one is None}
         self._seconds: dict[Device, tuple[dict[Phase, Array], Array]] = {}
+        self._with_meetings: dict[Station, dict[Phase, Array]] = {}
+        meetings = meetings_in(itertools.chain(*code.operations.values()))
+        self.meets_across = {meeting.across for meeting in meetings}
 
         def kept(operation: Operation, where: Region = Region.SLOT) -> int:
             reused = [code.places[v.name] for v in operation.operands[: operation.op.overwrites]]
@@ -73,9 +79,18 @@ class OpCosts:
         # The gradient of a weight that is read on both sides of a cut must be summed across it.
         self.tied_bytes = self._crossing({v: p for v, p in self._uses.items() if v in active})
 
-    def seconds(self, device: Device) -> dict[Phase, Array]:
-        """The time of each phase up to each place."""
-        return self._timed(device)[0]
+    def seconds(self, station: Station) -> dict[Phase, Array]:
+        """The time of each phase up to each place, with that of its collectives."""
+        if not station.groups:
+            return self._timed(station.device)[0]
+        if station not in self._with_meetings:
+            groups, seconds = dict(station.groups), dict(self._timed(station.device)[0])
+            for phase, operations in self._code.operations.items():
+                meetings = map(meeting_of, operations)
+                times = [groups[one.across].meeting_seconds(one) if one else 0 for one in meetings]
+                seconds[phase] = seconds[phase] + self._totals(operations, times)
+            self._with_meetings[station] = seconds
+        return self._with_meetings[station]
 
     def preparation(self, device: Device) -> Array:
         """The time of what runs once for all micro-batches, up to each place."""
@@ -106,14 +121,15 @@ class OpCosts:
         state = np.bincount(firsts, list(self._state.values()), len(self.origins) + 1)
         return state.cumsum() + self.prepared + self.kept[Phase.FORWARD]
 
-    def tied(self, starts: Sequence[int], owners: Sequence[int]) -> Counter[tuple[int, ...]]:
-        """The bytes of the gradients that several workers share, by those workers."""
-        shared: Counter[tuple[int, ...]] = Counter()
+    def shared(self, starts: Sequence[int], owners: Sequence[int]) -> Counter[Holders]:
+        """The bytes of the gradients that several workers of a replica share, by those workers."""
+        shared: Counter[Holders] = Counter()
         for value, uses in self._uses.items():
-            if len(uses) > 1 and value.name in self._trained:
-                holders = {owners[bisect.bisect(starts, use) - 1] for use in uses}
-                if len(holders) > 1:
-                    shared[tuple(sorted(holders))] += value.type.nbytes
+            is_replicated = value.name in self._replicated
+            if (len(uses) > 1 or is_replicated) and value.name in self._trained:
+                positions = {owners[bisect.bisect(starts, use) - 1] for use in uses}
+                if len(positions) > 1 or is_replicated:
+                    shared[Holders(tuple(sorted(positions)), is_replicated)] += value.type.nbytes
         return shared
 
     def _timed(self, device: Device) -> tuple[dict[Phase, Array], Array]:

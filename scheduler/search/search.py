@@ -7,13 +7,13 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from distrt.config import Config
 from distrt.errors import BatchCoupledError
 from distrt.schedule import Schedule
 from distrt.scheduler.choice import Choice, Placement, Target
 from distrt.scheduler.cost import Device
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import SCHEDULES, fill_drain
 from distrt.scheduler.search.estimate import Estimator, too_many_stages
@@ -31,15 +31,6 @@ _WORTH_IT = 0.98  # a later, more intricate option must beat this share of the b
 _STAGES_WAITING, _REPLICAS_WAITING = 1.1, 1.05
 
 
-class _Mesh(NamedTuple):
-    workers: int  # of one replica
-    replicas: int
-
-    @property
-    def size(self) -> int:
-        return self.workers * self.replicas
-
-
 class Search:
     """Proposes choices for one kind of call. Counts of micro-batches are for each replica.
 
@@ -53,7 +44,7 @@ class Search:
         self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
         self._op_costs: dict[tuple[int, bool], OpCosts] = {}
-        self._traffic: dict[_Mesh, Traffic] = {}
+        self._traffic: dict[Mesh, Traffic] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
         self._meshes = self._possible_meshes()
@@ -66,18 +57,18 @@ class Search:
 
     def most_stages_when_split(self) -> int:
         """A micro-batch lacks the operations that the driver runs beforehand."""
-        pieces = self.passes.microbatched(2 if self._can_split(2) else 1)
-        return min(self._most_stages, len(origins(pieces.program)))
+        piece = self.passes.sharded(2 if self._can_split(2) else 1)
+        return min(self._most_stages, len(origins(piece)))
 
     def like(self, hint: Choice) -> Iterator[Choice]:
         """What an earlier call chose, wherever the settings leave the choice open."""
-        mesh = _Mesh(hint.placement.workers, hint.placement.replicas)
+        mesh = hint.placement.mesh
         count = self._required_count(mesh)
         if count is None:
             count = min(hint.microbatches, self._rows(mesh))
             if not self._can_split(count * mesh.replicas):
                 return
-        if schedule := self._schedules(mesh.workers, count).get(hint.name):
+        if schedule := self._schedules(mesh.depth, count).get(hint.name):
             settings = self._recompute(schedule)
             # The earlier call may have been larger, so first try without its recomputation.
             for guesses in ([False] * len(settings), hint.recompute):
@@ -90,7 +81,7 @@ class Search:
         mesh, *others = self._meshes
         if others or (count := self._required_count(mesh)) is None:
             return None
-        (name, schedule), *rivals = self._schedules(mesh.workers, count).items()
+        (name, schedule), *rivals = self._schedules(mesh.depth, count).items()
         if rivals or (self.cuts is None and len(schedule.owners) > 1):
             return None
         return self._choice(mesh, name, schedule, (), list(map(bool, self._recompute(schedule))))
@@ -99,7 +90,7 @@ class Search:
         """The best of those estimated to fit with `margin` times the memory that they need."""
         best, best_seconds = None, math.inf
         for mesh in self._meshes:
-            waiting = _STAGES_WAITING if mesh.workers > 1 else _REPLICAS_WAITING
+            waiting = _STAGES_WAITING if mesh.depth > 1 else _REPLICAS_WAITING
             handicap = waiting if self.target.cores and mesh.size > 1 else 1.0
             before = math.inf
             for count in self._counts(mesh):
@@ -118,7 +109,7 @@ class Search:
     def leanest(self) -> Choice:
         """The one that needs the least memory, however slow it is."""
         mesh = max(self._meshes)
-        schedules = self._schedules(mesh.workers, max(self._counts(mesh)))
+        schedules = self._schedules(mesh.depth, max(self._counts(mesh)))
         name, schedule = next(iter(schedules.items()))
         recompute = self._recompute(schedule)
         # To prepare saves memory only where each micro-batch would otherwise keep its own copy.
@@ -126,22 +117,23 @@ class Search:
         estimate = self._estimator(mesh, schedule, saves).leanest(recompute)
         return self._choice(mesh, name, schedule, estimate.cuts, estimate.recompute, saves)
 
-    def _is_hopeless(self, mesh: _Mesh, margin: float) -> bool:
+    def _is_hopeless(self, mesh: Mesh, margin: float) -> bool:
         """Whether the parameters alone are known to need more than a replica has."""
-        room = sum(device.memory for device in self._devices(mesh)[: mesh.workers])
+        room = sum(device.memory for device in self._traffic_of(mesh).devices)
         return any(one.state_bytes * margin > room for one in self._op_costs.values())
 
-    def _fitting(self, mesh: _Mesh, count: int, margin: float) -> Iterator[tuple[Choice, float]]:
+    def _fitting(self, mesh: Mesh, count: int, margin: float) -> Iterator[tuple[Choice, float]]:
         """The best choice for each schedule that fits, and its seconds."""
-        for name, schedule in self._schedules(mesh.workers, count).items():
+        for name, schedule in self._schedules(mesh.depth, count).items():
             if found := self._estimator(mesh, schedule).fastest(self._recompute(schedule), margin):
                 yield self._choice(mesh, name, schedule, found.cuts, found.recompute), found.seconds
 
-    def _possible_meshes(self) -> list[_Mesh]:
+    def _possible_meshes(self) -> list[Mesh]:
         """The smallest first."""
-        config, placement, devices = self.config, self.target.placement, len(self.target.devices)
+        config, placement, shards = self.config, self.target.placement, self.passes.shards
         if placement is not None:
-            return [_Mesh(placement.workers, placement.replicas)]
+            return [placement.mesh]
+        devices = len(self.target.devices) // shards  # each shard of the pipeline gets so many
         if config._worker_count:
             depths = {config._worker_count}
         else:
@@ -149,7 +141,7 @@ class Search:
             if config.replicas != "auto":
                 depths.add(max(1, devices // config.replicas))
         meshes = [
-            _Mesh(workers, replicas)
+            Mesh(workers, replicas, shards)
             for workers in depths
             if self._schedule_names(workers)
             for replicas in self._replica_counts(workers)
@@ -165,18 +157,18 @@ class Search:
         config = self.config
         if config.replicas != "auto":
             return {config.replicas}
-        most = max(1, len(self.target.devices) // workers)
+        most = max(1, len(self.target.devices) // (workers * self.passes.shards))
         if not self._can_split(most):
             return {1}
         if config.batch_coupling == "per_microbatch":
             return {most if config._worker_count else 1}
         return {1, most}
 
-    def _rows(self, mesh: _Mesh) -> int:
+    def _rows(self, mesh: Mesh) -> int:
         """Of the replica that has the most."""
         return -(-self.passes.rows // mesh.replicas)
 
-    def _required_count(self, mesh: _Mesh) -> int | None:
+    def _required_count(self, mesh: Mesh) -> int | None:
         """The count that the settings call for, or None if speed may decide."""
         config = self.config
         if isinstance(config.schedule, Schedule):
@@ -185,18 +177,18 @@ class Search:
             return min(config.microbatches, self._rows(mesh))
         if config.batch_coupling != "per_microbatch":
             return None
-        # Not `mesh.workers`, which costs or the cluster's other users may have decided.
+        # Not `mesh.depth`, which costs or the cluster's other users may have decided.
         wanted = self.target.wanted or len(self.target.devices)
-        workers = config._worker_count or wanted // mesh.replicas
+        workers = config._worker_count or wanted // (mesh.replicas * self.config._shard_count)
         count = min(_MICROBATCHES_PER_WORKER * workers, self._rows(mesh))
         return count if workers > 1 and self._can_split(count * mesh.replicas) else 1
 
-    def _counts(self, mesh: _Mesh) -> Iterator[int]:
+    def _counts(self, mesh: Mesh) -> Iterator[int]:
         """The counts to try, rising. Each costs a pass over the program, so they come lazily."""
         if (required := self._required_count(mesh)) is not None:
             yield required
             return
-        counts = _promising_counts(mesh.workers, self._rows(mesh))
+        counts = _promising_counts(mesh.depth, self._rows(mesh))
         if not self._can_split(counts[0] * mesh.replicas):
             yield 1
             return
@@ -261,27 +253,29 @@ class Search:
             return setting
         return [None if setting == "auto" else bool(setting)] * len(schedule.owners)
 
-    def _devices(self, mesh: _Mesh) -> tuple[Device, ...]:
+    def _devices(self, mesh: Mesh) -> tuple[Device, ...]:
         target = self.target
         if target.placement is not None:
             return target.placement.devices
         threads = target.cores // mesh.size
         return tuple(replace(d, threads=threads or d.threads) for d in target.devices[: mesh.size])
 
-    def _estimator(self, mesh: _Mesh, schedule: Schedule, may_prepare: bool = True) -> Estimator:
+    def _estimator(self, mesh: Mesh, schedule: Schedule, may_prepare: bool = True) -> Estimator:
         total = min(schedule.microbatches * mesh.replicas, self.passes.rows)
         costs, prepares = self.target.costs, may_prepare and schedule.microbatches > 1
         if (total, prepares) not in self._op_costs:
             self._op_costs[total, prepares] = OpCosts(self.passes, total, costs, prepares)
+        op_costs, traffic = self._op_costs[total, prepares], self._traffic_of(mesh)
+        return Estimator(op_costs, self._spec, traffic, schedule, self.cuts)
+
+    def _traffic_of(self, mesh: Mesh) -> Traffic:
         if mesh not in self._traffic:
-            devices = self._devices(mesh)
-            self._traffic[mesh] = Traffic(replace(self.target, devices=devices), *mesh)
-        op_costs, traffic = self._op_costs[total, prepares], self._traffic[mesh]
-        return Estimator(op_costs, self._spec, traffic, schedule, self._devices(mesh), self.cuts)
+            self._traffic[mesh] = Traffic(replace(self.target, devices=self._devices(mesh)), mesh)
+        return self._traffic[mesh]
 
     def _choice(
         self,
-        mesh: _Mesh,
+        mesh: Mesh,
         name: str,
         schedule: Schedule,
         cuts: tuple[int, ...],
@@ -289,7 +283,7 @@ class Search:
         may_prepare: bool = True,
     ) -> Choice:
         cuts = cuts if self.cuts is None else self.cuts
-        placement = Placement(cuts, schedule.owners, mesh.replicas, self._devices(mesh))
+        placement = Placement(cuts, schedule.owners, mesh, self._devices(mesh))
         count = schedule.microbatches
         return Choice(placement, count, name, schedule, tuple(recompute), may_prepare and count > 1)
 

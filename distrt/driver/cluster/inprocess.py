@@ -35,12 +35,12 @@ from distrt.workers.watch import Watch
 from distrt.workers.worker import Worker, open_backend
 
 
-def local_devices(config: Config, place: str) -> list[str]:
+def local_devices(config: Config, place: str, available: int = 0) -> list[str]:
     """One device for each worker. GPUs are dealt out in turn; "auto" means the layer's `place`."""
     if config.device == "auto":
-        return [place] * worker_count(config, 1)
+        return [place] * worker_count(config, available)
     gpus = device_count() if asks_for_gpu(config) else 0
-    kinds = per_worker(config.device, worker_count(config, gpus))
+    kinds = per_worker(config, "device", worker_count(config, available or gpus))
     cards = itertools.cycle(range(gpus))
     return [kind if kind == "cpu" else f"gpu:{next(cards)}" for kind in kinds]
 
@@ -120,8 +120,8 @@ class InProcessCluster:
         self._place = place
         self._start(config)
 
-    def _start(self, config: Config) -> None:
-        devices = local_devices(config, self._place)
+    def _start(self, config: Config, available: int = 0) -> None:
+        devices = local_devices(config, self._place, available)
         described = []
         self._watches = [Watch() for _ in devices]
         self._workers: list[Worker] = []
@@ -134,7 +134,7 @@ class InProcessCluster:
             self._workers.append(Worker(index, backend, links, self._watches[index]))
         self._threads = [_WorkerThread(worker) for worker in self._workers]
         self._cleanup = contextlib.ExitStack()
-        threads = per_worker(config.threads, 1)[0]
+        threads = per_worker(config, "threads", 1)[0]
         if threads == "auto":
             threads = max(1, usable_cores() // len(devices))
         if config.threads != "auto" or len(devices) > 1:  # a lone worker leaves BLAS as it is
@@ -168,7 +168,7 @@ class InProcessCluster:
 
     def restart(self, config: Config, count: int, seconds: float) -> None:
         self.close()
-        self._start(config)
+        self._start(config, count)
 
     def keep(self, count: int) -> None:
         """Threads reserve nothing, so idle ones stay."""

@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distrt.config import Config
+from distrt.config import PER_WORKER, Config
 from distrt.errors import ConfigError
 from distrt.host import own_memory
 from distrt.scheduler.cost import Device
+from distrt.scheduler.mesh import Mesh
 
 _MOST_CPU_STAGES = 4  # unless the user asks: more stages need more micro-batches to stay busy
 _NODE_BYTES, _INTERPRETER_BYTES = 1 << 28, 1 << 28  # of the system and Ray; of a worker's process
@@ -26,10 +27,16 @@ def has_cupy() -> bool:
     return importlib.util.find_spec("cupy") is not None
 
 
-def per_worker(setting: Any, count: int) -> list[Any]:
-    """A list is for one replica's workers, and serves every replica."""
+def per_worker(config: Config, name: str, count: int) -> list[Any]:
+    """A setting for each of `count` workers. A list runs along the pipeline, in every replica."""
+    setting = getattr(config, name)
     each = setting if isinstance(setting, tuple) else (setting,)
-    return [each[worker % len(each)] for worker in range(count)]
+    mesh = Mesh(len(each), shards=config._shard_count)
+    return [each[mesh.seat(worker).position] for worker in range(count)]
+
+
+def _resources(config: Config, count: int) -> list[Mapping[str, float]]:
+    return [one or {} for one in per_worker(config, "resources", count)]
 
 
 def asks_for_gpu(config: Config) -> bool:
@@ -38,10 +45,9 @@ def asks_for_gpu(config: Config) -> bool:
 
 def worker_count(config: Config, available: int) -> int:
     """What the settings leave open is filled from `available`, and the planner may use fewer."""
-    workers, replicas = config._worker_count, config.replicas
-    if replicas == "auto":
-        return workers * max(1, available // workers) if workers else max(1, available)
-    return replicas * (workers or max(1, available // replicas))
+    counts = [config._worker_count or "auto", config.replicas, config.tensor_parallel]
+    given = math.prod(count for count in counts if isinstance(count, int))
+    return given * max(1, available // given) if "auto" in counts else given
 
 
 def fewest_workers(config: Config) -> int:
@@ -70,7 +76,7 @@ def cpu_share(memory: float, workers: int, processes: int, has_driver: bool) -> 
 
 def devices_of(config: Config, kinds: Sequence[tuple[str, int, str, float]]) -> list[Device]:
     """From each worker's kind, threads, hardware and memory, which a setting may replace."""
-    limits = per_worker(config.memory_limit, len(kinds))
+    limits = per_worker(config, "memory_limit", len(kinds))
     return [
         Device(kind, threads, limit or memory, hardware)
         for (kind, threads, hardware, memory), limit in zip(kinds, limits, strict=True)
@@ -84,18 +90,23 @@ def survivors(kinds: Sequence[str], count: int) -> list[int]:
 
 def fewer_workers(config: Config, kinds: Sequence[str], count: int) -> Config:
     """The settings for `count` such workers, with all that depended on their number set free."""
-    lists = {
-        name: [per_worker(values, len(kinds))[worker] for worker in survivors(kinds, count)]
-        for name in ("device", "threads", "resources", "memory_limit")
-        if isinstance(values := getattr(config, name), tuple)
+    lists: dict[str, Any] = {
+        name: [per_worker(config, name, len(kinds))[worker] for worker in survivors(kinds, count)]
+        for name in PER_WORKER
+        if isinstance(getattr(config, name), tuple)
     }
+    mesh: dict[str, Any] = {"workers": count, "tensor_parallel": 1}
+    are_alike = all(one == values[0] for values in lists.values() for one in values)
+    if config.tensor_parallel != 1 and are_alike:  # the model may fit only on shards
+        mesh = {"workers": "auto", "tensor_parallel": "auto"}
+        lists = {name: values[0] for name, values in lists.items()}
     return config.replace(
         stages="auto",
-        workers=count,
         cuts=None,
         replicas=1,
         schedule=config.schedule if isinstance(config.schedule, str) else "auto",
         recompute="auto" if isinstance(config.recompute, tuple) else config.recompute,
+        **mesh,
         **lists,
     )
 
@@ -110,21 +121,21 @@ def worker_specs(config: Config, cpus: int, gpus: int, is_private: bool) -> list
     if config.device == "gpu" or (config.device == "auto" and prefers_gpu):
         count = worker_count(config, gpus)
     else:
-        (asked,) = per_worker(config.resources or {}, 1)
+        (asked,) = _resources(config, 1)
         cores = config.threads if isinstance(config.threads, int) else asked.get("CPU", 1)
         count = worker_count(config, min(int(cpus // cores), _MOST_CPU_STAGES))
-    resources = per_worker(config.resources or {}, count)
+    resources = _resources(config, count)
     names_gpus = any("GPU" in one for one in resources)
     devices = [
         ("gpu" if "GPU" in one or (prefers_gpu and not names_gpus) else "cpu")
         if device == "auto"
         else device
-        for device, one in zip(per_worker(config.device, count), resources, strict=True)
+        for device, one in zip(per_worker(config, "device", count), resources, strict=True)
     ]
     stages_per_gpu = math.ceil(devices.count("gpu") / gpus) if gpus and is_private else 1
     seats = []
     for device, threads, one in zip(
-        devices, per_worker(config.threads, count), resources, strict=True
+        devices, per_worker(config, "threads", count), resources, strict=True
     ):
         if device == "cpu" and "GPU" in one:
             raise ConfigError("resources: a worker whose device is 'cpu' cannot use a GPU")
@@ -143,7 +154,7 @@ def sparing_a_cpu(config: Config, seats: Sequence[WorkerSpec], cpus: int) -> lis
 
     The first then reserves one fewer than it has threads, unless the user has set its CPUs.
     """
-    first, (asked,) = seats[0], per_worker(config.resources or {}, 1)
+    first, (asked,) = seats[0], _resources(config, 1)
     certain = seats if first.device == "gpu" else seats[: fewest_workers(config)]
     if "CPU" in asked or not cpus - 1 < sum(seat.resources["CPU"] for seat in certain) <= cpus:
         return list(seats)
@@ -160,7 +171,7 @@ def lent_worker_specs(config: Config, rooms: Sequence[Mapping[str, float]]) -> l
     parts = {n: min(1, max(room.get(n, 0) for room in rooms)) or 1 for n in ("CPU", "GPU")}
     cpus, gpus = (sum(int(room.get(n, 0) / part) for room in rooms) for n, part in parts.items())
     seats = worker_specs(config, cpus, gpus, is_private=False)
-    for index, asked in enumerate(per_worker(config.resources or {}, len(seats))):
+    for index, asked in enumerate(_resources(config, len(seats))):
         seat = seats[index]
         bent = {"GPU": parts["GPU"]} if seat.device == "gpu" else {}
         if config.threads == "auto":

@@ -16,6 +16,7 @@ from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
 from distrt.executable import Executable
 from distrt.garbage import collector_paused
+from distrt.ir.division import Division
 from distrt.ir.types import Array
 from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
@@ -49,6 +50,7 @@ class PlanCache:
         self._latest: tuple[CallSpec, Prepared] | None = None
         self._numbers = itertools.count()
         self._readers: dict[str, list[int]] = {}
+        self._divisions: dict[str, Division | None] = {}
         self._hints: dict[Hashable, Choice] = {}
         self.attach(rpc)
 
@@ -103,10 +105,11 @@ class PlanCache:
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
         costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
         target = replace(target, costs=costs, hint=hint)
-        choice, executable, summary, readers = interrupts.interruptible(
+        choice, executable, summary, readers, divisions = interrupts.interruptible(
             lambda: compile_passes(passes, self.config, target)
         )
         self._hints[kind] = choice
+        self._divisions |= divisions
         for name, stages in readers.items():
             self._readers[name] = sorted({*self._readers.get(name, ()), *stages})
         if self.placement is None:
@@ -125,6 +128,7 @@ class PlanCache:
             cluster.network,
             self.placement,
             self._readers,
+            self._divisions,
             wanted=cluster.wanted,
         )
 

@@ -23,6 +23,7 @@ from distrt.executable import Probe
 from distrt.files import replacing
 from distrt.ir.strides import View
 from distrt.ir.types import FLOAT32, TensorType
+from distrt.opset.collectives import GroupOp
 from distrt.opset.linalg import MatMul
 from distrt.protocol import Command, TimeLink, TimeMemory, TimeOps
 from distrt.scheduler.cost import Cost, Costs, Device, Speeds
@@ -99,6 +100,7 @@ class MeasuredCosts(Costs):
             if key not in table
             and estimate.seconds < _LONGEST_PROBE_SECONDS
             and _bytes(probe) < min(_LARGEST_PROBE, device.memory / 4)
+            and not isinstance(probe.op, GroupOp)  # which would wait for its group
             and not type(probe.op).__module__.startswith(_UNMEASURED)
         }
         if missing and self.may_measure:
