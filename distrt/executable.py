@@ -127,6 +127,13 @@ class Exchange(enum.StrEnum):
     def adds(self) -> bool:
         return self in (Exchange.ALL_REDUCE, Exchange.REDUCE_SCATTER)
 
+    def is_swap(self, members: int, nbytes: float) -> bool:
+        """Whether a ring takes one turn, in which two members send each other all that they have.
+
+        The later one then never waits. Two such messages may lie in a link, so they must be small.
+        """
+        return self is Exchange.ALL_REDUCE and members == 2 and 2 * nbytes <= _BUCKET_BYTES
+
 
 class Means(enum.StrEnum):
     RING = "a ring"

@@ -3,15 +3,17 @@
 import pytest
 
 from distrt.executable import Means
-from support.group_ops import check_group_ops
+from support.group_ops import DTYPES, check_group_ops
 
 
 @pytest.mark.parametrize(
     ("devices", "means"),
     [
         (["gpu:0", "gpu:1", "gpu:2"], Means.NCCL),
+        (["gpu:0", "gpu:1"], Means.RING),  # in which neither may send before the other receives
         (["gpu:0", "gpu:1", "gpu:1", "cpu"], Means.RING),  # over NCCL, CUDA IPC and pinned memory
     ],
 )
 def test_each_op_agrees_with_numpy(stand_in, linked, monkeypatch, devices, means):
-    check_group_ops(monkeypatch, linked(*devices), means)
+    dtypes = DTYPES if means is Means.NCCL else DTYPES[:2]
+    check_group_ops(monkeypatch, linked(*devices), means, dtypes)

@@ -21,10 +21,10 @@ def record_transfers(monkeypatch):
     transfers = defaultdict(lambda: defaultdict(deque))
 
     def recording(method, is_send):
-        def call(link, tag, arrays):
+        def call(link, tag, arrays, *merge):
             size = sum(array.nbytes for array in arrays)
             transfers[tag.attempt][link._watch].append((is_send, link._peer, tag.message, size))
-            method(link, tag, arrays)
+            method(link, tag, arrays, *merge)
 
         return call
 

@@ -1,5 +1,5 @@
 """What every group must do. A suite for one kind subclasses `GroupContract` and defines `members`:
-three or more `Member`s in rank order, of which the first is worker 0.
+two or more `Member`s in rank order, of which the first is worker 0.
 """
 
 import time
@@ -116,6 +116,11 @@ class GroupContract:
         got = run_all(members, 0, lambda rank: [("all_reduce", np.split(terms[rank], [400]))])
         assert len({total.tobytes() for (total,) in got}) == 1
         np.testing.assert_allclose(got[0][0], terms.sum(0, np.float64), atol=1e-5)
+
+    def test_a_sum_of_nans_has_the_same_bits_everywhere(self, members):
+        nans = [np.full(40, 0x7FC00001 + rank, np.uint32) for rank in range(len(members))]
+        got = run_all(members, 0, lambda rank: [("all_reduce", [nans[rank].view(np.float32)])])
+        assert len({total.tobytes() for (total,) in got}) == 1
 
     def stuck(self, members, cure, error):
         """All but the first member wait for a broadcast that it never makes, until `cure`."""

@@ -34,9 +34,9 @@ def installed(pipeline):
 @pytest.mark.parametrize("replicas", [2, 3, 8])
 def test_no_worker_moves_more_than_twice_the_gradients(monkeypatch, route, replicas):
     def counting(method, moved):
-        def call(link, tag, arrays):
+        def call(link, tag, arrays, *merge):
             moved[link._watch] += sum(array.nbytes for array in arrays)
-            method(link, tag, arrays)
+            method(link, tag, arrays, *merge)
 
         return call
 

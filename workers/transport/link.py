@@ -1,6 +1,6 @@
 """The contract of a link between two workers, and what all links through host memory share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -41,6 +41,8 @@ class Link(Protocol):
 
 Message: TypeAlias = tuple[Array, int]
 """Flat bytes, and their position in the sender's memory if they lie there."""
+Merge: TypeAlias = Callable[[Array, Array], object]
+"""Puts an array that has come into its target, which is the first argument."""
 NOWHERE = -1
 SPIN_SECONDS = 3e-4  # before a wait sleeps, since waking takes longer than a small stage does
 
@@ -62,14 +64,19 @@ class HostLink:
     def reserve(self, nbytes: int) -> None:
         """Buffers come from the heap unless a link says otherwise."""
 
-    def receive(self, tag: Tag, into: Sequence[Array]) -> None:
+    def receive(self, tag: Tag, into: Sequence[Array], merge: Merge | None = None) -> None:
+        """`merge` reads the arrays where they lie in the message, in place of a copy."""
         while tag not in self._arrived:
             self._watch.check()
             self._wait()
         data, position = self._arrived.pop(tag)
         start = 0
         for target in into:
-            target[...] = np.ndarray(target.shape, target.dtype, data, start)
+            source = np.ndarray(target.shape, target.dtype, data, start)
+            if merge:
+                merge(target, source)
+            else:
+                target[...] = source
             start += aligned(target.nbytes)
         if start != len(data):
             raise ClusterError(f"expected {start} bytes from worker {self._peer}, got {len(data)}")

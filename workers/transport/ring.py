@@ -1,17 +1,20 @@
 """Collectives as a ring over the links. Each member passes shares on to the next.
 
 A share is summed in the ring's order, from the member after its owner, and then copied. All
-members thus get the same bits, and none sends as much as twice the arrays' bytes.
+members thus get the same bits, and none sends as much as twice the arrays' bytes. Two members
+swap small arrays whole, and both add them in one order.
 """
 
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 
 from distrt.chunks import even_shares
+from distrt.executable import Exchange
 from distrt.ir.types import Array, TensorType
 from distrt.kernels.backend import Backend, Workspace
 from distrt.settings import MAX_STAGES
-from distrt.workers.transport.link import Link, Tag
+from distrt.workers.transport.link import HostLink, Link, Merge, Tag
 
 _MOST_TURNS = 2 * MAX_STAGES
 
@@ -31,13 +34,19 @@ class Ring:
         self._inward = links[members[self._rank - 1]]
         self._outward = links[members[(self._rank + 1) % self._size]]
         self._add, self._workspace = backend.xp.add, workspace
+        self._receives_first = self._outward.rendezvous and self._rank % 2  # or all might wait
 
     def all_reduce(self, tag: Tag, arrays: Sequence[Array]) -> None:
+        if not (nbytes := sum([array.nbytes for array in arrays])):
+            return
+        if Exchange.ALL_REDUCE.is_swap(self._size, nbytes):
+            return self._swap(_turn(tag, 0), arrays)
         self.reduce_scatter(tag, arrays)
         self.all_gather(tag, arrays)
 
     def reduce_scatter(self, tag: Tag, arrays: Sequence[Array]) -> None:
-        self._go_round(_turn(tag, 0), arrays, self._rank - 1, self._receive_and_add)
+        receive = partial(self._receive_and_add, merge=self._add_after)
+        self._go_round(_turn(tag, 0), arrays, self._rank - 1, receive)
 
     def all_gather(self, tag: Tag, arrays: Sequence[Array]) -> None:
         self._go_round(_turn(tag, self._size), arrays, self._rank, self._inward.receive)
@@ -50,6 +59,17 @@ class Ring:
 
     def wait(self) -> None:
         """Nothing is left to wait for."""
+
+    def _swap(self, tag: Tag, arrays: Sequence[Array]) -> None:
+        """Even the order of two terms counts, since a sum of two NaNs is one of them."""
+        merge = self._add_before if self._rank else self._add_after
+        if not self._receives_first:
+            self._outward.send(tag, arrays)
+            return self._receive_and_add(tag, arrays, merge)
+        terms = self._received(tag, arrays)
+        self._outward.send(tag, arrays)
+        for total, term in zip(arrays, terms, strict=True):
+            merge(total, term)
 
     def _go_round(
         self,
@@ -65,19 +85,31 @@ class Ring:
                 (self._outward.send, shares[(first - turn) % self._size]),
                 (receive, shares[(first - turn - 1) % self._size]),
             ]
-            if self._outward.rendezvous and self._rank % 2:  # or all might wait in their sends
+            if self._receives_first:
                 moves.reverse()
             for move, share in moves:
                 if share:
-                    move(tag._replace(message=tag.message + turn), share)
+                    move(Tag(tag.attempt, tag.message + turn), share)
 
-    def _receive_and_add(self, tag: Tag, share: Sequence[Array]) -> None:
+    def _receive_and_add(self, tag: Tag, share: Sequence[Array], merge: Merge) -> None:
+        if isinstance(self._inward, HostLink):
+            return self._inward.receive(tag, share, merge)
+        for total, term in zip(share, self._received(tag, share), strict=True):
+            merge(total, term)
+
+    def _received(self, tag: Tag, share: Sequence[Array]) -> list[Array]:
+        """The terms for these arrays, on a GPU."""
         bounds = [0, *itertools.accumulate(array.size for array in share)]
         room = self._workspace.array(0, TensorType((bounds[-1],), share[0].dtype))
         terms = [room[start:stop] for start, stop in itertools.pairwise(bounds)]
         self._inward.receive(tag, terms)
-        for total, term in zip(share, terms, strict=True):
-            self._add(total, term, out=total)
+        return terms
+
+    def _add_after(self, total: Array, term: Array) -> None:
+        self._add(total, term, out=total)
+
+    def _add_before(self, total: Array, term: Array) -> None:
+        self._add(term, total, out=total)
 
 
 def _turn(tag: Tag, turn: int) -> Tag:

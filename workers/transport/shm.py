@@ -65,7 +65,7 @@ class ShmLink(HostLink):
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
-        start = self._claim(size)
+        start = self._claim(size, at_ends=True)
         pack(arrays, self._ours[start : start + size])
         self._announce(tag, start, size)
 
@@ -84,24 +84,30 @@ class ShmLink(HostLink):
             self._give(segment)
         self._our_base, self._ours, self._in_use = self._our_base + len(self._ours), ours, []
 
-    def _claim(self, size: int) -> int:
-        """Where in `_ours` to write a message."""
+    def _claim(self, size: int, at_ends: bool = False) -> int:
+        """Where in `_ours` to write a message.
+
+        With `at_ends`, two messages lie as far apart as they can. A collective's, whose sizes vary,
+        would otherwise leave gaps that are too small for the next.
+        """
         room = aligned(size) or ALIGNMENT
-        if (start := self._gap(room)) is None:
+        if (start := self._gap(room, at_ends)) is None:
             self._drain()
-            if (start := self._gap(room)) is None:
+            if (start := self._gap(room, at_ends)) is None:
                 self.reserve(max(2 * len(self._ours), room))
                 start = 0
         bisect.insort(self._in_use, (start, start + room))
         return start
 
-    def _gap(self, room: int) -> int | None:
-        start = 0
+    def _gap(self, room: int, at_ends: bool) -> int | None:
+        start, last = 0, (len(self._ours) - room) // ALIGNMENT * ALIGNMENT
         for block_start, block_end in self._in_use:
             if block_start - start >= room:
                 break
             start = block_end
-        return start if start + room <= len(self._ours) else None
+        if start > last:
+            return None
+        return last if at_ends and start and len(self._in_use) == 1 else start
 
     def _announce(self, tag: Tag, start: int, size: int) -> None:
         while not self._notify(tag, self._our_base + start, size):

@@ -17,7 +17,8 @@ _RUNTIME = """CUDARuntimeError deviceGetPCIBusId eventDestroy eventRecord getDev
     memGetInfo memcpyAsync memcpyDeviceToDevice memcpyDeviceToHost memcpyHostToDevice memsetAsync
     setDevice streamWaitEvent"""
 _NCCL = """NCCL_BFLOAT16 NCCL_FLOAT16 NCCL_FLOAT32 NCCL_FLOAT64 NCCL_SUM NCCL_UINT8
-    NCCL_INT32 NCCL_INT64 NCCL_UINT32 NCCL_UINT64 NcclCommunicator NcclError available get_unique_id"""
+    NCCL_INT32 NCCL_INT64 NCCL_UINT32 NCCL_UINT64
+    NcclCommunicator NcclError available get_unique_id"""
 
 
 def _chosen(source, names):
