@@ -13,11 +13,12 @@ from distrt.scheduler.cost import Costs
 from distrt.scheduler.cuts import resolve_cuts
 from distrt.scheduler.lowering.assemble import assemble
 from distrt.scheduler.passes import PassManager
-from distrt.scheduler.refusal import Refusal, fits
+from distrt.scheduler.refusal import Refusal, fullness
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.report.summary import summarize
 from distrt.scheduler.search.op_costs import parameter_bytes
 from distrt.scheduler.search.search import Search
+from distrt.scheduler.shards import shardings
 
 # The search only estimates memory. Each time that its choice does not fit, it gets warier.
 _MARGINS = (0.85, 1.0, 1.15, 1.4, 2.0)
@@ -44,29 +45,39 @@ def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
 
 
 def compile_passes(passes: PassManager, config: Config, target: Target) -> Planned:
-    shards = target.placement.mesh.shards if target.placement else config._shard_count
-    passes = passes.among(shards, target.divisions)
-    if target.costs.is_measured and target.hint is None and _may_not_fit(passes, target):
-        _first_that_fits(passes, config, replace(target, costs=Costs()))  # to refuse at once
-    return _first_that_fits(passes, config, target)
+    cuts, refusal = _fixed_cuts(passes.spec, config, target.placement), None
+    for sharded in shardings(passes, config, target, cuts):
+        outcome = None
+        if target.costs.is_measured and target.hint is None and _may_not_fit(sharded, target):
+            # With estimates first, to refuse at once.
+            outcome = _first_that_fits(
+                Search(sharded, config, replace(target, costs=Costs()), cuts)
+            )
+        if not isinstance(outcome, Refusal):
+            outcome = _first_that_fits(Search(sharded, config, target, cuts))
+        if isinstance(outcome, Planned):
+            return outcome
+        refusal = outcome
+    assert refusal is not None
+    raise refusal.error()
 
 
-def _first_that_fits(passes: PassManager, config: Config, target: Target) -> Planned:
-    search = Search(passes, config, target, _fixed_cuts(passes.spec, config, target.placement))
+def _first_that_fits(search: Search) -> Planned | Refusal:
+    passes, config, target = search.passes, search.config, search.target
     tried: dict[Choice, Plan] = {}
     for choice in _choices(search, target.hint):
         if choice is None or choice in tried:
             continue
         assembly = assemble(passes, choice, target)
         tried[choice] = summary = summarize(assembly, config)
-        if fits(summary, choice.placement.devices):
+        if fullness(summary, choice.placement.devices) <= 1:
             readers: dict[str, list[int]] = {}
             for index, stage in zip(assembly.graph.used, assembly.graph.stages, strict=True):
                 for value in stage.forward.parameters:
                     readers.setdefault(value.name, []).append(index)
             return Planned(choice, assembly.executable, summary, readers, passes.divisions)
     assert choice is not None
-    raise Refusal(search, choice, tried[choice]).error()
+    return Refusal(search, choice, tried[choice])
 
 
 def _may_not_fit(passes: PassManager, target: Target) -> bool:

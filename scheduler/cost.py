@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from distrt.executable import Probe, Region, StageCode
+from distrt.executable import Means, Probe, Region, StageCode
 from distrt.ir.program import Operation
+from distrt.ir.strides import View
 from distrt.ir.types import TensorType
 from distrt.kernels.blocks.lowering import workspace_bytes
 from distrt.kernels.cuda import convolutions
+from distrt.opset.collectives import CollectiveOp, ReduceScatter
 from distrt.scheduler.network import Route
 
 
@@ -71,10 +73,22 @@ def probe_of(operation: Operation, code: StageCode) -> Probe:
 
 
 def _workspace(probe: Probe, device: Device) -> int:
+    if isinstance(probe.op, CollectiveOp):
+        return _exchange_workspace(probe, device)
     nbytes = workspace_bytes(probe.op, probe.operands)
     if device.kind == "gpu":
         nbytes += convolutions.workspace_bytes(probe.op, probe.operands, probe.results)
     return nbytes
+
+
+def _exchange_workspace(probe: Probe, device: Device) -> int:
+    """A collective works in its result, unless it must add to that or the result is one share."""
+    (dtype, view), (result,) = probe.operands[0], probe.results
+    if not isinstance(probe.op, ReduceScatter):
+        return result.nbytes if probe.accumulate else 0
+    terms = TensorType(view.shape, dtype).nbytes
+    bucket = (Means.NCCL if device.kind == "gpu" else Means.RING).bucket_bytes
+    return min(terms, bucket) + (0 if view == View.dense(view.shape) else terms)
 
 
 def _estimate(probe: Probe, speeds: Speeds) -> float:

@@ -160,12 +160,24 @@ class PassManager:
 
     def among(self, shards: int, settled: Mapping[str, Division | None]) -> PassManager:
         """The same call on so many shards, where earlier plans have `settled` some divisions."""
-        if shards == 1:
+        if shards == self.shards == 1:
             return self
         other = copy.copy(self)
         other.shards, other._sharded = shards, {}
         other.divisions = choose_divisions(self.program, shards, settled)
         return other
+
+    @property
+    def is_divided(self) -> bool:
+        return any(self.divisions.values())
+
+    def weight_bytes(self) -> int:
+        """Of the first shard, which has the most."""
+        portions = self.portions(0)
+        return sum(
+            (v.type.with_shape(portions[v.name].shape) if v.name in portions else v.type).nbytes
+            for v in self.program.parameters
+        )
 
     def alike(self) -> list[int]:
         """For each shard, the first that has its program."""

@@ -4,17 +4,19 @@ Each remedy is tried out on the leanest plan, which is also the planner's own la
 """
 
 import bisect
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from distrt.buffers import Role
 from distrt.config import Config
-from distrt.errors import DoesNotFitError, format_bytes
+from distrt.errors import BatchCoupledError, DoesNotFitError, format_bytes
 from distrt.scheduler.choice import Choice, Target
-from distrt.scheduler.cost import Device
+from distrt.scheduler.cost import Costs, Device
 from distrt.scheduler.lowering.assemble import assemble
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.network import Network, Route
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.report.summary import summarize
@@ -22,14 +24,21 @@ from distrt.scheduler.search.search import Search
 from distrt.settings import MAX_STAGES
 
 _MOST_LISTED = 4  # workers
+_MOST_SHARDS = _MOST_REPLICAS = 64  # that are advised
 _WORTH_DOUBLING = 0.9  # the workers, if it leaves less than this of the need
 _UNMEASURED = 1.02  # room for the kernels' workspace, which only measuring tells
 _OF_TRAINING = (Role.GRADIENT, Role.KEPT, Role.MASTER, "moments")
 _OF_THE_BATCH = ("activations", "scratch", "outputs", "messages")
 
 
-def fits(plan: Plan, devices: Sequence[Device]) -> bool:
-    return all(need <= one.memory for need, one in zip(plan.peak_bytes, devices, strict=False))
+def fullness(plan: Plan, devices: Sequence[Device]) -> float:
+    """The share of its memory that the fullest worker needs."""
+    return max(need / one.memory for need, one in zip(plan.peak_bytes, devices, strict=False))
+
+
+def leanest_plan(search: Search) -> tuple[Plan, Choice]:
+    choice = search.leanest()
+    return summarize(assemble(search.passes, choice, search.target), search.config), choice
 
 
 class Refusal:
@@ -40,16 +49,16 @@ class Refusal:
         self._passes = search.passes
         self._config, self._devices = search.config, choice.placement.devices
         self._target = replace(search.target, cores=0, hint=None)
-        self._spare = 1.0 if self._target.costs.is_measured else _UNMEASURED
         self._needs = plan.peak_bytes[: len(self._devices)]
 
     def error(self) -> DoesNotFitError:
         plan, needed = self._plan, sum(self._needs)
+        shards = f" of {plan.tensor_parallel} shards" * (plan.tensor_parallel > 1)
         lines = [
             f"the model does not fit in memory. It needs {format_bytes(needed)} in all, and has "
             f"{format_bytes(sum(device.memory for device in self._devices))}. With "
             f"{_counted(plan.microbatches, 'micro-batch', 'es')} on "
-            f"{_counted(plan.stages, 'stage')}, which takes the least:",
+            f"{_counted(plan.stages, 'stage')}{shards}, which takes the least:",
             *self._shortfalls(),
             "What would fit:",
             *(f"  - {remedy}" for remedy in self._remedies()),
@@ -77,9 +86,8 @@ class Refusal:
         is_settled = not self._passes.batch.doubt  # or no other division can be tried
         if is_settled and (freed := self._with_settings_freed()):
             yield freed
-        if is_settled and (stages := self._fewest_stages()):
-            memory = format_bytes(min(device.memory for device in self._devices))
-            yield f"a Pipeline with stages={stages}, if each worker has {memory} of its own"
+        if is_settled:
+            yield from self._larger_meshes()
         size = self._least_memory()
         if self._config.memory_limit is None:
             yield f"{size} for each worker"
@@ -114,11 +122,11 @@ class Refusal:
         """It is tried too, since a worker with more memory measures more kernels' workspace."""
         need = max(self._needs)
         while True:
-            memory, text = _rounded_up(need * self._spare)
+            memory, text = _rounded_up(need * _spare(self._plan))
             devices = tuple(replace(device, memory=memory) for device in self._devices)
             placement = self._target.placement and replace(self._target.placement, devices=devices)
             target = replace(self._target, devices=devices, placement=placement)
-            plan = self._leanest(self._config, target, self._search.cuts)
+            plan, _ = leanest_plan(self._search.given(self._config, target, self._search.cuts))
             if (need := max(plan.peak_bytes)) <= memory:
                 return text
 
@@ -127,63 +135,103 @@ class Refusal:
         unset = {"cuts": None, "schedule": "auto", "recompute": "auto"}
         if config.batch_coupling != "per_microbatch":  # or their number decides the result
             unset["microbatches"] = "auto"
+        if placement.mesh.replicas > 1:
+            unset["shard_optimizer"] = "auto"
         names = [name for name, value in unset.items() if getattr(config, name) != value]
         is_later = self._target.placement is not None and placement.mesh.depth > 1
         if not names and not is_later:
             return None
         if placement.mesh.depth > self._search.most_stages_when_split():  # for any but given cuts
             return None
-        needs = zip(self._anew(self._devices, **unset).peak_bytes, self._devices, strict=True)
-        if any(need * self._spare > device.memory for need, device in needs):
+        plan = self._anew(placement.mesh, self._devices, **unset)
+        if fullness(plan, self._devices) * _spare(plan) > 1:
             return None
         changes = [f"with no setting for {' or '.join(names)}"] * bool(names)
         first = ["with this call as its first, since that fixes the cut"] * is_later
         return f"a Pipeline on these workers, {', '.join([*changes, *first])}"
 
-    def _fewest_stages(self) -> int | None:
-        """Memory falls about in proportion to the workers, but in steps of whole weights."""
+    def _larger_meshes(self) -> Iterator[str]:
+        """Each grows along one axis."""
         placement, least = self._choice.placement, min(self._devices, key=lambda one: one.memory)
-        plans = {placement.mesh.depth: self._plan}
+        mesh, each = placement.mesh, len(placement.owners) // placement.mesh.depth
+        memory = f"if each worker has {format_bytes(least.memory)} of its own"
 
-        def fullness(workers: int) -> float:
-            if workers not in plans:
-                plans[workers] = self._anew([least] * workers * len(placement.mesh.lines()))
-            return max(plans[workers].peak_bytes) * self._spare / least.memory
+        def fewest(axis: str, most: int, **changes: Any) -> Plan | None:
+            now = mesh._asdict()[axis]
+            plans = {now: self._plan}
 
-        each = len(placement.owners) // placement.mesh.depth
+            def share(count: int) -> float:
+                if count not in plans:
+                    grown = mesh._replace(**{axis: count})
+                    plans[count] = self._anew(grown, [least] * grown.size, **changes)
+                return max(plans[count].peak_bytes) * _spare(plans[count]) / least.memory
+
+            found = _fewest(share, now, min(most, MAX_STAGES // 2 * now // mesh.size))
+            return plans[found] if found else None
+
         room = self._search.most_stages_when_split() // each
-        most = min(room, MAX_STAGES // 2 // len(placement.mesh.lines()))
-        too_few, stride = placement.mesh.depth, 1
-        while too_few < most:
-            enough = min(most, max(too_few + stride, math.ceil(too_few * fullness(too_few))))
-            if fullness(enough) <= 1:
-                counts = range(too_few + 1, enough + 1)
-                fewest = counts[bisect.bisect_left(counts, True, key=lambda n: fullness(n) <= 1)]
-                return plans[fewest].stages
-            halved = [fullness(workers) for workers in plans if 2 * workers <= enough]
-            if halved and fullness(enough) > _WORTH_DOUBLING * min(halved):
-                break  # such as for one weight that no worker can hold
-            too_few, stride = enough, 2 * stride
-        return None
+        if plan := fewest("depth", room):
+            yield f"a Pipeline with stages={plan.stages}, {memory}"
+        if mesh.depth * each > self._search.most_stages_when_split():  # for any but given cuts
+            return
+        if plan := fewest("shards", _MOST_SHARDS):
+            setting = f"tensor_parallel={plan.tensor_parallel}"
+            yield f"a Pipeline with {setting} on {len(plan.buffers)} workers, {memory}"
+        if self._replicas_may_help():
+            with contextlib.suppress(BatchCoupledError):
+                most = min(self._passes.rows, _MOST_REPLICAS)
+                if plan := fewest("replicas", most, shard_optimizer=True):
+                    setting = f"replicas={plan.replicas} and shard_optimizer=True"
+                    yield f"a Pipeline with {setting} on {len(plan.buffers)} workers, {memory}"
 
-    def _anew(self, devices: Sequence[Device], **changes: Any) -> Plan:
+    def _replicas_may_help(self) -> bool:
+        """They divide the optimizer's state, and each still has its weights and their gradients."""
+        if not self._passes.spec.moments or self._config.batch_coupling == "per_microbatch":
+            return False
+        kept = sum(self._bytes(w, (Role.VALUE, Role.GRADIENT)) for w in range(len(self._needs)))
+        return kept < sum(device.memory for device in self._devices)
+
+    def _anew(self, mesh: Mesh, devices: Sequence[Device], **changes: Any) -> Plan:
         """The leanest plan of another pipeline, without the settings that are by stage."""
-        config, mesh = self._config, self._choice.placement.mesh
+        config = self._config
         settings = {
-            "workers": len(devices) // len(mesh.lines()),
+            "workers": mesh.depth,
             "replicas": mesh.replicas,
+            "tensor_parallel": mesh.shards,
+            "shard_optimizer": config.shard_optimizer,
             "microbatches": config.microbatches,
             "batch_coupling": config.batch_coupling,
             "schedule": config.schedule if isinstance(config.schedule, str) else "auto",
             "recompute": config.recompute if isinstance(config.recompute, bool) else "auto",
         }
+        config = Config(**settings | changes)
         network = Network.uniform(Route(rendezvous=self._target.network.rendezvous))
         target = Target(devices, self._target.costs, network=network)
-        return self._leanest(Config(**settings | changes), target, None)
+        if mesh.shards == self._passes.shards:
+            return leanest_plan(self._search.given(config, target, None))[0]
+        # With estimates, since other shards have other shapes, which would all be measured.
+        passes, target = self._passes.among(mesh.shards, {}), replace(target, costs=Costs())
+        return leanest_plan(Search(passes, config, target, None))[0]
 
-    def _leanest(self, config: Config, target: Target, cuts: tuple[int, ...] | None) -> Plan:
-        choice = self._search.given(config, target, cuts).leanest()
-        return summarize(assemble(self._passes, choice, target), config)
+
+def _fewest(fullness_with: Callable[[int], float], too_few: int, most: int) -> int | None:
+    """Memory falls at best in proportion to the workers, and in steps of whole weights."""
+    tried, stride = [too_few], 1
+    while too_few < most:
+        enough = min(most, max(too_few + stride, math.ceil(too_few * fullness_with(too_few))))
+        if fullness_with(enough) <= 1:
+            counts = range(too_few + 1, enough + 1)
+            return counts[bisect.bisect_left(counts, True, key=lambda n: fullness_with(n) <= 1)]
+        halved = [fullness_with(count) for count in tried if 2 * count <= enough]
+        if halved and fullness_with(enough) > _WORTH_DOUBLING * min(halved):
+            break  # such as for one weight that no worker can hold
+        tried.append(enough)
+        too_few, stride = enough, 2 * stride
+    return None
+
+
+def _spare(plan: Plan) -> float:
+    return 1.0 if plan.is_measured else _UNMEASURED
 
 
 def _counted(count: int, noun: str, ending: str = "s") -> str:

@@ -37,9 +37,9 @@ def write_timeline(path: Path, session: Session, workers: Sequence[WorkerInfo]) 
         raise ArgumentError("there is no timeline before a call has run")
     timelines = {"predicted": _from_zero(plan._spans), "measured": _from_zero(spans)}
     if suffix == ".json":
-        text = json.dumps(pictures.as_trace(timelines))
+        text = json.dumps(pictures.as_trace(timelines, plan._mesh))
     elif suffix == ".svg":
-        text = pictures.as_svg(timelines)
+        text = pictures.as_svg(timelines, plan._mesh)
     else:
         text = _PAGE.format(plan._html(timelines, _workers_table(plan, spans, workers)))
     try:
@@ -58,9 +58,14 @@ def _workers_table(
     plan: Plan, spans: Sequence[Span], workers: Sequence[WorkerInfo]
 ) -> Sequence[Sequence[str]]:
     length = max(span.end for span in spans) - min(span.start for span in spans)
-    rows = [("worker", "device", "predicted memory", "measured memory", "measured idle")]
+    busy, exchanging = [0.0] * len(workers), [0.0] * len(workers)
+    for span in spans:
+        busy[span.worker] += (span.end - span.start) / (length or 1)
+        exchanging[span.worker] += span.collective_seconds / (length or 1)
+    heads = "worker", "device", "predicted memory", "measured memory", "measured idle"
+    rows = [(*heads, "in collectives")]
     for index, (worker, predicted) in enumerate(zip(workers, plan.peak_bytes, strict=False)):
-        busy = sum(span.end - span.start for span in spans if span.worker == index)
         memory = format_bytes(predicted), format_bytes(worker.peak_bytes)
-        rows.append((str(index), worker.device, *memory, f"{1 - busy / (length or 1):.0%}"))
-    return rows
+        shares = f"{1 - busy[index]:.0%}", f"{exchanging[index]:.0%}"
+        rows.append((str(index), worker.device, *memory, *shares))
+    return rows if any(exchanging) else [row[:-1] for row in rows]

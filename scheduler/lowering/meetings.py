@@ -73,16 +73,16 @@ class Groups:
     def _require_agreement(
         self, across: Across, members: Sequence[int], plan: WorkerPlan, first: WorkerPlan, who: int
     ) -> None:
-        own = self._sequence(plan, across)
+        own = self.sequence(plan, across)
         fits = all(one.size == len(members) for _, some in own for one in some)
-        if not fits or own != self._sequence(first, across):
+        if not fits or own != self.sequence(first, across):
             setting = "tensor_parallel" if across is Across.SHARDS else "replicas"
             raise PlanError(
                 f"workers {members[0]} and {who} are {across} of one stage, but would not run the "
                 f"same collectives. This is a fault in distrt. Use {setting}=1 to avoid it."
             )
 
-    def _sequence(self, plan: WorkerPlan, across: Across) -> list[tuple[Action, list[Meeting]]]:
+    def sequence(self, plan: WorkerPlan, across: Across) -> list[tuple[Action, list[Meeting]]]:
         """The passes that have collectives, in their order."""
         actions = (one.action for part in plan.parts for one in part if isinstance(one, Run))
         found = []

@@ -1,20 +1,23 @@
 """The plan as users see it."""
 
 import html
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from distrt.config import Config
 from distrt.errors import format_bytes
 from distrt.executable import Span
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.report import pictures
+from distrt.scheduler.report.traffic import CollectiveSummary, describe_collectives
 
 _MOST_NAMES = 6
 
 
 @dataclass(frozen=True)
 class StageSummary:
-    worker: int
+    worker: int  # its first shard in the first replica, whose figures these are
     first: int  # operation indices, as `cuts` takes them
     last: int
     begins_at: str
@@ -35,6 +38,9 @@ class Plan:
     microbatches: int  # for each replica
     schedule: str
     replicas: int
+    tensor_parallel: int
+    weight_axes: Mapping[str, int | None]  # along which shards divide each; None if replicated
+    collectives: tuple[CollectiveSummary, ...]
     predicted_seconds: float
     is_measured: bool  # whether the costs of ops were measured, or only estimated
     buffers: tuple[
@@ -42,6 +48,7 @@ class Plan:
     ]  # for each worker in use: the bytes it allocates, by name
     costliest: tuple[tuple[str, float], ...]  # ops, and their seconds in a call
     config: Config  # gives this plan again, with no search
+    _mesh: Mesh
     _spans: tuple[Span, ...]
     notes: tuple[str, ...] = ()
 
@@ -67,46 +74,68 @@ class Plan:
         table = self._table()
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
-        picture = pictures.as_text(self._spans)
-        return "\n".join([self._title(), *rows, *picture, self._batch(), *self.notes])
+        picture = pictures.as_text(self._spans, self._mesh)
+        return "\n".join([self._title(), *rows, *picture, *self._remarks()])
 
     def _repr_html_(self) -> str:
         return self._html({"predicted": self._spans})
 
     def _html(self, timelines: pictures.Timelines, *tables: Sequence[Sequence[str]]) -> str:
         costliest = [(name, pictures.format_seconds(seconds)) for name, seconds in self.costliest]
-        parts = [f"<p><b>{html.escape(self._title())}</b></p>", pictures.as_svg(timelines)]
+        parts = [
+            f"<p><b>{html.escape(self._title())}</b></p>",
+            pictures.as_svg(timelines, self._mesh),
+        ]
         parts += map(_html_table, (self._table(), *tables))
-        parts += [f"<p>{html.escape(note)}</p>" for note in (self._batch(), *self.notes)]
+        parts += [f"<p>{html.escape(note)}</p>" for note in self._remarks()]
         return "\n".join([*parts, _html_table([("costliest ops", "time in a call"), *costliest])])
 
     def _title(self) -> str:
         return (
             f"{self.stages} stage{'s' * (self.stages > 1)}, "
             f"{self.microbatches} micro-batch{'es' * (self.microbatches > 1)}, {self.schedule}"
-            f"{f', {self.replicas} replicas' * (self.replicas > 1)}; "
+            f"{f', {self.replicas} replicas' * (self.replicas > 1)}"
+            f"{f', {self.tensor_parallel} shards' * (self.tensor_parallel > 1)}; "
             f"predicted {pictures.format_seconds(self.predicted_seconds)} a call "
             f"and {self.idle_share:.0%} idle, "
             f"by {'measured' if self.is_measured else 'estimated'} costs"
         )
 
+    def _remarks(self) -> list[str]:
+        return [
+            self._batch(),
+            *self._weights(),
+            *self.notes,
+            *describe_collectives(self.collectives),
+        ]
+
     def _batch(self) -> str:
-        groups: dict[int | None, list[str]] = {}
-        for name, axis in self.batch_axes.items():
-            groups.setdefault(axis, []).append(name)
         parts = (
-            f"{'whole' if axis is None else f'on axis {axis}'}: {', '.join(names[:_MOST_NAMES])}"
-            + f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
-            for axis, names in groups.items()
+            f"{'whole' if axis is None else f'on axis {axis}'}: {_some(names)}"
+            for axis, names in _by_axis(self.batch_axes).items()
         )
         return "; ".join([f"batch of {self.rows} row{'s' * (self.rows != 1)}", *parts])
+
+    def _weights(self) -> Iterator[str]:
+        """The divided ones first. Names that differ only in a layer's number are given once."""
+        groups = _by_axis(self.weight_axes) if self.tensor_parallel > 1 else {}
+        for axis in sorted(groups, key=lambda axis: (axis is None, axis)):
+            patterns: dict[str, list[str]] = {}
+            for name in groups[axis]:
+                patterns.setdefault(re.sub(r"\d+(?=\.)", "*", name, count=1), []).append(name)
+            names = [some[0] if len(some) == 1 else pattern for pattern, some in patterns.items()]
+            count, how = (
+                len(groups[axis]),
+                "replicated" if axis is None else f"divided on axis {axis}",
+            )
+            yield f"{count} weight{'s' * (count > 1)} {how}: {_some(names)}"
 
     def _table(self) -> list[Sequence[str]]:
         work = sum(stage.seconds for stage in self.stage_summaries)
         rows = [
             (
                 str(index),
-                str(stage.worker),
+                pictures.shards_from(stage.worker, self.tensor_parallel),
                 f"{stage.first}-{stage.last}",
                 stage.begins_at,
                 f"{stage.parameter_count:,}",
@@ -118,6 +147,18 @@ class Plan:
         ]
         heads = ("stage", "worker", "operations", "begins at", "weights", "work", "memory", "sends")
         return [heads, *rows]
+
+
+def _by_axis(axes: Mapping[str, int | None]) -> dict[int | None, list[str]]:
+    groups: dict[int | None, list[str]] = {}
+    for name, axis in axes.items():
+        groups.setdefault(axis, []).append(name)
+    return groups
+
+
+def _some(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def _html_table(rows: Sequence[Sequence[str]]) -> str:

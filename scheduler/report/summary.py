@@ -1,6 +1,7 @@
 """Say what an assembled plan will do and need."""
 
-from collections import Counter
+import heapq
+from collections import defaultdict
 from dataclasses import replace
 
 from distrt.config import Config
@@ -8,11 +9,12 @@ from distrt.executable import Executable
 from distrt.ir.program import public_name
 from distrt.scheduler.choice import CallSpec
 from distrt.scheduler.cost import CALL_SECONDS
+from distrt.scheduler.groups import meeting_of
 from distrt.scheduler.lowering.assemble import Assembly
 from distrt.scheduler.lowering.collectives import holders_in, with_collectives
 from distrt.scheduler.lowering.lower import message_bytes
 from distrt.scheduler.report.plan import Plan, StageSummary
-from distrt.scheduler.report.traffic import describe_traffic
+from distrt.scheduler.report.traffic import after_passes, describe_links, inside_passes
 from distrt.transforms.batch.find import BatchAxes
 from distrt.transforms.batch.survey import data_inputs
 from distrt.transforms.cut import computing
@@ -24,11 +26,6 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
     choice, placement, target = assembly.choice, assembly.choice.placement, assembly.target
     mesh, batch = placement.mesh, assembly.passes.batch
     microbatches = max(len(plan.spans) for plan in assembly.executable.workers.values())
-    seconds: Counter[str] = Counter()
-    for operation, cost in (pair for pairs in assembly.graph.costs.values() for pair in pairs):
-        seconds[operation.describe()] += cost.seconds * microbatches  # type: ignore[assignment]
-    for operation, cost in (pair for pairs in assembly.graph.preparations for pair in pairs):
-        seconds[operation.describe()] += cost.seconds  # type: ignore[assignment]
     executable, collectives = with_collectives(
         assembly.executable,
         holders_in(assembly.executable),
@@ -53,19 +50,45 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
         microbatches=microbatches,
         schedule=choice.name,
         replicas=mesh.replicas,
+        tensor_parallel=mesh.shards,
+        weight_axes=_weight_axes(assembly),
+        collectives=(
+            *inside_passes(assembly.executable, assembly.groups),
+            *after_passes(collectives),
+        ),
         predicted_seconds=end + CALL_SECONDS,
         is_measured=target.costs.is_measured,
         buffers=_buffers(executable, assembly),
-        costliest=tuple(seconds.most_common(_COSTLIEST)),
+        costliest=_costliest(assembly, microbatches),
         config=_repeating(assembly, config),
+        _mesh=mesh,
         _spans=tuple(executable.timeline),
-        notes=(*[fewer] * (used < available), *describe_traffic(executable, collectives, target)),
+        notes=(*[fewer] * (used < available), *describe_links(executable, target)),
     )
+
+
+def _costliest(assembly: Assembly, microbatches: int) -> tuple[tuple[str, float], ...]:
+    graph, line = assembly.graph, assembly.choice.placement.mesh.line()
+    seconds: dict[str, float] = defaultdict(float)
+    for (_, stage), pairs in graph.costs.items():
+        for operation, cost in pairs:
+            meeting, worker = meeting_of(operation), line[graph.owners[stage]]
+            met = assembly.groups.seconds(worker, [meeting]) if meeting else 0.0
+            seconds[operation.describe()] += (cost.seconds + met) * microbatches
+    for operation, cost in (pair for pairs in graph.preparations for pair in pairs):
+        seconds[operation.describe()] += cost.seconds
+    return tuple(heapq.nlargest(_COSTLIEST, seconds.items(), key=lambda item: item[1]))
 
 
 def _axes(spec: CallSpec, batch: BatchAxes) -> dict[str, int | None]:
     names = (value.name for value in data_inputs(spec.program, spec.unbatched))
     return {public_name(n): batch.inputs[n].axis if n in batch.inputs else None for n in names}
+
+
+def _weight_axes(assembly: Assembly) -> dict[str, int | None]:
+    divisions = assembly.passes.divisions
+    names = (value.name for stage in assembly.graph.stages for value in stage.forward.parameters)
+    return {name: one.axis if (one := divisions.get(name)) else None for name in names}
 
 
 def _stage(assembly: Assembly, index: int, microbatches: int, seconds: float) -> StageSummary:

@@ -4,6 +4,7 @@ from xml.etree import ElementTree
 import pytest
 
 from distrt.errors import ArgumentError
+from distrt.scheduler.mesh import Mesh
 from distrt.scheduler.report import pictures
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.scheduler.simulate import chain_of, simulate
@@ -18,7 +19,9 @@ def spans_of(name, seconds=1e-3):
 
 
 def drawn(spans, tag):
-    return ElementTree.fromstring(pictures.as_svg({"predicted": spans})).findall(f"{{*}}{tag}")
+    return ElementTree.fromstring(pictures.as_svg({"predicted": spans}, Mesh(2))).findall(
+        f"{{*}}{tag}"
+    )
 
 
 @pytest.mark.parametrize(
@@ -34,7 +37,7 @@ def test_the_time_axis_has_round_ticks_at_any_scale(seconds, ticks):
 def test_the_key_names_only_the_passes_that_are_drawn(name, splits):
     spans = spans_of(name)
     assert ("weight gradients" in [text.text for text in drawn(spans, "text")]) == splits
-    assert ("W weight gradients" in pictures.as_text(spans)[-1]) == splits
+    assert ("W weight gradients" in pictures.as_text(spans, Mesh(2))[-1]) == splits
 
 
 def test_a_workers_two_stages_have_different_shades():
