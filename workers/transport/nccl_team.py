@@ -33,7 +33,7 @@ class Traffic:
         self.stream = self.gpu.cupy.cuda.Stream(non_blocking=True)
         self.teams: list[Team] = []
         self.attempt = -1
-        self._queued = collections.deque[Any]()  # an event after each of the latest transfers
+        self._queued = collections.deque[tuple[Any, int]]()  # each transfer's end, and a peer in it
         self._pieces = collections.deque[tuple[Any, Any]]()
         backend.background.add(self)
 
@@ -61,11 +61,11 @@ class Traffic:
         """A transfer that started sooner would spin, on cores that the computing needs."""
         self.stream.wait_event(self.gpu.compute.record(self.new_event()))
 
-    def queue(self, communicator: Communicator, transfer: Transfer) -> None:
+    def queue(self, communicator: Communicator, transfer: Transfer, peer: int) -> None:
         if len(self._queued) == _MOST_QUEUED:
-            self._queued.popleft().synchronize()
+            self._await_oldest()
         communicator.queue(transfer)
-        self._queued.append(self.stream.record(self.new_event()))
+        self._queued.append((self.stream.record(self.new_event()), peer))
 
     def begin(self, attempt: int) -> None:
         if attempt != self.attempt:
@@ -77,8 +77,9 @@ class Traffic:
     def finish(self) -> None:
         """An aborted transfer looks like a finished one to the device, but not to this."""
         if busy := self._busy():
+            while self._queued:
+                self._await_oldest()
             self.stream.synchronize()
-            self._queued.clear()
             for team in busy:
                 team.communicator.rest()
             self._raise_failure(busy)
@@ -91,6 +92,13 @@ class Traffic:
         if self.watch.is_aborted(self.attempt):
             return "the attempt was aborted"
         return "another one failed" if any(t.communicator.failure for t in self._busy()) else None
+
+    def _await_oldest(self) -> None:
+        (ended, peer), shown = self._queued.popleft(), self.watch.waiting_for
+        if not ended.done:
+            self.watch.waiting_for = peer
+            ended.synchronize()
+            self.watch.waiting_for = shown
 
     def _busy(self) -> list[Team]:
         return [team for team in self.teams if team.communicator.is_busy]
@@ -123,6 +131,7 @@ class Team:
     ) -> None:
         self.title, self.notes, self.rank = title, notes, members.index(traffic.index)
         self._traffic, self._rehearsal, self._attempt = traffic, rehearsal, -1
+        self._before = members[self.rank - 1]
         self.communicator = self._new_communicator()
         self.communicator.fail("it has not formed")
         traffic.teams.append(self)
@@ -137,7 +146,7 @@ class Team:
         self._traffic.require_working()
 
     def queue(self, *transfer: Any) -> None:
-        self._traffic.queue(self.communicator, transfer)
+        self._traffic.queue(self.communicator, transfer, self._before)
 
     def disband(self) -> None:
         """Give NCCL's memory back, once every member has finished its transfers and called this."""

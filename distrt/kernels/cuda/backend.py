@@ -164,12 +164,15 @@ class CudaBackend:
         return self._peak_bytes
 
     def finish(self) -> None:
-        (number,) = self.download(self._arrays.failure).tolist()
-        if number:
-            self.clear(self._arrays.failure)
-        # A link's error comes first, since a broken link leaves nonsense for checks to fail on.
-        with contextlib.ExitStack() as stack:
-            for work in self.background:
-                stack.callback(work.finish)
+        # Links come first. They know whom they wait for, and a broken one leaves nonsense for
+        # checks to fail on.
+        try:
+            with contextlib.ExitStack() as stack:
+                for work in self.background:
+                    stack.callback(work.finish)
+        finally:
+            (number,) = self.download(self._arrays.failure).tolist()
+            if number:
+                self.clear(self._arrays.failure)
         if number:
             raise self._arrays.error(number)
