@@ -7,9 +7,10 @@ from typing import NamedTuple
 from distrt.executable import Exchange, Means
 from distrt.ir.program import Operation
 from distrt.ir.types import TensorType
+from distrt.kernels.backend import ALIGNMENT
 from distrt.opset.collectives import Across, AllGather, AllReduce, CollectiveOp, ReduceScatter
 from distrt.scheduler.choice import Target
-from distrt.scheduler.cost import MESSAGE_SECONDS
+from distrt.scheduler.cost import MESSAGE_SECONDS, Device
 
 # What a communicator takes on a card, with distrt's buffers. By NCCL's source, each of NVSwitch's
 # 32 channels has 12 MiB for a link, and a group has three times that for its ring and its tree.
@@ -42,6 +43,20 @@ def meetings_in(operations: Iterable[Operation]) -> list[Meeting]:
     return [meeting for meeting in map(meeting_of, operations) if meeting]
 
 
+def ring_backlog(exchange: Exchange, size: int, nbytes: int, arrays: int) -> int:
+    """A member may be a whole round ahead of the next, and a link pads each array."""
+    if exchange.is_swap(size, nbytes):
+        return 2 * (nbytes + ALIGNMENT * arrays)
+    return nbytes + 2 * ALIGNMENT * (arrays + size)
+
+
+def ring_share_bytes(exchange: Exchange, size: int, nbytes: int, device: Device) -> int:
+    """For the terms that a member receives. A CPU adds them where they lie in the link."""
+    if not exchange.adds or device.kind == "cpu":
+        return 0
+    return nbytes if exchange.is_swap(size, nbytes) else nbytes // size + ALIGNMENT
+
+
 class GroupCosts(NamedTuple):
     size: int
     means: Means
@@ -61,6 +76,8 @@ class GroupCosts(NamedTuple):
         turns = (self.size - 1) * (2 if exchange is Exchange.ALL_REDUCE else 1)
         share = nbytes if exchange is Exchange.BROADCAST else nbytes / self.size
         messages = 2 * turns * max(1.0, nbytes / self.bucket_bytes)
+        if self.means is not Means.NCCL and exchange.is_swap(self.size, nbytes):
+            messages = 2
         return turns * share * self.seconds_per_byte + messages * MESSAGE_SECONDS
 
     def in_pass(self) -> "GroupCosts":

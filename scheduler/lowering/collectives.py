@@ -15,9 +15,15 @@ from distrt.chunks import chunks
 from distrt.executable import Collective, Exchange, Executable, Means, Stretch, WorkerPlan
 from distrt.ir.slices import Portion, holders_of
 from distrt.ir.types import DType, TensorType
-from distrt.kernels.backend import ALIGNMENT
 from distrt.scheduler.choice import Target
-from distrt.scheduler.groups import NCCL_GROUP_BYTES, NCCL_LINK_BYTES, GroupCosts, group_costs
+from distrt.scheduler.groups import (
+    NCCL_GROUP_BYTES,
+    NCCL_LINK_BYTES,
+    GroupCosts,
+    group_costs,
+    ring_backlog,
+    ring_share_bytes,
+)
 from distrt.scheduler.lowering.openings import Openings
 from distrt.scheduler.simulate import Due, simulate_collectives
 
@@ -167,13 +173,11 @@ class _Lowering:
             if one.means is Means.NCCL:
                 groups.add(one.group)
                 continue
-            # A member may be a whole round ahead of the next, and a link pads each array.
             size, rank = len(one.group), one.group.index(worker)
-            padding = ALIGNMENT * (len(one.stretches) + size)
-            backlog |= {one.group[(rank + 1) % size]: nbytes + padding}
+            ring = one.exchange, size, nbytes
+            backlog |= {one.group[(rank + 1) % size]: ring_backlog(*ring, len(one.stretches))}
             peers.update((one.group[rank - 1], one.group[(rank + 1) % size]))
-            if one.exchange.adds:
-                share_bytes = max(share_bytes, nbytes // size + ALIGNMENT)
+            share_bytes = max(share_bytes, ring_share_bytes(*ring, self._target.devices[worker]))
         return replace(
             plan,
             tensors={

@@ -10,11 +10,17 @@ from dataclasses import replace
 
 from distrt.errors import PlanError
 from distrt.executable import Means, Peers, Run, StageCode, WorkerPlan
-from distrt.kernels.backend import ALIGNMENT
 from distrt.opset.collectives import Across, GroupOp
 from distrt.schedule import Action
 from distrt.scheduler.choice import Target
-from distrt.scheduler.groups import GroupCosts, Meeting, group_costs, meetings_in
+from distrt.scheduler.groups import (
+    GroupCosts,
+    Meeting,
+    group_costs,
+    meetings_in,
+    ring_backlog,
+    ring_share_bytes,
+)
 from distrt.scheduler.mesh import Mesh
 
 
@@ -63,11 +69,10 @@ class Groups:
         for one in (one for one in meetings if groups[one.across].means is not Means.NCCL):
             members = groups[one.across].members
             piece = min(one.whole.nbytes, self._costs_of(worker, one.across).bucket_bytes)
-            # A member may be a whole round ahead of the next, and a link pads each array.
             following = members[(members.index(worker) + 1) % len(members)]
-            backlog |= {following: piece + ALIGNMENT * (len(members) + 1)}
-            if one.exchange.adds:
-                share_bytes = max(share_bytes, piece // len(members) + ALIGNMENT)
+            ring = one.exchange, len(members), piece
+            backlog |= {following: ring_backlog(*ring, arrays=1)}
+            share_bytes = max(share_bytes, ring_share_bytes(*ring, self._target.devices[worker]))
         return replace(plan, groups=groups, backlog=backlog, share_bytes=share_bytes)
 
     def _require_agreement(
