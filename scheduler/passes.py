@@ -35,7 +35,7 @@ from distrt.transforms.fusion.thin_products import add_products_in_place, scale_
 from distrt.transforms.heads.backward import chunks_in_backward
 from distrt.transforms.heads.chunks import in_chunks
 from distrt.transforms.heads.find import find_heads, without_cuts_in
-from distrt.transforms.microbatch import Batching, Microbatched, microbatch
+from distrt.transforms.microbatch import Batching, Coupling, Microbatched, microbatch
 from distrt.transforms.patterns.experts import match_experts
 from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.patterns.masks import shrink_masks
@@ -49,6 +49,8 @@ from distrt.transforms.simplify import simplify
 from distrt.transforms.stored.uses import widen_at_uses
 from distrt.transforms.stored.widenings import widen_again
 from distrt.transforms.wide_gradients import widen_gradients
+
+_WORTH_EXCHANGING = 0.9  # the share of a replica's work that may remain, where it has a choice
 
 
 def optimize(
@@ -142,8 +144,9 @@ class PassManager:
         only_gpus: bool = False,
     ) -> None:
         self.spec, self._on_gpu, self._only_gpus = spec, on_gpu, only_gpus
-        self._accept_coupling = config.batch_coupling == "per_microbatch"
+        self._coupling = Coupling(config.batch_coupling)
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
+        self._with_one_each: PassManager | None = None
         self.shards = 1
         self.divisions: Mapping[str, Division | None] = {}
         self._sharded: dict[tuple[Program, int], Program] = {}
@@ -163,7 +166,7 @@ class PassManager:
         if shards == self.shards == 1:
             return self
         other = copy.copy(self)
-        other.shards, other._sharded = shards, {}
+        other.shards, other._sharded, other._with_one_each = shards, {}, None
         other.divisions = choose_divisions(self.program, shards, settled)
         return other
 
@@ -178,6 +181,14 @@ class PassManager:
             (v.type.with_shape(portions[v.name].shape) if v.name in portions else v.type).nbytes
             for v in self.program.parameters
         )
+
+    def over(self, replicas: int, microbatches: int) -> PassManager:
+        """The passes for so many micro-batches in each replica. With one, replicas can exchange."""
+        count = len(self.spans(replicas * microbatches))
+        if self._coupling is not Coupling.REFUSE or not 1 < count <= replicas:
+            return self
+        self._with_one_each = self._with_one_each or self._exchanging()
+        return self._with_one_each
 
     def alike(self) -> list[int]:
         """For each shard, the first that has its program."""
@@ -247,15 +258,29 @@ class PassManager:
             config.batch_axis,
             self.spec.unbatched,
             self._attempt,
-            self._accept_coupling,
+            self._coupling is Coupling.PER_MICROBATCH,
         )
+
+    def _exchanging(self) -> PassManager:
+        """Itself, unless collectives make the batch divisible, or spare much repeated work."""
+        other = copy.copy(self)
+        other._coupling, other._microbatched = Coupling.EXCHANGE, {}
+        other.batch = replace(self.batch, inputs={**self.batch.inputs, **self.batch.towers})
+        try:
+            alone = _flops(self.microbatched(2).program)
+        except BatchCoupledError:
+            return other
+        least = _flops(self.program) * len(self.spans(2)[0]) / self.rows
+        worth_it = _WORTH_EXCHANGING * alone
+        saves = least < worth_it and _flops(other.microbatched(2).program) < worth_it
+        return other if saves else self
 
     def _splits(self) -> bool:
         batch = self.batch
         return batch.rows > 1 and bool(batch.inputs) and self._attempt(batch) is not Outcome.REFUSED
 
     def _narrowed(self, batch: BatchAxes, spans: tuple[range, ...], rows: int) -> Microbatched:
-        batching = Batching(spans, batch.inputs, self._accept_coupling)
+        batching = Batching(spans, batch.inputs, self._coupling)
         return microbatch(self.program, batching, rows, self.spec.wanted)
 
     def _attempt(self, batch: BatchAxes) -> Outcome:

@@ -12,7 +12,9 @@ from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType, common_dtype
 from distrt.opset.activations import ActivationGrad, Relu
-from distrt.opset.shape import Transpose
+from distrt.opset.collectives import Across, AllReduce
+from distrt.opset.norms import RunningMoments
+from distrt.opset.shape import Concat, Transpose
 from distrt.opset.summing import summed
 
 
@@ -89,6 +91,39 @@ class ChannelNorm(Op):
 
 
 @dataclass(frozen=True)
+class PooledChannelNorm(Op):
+    """`(x, weight, bias, moments, context[, residual])` is `ChannelNorm` on one replica's rows.
+
+    The moments are those of the `count` rows of all `replicas`, as for `Normalize`.
+    """
+
+    eps: float
+    relu: bool
+    count: int
+    replicas: int
+
+    def infer(self, x: TensorType, *rest: TensorType) -> TensorType:
+        weight, bias, moments, _, *residual = rest
+        y, own = ChannelNorm(self.eps, self.relu).infer(x, weight, bias, *residual)
+        common_dtype(own, moments.require_shape(own.shape))
+        return y
+
+    def compute(self, xp: ArrayModule, x: Array, *rest: Array) -> Array:
+        weight, bias, moments, _, *residual = rest
+        y = sum(residual, _standardized(xp, x, moments, self.eps) * weight + bias)
+        return xp.maximum(y, 0) if self.relu else y
+
+    def vjp(self, dy: TensorLike, y: TensorLike, *operands: TensorLike) -> list[TensorLike | None]:
+        x, weight, _, moments, context, *residual = operands
+        slope = ActivationGrad(Relu())(dy, y) if self.relu else dy
+        own, width = x.apply(ChannelNormSums(self.eps), slope, x, moments), weight.size
+        sums = AllReduce(Across.REPLICAS, self.replicas)(Concat(0, 2)(*own), context)
+        share = sums * (x.size // width / self.count)  # the gradient divides by these rows alone
+        dx = ChannelNormGrad(self.eps)(slope, x, moments, weight, share[:width], share[width:])
+        return [dx, *own, None, None, *(slope for _ in residual)]
+
+
+@dataclass(frozen=True)
 class ChannelNormSums(Op):
     """`(dy, x, moments)` gives the gradients of the weight and the bias."""
 
@@ -121,10 +156,15 @@ class ChannelNormGrad(Op):
 
 @dataclass(frozen=True)
 class MovedMoments(Op):
-    """`(moments, mean, variance)` gives `RunningMoments` from what a `ChannelNorm` has found."""
+    """`(moments, mean, variance)` gives `RunningMoments` from the moments that a norm has found."""
 
     momentum: float
     correction: float  # the factor on the batch's variance
+
+    @staticmethod
+    def of(running: RunningMoments, count: int) -> MovedMoments:
+        """For moments of `count` elements."""
+        return MovedMoments(running.momentum, count / max(count - 1, 1) if running.unbiased else 1)
 
     def infer(
         self, moments: TensorType, mean: TensorType, variance: TensorType

@@ -56,6 +56,7 @@ class Assembly:
 
 def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
     placement, count = choice.placement, choice.microbatches * choice.placement.mesh.replicas
+    passes = passes.over(placement.mesh.replicas, choice.microbatches)
     graphs, spans = compile_stages(passes, choice, target), passes.spans(count)
     graph, microbatched = graphs[0], passes.microbatched(count)
     shares = [spans[s.start : s.stop] for s in divide(len(spans), placement.mesh.replicas) if s]

@@ -43,7 +43,7 @@ class Search:
     ) -> None:
         self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
-        self._op_costs: dict[tuple[int, bool], OpCosts] = {}
+        self._op_costs: dict[tuple[PassManager, int, bool], OpCosts] = {}
         self._traffic: dict[Mesh, Traffic] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
@@ -57,7 +57,7 @@ class Search:
 
     def most_stages_when_split(self) -> int:
         """A micro-batch lacks the operations that the driver runs beforehand."""
-        piece = self.passes.sharded(2 if self._can_split(2) else 1)
+        piece = self.passes.sharded(2 if self._can_split(2, 1) else 1)
         return min(self._most_stages, len(origins(piece)))
 
     def like(self, hint: Choice) -> Iterator[Choice]:
@@ -66,7 +66,7 @@ class Search:
         count = self._required_count(mesh)
         if count is None:
             count = min(hint.microbatches, self._rows(mesh))
-            if not self._can_split(count * mesh.replicas):
+            if not self._can_split(count, mesh.replicas):
                 return
         if schedule := self._schedules(mesh.depth, count).get(hint.name):
             settings = self._recompute(schedule)
@@ -158,7 +158,7 @@ class Search:
         if config.replicas != "auto":
             return {config.replicas}
         most = max(1, len(self.target.devices) // (workers * self.passes.shards))
-        if not self._can_split(most):
+        if not self._can_split(1, most):
             return {1}
         if config.batch_coupling == "per_microbatch":
             return {most if config._worker_count else 1}
@@ -181,7 +181,7 @@ class Search:
         wanted = self.target.wanted or len(self.target.devices)
         workers = config._worker_count or wanted // (mesh.replicas * self.config._shard_count)
         count = min(_MICROBATCHES_PER_WORKER * workers, self._rows(mesh))
-        return count if workers > 1 and self._can_split(count * mesh.replicas) else 1
+        return count if workers > 1 and self._can_split(count, mesh.replicas) else 1
 
     def _counts(self, mesh: Mesh) -> Iterator[int]:
         """The counts to try, rising. Each costs a pass over the program, so they come lazily."""
@@ -189,16 +189,17 @@ class Search:
             yield required
             return
         counts = _promising_counts(mesh.depth, self._rows(mesh))
-        if not self._can_split(counts[0] * mesh.replicas):
+        if not self._can_split(counts[0], mesh.replicas):
             yield 1
             return
         if counts[0] > 1 and self.passes.repeats_work(counts[0] * mesh.replicas):
             counts.insert(0, 1)
-        yield from (count for count in counts if self._can_split(count * mesh.replicas))
+        yield from (count for count in counts if self._can_split(count, mesh.replicas))
 
-    def _can_split(self, total: int) -> bool:
-        """Whether the batch can be divided into `total` micro-batches, over all replicas."""
-        if min(total, self.passes.rows) == 1:
+    def _can_split(self, count: int, replicas: int) -> bool:
+        """Whether the batch can be divided into `count` micro-batches for each replica."""
+        total, exchanges = count * replicas, self.passes.over(replicas, count) is not self.passes
+        if exchanges or min(total, self.passes.rows) == 1:
             return True
         if not self._is_coupled:
             try:
@@ -207,7 +208,8 @@ class Search:
                 if self.passes.batch.doubt:  # one micro-batch would be a guess as well
                     raise
                 if self.config.microbatches == "auto":
-                    logger.warning("Using one micro-batch: %s", str(error).splitlines()[0])
+                    each = "" if self.config.replicas == 1 else " for each replica"
+                    logger.warning("Using one micro-batch%s: %s", each, str(error).splitlines()[0])
                 self._is_coupled = True
         return not self._is_coupled
 
@@ -263,9 +265,10 @@ class Search:
     def _estimator(self, mesh: Mesh, schedule: Schedule, may_prepare: bool = True) -> Estimator:
         total = min(schedule.microbatches * mesh.replicas, self.passes.rows)
         costs, prepares = self.target.costs, may_prepare and schedule.microbatches > 1
-        if (total, prepares) not in self._op_costs:
-            self._op_costs[total, prepares] = OpCosts(self.passes, total, costs, prepares)
-        op_costs, traffic = self._op_costs[total, prepares], self._traffic_of(mesh)
+        passes = self.passes.over(mesh.replicas, schedule.microbatches)
+        if (key := (passes, total, prepares)) not in self._op_costs:
+            self._op_costs[key] = OpCosts(passes, total, costs, prepares)
+        op_costs, traffic = self._op_costs[key], self._traffic_of(mesh)
         return Estimator(op_costs, self._spec, traffic, schedule, self.cuts)
 
     def _traffic_of(self, mesh: Mesh) -> Traffic:

@@ -14,6 +14,7 @@ from distrt.ir.types import BFLOAT16, FLOAT32, FLOAT64
 from distrt.kernels.cuda.backend import CudaBackend
 from distrt.kernels.cuda.device import Launch, real
 from distrt.opset import channels, pool
+from distrt.opset.moments import PooledMoments
 from distrt.opset.reduce import Sum
 from distrt.opset.window import Window
 from distrt.workers import binding
@@ -29,12 +30,15 @@ def test_batch_norms_kernels_match_numpy(backend, shape, dtype):
     weight, bias = case(None, *[shape[-1:]] * 2, dtype=real(dtype)).arrays(seed=1)
     _, moments = channels.ChannelNorm(1e-3, False).evaluate(HOST, [x, weight, bias])
     sums = channels.ChannelNormSums(1e-3).evaluate(HOST, [dy, x, moments])
+    context = np.zeros(2, np.int64)
     for op, *arrays in [
         (channels.ChannelNorm(1e-3, False), x, weight, bias),
         (channels.ChannelNorm(1e-3, True), x, weight, bias, residual),
         (channels.ChannelNormSums(1e-3), dy, x, moments),
         (channels.ChannelNormGrad(1e-3), dy, x, moments, weight, *sums),
         (channels.MovedMoments(0.9, 1.5), moments, weight, bias),
+        (channels.PooledChannelNorm(1e-3, True, 9, 2), x, weight, bias, moments, context, residual),
+        (PooledMoments(7), np.stack([moments, 2 * moments, moments + 1])),
     ]:
         assert assert_like_numpy(backend, op, arrays, dtype)
 
@@ -169,6 +173,21 @@ def test_norms_are_fused_and_no_layer_breaks_the_graph(stand_in, sites):
     names = Counter(op.name for op, _ in sites)
     assert (names["channel_norm"], names["moved_moments"]) == (3, 3)
     assert not {"batch_norm", "running_moments", "relu", "conv"} & set(names)
+
+
+def test_replicas_keep_the_fused_norms_and_the_result(stand_in, sites):
+    shared, _ = trained(residual, device="gpu", replicas=3)
+    names = Counter(op.name for op, _ in sites)
+    assert names["pooled_channel_norm"] == names["moments"] == names["moved_moments"] == 3 * 3
+    assert not {"normalize", "relu", "conv"} & set(names)
+    of_norms = (site for op, site in sites if "moments" in op.name or "norm" in op.name)
+    assert all(isinstance(one, Launch) for site in of_norms for one in site.calls)
+    assert_allclose(shared, trained(residual, device="cpu")[0], rtol=1e-8, atol=1e-10)
+
+
+def test_replicas_in_half_precision_stay_near_float32(stand_in):
+    shared, _ = trained(residual, FLOAT32, device="gpu", precision="bfloat16", replicas=2)
+    assert_allclose(shared, trained(residual, device="cpu")[0], rtol=0.03, atol=0.03)
 
 
 def test_statistics_do_not_divide_the_update_of_the_weights(stand_in):

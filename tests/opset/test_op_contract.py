@@ -22,6 +22,7 @@ from distrt.opset.class_shares import ShareExponentials, ShareTotals
 from distrt.opset.collectives import GroupOp
 from distrt.opset.dropout import Dropout, Uniform
 from distrt.opset.elementwise import Cast
+from distrt.opset.moments import Moments
 from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.pieces import OnlyAt
 from distrt.opset.sharded_loss import ShardedCrossEntropy, ShardedCrossEntropyGrad
@@ -79,7 +80,7 @@ def test_results_have_the_inferred_types_and_operands_stay(case):
     assert str(case.op).startswith(case.op.name)
 
 
-CHOOSE_THEIR_TYPES = Cast | Widened | Uniform | Unpack | ShareTotals | ShareExponentials
+CHOOSE_THEIR_TYPES = Cast | Widened | Uniform | Unpack | ShareTotals | ShareExponentials | Moments
 
 
 @cases(lambda case: case.any_float and not isinstance(case.op, CHOOSE_THEIR_TYPES))

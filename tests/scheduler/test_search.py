@@ -102,7 +102,7 @@ def test_recomputation_that_a_larger_batch_needed_is_not_inherited():
         lambda n: {"stages": n},
         lambda n: {"stages": n, "schedule": "zero_bubble_v"},
         lambda n: {"workers": n, "schedule": "interleaved"},
-        lambda n: {"stages": 1, "replicas": n},
+        lambda n: {"stages": 1, "replicas": n // 2, "microbatches": 2},
         lambda n: {"cuts": range(1, n)},
         lambda n: {"cuts": ["w2"] * n},
         lambda n: {"stages": 2, "microbatches": n},

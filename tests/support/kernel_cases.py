@@ -17,6 +17,7 @@ from distrt.opset import (
     conv,
     elementwise,
     index,
+    moments,
     norms,
     pool,
     shape,
@@ -157,7 +158,8 @@ def check(backend, case, layout="dense", special=None, accumulate=False, poisone
         results, is_fast = run(backend, case.op, operands, start)
     for actual, wanted in zip(results, expected, strict=True):
         if wanted.dtype.kind == "f" and case.tolerance:
-            tolerance = 1e-12 if wanted.dtype == np.float64 else case.tolerance
+            is_double = wanted.dtype == np.float64 and not isinstance(case.op, moments.Moments)
+            tolerance = 1e-12 if is_double else case.tolerance
             scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
             assert_allclose(actual, wanted, tolerance, tolerance * scale / 4, strict=True)
         else:
@@ -172,15 +174,15 @@ def check_update(backend, rule, size, dtype="float32", special=None):
     rng = np.random.default_rng(size)
     expected = [rng.standard_normal(size).astype(dtype)]
     expected += [np.zeros(size, dtype) for _ in range(rule.moments)]
-    weight, *moments = (place(backend, array) for array in expected)
+    weight, *state = (place(backend, array) for array in expected)
     for step, scale in enumerate((1.0, 0.25, 1), 1):
         grad = rng.standard_normal(size).astype(dtype)
         if special is not None:
             grad[step] = special
         with np.errstate(all="ignore"):
             rule.apply(HOST, 0.1, step, expected[0], grad * scale, *expected[1:])
-            backend.update(rule, 0.1, step, scale, weight, place(backend, grad), moments)
-    for actual, wanted in zip((weight, *moments), expected, strict=True):
+            backend.update(rule, 0.1, step, scale, weight, place(backend, grad), state)
+    for actual, wanted in zip((weight, *state), expected, strict=True):
         assert_allclose(backend.download(actual), wanted, rtol=1e-5, atol=1e-6)
 
 
@@ -296,6 +298,14 @@ def _norms():
         yield case(norms.Standardize(axes, 1e-5), sizes)
         yield case(norms.BatchNorm(axes, 1e-3), sizes)
         yield case(norms.StandardizeGrad(axes, 1e-5), sizes, sizes)
+        if axes == (0, 2, 4):
+            continue  # replicas leave such scattered axes to the plain forms
+        kept = [size for axis, size in enumerate(sizes) if axis not in axes]
+        pair = np.random.default_rng(0).uniform(0.5, 1, (2, *kept)).astype(np.float32)
+        yield case(moments.Moments(axes), sizes, special=False)  # an infinite mean may be NaN
+        yield case(moments.Normalize(axes, 1e-3, 50, 2), sizes, pair, np.array([0, 0]))
+        yield case(moments.NormalizeSums(axes, 1e-3), sizes, sizes, pair)
+        yield case(moments.NormalizeGrad(axes, 1e-3, 50), sizes, sizes, pair, pair.shape)
     for unbiased in (False, True):
         yield case(norms.RunningMoments((0, 2, 3), 0.9, unbiased), (3, 4, 5, 9), (4,), (4,))
         yield case(norms.RunningMoments((0,), 0.9, unbiased), (7, 4), (4,), (4,))

@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 from distrt.ir.arrays import HOST
 from distrt.opset import conv, index, norms, pool, softmax
 from distrt.opset.linalg import MatMul
+from distrt.opset.moments import NormalizeSums
 from distrt.opset.reduce import Cumsum, Sum
 from distrt.opset.window import Window
 
@@ -60,6 +61,10 @@ def cases(n=LONG):
         "running moments": (
             norms.RunningMoments((0, 2), 0.0, False),
             lambda: [two_valued(1, 2, n), alike(2), alike(2)],
+        ),
+        "a share's sums": (
+            NormalizeSums((0, 2), 0.0),
+            lambda: [alike(1, 2, n), two_valued(1, 2, n), alike(2, 2)],
         ),
         "softmax": (softmax.Softmax(0), lambda: [two_valued(n, 2)]),
         "log softmax": (softmax.LogSoftmax(0), lambda: [two_valued(n, 2)]),

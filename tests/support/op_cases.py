@@ -18,6 +18,7 @@ from distrt.opset import (
     class_shares,
     conv,
     index,
+    moments,
     norms,
     ordering,
     pool,
@@ -225,13 +226,22 @@ def _pools():
 def _channels():
     window, x = Window((2,), (1,), ((1, 0),), (1,)), normal(2, 3, 4)
     yield case(channels.ChannelsLast(conv.Conv(window)), x, normal(5, 3, 2))
-    dy, weight, moments = normal(2, 3, 4), normal(4), between(1, 2, 2, 4)
+    dy, weight, pair = normal(2, 3, 4), normal(4), between(1, 2, 2, 4)
     # The moments carry no gradient, so whole models in tests/gpu check that of the first result.
     yield case(channels.ChannelNorm(1e-3, False), x, weight, normal(4), smooth=False)
     yield case(channels.ChannelNorm(1e-3, True), x, weight, normal(4), dy, smooth=False)
-    yield case(channels.ChannelNormSums(1e-3), dy, x, moments)
-    yield case(channels.ChannelNormGrad(1e-3), dy, x, moments, weight, normal(4), normal(4))
-    yield case(channels.MovedMoments(0.9, 1.2), moments, normal(4), np.ones(4), smooth=False)
+    yield case(channels.ChannelNormSums(1e-3), dy, x, pair)
+    yield case(channels.ChannelNormGrad(1e-3), dy, x, pair, weight, normal(4), normal(4))
+    yield case(channels.MovedMoments(0.9, 1.2), pair, normal(4), np.ones(4), smooth=False)
+    # These gradients need the other replicas, so whole models check them.
+    context = np.array([0, 0])
+    pooled = channels.PooledChannelNorm(1e-3, True, 12, 2)
+    yield case(pooled, x, weight, normal(4), pair, context, dy, smooth=False)
+    yield case(moments.Normalize((0, 1), 1e-3, 12, 2), x, pair, context, smooth=False)
+    yield case(moments.Moments((0, 2)), x)
+    yield case(moments.PooledMoments(7), between(1, 2, 3, 2, 4))
+    yield case(moments.NormalizeSums((0, 1), 1e-3), dy, x, pair)
+    yield case(moments.NormalizeGrad((0, 1), 1e-3, 12), dy, x, pair, normal(2, 4))
 
 
 def _layers():

@@ -14,6 +14,7 @@ from distrt.kernels.cpu import (
     dropout,
     fused,
     lookups,
+    moments,
     norms,
     softmax,
     sums,
@@ -31,6 +32,7 @@ from distrt.opset.fused import Fused
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
 from distrt.opset.linalg import AddProduct, MatMul
+from distrt.opset.moments import Moments, Normalize, NormalizeGrad, NormalizeSums
 from distrt.opset.norms import (
     BatchNorm,
     LayerNorm,
@@ -90,6 +92,10 @@ _KERNELS: dict[type[Op], Kernel] = {
     LogSoftmax: softmax.softmax,
     MaxPool: depthwise.max_pool,
     MaxPoolGrad: peaks.max_pool_grad,
+    Moments: moments.moments,
+    Normalize: moments.normalize,
+    NormalizeGrad: moments.normalize_grad,
+    NormalizeSums: moments.normalize_sums,
     PackedMatMul: stored.packed_matmul,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,

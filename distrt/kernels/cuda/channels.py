@@ -10,9 +10,17 @@ import numpy as np
 from distrt.ir.op import Op
 from distrt.ir.types import Array
 from distrt.kernels.backend import Kernel, Site
-from distrt.kernels.cuda.binding import dense, for_floats, launch
+from distrt.kernels.cuda.binding import copy, dense, for_floats, launch
 from distrt.kernels.cuda.device import BLOCK, CHUNK, WARP, Grid, Module, ceil_div, real
-from distrt.opset.channels import ChannelNorm, ChannelNormGrad, ChannelNormSums, MovedMoments
+from distrt.opset.channels import (
+    ChannelNorm,
+    ChannelNormGrad,
+    ChannelNormSums,
+    MovedMoments,
+    PooledChannelNorm,
+)
+from distrt.opset.moments import Moments, PooledMoments
+from distrt.opset.reduce import other_axes
 
 _BUSY_BLOCKS = 1024  # about what it takes to keep a large GPU's memory busy
 _LEAST_ROWS = 8  # for a thread; with fewer, it would mostly read its channels' numbers
@@ -70,13 +78,45 @@ def _with_wide(position: int, kernel: Kernel) -> Kernel:
 
 def _norm(op: ChannelNorm, site: Site) -> bool:
     x, weight, bias, *residual = (dense(site, operand) for operand in site.operands)
-    (y, moments), tiling = site.results, _Tiling.of(x)
+    _find_moments(site, x, site.results[1])
+    _normalize(op, site, x, site.results[1], weight, bias, *residual)
+    return True
+
+
+def _pooled_norm(op: PooledChannelNorm, site: Site) -> bool:
+    x, weight, bias, moments, _, *residual = (dense(site, operand) for operand in site.operands)
+    _normalize(op, site, x, moments, weight, bias, *residual)
+    return True
+
+
+def _moments(op: Moments, site: Site) -> bool:
+    (x,), (wide,) = site.operands, site.results
+    last = dense(site, x.transpose(*op.axes, *other_axes(x.ndim, op.axes)))
+    moments = site.scratch(wide.shape, real(x.dtype))
+    _find_moments(site, last.reshape(-1, wide.size // 2), moments)
+    copy(site, wide, moments)
+    return True
+
+
+def _pool(op: PooledMoments, site: Site) -> bool:
+    stack, (moments,) = dense(site, site.operands[0]), site.results
+    module, width = Module("channels", stack.dtype), moments.size // 2
+    numbers = width, len(stack), op.rows
+    launch(site, module, "pool_moments", Grid.of_threads(width), moments, stack, *numbers)
+    return True
+
+
+def _find_moments(site: Site, x: Array, moments: Array) -> None:
+    tiling = _Tiling.of(x)
     partial = site.scratch((tiling.parts, *moments.shape), moments.dtype)
     tiling.launch(site, "part_moments", partial, x)
     tiling.joining.launch(site, "whole_moments", tiling.packed, moments, partial)
-    terms = weight, bias, *(residual or [None])
-    tiling.launch(site, "normalize", y, x, moments, *terms, float(op.eps), op.relu)
-    return True
+
+
+def _normalize(op: ChannelNorm | PooledChannelNorm, site: Site, x: Array, *terms: Array) -> None:
+    moments, weight, bias, *residual = terms
+    arrays = site.results[0], x, moments, weight, bias, *(residual or [None])
+    _Tiling.of(x).launch(site, "normalize", *arrays, float(op.eps), op.relu)
 
 
 def _sums(op: ChannelNormSums, site: Site) -> bool:
@@ -106,5 +146,8 @@ KERNELS: dict[type[Op], Kernel] = {
     ChannelNorm: _with_wide(1, _norm),
     ChannelNormSums: _with_wide(2, _sums),
     ChannelNormGrad: _with_wide(2, _grad),
+    Moments: for_floats(_moments),
     MovedMoments: _with_wide(0, _move),
+    PooledChannelNorm: _with_wide(1, _pooled_norm),
+    PooledMoments: _with_wide(0, _pool),
 }

@@ -26,6 +26,7 @@ class BatchAxes:
     rows: int = 1
     inputs: Mapping[str, Shard] = field(default_factory=dict)  # the others go whole
     doubt: str = ""  # why it must not be divided until the user has said how
+    towers: Mapping[str, Shard] = field(default_factory=dict)  # that only replicas can divide too
 
     def require_settled(self) -> None:
         if self.doubt:
@@ -62,10 +63,12 @@ def find_batch(
         return BatchAxes()
     finder = _Finder(Survey(program, weights), attempt, accept_coupling)
     if isinstance(setting, int):
-        return finder.along(setting)
-    if isinstance(setting, Mapping) and (found := finder.named(setting)):
-        return found
-    return finder.beyond_doubt() if accept_coupling else finder.any_exact()
+        found = finder.along(setting)
+    elif isinstance(setting, Mapping) and (named := finder.named(setting)):
+        found = named
+    else:
+        found = finder.beyond_doubt() if accept_coupling else finder.any_exact()
+    return replace(found, towers=finder.towers(found))
 
 
 def has_no_rows(program: Program, setting: BatchAxis) -> bool:
@@ -141,6 +144,20 @@ class _Finder:
             listed = " or ".join(dict.fromkeys(describe_axis(one.axes.inputs) for one in rivals))
             return replace(rivals[0].axes, doubt=f"it could be {listed}")
         return rivals[0].axes
+
+    def towers(self, axes: BatchAxes) -> dict[str, Shard]:
+        """The inputs whose own rows are paired with the batch's, as in a contrastive loss."""
+        survey, labelling = self._survey, self._labelling
+        taken = labelling.of(*(value for value in self._inputs if value.name in axes.inputs))
+        chosen: set[Label] = set()
+        for value in self._inputs:
+            own = [a for a in labelling.places[value.name].values() if a not in taken]
+            able = [a for a in own if labelling.sizes[a] == axes.rows and survey.has_tower(a)]
+            if chosen.isdisjoint(own):
+                chosen.update(able[:1])
+        return {
+            name: place for name, place in self._places(chosen).items() if name not in axes.inputs
+        }
 
     def _is_least_coupled(self, label: Label, readings: Mapping[Label, _Reading]) -> bool:
         """Whether no op speaks against `label` that does not speak against the others too."""

@@ -44,6 +44,10 @@ class Survey:
         """Whether nothing shows it to lie within a row. A model has no weight for each row."""
         return label not in self._features and label not in self.within_rows
 
+    def has_tower(self, label: Label) -> bool:
+        """Whether it could be the rows that some of the model's layers work on."""
+        return self.is_free(label) and label in self._meet_weights
+
     def candidates(self) -> list[Label]:
         """The labels that may be the batch, from the one that divides the most work.
 

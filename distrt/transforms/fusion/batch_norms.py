@@ -14,8 +14,9 @@ from distrt.ir.op import Op
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import FLOAT32, HALVES, DType
 from distrt.opset.activations import Relu
-from distrt.opset.channels import ChannelNorm, MovedMoments
+from distrt.opset.channels import ChannelNorm, MovedMoments, PooledChannelNorm
 from distrt.opset.elementwise import Add, Cast, Identity, Multiply
+from distrt.opset.moments import Normalize
 from distrt.opset.norms import BatchNorm, RunningMoments
 from distrt.opset.reduce import kept_as_ones, other_axes
 from distrt.opset.shape import Constant, Reshape, Transpose
@@ -23,7 +24,7 @@ from distrt.transforms.rewriting import Replacement
 
 
 def fuse_batch_norms(program: Program) -> Program:
-    norms = [one for one in program.operations if isinstance(one.op, BatchNorm)]
+    norms = [one for one in program.operations if isinstance(one.op, BatchNorm | Normalize)]
     if not norms:
         return program
     fusion = _Fusion(program)
@@ -41,6 +42,12 @@ def _cast(out: Replacement, value: Value, dtype: DType) -> Value:
     return value if value.type.dtype == dtype else out.emit(Cast(dtype), value)[0]
 
 
+def _fused(op: BatchNorm | Normalize, relu: bool) -> Op:
+    if isinstance(op, Normalize):
+        return PooledChannelNorm(op.eps, relu, op.count, op.replicas)
+    return ChannelNorm(op.eps, relu)
+
+
 class _Fusion:
     def __init__(self, program: Program) -> None:
         self.changed: dict[Operation, list[Operation]] = {}
@@ -56,12 +63,12 @@ class _Fusion:
                 self._running[self._unwidened(one.operands[0]), one.op.axes] = one
 
     def fuse(self, norm: Operation) -> None:
-        op, (x,) = norm.op, norm.operands
-        assert isinstance(op, BatchNorm)
+        op, (x, *pooled) = norm.op, norm.operands
+        assert isinstance(op, BatchNorm | Normalize)
         channels, wide = other_axes(x.type.ndim, op.axes), _wide(x.type.dtype)
         if len(channels) != 1 or not x.type.size:
             return
-        running = self._running_after(norm, op.axes)
+        running = None if pooled else self._running_after(norm, op.axes)
         chain = _Chain(self, norm, running)
         per_channel = kept_as_ones(x.type.shape, op.axes)
         weight, bias = chain.take(Multiply(), per_channel), chain.take(Add(), per_channel)
@@ -77,14 +84,14 @@ class _Fusion:
             return out.emit(Reshape((width,)), _cast(out, self._before_cast(value, wide), wide))[0]
 
         images = [out.emit(Transpose(order), value)[0] for value in (x, residual) if value]
-        fused = ChannelNorm(op.eps, relu=chain.last is not before)
-        y, moments = out.emit(fused, images[0], vector(weight, 1), vector(bias, 0), *images[1:])
+        operands = images[0], vector(weight, 1), vector(bias, 0), *pooled, *images[1:]
+        y, *moments = out.emit(_fused(op, relu=chain.last is not before), *operands)
         out.give(Transpose(tuple(map(order.index, range(len(order))))), y, chain.last.results[0])
         self.changed[chain.last] = out.operations
         if running:
             later = max(running, chain.last, key=self._positions.__getitem__)
             self.changed[running] = []
-            self.changed[later] += _moved(running, moments, x.type.size // width)
+            self.changed[later] += _moved(running, moments[0], x.type.size // width)
 
     def sole_reader(self, value: Value, running: Operation | None) -> Operation | None:
         """Statistics are moved after the joined op, so it must precede whatever reads them."""
@@ -138,7 +145,7 @@ class _Chain:
 def _moved(running: Operation, moments: Value, count: int) -> list[Operation]:
     op, out = running.op, Replacement(running, "norm")
     assert isinstance(op, RunningMoments)
-    moved = MovedMoments(op.momentum, count / max(count - 1, 1) if op.unbiased else 1)
+    moved = MovedMoments.of(op, count)
     olds = [_cast(out, value, moments.type.dtype) for value in running.operands[1:]]
     for new, result in zip(out.emit(moved, moments, *olds), running.results, strict=True):
         out.give(Identity() if new.type == result.type else Cast(result.type.dtype), new, result)

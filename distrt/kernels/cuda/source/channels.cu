@@ -146,6 +146,21 @@ KERNEL normalize_grad(Tiling tiling, T* dx, const T* dy, const T* x, const Real*
     }
 }
 
+// The replicas have `rows` in all, and the first ones have one more each where that does not divide.
+KERNEL pool_moments(Real* moments, const Real* stack, i64 width, i64 replicas, i64 rows) {
+    i64 at = thread_number();
+    if (at >= width) return;
+    Real terms = 0, mean = 0, squares = 0;
+    for (i64 replica = 0; replica < replicas; replica++, stack += 2 * width) {
+        Real own = rows / replicas + (replica < rows % replicas);
+        Real gap = stack[at] - mean, share = own / (terms + own);
+        mean += gap * share;
+        squares += own * stack[width + at] + gap * (gap * terms * share);
+        terms += own;
+    }
+    moments[at] = mean, moments[width + at] = squares / terms;
+}
+
 KERNEL move_moments(Real* new_mean, Real* new_variance, const Real* moments, const Real* mean,
                     const Real* variance, i64 width, double momentum, double correction) {
     i64 at = thread_number();

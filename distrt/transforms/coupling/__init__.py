@@ -1,0 +1,1 @@
+"""What micro-batching does about an op that needs rows which the micro-batch lacks."""
