@@ -1,13 +1,16 @@
 """The buffers that a tensor has on a worker. Plans count and workers allocate by these rules."""
 
 import enum
+from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
+from distrt.ir.slices import Portion, holders_of
 from distrt.ir.types import FLOAT32, HALVES, DType, TensorType
 
 _PADDED_TO = (
     64  # elements, so that the buffers of neighbouring tensors line up whatever their dtype
 )
+_SHARE_STEP = 8  # elements, which a GPU's kernels load at once
 
 
 class Role(enum.StrEnum):
@@ -37,8 +40,31 @@ def padded_size(size: int) -> int:
     return -(-size // _PADDED_TO) * _PADDED_TO
 
 
-def buffer_bytes(tensor: TensorType, kind: BufferKind) -> int:
-    return padded_size(tensor.size) * buffer_dtype(tensor.dtype, kind).itemsize
+def shares_among(placement: Mapping[int, Portion], least: int | None) -> dict[int, range]:
+    """The stretch of its padded array that each worker updates, if a tensor's state is shared out.
+
+    That takes `least` elements, and copies. The first of a group also has what does not divide.
+    """
+    groups = holders_of(placement) if least else {}
+    if len(groups) == len(placement) or not least or sum(one.size for one in groups) < least:
+        return {}
+    shares: dict[int, range] = {}
+    for portion, group in groups.items():
+        size = padded_size(portion.size)
+        each = size // (_SHARE_STEP * len(group)) * _SHARE_STEP
+        stops = [size - each * later for later in reversed(range(len(group)))]
+        shares.update(zip(group, map(range, [0, *stops], stops), strict=True))
+    return shares
+
+
+def has_only_share(kind: BufferKind) -> bool:
+    """Whether a worker with a share keeps no more of this buffer. Passes use all of the others."""
+    return kind not in (Role.VALUE, Role.GRADIENT, Role.NEXT)
+
+
+def buffer_bytes(tensor: TensorType, kind: BufferKind, share: range | None = None) -> int:
+    size = len(share) if share is not None and has_only_share(kind) else padded_size(tensor.size)
+    return size * buffer_dtype(tensor.dtype, kind).itemsize
 
 
 def update_buffers(dtype: DType, optimizer: int, moments: int) -> list[BufferKind]:

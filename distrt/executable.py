@@ -208,6 +208,7 @@ class WorkerPlan:
     written: tuple[str, ...] = ()  # the statistics that get a new value
     chained: tuple[str, ...] = ()  # those that each micro-batch takes over from the one before
     portions: Mapping[str, Portion] = field(default_factory=dict)  # of `tensors` that are divided
+    shares: Mapping[str, range] = field(default_factory=dict)  # of `trained` with sharded state
     groups: Mapping[Across, Peers] = field(default_factory=dict)  # that its code's ops run among
 
     def collected(self, part: int) -> dict[str, TensorType]:
@@ -231,7 +232,7 @@ class WorkerPlan:
         sizes: Counter[str] = Counter()
         for name, kind in kinds:
             label = kind.value if isinstance(kind, Role) else "moments"
-            sizes[label] += buffer_bytes(self.tensors[name], kind)
+            sizes[label] += buffer_bytes(self.tensors[name], kind, self.shares.get(name))
         constants = (one for code in self.code.values() for one in code.constants)
         outputs = (
             kind for part in range(len(self.parts)) for kind in self.collected(part).values()

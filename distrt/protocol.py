@@ -149,6 +149,7 @@ class Allocate(Command[None]):
 
     kind: BufferKind
     portions: Mapping[str, Portion]
+    shares: Mapping[str, range]  # of those whose state is sharded
     dtypes: Mapping[str, DType]  # of the values
 
 

@@ -38,6 +38,7 @@ class Placement:
     owners: tuple[int, ...]  # the position of each stage
     mesh: Mesh
     devices: tuple[Device, ...]  # of the mesh's workers
+    least_shared: int | None = None  # the size from which a tensor's optimizer state is sharded
 
     def stages_of(self, worker: int) -> tuple[int, ...]:
         position = self.mesh.seat(worker).position

@@ -77,6 +77,10 @@ def _first_that_fits(search: Search) -> Planned | Refusal:
                     readers.setdefault(value.name, []).append(index)
             return Planned(choice, assembly.executable, summary, readers, passes.divisions)
     assert choice is not None
+    may_shard = config.shard_optimizer == "auto" and config.replicas != 1 and not target.placement
+    if may_shard and choice.placement.least_shared is None:
+        sharding = config.replace(shard_optimizer=True)
+        return _first_that_fits(search.given(sharding, target, search.cuts))
     return Refusal(search, choice, tried[choice])
 
 

@@ -148,18 +148,17 @@ class Worker:
     def _execute(self, job: protocol.Execute) -> Outcome:
         backend, scope, plan = self._backend, self._scope, self._arena.plan(job.plan)
         trained = plan.trained if job.part == len(plan.parts) - 1 else ()
-        earlier = scope.runs(job.accumulated, Role.GRADIENT, Role.KEPT)
+        earlier = scope.shares(job.accumulated, Role.GRADIENT, Role.KEPT)
         for gradient, kept in earlier:
             backend.xp.copyto(kept, gradient)
         self._kept = self._watch.attempt, job.accumulated
-        gradients = [run for (run,) in scope.runs(trained, Role.GRADIENT)]
-        for run in gradients:
+        for (run,) in scope.runs(trained, Role.GRADIENT):
             backend.clear(run)
         turn = Turn(job.fed, job.stream)
         self._recent.append((self._watch.attempt, turn.passes))
         with self._reading(job.statistics) if job.statistics else contextlib.nullcontext():
             self._run(job, plan, turn)
-        for run in gradients if job.loss_scale != 1 else ():
+        for (run,) in scope.shares(trained, Role.GRADIENT) if job.loss_scale != 1 else ():
             backend.xp.multiply(run, 1 / job.loss_scale, out=run)
         for gradient, kept in earlier:
             backend.xp.add(gradient, kept, out=gradient)
@@ -200,7 +199,7 @@ class Worker:
             self._backend.finish()
         attempt, names = self._kept
         if attempt == command.attempt:
-            for gradient, kept in self._scope.runs(names, Role.GRADIENT, Role.KEPT):
+            for gradient, kept in self._scope.shares(names, Role.GRADIENT, Role.KEPT):
                 self._backend.xp.copyto(gradient, kept)
 
     @_obeys(protocol.Release)
@@ -220,18 +219,18 @@ class Worker:
             return math.sqrt(self._squared_norm(names))
         pieces = (  # other orders are too rare for a kernel
             self._backend.download(run[start : start + _PIECE])
-            for (run,) in self._scope.runs(names, Role.GRADIENT)
+            for (run,) in self._scope.shares(names, Role.GRADIENT)
             for start in range(0, run.size, _PIECE)
         )
         return joined_norm([norm_of(piece, order) for piece in pieces], order)
 
     def _squared_norm(self, names: tuple[str, ...]) -> float:
-        runs = self._scope.runs(names, Role.GRADIENT)
+        runs = self._scope.shares(names, Role.GRADIENT)
         return sum((self._backend.squared_norm(run) for (run,) in runs), 0.0)
 
     @_obeys(protocol.Scale)
     def _scale(self, command: protocol.Scale) -> None:
-        for (run,) in self._scope.runs(command.names, Role.GRADIENT):
+        for (run,) in self._scope.shares(command.names, Role.GRADIENT):
             self._backend.xp.multiply(run, command.factor, out=run)
 
     @_obeys(protocol.Update)
@@ -241,10 +240,10 @@ class Worker:
         has_masters = self._scope.dtype_of(names[0]) in HALVES
         moments = (Moment(command.optimizer, number) for number in range(rule.moments))
         kinds = Role.MASTER if has_masters else Role.VALUE, Role.GRADIENT, *moments
-        for weight, gradient, *state in self._scope.runs(names, *kinds):
+        for weight, gradient, *state in self._scope.shares(names, *kinds):
             backend.update(rule, command.lr, command.step, command.scale, weight, gradient, state)
         for value, master in (
-            self._scope.runs(names, Role.VALUE, Role.MASTER) if has_masters else ()
+            self._scope.shares(names, Role.VALUE, Role.MASTER) if has_masters else ()
         ):
             backend.xp.copyto(value, master, casting="unsafe")
 
@@ -255,7 +254,7 @@ class Worker:
     @_obeys(protocol.Allocate)
     def _allocate(self, command: protocol.Allocate) -> None:
         for name, portion in command.portions.items():
-            self._scope.declare(name, command.dtypes[name], portion)
+            self._scope.declare(name, command.dtypes[name], portion, command.shares.get(name))
         self._scope.reset(tuple(command.portions), command.kind)
 
     @_obeys(protocol.Write)

@@ -132,6 +132,7 @@ class Session:
         if pause is not None and not pause.suits(self.rpc, prepared):
             pause.release()
             pause = None
+        self.plans.gather(self.store)
         return Execution(call, prepared, self.store, pause)
 
     def finish(self, execution: Execution, is_new: bool) -> Execution:
@@ -352,8 +353,10 @@ class Session:
             for worker in range(len(self.rpc.cluster.workers)):  # a survivor may have a copy
                 held = [name for name in store if worker in store[name].placement]
                 loaded = [(n, kind) for n, kind in store.buffers(held) if kind in store[n].loaded]
-                with contextlib.suppress(DistrtError):
-                    store.snapshot(loaded, [worker])
+                values = [one for one in loaded if one[1] is Role.VALUE]
+                for some in (values, loaded):  # weights have copies where their state has none
+                    with contextlib.suppress(DistrtError):
+                        store.snapshot(some, [worker])
             return error
 
     def _end(self) -> list[str]:

@@ -93,6 +93,16 @@ class Portion(NamedTuple):
                 return part.moved(block, place).view_in(TensorSlice.whole(self.shape))
         raise ValueError(f"{part} lies in no block of {self}")
 
+    def blocks_in(self, elements: range) -> list[TensorSlice]:
+        """Of the tensor: those that make up this stretch of the worker's array, taken as flat."""
+        stretch = _blocks_between(self.shape, elements.start, min(elements.stop, self.size))
+        return [
+            part.moved(place, block)
+            for one in stretch
+            for block, place in self._places()
+            if (part := one.overlap(place)).size
+        ]
+
     def _places(self) -> Iterator[tuple[TensorSlice, TensorSlice]]:
         """Each block, and the block of the worker's array that holds it."""
         starts = [0] * len(self.blocks[0].shape)
@@ -102,9 +112,30 @@ class Portion(NamedTuple):
                 starts[self.axis] += block.shape[self.axis]
 
 
-def holders_of(placement: Mapping[int, Portion]) -> dict[Portion, list[int]]:
-    """The workers that have each distinct portion, in their order."""
-    holders: dict[Portion, list[int]] = {}
-    for worker in sorted(placement):
-        holders.setdefault(placement[worker], []).append(worker)
+def holders_of(placement: Mapping[int, Portion]) -> dict[Portion, tuple[int, ...]]:
+    """The workers that have each distinct portion, in the order that they have as a group.
+
+    The last replica writes statistics. With it first, those need no group of their own.
+    """
+    holders: dict[Portion, tuple[int, ...]] = {}
+    for worker, portion in sorted(placement.items()):
+        holders[portion] = (worker, *holders.get(portion, ()))
     return holders
+
+
+def _blocks_between(shape: Shape, start: int, stop: int) -> Iterator[TensorSlice]:
+    """The fewest that have these elements of a dense array: a row's end, rows, a row's start."""
+    if start >= stop or not shape:
+        yield from [TensorSlice((), ())] * (start < stop)
+        return
+    width = math.prod(shape[1:])
+    while start < stop:
+        row, column = divmod(start, width)
+        if column == 0 and (rows := (stop - start) // width):
+            yield TensorSlice((row, *[0] * len(shape[1:])), (rows, *shape[1:]))
+            start += rows * width
+            continue
+        end = min(width, stop - row * width)
+        for starts, sizes in _blocks_between(shape[1:], column, end):
+            yield TensorSlice((row, *starts), (1, *sizes))
+        start += end - column

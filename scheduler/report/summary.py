@@ -28,8 +28,8 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
     microbatches = max(len(plan.spans) for plan in assembly.executable.workers.values())
     executable, collectives = with_collectives(
         assembly.executable,
-        holders_in(assembly.executable),
-        replace(target, devices=placement.devices),
+        holders_in(assembly.executable, placement),
+        replace(target, devices=placement.devices, placement=placement),
     )
     ends = [(span.worker, span.end) for span in executable.timeline]
     ends += [(worker, one.end) for one in collectives for worker in one.collective.group]
@@ -126,6 +126,7 @@ def _repeating(assembly: Assembly, config: Config) -> Config:
         cuts=placement.cuts,
         replicas=placement.mesh.replicas,
         tensor_parallel=placement.mesh.shards,
+        shard_optimizer=placement.least_shared is not None,
         microbatches="auto" if choice.name == "custom" else choice.microbatches,
         schedule=choice.name if is_named else config.schedule,
         recompute=choice.recompute,

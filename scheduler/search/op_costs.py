@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from distrt.buffers import Role, buffer_bytes, training_buffers
+from distrt.buffers import Role, buffer_bytes, padded_size, training_buffers
 from distrt.executable import Region
 from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import Array, TensorType
@@ -29,10 +29,13 @@ def origins(program: Program) -> list[int]:
     return sorted({operation.origin.index for operation in computing(program)})
 
 
-def parameter_bytes(kind: TensorType, is_trained: bool, moments: int, accumulates: bool) -> int:
+def parameter_bytes(
+    kind: TensorType, is_trained: bool, moments: int, accumulates: bool, sharers: int = 1
+) -> int:
     """What a worker holds for one parameter: its value, its gradients and its moments."""
     kinds = training_buffers(kind.dtype, moments, accumulates) if is_trained else []
-    return sum(buffer_bytes(kind, one) for one in (Role.VALUE, *kinds))
+    share = range(padded_size(kind.size) // sharers)
+    return sum(buffer_bytes(kind, one, share) for one in (Role.VALUE, *kinds))
 
 
 class OpCosts:
@@ -42,7 +45,12 @@ class OpCosts:
     """
 
     def __init__(
-        self, passes: PassManager, count: int, costs: Costs, prepares: bool = False
+        self,
+        passes: PassManager,
+        count: int,
+        costs: Costs,
+        prepares: bool = False,
+        sharers: int = 1,
     ) -> None:
         spec, program = passes.spec, passes.sharded(count)
         self.origins, self._costs = origins(program), costs
@@ -70,7 +78,9 @@ class OpCosts:
         active = influenced_by(program.operations, sources)
         activations, self._uses = self._lifetimes(program)
         self._state = {
-            v: parameter_bytes(v.type, v.name in self._trained, spec.moments, spec.accumulates)
+            v: parameter_bytes(
+                v.type, v.name in self._trained, spec.moments, spec.accumulates, sharers
+            )
             for v in self._uses
         }
         self.state_bytes = sum(self._state.values())

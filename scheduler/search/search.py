@@ -19,6 +19,7 @@ from distrt.scheduler.schedules import SCHEDULES, fill_drain
 from distrt.scheduler.search.estimate import Estimator, too_many_stages
 from distrt.scheduler.search.op_costs import OpCosts, origins
 from distrt.scheduler.search.traffic import Traffic
+from distrt.scheduler.sharing import least_shared
 from distrt.settings import STAGES_PER_WORKER
 
 logger = logging.getLogger(__name__)
@@ -43,7 +44,7 @@ class Search:
     ) -> None:
         self.passes, self.config, self.target, self.cuts = passes, config, target, cuts
         self._spec = passes.spec
-        self._op_costs: dict[tuple[PassManager, int, bool], OpCosts] = {}
+        self._op_costs: dict[tuple[PassManager, int, bool, int], OpCosts] = {}
         self._traffic: dict[Mesh, Traffic] = {}
         self._most_stages = len(origins(passes.program))
         self._is_coupled = False  # until an attempt to split the batch fails
@@ -120,7 +121,8 @@ class Search:
     def _is_hopeless(self, mesh: Mesh, margin: float) -> bool:
         """Whether the parameters alone are known to need more than a replica has."""
         room = sum(device.memory for device in self._traffic_of(mesh).devices)
-        return any(one.state_bytes * margin > room for one in self._op_costs.values())
+        known = (one for key, one in self._op_costs.items() if key[-1] == self._sharers(mesh))
+        return any(one.state_bytes * margin > room for one in known)
 
     def _fitting(self, mesh: Mesh, count: int, margin: float) -> Iterator[tuple[Choice, float]]:
         """The best choice for each schedule that fits, and its seconds."""
@@ -266,10 +268,19 @@ class Search:
         total = min(schedule.microbatches * mesh.replicas, self.passes.rows)
         costs, prepares = self.target.costs, may_prepare and schedule.microbatches > 1
         passes = self.passes.over(mesh.replicas, schedule.microbatches)
-        if (key := (passes, total, prepares)) not in self._op_costs:
-            self._op_costs[key] = OpCosts(passes, total, costs, prepares)
+        if (key := (passes, total, prepares, self._sharers(mesh))) not in self._op_costs:
+            self._op_costs[key] = OpCosts(passes, total, costs, prepares, self._sharers(mesh))
         op_costs, traffic = self._op_costs[key], self._traffic_of(mesh)
         return Estimator(op_costs, self._spec, traffic, schedule, self.cuts)
+
+    def _least(self, mesh: Mesh) -> int | None:
+        if placement := self.target.placement:
+            return placement.least_shared
+        return least_shared(self._spec, self.config, mesh.replicas)
+
+    def _sharers(self, mesh: Mesh) -> int:
+        """How many workers share out the optimizer's state for a weight."""
+        return mesh.replicas if self._least(mesh) else 1
 
     def _traffic_of(self, mesh: Mesh) -> Traffic:
         if mesh not in self._traffic:
@@ -286,7 +297,7 @@ class Search:
         may_prepare: bool = True,
     ) -> Choice:
         cuts = cuts if self.cuts is None else self.cuts
-        placement = Placement(cuts, schedule.owners, mesh, self._devices(mesh))
+        placement = Placement(cuts, schedule.owners, mesh, self._devices(mesh), self._least(mesh))
         count = schedule.microbatches
         return Choice(placement, count, name, schedule, tuple(recompute), may_prepare and count > 1)
 

@@ -16,7 +16,8 @@ from distrt.workers.watch import Watch
 from support.models import assert_same, gradients, normal
 
 TRAINED = ("table", "a", "b", "scale", "empty", "spare")
-CUTS = [{"stages": 2}, {"stages": 3}, {"stages": 2, "replicas": 2}, {"stages": 1, "replicas": 2}]
+SHARDED = {"stages": 2, "replicas": 2, "shard_optimizer": True}
+CUTS = [{"stages": 2}, {"stages": 3}, SHARDED, {"stages": 1, "replicas": 2}]
 
 
 def model(p, ids):

@@ -12,6 +12,7 @@ from distrt import progress
 from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
+from distrt.driver.plans.gathers import Gathers
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
 from distrt.executable import Executable
@@ -57,6 +58,7 @@ class PlanCache:
     def attach(self, rpc: RpcClient) -> None:
         """Serve these workers, which hold no plans."""
         self._rpc, self._costs = rpc, MeasuredCosts(rpc)
+        self._gathers = Gathers(rpc, self._numbers)
         for prepared in self._plans.values():
             prepared.installed = None
         self._share_cores()
@@ -85,8 +87,9 @@ class PlanCache:
     def install(self, prepared: Prepared, store: Store) -> Executable:
         """Place its tensors, and give the workers its instructions for all who now hold them."""
         if prepared.installed is None or prepared.placed != store.placements:
-            for name, portions in holders_in(prepared.passes).items():
-                store.place(name, portions)
+            assert self.placement is not None
+            for name, portions in holders_in(prepared.passes, self.placement).items():
+                store.place(name, portions, self.placement.least_shared)
             holders = {name: store[name].placement for name in prepared.tensors}
             executable, _ = with_collectives(prepared.passes, holders, self._target(Costs()))
             plans, prepared.installed = executable.workers, None
@@ -94,6 +97,11 @@ class PlanCache:
                 self._rpc.call({w: Install(prepared.number, plan) for w, plan in plans.items()})
             prepared.installed, prepared.placed = executable, store.placements
         return prepared.installed
+
+    def gather(self, store: Store) -> None:
+        """Before a call: complete the weights that workers have updated in shares."""
+        if store.scattered:
+            self._gathers.run(store, lambda: self._target(Costs()))
 
     @progress.task("Planning")
     @collector_paused()

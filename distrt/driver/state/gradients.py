@@ -11,6 +11,7 @@ import numpy as np
 from distrt import protocol
 from distrt.buffers import Role
 from distrt.driver.state.store import Store
+from distrt.ir.slices import holders_of
 from distrt.ir.types import Array
 from distrt.opset.updates import joined_norm, norm_of
 
@@ -74,16 +75,16 @@ def _measured(store: Store, sets: Sequence[tuple[str, ...]], order: float) -> li
 
 
 def _measure(store: Store, sets: Sequence[tuple[str, ...]], order: float) -> list[float]:
-    """Each portion counts once, however many workers have it."""
+    """Each element counts once, however many workers have it."""
     parts: list[list[float]] = [[] for _ in sets]
     asked: dict[int, dict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
     store.load([name for some in sets for name in some if store[name].placement], Role.GRADIENT)
     for number, some in enumerate(sets):
         for name in some:
-            if not (holders := store.holders(name)):
+            if not (entry := store[name]).placement:
                 parts[number].append(norm_of(store.read(name, Role.GRADIENT), order))
-            for workers in holders.values():
-                asked[workers[0]][number].append(name)
+            for worker in entry.shares or map(min, holders_of(entry.placement).values()):
+                asked[worker][number].append(name)
     if store.rpc and asked:
         commands = {
             worker: protocol.Measure(tuple(map(tuple, own.values())), order)

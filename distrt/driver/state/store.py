@@ -13,14 +13,14 @@ from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from distrt import progress, room
-from distrt.buffers import BufferKind, Moment, Role, buffer_dtype
+from distrt.buffers import BufferKind, Moment, Role, buffer_dtype, shares_among
 from distrt.deferred import Deferred
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import sources, transfer
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError, PlanError
-from distrt.ir.slices import Portion, holders_of
+from distrt.ir.slices import Portion, TensorSlice, holders_of
 from distrt.ir.types import HALVES, Array, TensorType
 from distrt.protocol import Allocate, Forget, Piece
 
@@ -37,6 +37,13 @@ class Kind(enum.Enum):
     STATISTIC = "statistic"
 
 
+class Part(NamedTuple):
+    """Blocks of a buffer, and the workers that each have them all."""
+
+    blocks: Sequence[TensorSlice]
+    workers: Sequence[int]
+
+
 @dataclass(eq=False)
 class Entry:
     """A buffer exists if it is in `sources`. None there means that only the workers have it."""
@@ -46,6 +53,7 @@ class Entry:
     sources: dict[BufferKind, Source | None]
     steps: dict[int, int] = field(default_factory=dict)  # by optimizer
     placement: dict[int, Portion] = field(default_factory=dict)  # by worker
+    shares: dict[int, range] = field(default_factory=dict)  # by worker, if its state is sharded
     loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
     version: int = 0  # rises whenever the value changes
     default: Source | None = None  # its value where a checkpoint has none, if that is allowed
@@ -72,6 +80,13 @@ class Entry:
 
     def type_of(self, kind: BufferKind) -> TensorType:
         return self.type.with_dtype(buffer_dtype(self.type.dtype, kind))
+
+    def parts(self, in_shares: bool) -> list[Part]:
+        """Together they have each element of a buffer once."""
+        if in_shares and self.shares:
+            shares = self.shares.items()
+            return [Part(self.placement[w].blocks_in(share), (w,)) for w, share in shares]
+        return [Part(one.blocks, group[::-1]) for one, group in holders_of(self.placement).items()]
 
 
 class Assign(NamedTuple):
@@ -107,6 +122,7 @@ class Store:
         self.id, self.lock, self.spool = next(_IDS), threading.RLock(), Spool(uses_files)
         self.rpc: RpcClient | None = None
         self.placements = 0  # rises whenever a tensor that was placed gains a worker
+        self.scattered: set[str] = set()  # updated in shares, and not gathered since
         self.partners: set[int] = set()  # the stores that have shared a backward pass with it
         self.optimizers: Counter[Hashable] = Counter()  # how many were made, by signature
         self.dropped_optimizers: list[int] = []  # whose state is yet to be freed
@@ -151,6 +167,8 @@ class Store:
             entry = self._entries[name]
             entry.loaded.discard(kind)
             entry.version += kind is Role.VALUE
+            if kind is Role.VALUE:
+                self.scattered.discard(name)
             if kind is Role.GRADIENT:
                 self._note_new_gradients([name])
             if source is None:
@@ -200,7 +218,7 @@ class Store:
 
     # To the workers
 
-    def place(self, name: str, portions: Mapping[int, Portion]) -> None:
+    def place(self, name: str, portions: Mapping[int, Portion], least_shared: int | None) -> None:
         """Add to a tensor's placement. Any two of its portions are equal, or share no element."""
         entry = self._entries[name]
         if entry.placement and set(portions.values()) != set(entry.placement.values()):
@@ -212,6 +230,8 @@ class Store:
             self.snapshot(one for one in self.buffers([name]) if one[1] in entry.loaded)
             self.placements += bool(entry.placement)
             entry.placement, entry.loaded = {**portions, **entry.placement}, set()
+            entry.shares = shares_among(entry.placement, least_shared)
+            self.scattered.discard(name)
 
     def load(self, names: Iterable[str], kind: BufferKind) -> None:
         """Bring these buffers up to date on their workers. One that does not exist is begun."""
@@ -219,23 +239,33 @@ class Store:
         if not (stale := [name for name in names if kind not in entries[name].loaded]):
             return
         assert self.rpc is not None
-        portions: dict[int, dict[str, Portion]] = defaultdict(dict)
+        held: dict[int, list[str]] = defaultdict(list)
         wanted: dict[int, list[tuple[Piece, Source]]] = defaultdict(list)
         for name in stale:
-            for worker, portion in entries[name].placement.items():
-                portions[worker][name] = portion
-                for block in portion.blocks if kind in entries[name].sources else ():
+            entry = entries[name]
+            for worker in entry.placement:
+                held[worker].append(name)
+            for part in entry.parts(kind is not Role.VALUE) if kind in entry.sources else ():
+                for worker, block in itertools.product(part.workers, part.blocks):
                     wanted[worker].append((Piece(name, kind, block), self._source(name, kind)))
-        dtypes = {name: entries[name].type.dtype for name in stale}
         filled = (pair for pairs in wanted.values() for pair in pairs)
         nbytes = sum(piece.block.size * source.dtype.itemsize for piece, source in filled)
         what = _CONTENTS.get(kind, "the optimizer's state")
         with progress.task(f"{'Loading' if wanted else 'Making room for'} {what}", nbytes, "B"):
-            self.rpc.call({w: Allocate(kind, some, dtypes) for w, some in portions.items()})
+            self.rpc.call({w: self._allocation(w, some, kind) for w, some in held.items()})
             transfer.load(self.rpc, wanted)
         for name in stale:
             entries[name].sources.setdefault(kind, None)
             entries[name].loaded.add(kind)
+
+    def _allocation(self, worker: int, names: Iterable[str], kind: BufferKind) -> Allocate:
+        entries = {name: self._entries[name] for name in names}
+        return Allocate(
+            kind,
+            {name: entry.placement[worker] for name, entry in entries.items()},
+            {name: entry.shares[worker] for name, entry in entries.items() if entry.shares},
+            {name: entry.type.dtype for name, entry in entries.items()},
+        )
 
     # From the workers
 
@@ -258,17 +288,13 @@ class Store:
                 continue
             held: list[HeldBlock] = []
             dtype = entry.type_of(kind).dtype
-            for portion, holders in self.holders(name).items():
+            for some, holders in entry.parts(kind is not Role.VALUE or name in self.scattered):
                 able = [one for one in holders if workers is None or one in workers]
                 worker = min(able or holders, key=burden.__getitem__)
-                burden[worker] += portion.size * dtype.itemsize
-                held += (HeldBlock(worker, Piece(name, kind, one), dtype) for one in portion.blocks)
+                burden[worker] += sum(one.size for one in some) * dtype.itemsize
+                held += (HeldBlock(worker, Piece(name, kind, one), dtype) for one in some)
             found[key] = Blocks(entry.type_of(kind), held)
         return found
-
-    def holders(self, name: str) -> dict[Portion, list[int]]:
-        """The workers that have each distinct portion of a tensor."""
-        return holders_of(self._entries[name].placement)
 
     def snapshot(self, buffers: Iterable[Buffer], workers: Collection[int] | None = None) -> None:
         """Give each a source that lasts. With no room for that, nothing changes."""
@@ -315,13 +341,15 @@ class Store:
         for name, entry in self._entries.items():
             entry.sources, entry.steps = dict(contents.sources[name]), dict(contents.steps[name])
             entry.loaded = set()
+        self.scattered.clear()
         self.gradient_factors, self.gradient_norms = dict(contents.gradient_factors), {}
 
     def vacate(self) -> None:
         """The workers are gone, and with them whatever has no source."""
         self.rpc = None
         for entry in self._entries.values():
-            entry.placement, entry.loaded = {}, set()
+            entry.placement, entry.shares, entry.loaded = {}, {}, set()
+        self.scattered.clear()
 
     def _source(self, name: str, kind: BufferKind) -> Source:
         if (source := self._entries[name].sources[kind]) is None:

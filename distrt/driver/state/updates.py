@@ -52,7 +52,10 @@ def prepare(store: Store, update: Update) -> list[str]:
 
 
 def on_workers(store: Store, update: Update) -> None:
-    """They get it with their next call, which saves a round trip in every step."""
+    """They get it with their next call, which saves a round trip in every step.
+
+    That call may reach only some of them, so gathering the updated shares is no part of it.
+    """
     assert store.rpc is not None
     names, optimizer, rule, lr, scale = update
     groups: dict[tuple[int, int, bool, float], list[str]] = defaultdict(list)
@@ -60,6 +63,8 @@ def on_workers(store: Store, update: Update) -> None:
     for name, entry in zip(names, store.entries(names), strict=True):
         step = entry.steps[optimizer] = entry.steps.get(optimizer, 0) + 1
         entry.kind, factor = trained, factors.get(name, 1.0) if factors else 1.0
+        if entry.shares:
+            store.scattered.add(name)
         for worker in entry.placement:
             groups[worker, step, entry.is_half, factor].append(name)
     for (worker, step, is_half, factor), some in groups.items():

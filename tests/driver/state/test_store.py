@@ -32,7 +32,7 @@ def session_with(source, division):
     store.add("w", source, Kind.TRAINED)
     session = Session(store, config, lambda: InProcessCluster(config, "cpu"), Counters(0))
     assert session.rpc is store.rpc
-    store.place("w", dict(enumerate([*slices, slices[0]])))  # the third worker is a replica
+    store.place("w", dict(enumerate([*slices, slices[0]])), None)  # the third is a replica
     return session
 
 

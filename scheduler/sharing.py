@@ -1,0 +1,32 @@
+"""Decide for which tensors the workers with a copy share out the optimizer's state."""
+
+import itertools
+
+from distrt.config import Config
+from distrt.scheduler.choice import CallSpec
+
+_LARGE_MODEL = 1 << 22  # weights. A smaller one's update is hardly longer than a round of messages
+_LARGE_TENSOR = 1 << 14
+_LEFT_WHOLE = 0.01
+
+
+def least_shared(spec: CallSpec, config: Config, replicas: int) -> int | None:
+    """The size from which a tensor's state is shared out, or None for no tensor's.
+
+    Each share costs a few calls in every step, so the smallest tensors, which have next to none of
+    the state, stay whole. "auto" counts frozen weights, since later calls may train them. Without
+    recovery it keeps the copies, which are then all that outlasts a lost worker.
+    """
+    parameters = list(spec.program.parameters)
+    if config.shard_optimizer == "auto":
+        is_large = sum(value.type.size for value in parameters) >= _LARGE_MODEL
+        if replicas == 1 or not is_large or config.max_failures == 0:
+            return None
+    elif config.shard_optimizer:
+        parameters = [value for value in parameters if value.name in spec.wanted] or parameters
+    else:
+        return None
+    sizes = sorted(value.type.size for value in parameters)
+    most_whole = _LEFT_WHOLE * sum(sizes)
+    totals = zip(sizes, itertools.accumulate(sizes), strict=True)
+    return min(_LARGE_TENSOR, next((size for size, total in totals if total > most_whole), 1))
