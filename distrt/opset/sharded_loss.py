@@ -1,4 +1,8 @@
-"""The cross-entropy of logits whose classes are divided among shards."""
+"""The cross-entropy and the log-softmax of logits whose classes are divided among shards.
+
+Each stays one op until its gradient is known, so that an output layer can run in chunks with it.
+transforms/sharded_losses.py then writes it out.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,13 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.tensor_like import TensorLike
 from distrt.ir.types import Array, TensorType
-from distrt.opset.softmax import CrossEntropy
+from distrt.opset.collectives import Across, AllReduce
+from distrt.opset.elementwise import Exp
+from distrt.opset.softmax import CrossEntropy, LogSoftmax
+
+
+def _needs_workers(op: Op) -> ProgramError:
+    return ProgramError(f"{op.name} runs only on a pipeline's workers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +39,7 @@ class ShardedCrossEntropy(CrossEntropy):
         return super().infer(logits, labels)
 
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
-        raise ProgramError(f"{self.name} runs only on a pipeline's workers")
+        raise _needs_workers(self)
 
     def vjp(self, dy: TensorLike, y: TensorLike, *operands: TensorLike) -> list[TensorLike | None]:  # type: ignore[override]
         return [ShardedCrossEntropyGrad(self)(dy, *operands), None, None]
@@ -52,4 +62,26 @@ class ShardedCrossEntropyGrad(Op):
         return logits
 
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
-        return self.loss.compute(xp, *operands)
+        raise _needs_workers(self)
+
+
+@dataclass(frozen=True)
+class ShardedLogSoftmax(LogSoftmax):
+    """`(logits, context)` gives a member's share of the log-softmax over all the `classes`."""
+
+    classes: int
+    shards: int
+
+    def infer(self, x: TensorType, *context: TensorType) -> TensorType:
+        return super().infer(x)
+
+    def compute(self, xp: ArrayModule, *operands: Array) -> Array:
+        raise _needs_workers(self)
+
+    def vjp(self, dy: TensorLike, y: TensorLike, *operands: TensorLike) -> tuple[TensorLike, None]:  # type: ignore[override]
+        own = dy.sum(self.axis, keepdims=True)
+        return dy - Exp()(y) * AllReduce(Across.SHARDS, self.shards)(own, operands[1]), None
+
+    def split(self, x: TensorType, *context: TensorType) -> Axes:
+        labels = [None if axis == self.axis else axis for axis in range(x.ndim)]
+        return Axes([labels, [None]], [labels])

@@ -25,7 +25,11 @@ from distrt.opset.elementwise import Cast
 from distrt.opset.moments import Moments
 from distrt.opset.packed import PackedMatMul, Unpack
 from distrt.opset.pieces import OnlyAt
-from distrt.opset.sharded_loss import ShardedCrossEntropy, ShardedCrossEntropyGrad
+from distrt.opset.sharded_loss import (
+    ShardedCrossEntropy,
+    ShardedCrossEntropyGrad,
+    ShardedLogSoftmax,
+)
 from distrt.opset.widened import Widened
 from distrt.tracing.tensor import EAGER
 from support.differences import assert_gradients
@@ -64,7 +68,7 @@ def test_every_op_has_a_case():
             found.update(m for m in members if inspect.isclass(m) and issubclass(m, Op))
     covered = {type(case.op) for case in CASES}
     bases = {base for kind in found for base in kind.__mro__[1:]}
-    need_workers = GroupOp | ShardedCrossEntropy | ShardedCrossEntropyGrad
+    need_workers = GroupOp | ShardedCrossEntropy | ShardedCrossEntropyGrad | ShardedLogSoftmax
     alone = {kind for kind in found if not issubclass(kind, need_workers)}
     assert sorted(kind.__name__ for kind in alone - covered - bases) == []
 

@@ -1,5 +1,7 @@
 """An output layer that runs in chunks gives what the eager tape does, in less memory."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from distrt import ops
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.errors import IndexRangeError
 from distrt.ir.types import BFLOAT16
+from distrt.opset.collectives import CollectiveOp
 from distrt.opset.packed import Unpack
 from distrt.opset.quantise import scheme
 from distrt.schedule import Phase
@@ -54,6 +57,25 @@ def found(monkeypatch):
 
     monkeypatch.setattr(passes, "find_heads", noting)
     return lambda: len(heads)
+
+
+@pytest.fixture
+def exchanged(monkeypatch):
+    """The length of the last axis of all that shards exchange inside a pass."""
+    lengths, make_stages = set(), passes.make_stages
+
+    def noting(*arguments):
+        stages = make_stages(*arguments)
+        programs = filter(
+            None, (one for stage in stages for one in (stage.forward, stage.backward))
+        )
+        for operation in (one for program in programs for one in program.operations):
+            if isinstance(operation.op, CollectiveOp):
+                lengths.update(operation.operands[0].type.shape[-1:])
+        return stages
+
+    monkeypatch.setattr(passes, "make_stages", noting)
+    return lengths
 
 
 def hidden(p, ids):
@@ -111,6 +133,7 @@ FUSED = {
     "smoothed by option": lambda p, ids, y: shifted(
         tied(p, ids), y, weight=WEIGHTS["bias"] ** 2, label_smoothing=0.1
     ),
+    "margin": lambda p, ids, y: ops.cross_entropy(z := tied(p, ids), y) + z.max(-1).mean(),
     "weighed by another": weighed,
     "preferred": preferred,
     "two heads": lambda p, ids, y: plain(p, ids, y) + shifted(low_rank(p, ids), y),
@@ -151,14 +174,23 @@ def test_chunks_give_the_loss_and_gradients_of_the_tape(name, settings, found):
     assert found() == (2 if name in ("two heads", "weighed by another") else 1)
 
 
+@pytest.mark.parametrize(("name", "settings"), list(zip(FUSED, itertools.cycle(SETTINGS))))
+def test_shards_exchange_no_logits(name, settings, found, exchanged, monkeypatch):
+    monkeypatch.setattr(chunks, "_CPU_LOGITS", 43)  # 3 rows of one share, and 4 of the other
+    assert_same(in_pipeline(FUSED[name], tensor_parallel=2, **settings), on_tape(FUSED[name]))
+    assert (max(exchanged) <= WIDTH) == (name not in ("fewer classes", "margin"))
+
+
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_logits_that_are_needed_whole_stay_whole(name, found):
     assert_same(in_pipeline(LEFT_ALONE[name], **SETTINGS[0]), on_tape(LEFT_ALONE[name]))
     assert not found()
 
 
-@pytest.mark.parametrize("settings", SETTINGS[:2], ids=["whole", "zero_bubble"])
-def test_a_scale_and_an_accuracy_leave_a_head_in_chunks(settings, found):
+@pytest.mark.parametrize(
+    "settings", [*SETTINGS[:2], {"tensor_parallel": 4}], ids=["whole", "zero_bubble", "shards"]
+)
+def test_a_scale_and_an_accuracy_leave_a_head_in_chunks(settings, found, exchanged):
     logits = tied({name: distrt.Tensor(one) for name, one in WEIGHTS.items()}, IDS).numpy()
     labels = np.where(IDS % 2, logits.argmax(-1), PADDED)
 
@@ -173,6 +205,18 @@ def test_a_scale_and_an_accuracy_leave_a_head_in_chunks(settings, found):
     accuracy = np.mean(logits.argmax(-1) == labels)
     assert_same((result.loss, result.metrics["accuracy"]), (loss, accuracy), 1e-6)
     assert found() == 1
+    assert max(exchanged, default=0) <= WIDTH
+
+
+@pytest.mark.parametrize("kind", ["argmax", "argmin"])
+def test_shards_pick_the_first_of_equal_classes(kind):
+    x, head = (
+        np.eye(4),
+        np.array([[1, 0, 1, 0, 1], [0, 0, 0, 2, 2], [3, 3, 1, 4, 1], [0] * 5], float),
+    )
+    layer = distrt.trace(lambda p, x: getattr(x @ p["head"], kind)(-1), {"head": head})
+    with distrt.Pipeline(layer, cluster="inprocess", tensor_parallel=3), distrt.no_grad():
+        assert layer(x).numpy().tolist() == getattr(head, kind)(-1).tolist()
 
 
 def test_a_cut_anywhere_in_a_head_changes_nothing(found):
@@ -261,16 +305,17 @@ def large(classes):
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
-def one_stage(wanted, on_gpu=False, recomputed=False):
-    """For 1,024 rows of 8,192 classes."""
+def one_stage(wanted, on_gpu=False, recomputed=False, shards=1):
+    """For 1,024 rows of 8,192 classes on each shard."""
     ids = np.zeros((4, 256), np.int64)
 
     def loss(p, ids, labels):
         return ops.cross_entropy(hidden(p, ids) @ p["table"].T, labels)
 
-    program = distrt.trace(loss, large(8192)).program(ids, ids)
+    program = distrt.trace(loss, large(8192 * shards)).program(ids, ids)
     spec = CallSpec(program, frozenset(wanted), frozenset({program.outputs[0].name}))
-    return passes.PassManager(spec, distrt.Config(), (), on_gpu).stages(1, [0], [recomputed])[0]
+    manager = passes.PassManager(spec, distrt.Config(), (), on_gpu).among(shards, {})
+    return manager.stages(1, [0], [recomputed])[0]
 
 
 @pytest.mark.parametrize("settings", SETTINGS, ids=["whole", "zero_bubble", "recomputed"])
@@ -283,25 +328,35 @@ def test_memory_holds_a_chunk_of_logits_however_many_rows_there_are(function, se
         assert chunk < max(pipeline.plan((ids, ids)).peak_bytes) < 8 * chunk
 
 
+@pytest.mark.parametrize("function", [plain, smoothed, preferred])
+def test_shards_that_differ_by_a_class_hold_a_chunk_of_their_own_logits(function):
+    layer, ids = distrt.trace(function, large(16385)), np.zeros((6, 4096), np.int64)
+    with distrt.Pipeline(layer, cluster="inprocess", tensor_parallel=2, **SETTINGS[0]) as pipeline:
+        chunk = 256 * 8192 * 4
+        assert chunk < max(pipeline.plan((ids, ids)).peak_bytes) < 8 * chunk
+
+
+@pytest.mark.parametrize("shards", [1, 2])
 @pytest.mark.parametrize(("on_gpu", "held"), [(False, 1), (True, 2)], ids=["cpu", "gpu"])
-def test_each_chunk_takes_the_room_of_the_one_before(on_gpu, held, monkeypatch):
+def test_each_chunk_takes_the_room_of_the_one_before(on_gpu, held, shards, monkeypatch):
     monkeypatch.setattr(chunks, "_GPU_LOGITS", 1)
-    stage = one_stage({"inner", "table"}, on_gpu)
+    stage = one_stage({"inner", "table"}, on_gpu, shards=shards)
     assert lay_out(stage, splits_backward=False).scratch_bytes // (256 * 8192 * 4) == held
 
 
-def test_a_split_backward_pass_puts_off_one_chunk():
-    code = lay_out(one_stage({"inner", "table"}), splits_backward=True)
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_split_backward_pass_puts_off_one_chunk(shards):
+    code = lay_out(one_stage({"inner", "table"}, shards=shards), splits_backward=True)
     shapes = [one.operands[0].type.shape for one in code.operations[Phase.WEIGHT]]
     assert shapes.count((256, 8192)) == code.slot_bytes // (256 * 8192 * 4) == 1
 
 
-@pytest.mark.parametrize("recomputed", [False, True])
+@pytest.mark.parametrize(("recomputed", "shards"), [(False, 1), (True, 1), (False, 2)])
 @pytest.mark.parametrize(
     ("wanted", "products"), [({"inner"}, 2), ({"inner", "table"}, 3)], ids=["frozen", "all"]
 )
-def test_no_product_is_repeated(wanted, products, recomputed):
-    stage = one_stage(wanted, recomputed=recomputed)
+def test_no_product_is_repeated(wanted, products, recomputed, shards):
+    stage = one_stage(wanted, recomputed=recomputed, shards=shards)
     operations = *stage.forward.operations, *stage.backward.operations
     work = sum(
         o.op.flops(*(v.type for v in o.operands)) for o in operations if o.name() == "matmul"

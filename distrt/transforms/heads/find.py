@@ -21,9 +21,9 @@ from distrt.opset.elementwise import Elementwise
 from distrt.opset.index import TakeAlong
 from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
-from distrt.opset.reduce import ArgExtreme, Sum
+from distrt.opset.reduce import ArgExtreme, Extreme, Sum
 from distrt.opset.shape import Reshape, Slice, Transpose
-from distrt.opset.sharded_loss import ShardedCrossEntropy
+from distrt.opset.sharded_loss import ShardedCrossEntropy, ShardedLogSoftmax
 from distrt.opset.softmax import CrossEntropy, LogSoftmax, Softmax
 
 LEAST_CLASSES = 1024  # fewer take no more memory than a layer's other values
@@ -63,7 +63,7 @@ class Head:
     def classes(self) -> int:
         """How many a worker has. Shards must make the same chunks, so each counts the most."""
         for op in (step.operation.op for step in self.steps):
-            if isinstance(op, ShardedCrossEntropy):
+            if isinstance(op, ShardedCrossEntropy | ShardedLogSoftmax):
                 return -(-op.classes // op.shards)
         return self.steps[0].operation.results[0].type.shape[-1]
 
@@ -206,8 +206,8 @@ def _step(operation: Operation, wide: dict[Value, Rows]) -> Step | None:
             return Step(operation, rows, op, is_last=True)
         case TakeAlong() if op.axis == axis and result.shape == numbers.shape:
             return Step(operation, rows, TakeAlong(1), is_last=True)
-        case Sum() if op.axes == (axis,):
-            return Step(operation, rows, Sum((1,)), is_last=True)
+        case Sum() | Extreme() if op.axes == (axis,):
+            return Step(operation, rows, replace(op, axes=(1,)), is_last=True)
         case ArgExtreme() if op.axis == axis:  # for an accuracy
             return Step(operation, rows, replace(op, axis=1), is_last=True)
     return None

@@ -14,9 +14,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from distrt.ir.division import Division, divide
-from distrt.ir.layout import REPLICATE
+from distrt.ir.layout import PARTIAL, REPLICATE
 from distrt.ir.program import Operation, Program, Value
 from distrt.opset.shape import Slice
+from distrt.transforms.heads.find import find_heads
 from distrt.transforms.sharding.rules import (
     MOST_SECTIONS,
     follow,
@@ -68,6 +69,7 @@ class _Chooser:
         self.operations, self.shards = program.operations, shards
         self.settled = {**{state.name: None for state, _ in program.updates}, **settled}
         self.parameters, self.weights = set(program.parameters), weights_behind(program)
+        self.logits = {name for head in find_heads(program) for name in head.products}
         self.made_at = {v: n for n, one in enumerate(self.operations) for v in one.results}
         self.read_at: dict[Value, list[int]] = defaultdict(list)
         for position, operation in enumerate(self.operations):
@@ -212,6 +214,8 @@ class _Attempt:
         if not (layouts := follow(operation, position, lead)):
             self._try_other_seeds(operation, position, lead)
             return False
+        if operation.results[0].name in chooser.logits and PARTIAL in layouts.results:
+            return False  # each member would have a term of all the logits, and not some classes
         known = [
             self.found.get(value) or chooser.divided.get(value) or chooser.settled.get(value.name)
             for value in operands

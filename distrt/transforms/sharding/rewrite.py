@@ -21,12 +21,12 @@ from distrt.opset.elementwise import Add, Cast, Multiply, Remainder
 from distrt.opset.index import Take
 from distrt.opset.packed import Unpack
 from distrt.opset.shape import Broadcast, Spread
-from distrt.opset.sharded_loss import ShardedCrossEntropy
 from distrt.opset.shares import LocalIndices
-from distrt.opset.softmax import Attention, CrossEntropy
+from distrt.opset.softmax import Attention
 from distrt.transforms.cut import constants_of
 from distrt.transforms.sharding import rules
 from distrt.transforms.sharding.choose import weights_behind
+from distrt.transforms.sharding.classes import along_classes
 from distrt.transforms.sharding.pieces import Converter, Owners, Piece
 from distrt.transforms.sharding.rules import Layout, Layouts
 
@@ -117,10 +117,8 @@ class _Sharder:
         op, operands = operation.op, list(map(self._convert, operation.operands, layouts.operands))
         if lead := next((one for one in layouts.operands if isinstance(one, Division)), None):
             op = rules.for_share(operation, layouts, self.to.count(lead))
-            if isinstance(op, CrossEntropy) and layouts.results[0] is PARTIAL:
-                sizes = {"classes": lead.length(lead.units), "units": lead.units}
-                op = ShardedCrossEntropy(op.ignore_index, op.wide, **sizes, shards=self.to.shards)
-                operands.append(CONTEXT)
+            if rules.over_classes(operation, lead):
+                op, operands = along_classes(self.to, op, lead, operands)
             elif rules.dropout_of(op):
                 op, operands[-1] = self._with_own_mask(operation.op, op, lead, operands[-1])
         results = self._add(operation, op, operands)

@@ -20,10 +20,11 @@ from distrt.opset.conv import Conv
 from distrt.opset.custom import Custom
 from distrt.opset.dropout import Dropout
 from distrt.opset.grouped import GroupedMatMul
-from distrt.opset.index import Take
+from distrt.opset.index import Take, TakeAlong
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
+from distrt.opset.reduce import ArgExtreme
 from distrt.opset.shape import Slice
-from distrt.opset.softmax import Attention, CrossEntropy
+from distrt.opset.softmax import Attention, CrossEntropy, LogSoftmax
 from distrt.tracing.blocks import Cond, While
 from distrt.tracing.custom_gradient import CustomGradient
 from distrt.transforms import propagation
@@ -46,12 +47,12 @@ def has_own_backward(op: Op) -> bool:
 
 def follow(operation: Operation, position: int, division: Division) -> Layouts | None:
     """From an operand that is divided, or None if the op must see that axis whole."""
-    op, value = operation.op, operation.operands[position]
+    op = operation.op
     if isinstance(op, Slice) and op.axis == division.axis:
         kept = _kept_sections(op, division)
         return Layouts((division,), (kept[1],)) if kept else None
-    if type(op) is CrossEntropy and division.axis == value.type.ndim - 1 and position == 0:
-        return Layouts((division, REPLICATE), (PARTIAL,)) if division.is_one_run else None
+    if position == 0 and (layouts := over_classes(operation, division)):
+        return layouts
     if not _can_place_dropout(operation, division):
         return None
     return _by_rule(rule_of(operation), operation.operands, operation.results, position, division)
@@ -68,6 +69,23 @@ def follow_back(operation: Operation, position: int, division: Division) -> Layo
     if found := _by_rule(back, operation.results, operation.operands, position, division):
         operands = (REPLICATE if one is PARTIAL else one for one in found.results)
         return Layouts(tuple(operands), found.operands)
+    return None
+
+
+def over_classes(operation: Operation, division: Division) -> Layouts | None:
+    """For an op that runs along its first operand's divided axis, and that `classes` can write."""
+    op, axis = operation.op, division.axis
+    if not division.is_one_run:
+        return None
+    match op:
+        case CrossEntropy() if axis == operation.operands[0].type.ndim - 1:
+            return Layouts((division, REPLICATE), (PARTIAL,))
+        case LogSoftmax() if op.axis == axis:
+            return Layouts((division,), (division,))
+        case TakeAlong() if op.axis == axis and operation.results[0].type.shape[axis] == 1:
+            return Layouts((division, REPLICATE), (PARTIAL,))
+        case ArgExtreme() if op.axis == axis:
+            return Layouts((division,), (REPLICATE,))
     return None
 
 
