@@ -40,7 +40,7 @@ def pipeline_of(layer, **settings):
 
 def random_settings(random, layer, ids, statistics_of=None):
     draw = random.choice([named_settings, custom_settings])
-    limits = {"most_microbatches": 1, "most_replicas": 1} if statistics_of == "activations" else {}
+    limits = {"most_microbatches": 1} if statistics_of == "activations" else {}
     settings = draw(random, **limits)
     if random.random() < 0.5:
         settings["cuts"] = random_cuts(random, layer, ids, settings)

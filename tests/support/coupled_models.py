@@ -4,7 +4,6 @@ import numpy as np
 
 import distrt
 from distrt import ops
-from distrt.opset.collectives import CollectiveOp
 from distrt.opset.norms import Standardize
 from distrt.tracing.custom_gradient import with_slope
 from support.batch_models import WIDTH, case_of
@@ -20,40 +19,49 @@ def mixing(mix, rows=5):
     return case_of(fn, [(rows, WIDTH)], [(rows, WIDTH)])
 
 
+def halves_first(function):
+    """Applies `function` to `[2, rows, 2]`, so that the rows lie between other axes."""
+
+    def mix(h, p):
+        halves = h.reshape(-1, 2, 2).transpose(1, 0, 2)
+        return function(halves).reshape(halves.shape).transpose(1, 0, 2).reshape(h.shape)
+
+    return mix
+
+
+def dropped(h, p):
+    """Masks fall on rows, on a gathered value, on a sum and on a shared value."""
+    gathered = ops.dropout(ops.softmax(ops.dropout(h, 0.3), 0), 0.3)
+    return gathered + ops.dropout(h.mean(0), 0.3) + ops.dropout(h.max(0), 0.3)
+
+
+def normalised_gradient(h, p):
+    """Both passes read all the rows of `h`."""
+    y = with_slope(h, h, lambda dy: dy / ops.sqrt((dy * dy).sum()) - dy[::-1] * h[::-1])
+    return y + 2 * h[::-1]
+
+
+def gradient_of_a_sum(h, p):
+    return h * with_slope(h.sum(0), h, lambda dy: ops.tanh(dy) * h)
+
+
 MIXES = {
     "mean": lambda h, p: h - h.mean(0),
     "variance": lambda h, p: h / ops.sqrt(((h - h.mean(0)) ** 2).mean(0) + 0.1),
     "product of sums": lambda h, p: h * (h.sum() * (h * h).sum(0)),
     "covariance": lambda h, p: h @ ops.tanh(h.T @ h),
-    "softmax": lambda h, p: ops.softmax(h, 0),
     "maximum": lambda h, p: h - h.max(0),
-    "running sum": lambda h, p: ops.cumsum(h, 0),
-    "reversed": lambda h, p: h[::-1] * h,
     "first row": lambda h, p: h * h[0],
     "attention": lambda h, p: ops.softmax(h @ h.T, 0) @ h,
     "neighbours": lambda h, p: ops.take(h, ops.argmax(h @ p["b"] @ h.T, 1), 0) + h,
     "flags": lambda h, p: ops.where((h > 0)[::-1], h, -2 * h),
     "two views": lambda h, p: ops.tanh(ops.concat([h, h * h], 0) @ p["a"])[1 : len(h) + 1],
-    "rows within an axis": lambda h, p: ops.cumsum(
-        h.reshape(len(h), 2, 2).transpose(1, 0, 2).reshape(-1), 0
-    ).reshape(h.shape),
-    "norm of one axis": lambda h, p: Standardize((0,), 1e-3)(h.reshape(-1)).reshape(h.shape),
-    "norm between axes": lambda h, p: (
-        Standardize((1,), 1e-3)(h.reshape(-1, 2, 2).transpose(1, 0, 2))
-        .transpose(1, 0, 2)
-        .reshape(h.shape)
-    ),
-    "dropout": lambda h, p: (
-        ops.dropout(ops.softmax(ops.dropout(h, 0.3), 0), 0.3)
-        + ops.dropout(h.mean(0), 0.3)
-        + ops.dropout(h.max(0), 0.3)
-    ),
-    "custom gradient": lambda h, p: (
-        with_slope(h, h, lambda dy: dy / ops.sqrt((dy * dy).sum()) - dy[::-1] * h[::-1]) * h[::-1]
-    ),
-    "custom gradient of a sum": lambda h, p: (
-        h * with_slope(h.sum(0), h, lambda dy: ops.tanh(dy) * h)
-    ),
+    "rows within an axis": halves_first(lambda x: ops.cumsum(x.reshape(-1), 0)),
+    "norm of one axis": halves_first(lambda x: Standardize((0,), 1e-3)(x.reshape(-1))),
+    "norm between axes": halves_first(Standardize((1,), 1e-3)),
+    "dropout": dropped,
+    "custom gradient": normalised_gradient,
+    "custom gradient of a sum": gradient_of_a_sum,
     "custom gradient of a weight": lambda h, p: h @ with_slope(p["a"], p["a"], ops.tanh),
 }
 
@@ -103,11 +111,3 @@ def outcome(case, **settings):
         loss = pipeline.forward_backward(tuple(inputs), case.targets).loss
         found = gradients(layer.parameters()), gradients(dict(enumerate(inputs)))
         return loss, *found, layer.state_dict()
-
-
-def collectives(operations):
-    return [
-        (one.op.name, one.operands[0].type)
-        for one in operations
-        if isinstance(one.op, CollectiveOp)
-    ]

@@ -68,9 +68,12 @@ class Exchange(Refuse):
         pieces = self.pieces
         for value in operation.results:
             piece = pieces.of[value]
-            if piece.sharding is not REPLICATE:
+            if isinstance(piece.sharding, Shard):
                 continue
-            if rows := next(self._rows_in(value), None) or self._rows_left(operation, value):
+            rows = next(self._rows_in(value), None)
+            if piece.sharding is PARTIAL and rows:
+                piece = Piece(self.whole(value, operation), REPLICATE)
+            if piece.sharding is REPLICATE and (rows := rows or self._rows_left(operation, value)):
                 pieces.exchanged[value] = piece.value
                 pieces.of[value] = Piece(pieces.converted(piece, rows), rows)
 
