@@ -1,10 +1,12 @@
 """Time a ResNet-18 training step on the automatic plan, beside torch in channels-last form.
 
-Both start from the same weights and use SGD with momentum, and their losses must agree. Batch norm
-couples the rows, so the batch stays whole.
+With --replicas, time two workers of one thread each, which share each batch norm's moments, beside
+one such worker. Both sides start from the same weights and use SGD with momentum, and their losses
+must agree.
 """
 
 import argparse
+import contextlib
 import copy
 
 import numpy as np
@@ -54,10 +56,52 @@ def resnet18():
     )
 
 
+@contextlib.contextmanager
+def training(module, images, labels, **settings):
+    """A function that takes a step and gives its loss, and the layer that it trains."""
+    batch = images.numpy(), labels.numpy()
+    layer = distrt.from_torch(module, (images,)).train()
+    optimizer = distrt.optim.SGD(layer.parameters(), **SETTINGS)
+    loss = distrt.ops.cross_entropy
+    with distrt.Pipeline(layer, loss=loss, optimizer=optimizer, **settings) as pipeline:
+        print(pipeline.plan(*batch))
+        yield lambda: pipeline.train_step(*batch).loss, layer
+
+
+def beside_torch(module, images, labels, steps):
+    peer = copy.deepcopy(module).to(memory_format=torch.channels_last)
+    peer_images = images.contiguous(memory_format=torch.channels_last)
+    torch_step = torch_stepper(
+        torch.optim.SGD(peer.parameters(), fused=True, **SETTINGS),
+        lambda: nn.functional.cross_entropy(peer(peer_images), labels),
+    )
+    with training(module, images, labels) as (step, _):
+        seconds, losses = take_turns(step, torch_step, steps)
+    np.testing.assert_allclose(*losses, atol=1e-2)
+    return seconds
+
+
+def beside_one_worker(module, images, labels, steps):
+    settings = {"stages": 1, "threads": 1, "resources": {"CPU": 0.5}}  # so that all three fit
+    with (
+        training(module, images, labels, replicas=2, **settings) as (step, layer),
+        training(module, images, labels, **settings) as (lone_step, lone_layer),
+    ):
+        seconds, losses = take_turns(step, lone_step, steps)
+        state, expected = layer.state_dict(), lone_layer.state_dict()
+    # Sums round in another order, and each step magnifies that.
+    np.testing.assert_allclose(losses[0][0], losses[1][0], rtol=1e-5)
+    np.testing.assert_allclose(*losses, atol=1e-2)
+    for name, array in expected.items():
+        np.testing.assert_allclose(state[name], array, rtol=1e-2, atol=1e-2, err_msg=name)
+    return seconds
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     for name, default in {"batch": 16, "size": 224, "steps": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help="default: %(default)s")
+    parser.add_argument("--replicas", action="store_true", help="compare two replicas with one")
     options = parser.parse_args()
 
     torch.set_num_threads(THREADS)
@@ -65,24 +109,15 @@ def main():
     module = resnet18()
     images = torch.randn(options.batch, 3, options.size, options.size)
     labels = torch.randint(CLASSES, (options.batch,))
-    peer = copy.deepcopy(module).to(memory_format=torch.channels_last)
-    peer_images = images.contiguous(memory_format=torch.channels_last)
-    torch_step = torch_stepper(
-        torch.optim.SGD(peer.parameters(), fused=True, **SETTINGS),
-        lambda: nn.functional.cross_entropy(peer(peer_images), labels),
-    )
-
-    batch = images.numpy(), labels.numpy()
-    layer = distrt.from_torch(module, (images,)).train()
-    optimizer = distrt.optim.SGD(layer.parameters(), **SETTINGS)
-    with distrt.Pipeline(layer, loss=distrt.ops.cross_entropy, optimizer=optimizer) as pipeline:
-        print(pipeline.plan(*batch))
-        seconds, losses = take_turns(
-            lambda: pipeline.train_step(*batch).loss, torch_step, options.steps
-        )
-    np.testing.assert_allclose(*losses, atol=1e-2)
-    work = f"ResNet-18 training step, batch {options.batch} x {options.size} x {options.size}"
-    print(row(work, "torch, 2 threads, channels last", seconds, 0.9))
+    batch = f"batch {options.batch} x {options.size} x {options.size}"
+    if options.replicas:
+        seconds = beside_one_worker(module, images, labels, options.steps)
+        work = f"ResNet-18 on 2 one-thread replicas, {batch}"
+        print(row(work, "one such worker, with its result", seconds, 1.6))
+    else:
+        seconds = beside_torch(module, images, labels, options.steps)
+        work = f"ResNet-18 training step, {batch}"
+        print(row(work, "torch, 2 threads, channels last", seconds, 0.9))
 
 
 if __name__ == "__main__":
