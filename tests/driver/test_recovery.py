@@ -237,6 +237,23 @@ def test_only_the_first_wait_for_room_is_long_at_each_recovery(reaper, monkeypat
     assert waits == [77, 10, 77]
 
 
+def test_survivors_take_shards_only_if_they_need_them(reaper, monkeypatch):
+    def restart(cluster, config, count, seconds, real=InProcessCluster.restart):
+        if count > 2:
+            raise ClusterError("no room")
+        real(cluster, config, count, seconds)
+
+    monkeypatch.setattr(InProcessCluster, "restart", restart)
+    case = mlp(depth=1, width=120)
+    for limit, shards in ((None, 1), ("200KiB", 2)):
+        with case.pipeline(stages=1, tensor_parallel=3, memory_limit=limit) as pipeline:
+            loss = pipeline.eval_step(case.inputs, case.targets).loss
+            reaper.kill_in(1)
+            assert_same(pipeline.eval_step(case.inputs, case.targets).loss, loss)
+            assert len(pipeline.workers) == 2
+            assert pipeline.plan(case.inputs, case.targets).tensor_parallel == shards
+
+
 def test_fewer_workers_divide_a_coupled_batch_as_before(reaper, monkeypatch):
     def restart(cluster, config, count, seconds, real=InProcessCluster.restart):
         if count > 1:

@@ -8,8 +8,8 @@ NCCL = Route("NCCL", rendezvous=True)
 
 
 def pretend(monkeypatch, network):
-    def start(cluster, config, real=InProcessCluster._start):
-        real(cluster, config)
+    def start(cluster, *arguments, real=InProcessCluster._start):
+        real(cluster, *arguments)
         cluster.network = Network.uniform(network) if isinstance(network, Route) else network
 
     monkeypatch.setattr(InProcessCluster, "_start", start)

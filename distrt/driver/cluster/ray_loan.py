@@ -78,7 +78,7 @@ class Loan(Site):
         self.is_confined = bool(
             self._group and context.should_capture_child_tasks_in_placement_group
         )
-        self._shares_cores = has_free_threads(config)
+        self._shares_cores, self._shards = has_free_threads(config), config._shard_count
         self._sizes = [*self._bundles_left(), self._held]
         self.wanted = lent_worker_specs(config, self._sizes)
 
@@ -114,8 +114,11 @@ class Loan(Site):
             with _LOCK:
                 most = self._not_lent()
                 rooms = [*map(_least, most, free), most[_HELD]]
-                chosen, waited = _arrange(seats, step, rooms), time.monotonic() - start
-                is_all = len(chosen) == len(_arrange(seats, step, most))
+                chosen, waited = (
+                    _arrange(seats, step, rooms, self._shards),
+                    time.monotonic() - start,
+                )
+                is_all = len(chosen) == len(_arrange(seats, step, most, self._shards))
                 if chosen and (is_all or waited > SETTLING_SECONDS):
                     self._occupy(seats[: len(chosen)], chosen, rooms, nodes)
                     return
@@ -149,7 +152,7 @@ class Loan(Site):
             else:
                 card = min(sorted(self._cards), key=_load_of) if seat.device == "gpu" else None
                 self.places.append(Place(seat, self._node, card=card))
-        self.places = in_neighbourly_order(self.places)
+        self.places = in_neighbourly_order(self.places, self._shards)
         is_one_room = shares_cores and len(set(chosen)) == 1
         self.cores = math.floor(rooms[chosen[0]]["CPU"]) if is_one_room else 0
 
@@ -205,8 +208,10 @@ def _least(one: Amounts, other: Amounts) -> Amounts:
     return {name: min(amount, other.get(name, 0)) for name, amount in one.items()}
 
 
-def _arrange(seats: Sequence[WorkerSpec], step: int, rooms: Sequence[Amounts]) -> list[int]:
-    return arrange([seat.resources for seat in seats], step, rooms, most_cores_each)
+def _arrange(
+    seats: Sequence[WorkerSpec], step: int, rooms: Sequence[Amounts], shards: int = 1
+) -> list[int]:
+    return arrange([seat.resources for seat in seats], step, rooms, most_cores_each, (), shards)
 
 
 def _figures(seats: Sequence[WorkerSpec], title: str, rooms: Sequence[Amounts]) -> str:

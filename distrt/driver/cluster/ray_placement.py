@@ -85,6 +85,6 @@ class Site(ABC):
         return self._call(ray.util.placement_group_table, group)
 
 
-def in_neighbourly_order(places: Sequence[Place]) -> list[Place]:
-    order = neighbourly([one.seat.resources for one in places], [one.node for one in places])
-    return [places[index] for index in order]
+def in_neighbourly_order(places: Sequence[Place], shards: int) -> list[Place]:
+    asks, nodes = [one.seat.resources for one in places], [one.node for one in places]
+    return [places[index] for index in neighbourly(asks, nodes, shards)]

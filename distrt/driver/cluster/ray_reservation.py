@@ -19,7 +19,16 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from distrt.config import Config
 from distrt.driver.cluster import keeper, ray_internals
-from distrt.driver.cluster.packing import Amounts, arrange, covers, fewest_rooms, most_rooms, show
+from distrt.driver.cluster.packing import (
+    Amounts,
+    arrange,
+    covers,
+    fewest_rooms,
+    joined,
+    most_rooms,
+    show,
+    total,
+)
 from distrt.driver.cluster.ray_connection import Connection
 from distrt.driver.cluster.ray_placement import (
     GLANCE_SECONDS,
@@ -49,6 +58,7 @@ class Reservation(Site):
     def __init__(self, connection: Connection, config: Config) -> None:
         super().__init__(connection)
         self._is_private, self._placement = connection.is_private, config.placement
+        self._shards = config._shard_count
         self._groups: list[Any] = []
         self._keeper: Any = None
         self.wanted = self._call(_wanted, config, self._is_private)
@@ -59,9 +69,14 @@ class Reservation(Site):
     def take(self, seats: Sequence[WorkerSpec], step: int, seconds: float) -> None:
         first = [seat.resources for seat in seats[:step]]
         # A cluster that others manage may still grow, or come free.
-        if self._is_private and not covers(self._call(ray.cluster_resources), _total(first)):
+        if self._is_private and not covers(self._call(ray.cluster_resources), total(first)):
             raise ClusterError(f"the cluster is too small. {self._call(_shortage, first)}")
-        group, start, has_warned = self._make_group(first), time.monotonic(), False
+        together = self._shards if self._can_join(first) else 1
+        group, start, has_warned = (
+            self._make_group(joined(first, together)),
+            time.monotonic(),
+            False,
+        )
         while not self._is_ready(group, _LOOK_SECONDS):
             if (waited := time.monotonic() - start) > seconds:
                 raise ClusterError(
@@ -72,7 +87,7 @@ class Reservation(Site):
                 message = "Waiting up to %g s for room for the workers. %s"
                 logger.warning(message, seconds, self._call(_shortage, first))
                 has_warned = True
-        sets = [self._places_in(group, seats[:step])]
+        sets = [self._places_in(group, seats[:step], together)]
         sets += self._take_what_is_free(seats[step:], step, sets[0])
         nodes = list(dict.fromkeys(some[0].node for some in sets))
         sets.sort(key=lambda some: nodes.index(some[0].node))
@@ -89,6 +104,21 @@ class Reservation(Site):
                 self._call(ray.util.remove_placement_group, group)
         if ending:
             self._call(ray.kill, ending)
+
+    def _can_join(self, asks: Sequence[Amounts]) -> bool:
+        """Whether each stage's shards can have one bundle, and thus one node, with no wait."""
+        if self._shards == 1 or self._is_private or len(asks) % self._shards:
+            return False
+        bundles = joined(asks, self._shards)
+        if any(one.get("GPU", 0) > 1 and one["GPU"] % 1 for one in bundles):  # Ray has no such
+            return False
+        deadline = time.monotonic() + SETTLING_SECONDS
+        while time.monotonic() < deadline:
+            rooms = list(self._call(ray_internals.free_by_node).values())
+            if arrange(bundles, len(bundles), rooms, fewest_rooms):
+                return True
+            time.sleep(GLANCE_SECONDS)
+        return False
 
     def _take_what_is_free(
         self, seats: Sequence[WorkerSpec], step: int, taken: Sequence[Place]
@@ -116,12 +146,12 @@ class Reservation(Site):
             free = self._call(ray_internals.free_by_node)
             nodes, rooms = list(free), list(free.values())
             tenants = [nodes.index(place.node) for place in taken if place.node in free]
-            chosen = arrange(asks, step, rooms, prefer, tenants)
+            chosen = arrange(asks, step, rooms, prefer, tenants, self._shards)
             if (len(chosen) == len(asks) and not leaves_a_cpu) or time.monotonic() > deadline:
                 break
             time.sleep(GLANCE_SECONDS)
-        spare = _total(rooms).get("CPU", 0) - 1
-        while leaves_a_cpu and chosen and _total(asks[: len(chosen)])["CPU"] > spare:
+        spare = total(rooms).get("CPU", 0) - 1
+        while leaves_a_cpu and chosen and total(asks[: len(chosen)])["CPU"] > spare:
             del chosen[-step:]
         return [nodes[room] for room in chosen]
 
@@ -149,9 +179,11 @@ class Reservation(Site):
         except Exception as error:  # a bare one, if the group has been removed
             raise WorkerLostError(f"the workers' reservation was lost: {error}") from error
 
-    def _places_in(self, group: Any, seats: Sequence[WorkerSpec]) -> list[Place]:
+    def _places_in(self, group: Any, seats: Sequence[WorkerSpec], together: int = 1) -> list[Place]:
         nodes = self._table(group)["bundles_to_node_id"]
-        return in_neighbourly_order([Place(s, nodes[i], group, i) for i, s in enumerate(seats)])
+        bundles = (index // together for index in range(len(seats)))
+        places = [Place(s, nodes[at], group, at) for s, at in zip(seats, bundles, strict=True)]
+        return in_neighbourly_order(places, self._shards)
 
 
 def _wanted(config: Config, is_private: bool) -> list[WorkerSpec]:
@@ -178,18 +210,14 @@ def _start_keeper() -> Any:
     return ray.remote(**options)(keeper.Keeper).remote(os.getpid())
 
 
-def _total(many: Sequence[Amounts]) -> dict[str, float]:
-    return {name: sum(one.get(name, 0) for one in many) for name in set().union(*many)}
-
-
 def _shortage(asks: Sequence[Amounts]) -> str:
-    asked, nodes = _total(asks), [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    asked, nodes = total(asks), [node["Resources"] for node in ray.nodes() if node["Alive"]]
     names = sorted(asked)
     text = (
         f"The workers ask for: {show(asks, names)}. Its nodes have: {show(nodes, names)}. "
         f"Free in all: {show([ray.available_resources()], names)}."
     )
-    if asked.get("GPU", 0) > _total(nodes).get("GPU", 0) > 0:
+    if asked.get("GPU", 0) > total(nodes).get("GPU", 0) > 0:
         text += " For workers to share the cards, give a fraction, as in resources={'GPU': 0.5}."
     elif ray_internals.is_task_or_actor():
         text += " Workers can also use what this task or actor holds, if that is enough for all."

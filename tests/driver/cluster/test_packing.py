@@ -40,6 +40,13 @@ def test_fractions_fill_a_room_despite_rounding():
     assert arrange([{"GPU": 0.1}] * 11, 1, [{"GPU": 1}], fewest_rooms) == [0] * 10
 
 
+def test_shards_share_a_room_where_they_can():
+    assert arrange(cpus(1) * 4, 4, cpus(3, 3), fewest_rooms, shards=2) == [0, 0, 1, 1]
+    assert arrange(cpus(1) * 4, 2, cpus(4, 4), most_rooms, shards=2) == [0, 0, 1, 1]
+    assert arrange(cpus(1) * 4, 2, cpus(3, 1), fewest_rooms, shards=2) == [0, 0, 0, 1]
+    assert neighbourly(cpus(1, 1, 1, 1), "abbc", shards=2) == [1, 2, 0, 3]
+
+
 def test_only_equal_places_are_swapped():
     assert neighbourly(cpus(1, 1, 1, 1), "abab") == [0, 2, 1, 3]
     assert neighbourly(cpus(1, 2, 1), "aba") == [0, 1, 2]

@@ -21,6 +21,13 @@ from distrt.driver.cluster.resources import (
     [
         ({}, 0, [("cpu", 1, None)] * 4),
         ({}, 3, [("gpu", 1, 1)] * 3),
+        ({"tensor_parallel": 3}, 7, [("gpu", 1, 1)] * 6),
+        ({"tensor_parallel": "auto", "stages": 2}, 7, [("gpu", 1, 1)] * 6),
+        (
+            {"tensor_parallel": 2, "replicas": 2, "device": ["cpu", "gpu"], "threads": [3, 1]},
+            4,
+            ([("cpu", 3, None)] * 2 + [("gpu", 1, 1)] * 2) * 2,
+        ),
         ({"threads": 4}, 0, [("cpu", 4, None)] * 2),
         ({"device": "gpu", "stages": 3}, 2, [("gpu", 1, 1)] * 3),
         ({"stages": 8}, 1, [("gpu", 1, 1)] * 8),
@@ -96,6 +103,12 @@ def test_fewer_workers_keep_their_gpus_longest():
         (("cpu", "gpu", "gpu"), (1, 2, 2)),
         (("gpu",), (2,)),
     ]
+
+
+def test_unlike_survivors_have_no_shards():
+    config = Config(device=["cpu", "gpu"], tensor_parallel=2)
+    fewer = fewer_workers(config, ["cpu", "cpu", "gpu", "gpu"], 3)
+    assert (fewer.device, fewer.tensor_parallel) == (("cpu", "gpu", "gpu"), 1)
 
 
 def test_a_checkout_without_symlinks_is_shipped_whole(tmp_path, monkeypatch):

@@ -51,6 +51,14 @@ def test_neighbours_share_a_node_and_the_gradients_are_exact(nodes):
     eventually(lambda: ray.available_resources().get("CPU") == 4)
 
 
+def test_shards_share_a_node_even_when_workers_are_spread(nodes):
+    settings = {"stages": 1, "tensor_parallel": 2, "placement": "spread", "resources": {"CPU": 1}}
+    with mlp().pipeline(cluster=None, **settings) as pipeline:
+        first, second = (worker.node_id for worker in pipeline.workers)
+    assert first == second
+    eventually(lambda: ray.available_resources().get("CPU") == 4)
+
+
 def test_resources_choose_the_node_and_the_threads(nodes):
     resources = [{"CPU": 2, "far": 1}, {"CPU": 1}]
     with mlp().pipeline(cluster=nodes.address, resources=resources) as pipeline:
