@@ -1,7 +1,7 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
 python benchmarks/run.py [steps] [nodes] [imported] [scripts] [planning] [faults] [driver_memory]
-                         [scaling] [packed] [plan_command] [large_models] [perplexity]
+                         [scaling] [packed] [plan_command] [mesh_plan] [large_models] [perplexity]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -129,7 +129,7 @@ def main():
         "scripts": script_rows,
     }
     sections = [*tables, "planning", "faults", "driver_memory", "scaling"]
-    sections += ["packed", "plan_command", "large_models", "perplexity"]
+    sections += ["packed", "plan_command", "mesh_plan", "large_models", "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)

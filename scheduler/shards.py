@@ -37,6 +37,8 @@ def _that_fit(
 ) -> Iterator[PassManager]:
     """Those whose leanest plan fits. If none does, the one that comes nearest."""
     tried: dict[PassManager, float] = {}
+    if config.shard_optimizer == "auto" and config.replicas != 1:  # which costs less than shards
+        config = config.replace(shard_optimizer=True)
     for shards in range(1, most + 1):
         sharded = passes.among(shards, {})
         if shards > 1 and (not sharded.is_divided or _unlike(target.devices, shards)):

@@ -25,8 +25,8 @@ from distrt.ir.slices import Portion
 from distrt.ir.types import TensorType
 from distrt.opset.collectives import Across
 from distrt.schedule import Action, Phase, Schedule
-from distrt.scheduler.choice import CallSpec, Choice, Target
-from distrt.scheduler.cost import MESSAGE_SECONDS
+from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
+from distrt.scheduler.cost import MESSAGE_SECONDS, Costs
 from distrt.scheduler.lowering.lower import assign_prepared, assign_slots, lower, message_bytes
 from distrt.scheduler.lowering.meetings import Groups
 from distrt.scheduler.lowering.stages import StageGraph, compile_stages
@@ -63,7 +63,7 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
     mesh = placement.mesh._replace(replicas=len(shares))  # of the replicas that have rows
     in_use = replace(target, devices=placement.devices)
     groups = Groups(mesh, in_use)
-    before, after = _around_passes(passes.spec, graph, mesh, in_use)
+    before, after = _around_passes(passes.spec, graph, placement, target.costs)
     call = _Call(passes.spec, _whole_arrays(passes, count, graph), tuple(microbatched.chained))
     portions = [passes.portions(shard) for shard in range(mesh.shards)]
 
@@ -233,14 +233,15 @@ def _tensors_of(graph: StageGraph, position: int) -> dict[str, TensorType]:
 
 
 def _around_passes(
-    spec: CallSpec, graph: StageGraph, mesh: Mesh, target: Target
+    spec: CallSpec, graph: StageGraph, placement: Placement, costs: Costs
 ) -> tuple[list[float], list[float]]:
     """The seconds at each position before its first pass, and at the very end."""
     trained, pairs = set(graph.trained), []
-    for position, worker in enumerate(mesh.line()):
+    sharers = placement.mesh.replicas if placement.least_shared else 1
+    for position, worker in enumerate(placement.mesh.line()):
         kinds = (kind for name, kind in _tensors_of(graph, position).items() if name in trained)
         gradients = sum(buffer_bytes(kind, Role.GRADIENT) for kind in kinds)
-        pairs.append(around_passes(spec, target.costs, target.devices[worker], gradients))
+        pairs.append(around_passes(spec, costs, placement.devices[worker], gradients, sharers))
     before, after = map(list, zip(*pairs, strict=True))
     for position, preparation in zip(graph.owners, graph.preparations, strict=True):
         before[position] += sum(cost.seconds for _, cost in preparation)

@@ -58,7 +58,7 @@ def as_text(spans: Sequence[Span], mesh: Mesh) -> list[str]:
         noun, numbers = label.split()
         drawn.append(f"{noun} {numbers:>{width - len(noun) - 1}} {''.join(line)}")
     key = [f"{phase[0].upper()} {_NAMES[phase]}" for phase in _phases(spans)]
-    key += ["~ collectives"] * _has_collectives(spans)
+    key += [f"~ collectives ({_collective_share(spans):.0%})"] * _has_collectives(spans)
     more = f"; the first of {mesh.replicas} replicas" * is_crowded
     return [*drawn, f"{'':{width + 1}}{', '.join(key)}, . idle{more}"]
 
@@ -108,8 +108,7 @@ def as_svg(timelines: Timelines, mesh: Mesh) -> str:
         end = max(span.end for span in spans)
         heading = f"{title}: {format_seconds(end)}, {idle_share(spans):.0%} idle"
         if _has_collectives(spans):
-            share = sum(span.collective_seconds for span in spans) / (end * len(_workers(spans)))
-            heading += f", {share:.0%} in collectives"
+            heading += f", {_collective_share(spans):.0%} in collectives"
         parts.append(f'<text x="8" y="{top + 21}" font-weight="bold">{heading}</text>')
         top += _HEADING
         lanes = _lanes(spans, mesh, merges=mesh.size > _MOST_LANES)
@@ -192,6 +191,11 @@ def _lanes(spans: Sequence[Span], mesh: Mesh, merges: bool) -> dict[str, list[Sp
 
 def _name(worker: int, mesh: Mesh) -> str:
     return f"worker {worker}" + f", shard {mesh.seat(worker).shard}" * (mesh.shards > 1)
+
+
+def _collective_share(spans: Sequence[Span]) -> float:
+    length = max(span.end for span in spans) - min(span.start for span in spans)
+    return sum(span.collective_seconds for span in spans) / (length * len(_workers(spans)))
 
 
 def _has_collectives(spans: Sequence[Span]) -> bool:

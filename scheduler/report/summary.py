@@ -2,6 +2,7 @@
 
 import heapq
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
 
 from distrt.config import Config
@@ -37,10 +38,6 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
     busy = [0.0] * len(assembly.graph.used)  # in the first shard of the first replica
     for span in executable.timeline:
         busy[span.action.stage] += (span.end - span.start) * (span.worker in mesh.line())
-    used, available = len(placement.devices), len(target.devices)
-    fewer = (
-        f"{used} of the {available} workers {'is' if used == 1 else 'are'} faster than all would be"
-    )
     return Plan(
         stage_summaries=tuple(
             _stage(assembly, i, microbatches, busy[i]) for i in range(len(assembly.graph.used))
@@ -63,8 +60,18 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
         config=_repeating(assembly, config),
         _mesh=mesh,
         _spans=tuple(executable.timeline),
-        notes=(*[fewer] * (used < available), *describe_links(executable, target)),
+        notes=(*_on_the_mesh(assembly, config), *describe_links(executable, target)),
     )
+
+
+def _on_the_mesh(assembly: Assembly, config: Config) -> Iterator[str]:
+    placement, spec = assembly.choice.placement, assembly.passes.spec
+    used, available = len(placement.devices), len(assembly.target.devices)
+    if used < available:
+        why = "enough" if config.tensor_parallel == "auto" else "faster than all would be"
+        yield f"{used} of the {available} workers {'is' if used == 1 else 'are'} {why}"
+    if placement.least_shared and placement.mesh.replicas > 1 and spec.moments:
+        yield f"each of the {placement.mesh.replicas} replicas has a share of the optimizer's state"
 
 
 def _costliest(assembly: Assembly, microbatches: int) -> tuple[tuple[str, float], ...]:

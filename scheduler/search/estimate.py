@@ -41,14 +41,15 @@ def too_many_stages(stages: int, most: int) -> PlanError:
 
 
 def around_passes(
-    spec: CallSpec, costs: Costs, device: Device, gradients: float
+    spec: CallSpec, costs: Costs, device: Device, gradients: float, sharers: int
 ) -> tuple[float, float]:
     """A worker's seconds before its first pass and at the very end, given bytes of gradients.
 
-    Before, it makes the last step's update and clears them. At the end, it measures them.
+    Before, it makes its share of the last step's update and clears them all. At the end, it
+    measures its share.
     """
     seconds = gradients / costs.speeds(device).memory  # of one pass over them
-    return (4 + 2 * spec.moments) * seconds, seconds
+    return (1 + (3 + 2 * spec.moments) / sharers) * seconds, seconds / sharers
 
 
 class Estimator:
@@ -195,12 +196,15 @@ class Estimator:
             device = station.device
             seconds, count = self._op_costs.seconds(station), self._schedule.microbatches
             sent = (self._crossing + 2 * self._op_costs.tied_bytes / count)[self._places]
-            around = sum(around_passes(self._spec, self._costs, device, 1)) / count
+            around = sum(self._around(device, 1)) / count
             plain = self._between(self._work(station)) + self._gradients * around
             plain += self._between(self._op_costs.preparation(device)) / count
             plain += sent[self._band.begins] / links[0] + sent[:, None] / links[1]
             self._tables[station, links] = plain, plain + self._between(seconds[Phase.FORWARD])
         return self._tables[station, links]
+
+    def _around(self, device: Device, gradients: float) -> tuple[float, float]:
+        return around_passes(self._spec, self._costs, device, gradients, self._op_costs.sharers)
 
     def _room(self, stage: int) -> float:
         worker = self._schedule.owners[stage]
@@ -236,7 +240,7 @@ class Estimator:
             durations |= self._durations(stage, self._places[list(bound)], repeats[stage])
             gradients[schedule.owners[stage]] += self._gradients[self._band.at(*bound)]
         around = [
-            around_passes(self._spec, self._costs, self._traffic.devices[worker], nbytes)
+            self._around(self._traffic.devices[worker], nbytes)
             for worker, nbytes in enumerate(gradients)
         ]
         before, after = map(list, zip(*around, strict=True))

@@ -53,7 +53,7 @@ class OpCosts:
         sharers: int = 1,
     ) -> None:
         spec, program = passes.spec, passes.sharded(count)
-        self.origins, self._costs = origins(program), costs
+        self.origins, self.sharers, self._costs = origins(program), sharers, costs
         (stage,) = passes.stages(count, starts=[0], recomputed=[False], prepares=prepares)
         self._code = code = lay_out(stage, splits_backward=True)
         self._trained = {name for _, name in stage.terms}

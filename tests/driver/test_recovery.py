@@ -247,9 +247,9 @@ def test_survivors_take_shards_only_if_they_need_them(reaper, monkeypatch):
     case = mlp(depth=1, width=120)
     for limit, shards in ((None, 1), ("200KiB", 2)):
         with case.pipeline(stages=1, tensor_parallel=3, memory_limit=limit) as pipeline:
-            loss = pipeline.eval_step(case.inputs, case.targets).loss
+            loss = pipeline.forward_backward(case.inputs, case.targets).loss
             reaper.kill_in(1)
-            assert_same(pipeline.eval_step(case.inputs, case.targets).loss, loss)
+            assert_same(pipeline.forward_backward(case.inputs, case.targets).loss, loss)
             assert len(pipeline.workers) == 2
             assert pipeline.plan(case.inputs, case.targets).tensor_parallel == shards
 
