@@ -222,7 +222,8 @@ def _fewest(fullness_with: Callable[[int], float], too_few: int, most: int) -> i
         if fullness_with(enough) <= 1:
             counts = range(too_few + 1, enough + 1)
             return counts[bisect.bisect_left(counts, True, key=lambda n: fullness_with(n) <= 1)]
-        halved = [fullness_with(count) for count in tried if 2 * count <= enough]
+        # One worker is no measure, since a second one brings buffers for messages.
+        halved = [fullness_with(count) for count in tried if 1 < count <= enough / 2]
         if halved and fullness_with(enough) > _WORTH_DOUBLING * min(halved):
             break  # such as for one weight that no worker can hold
         tried.append(enough)

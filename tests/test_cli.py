@@ -38,6 +38,14 @@ def test_plan_draws_the_schedule_and_writes_its_settings(layer, tmp_path):
     assert len(distrt.Config.from_yaml(tmp_path / "plan.yaml").cuts) == 2
 
 
+def test_plan_takes_the_mesh(layer):
+    (name,) = layer.function_info().input_names()
+    flags = ["--stages", 1, "--replicas", 2, "--tensor-parallel", 2, "--shard-optimizer", "true"]
+    output = invoke("plan", MODEL, "--input", f"{name}=8x1x28x28", *flags).output
+    assert "2 replicas, 2 shards" in output
+    assert "has a share of the optimizer's state" in output
+
+
 @pytest.mark.parametrize("text", ["{name}: 0", "{{'{name}': -4}}", "0", "auto"])
 def test_plan_shows_the_batch_and_keeps_the_setting(layer, tmp_path, text):
     (name,) = layer.function_info().input_names()

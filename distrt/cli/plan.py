@@ -18,7 +18,13 @@ from distrt.api.layer import Layer, load
 from distrt.cli.inputs import FUNCTION, SHAPES, dtypes_in, given_types, input_specs
 from distrt.cli.settings import FILE, apply_settings, with_settings
 from distrt.config import Config
-from distrt.driver.cluster.resources import asks_for_gpu, cpu_share, devices_of, worker_specs
+from distrt.driver.cluster.resources import (
+    asks_for_gpu,
+    cpu_share,
+    devices_of,
+    fewest_workers,
+    worker_specs,
+)
 from distrt.errors import (
     ArgumentError,
     DoesNotFitError,
@@ -31,6 +37,8 @@ from distrt.pretrained import planning
 from distrt.scheduler.choice import CallSpec, Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.network import Network, Route
+
+_CARDS_IN_A_NODE = 8  # and so the most shards that are worth assuming
 
 
 @click.command()
@@ -108,7 +116,8 @@ def _request(
 
 def _target(config: Config) -> Target:
     """Of memory, only this machine's own is known. GPUs are taken to be linked by NCCL."""
-    seats = worker_specs(config, usable_cores(), int(asks_for_gpu(config)), is_private=False)
+    cards = fewest_workers(config) * _CARDS_IN_A_NODE if config.tensor_parallel == "auto" else 1
+    seats = worker_specs(config, usable_cores(), cards * asks_for_gpu(config), is_private=False)
     share = math.inf
     if config.cluster in (None, "inprocess"):
         processes = len(seats) if config.cluster is None else 0

@@ -20,7 +20,7 @@ _COLOURS = {  # neighbouring stages of one worker take turns at the two shades
     Phase.WEIGHT: ("#b5ddb0", "#68b060"),
 }
 _IDLE, _COLLECTIVES = "#e8e8e8", "#7b52ab"
-_WIDTH, _LEFT, _RIGHT, _LANE, _THIN_LANE, _HEADING = 960, 120, 32, 26, 16, 30
+_WIDTH, _LEFT, _RIGHT, _LANE, _THIN_LANE, _HEADING = 960, 132, 32, 26, 16, 30
 _MOST_LANES = 16  # beyond which shards share one, and then the rest get thinner
 
 

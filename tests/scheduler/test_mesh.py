@@ -3,6 +3,7 @@
 import json
 import re
 from collections import deque
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -23,7 +24,7 @@ from distrt.scheduler.network import Network, Route
 from distrt.scheduler.passes import PassManager
 from distrt.scheduler.report import pictures
 from distrt.scheduler.schedules import SCHEDULES
-from support.models import Case, assert_same, mlp, normal, tied_gpt, training_spec
+from support.models import Case, assert_same, mlp, normal, normalised, tied_gpt, training_spec
 from support.networks import NCCL, TCP
 
 KIB = 2**10
@@ -75,6 +76,17 @@ def test_no_schedule_deadlocks_with_collectives(schedule):
     recompute = schedule.startswith("zero")
     found = planned(tied_gpt(7, depth=3), cards(18), schedule=schedule, recompute=recompute, **mesh)
     assert play(found.executable, cards(18)) > 100
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
+def test_only_replicas_with_rows_exchange_them_and_none_deadlocks(schedule):
+    case = normalised(rows=3)
+    spec = replace(training_spec(case), wanted=frozenset(["w1", "w2", "gain"]))
+    mesh = {"workers": 2, "replicas": 4, "tensor_parallel": 2, "schedule": schedule}
+    executable = compile_call(spec, distrt.Config(**mesh), cards(16)).executable
+    groups = {plan.groups.get(Across.REPLICAS) for plan in executable.workers.values()}
+    assert {len(one.members) for one in groups - {None}} == {3}
+    assert play(executable, cards(16)) > 10
 
 
 def test_shards_that_would_not_meet_are_refused(monkeypatch):
@@ -163,6 +175,15 @@ def test_the_advised_shards_are_enough_and_fewer_are_not():
     with pytest.raises(DoesNotFitError):
         wide(300, tensor_parallel=shards - 1)
     assert "replicas" not in str(caught.value)  # each would still have 450 KiB
+
+
+def test_the_advised_replicas_are_enough_and_fewer_are_not():
+    with pytest.raises(DoesNotFitError) as caught:
+        wide(850, count=1, shard_optimizer=False)
+    count = int(re.search(r"replicas=(\d+) and shard_optimizer=True", str(caught.value))[1])
+    assert max(wide(850, replicas=count, shard_optimizer=True).peak_bytes) <= 850 * KIB
+    with pytest.raises(DoesNotFitError):
+        wide(850 / 1.02, replicas=count - 1, shard_optimizer=True)  # advice leaves 2% spare
 
 
 @pytest.mark.parametrize(
