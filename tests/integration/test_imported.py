@@ -14,6 +14,8 @@ MULTI = Path(__file__).parents[1] / "fixtures" / "paddle" / "multi.json"
 SETTINGS = [
     {"stages": 2, "replicas": 2, "schedule": "zero_bubble", "recompute": True, "microbatches": 2},
     {"workers": 1, "replicas": 3, "schedule": "zero_bubble_v"},
+    {"stages": 2, "tensor_parallel": 2, "microbatches": 2},
+    {"stages": 1, "tensor_parallel": 3, "replicas": 2, "shard_optimizer": True},
 ]
 
 

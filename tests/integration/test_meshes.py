@@ -31,6 +31,7 @@ def trained(layer, batches, **settings):
     optimizer = distrt.optim.AdamW(layer.parameters(), 0.01, eps=1e-3)
     with pipeline_of(layer, optimizer=optimizer, clip_norm=0.5, **settings) as pipeline:
         results = [pipeline.train_step(*batch) for batch in batches]
+        assert len(pipeline.workers) % settings.get("tensor_parallel", 1) == 0
     return [(one.loss, one.grad_norm) for one in results], layer.state_dict()
 
 

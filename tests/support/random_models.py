@@ -23,7 +23,7 @@ def attended(q, k, v, heads, groups, mask=None):
 
 def attention(random, new):
     groups = int(random.integers(1, 5))
-    heads = groups * int(random.integers(1 + (groups == 1), 4))
+    heads = groups * int(random.integers(-(-3 // groups), 4))
     q, k, v = (new(WIDTH, 4 * count) for count in (heads, groups, groups))
     out, bias = new(4 * heads, WIDTH), new(heads, 1, 1)
     return lambda p, x: attended(x @ p[q], x @ p[k], x @ p[v], heads, groups, p[bias]) @ p[out]

@@ -47,8 +47,7 @@ def test_half_a_block_takes_one_all_reduce_in_each_direction(name, seed, shards)
     layer = getattr(random_models, name)
     none, one = (collectives(program_of(model_of(layer, seed, n)), shards) for n in (0, 1))
     added = [more - fewer for fewer, more in zip(none, one, strict=True)]
-    assert added in ([{"all_reduce": 1}] * 2, [{}] * 2)  # the latter with fewer heads than shards
-    assert added[0] or name == "attention"
+    assert added == [{"all_reduce": 1}] * 2
 
 
 def test_a_joint_projection_is_divided_in_each_of_its_sections():

@@ -35,6 +35,14 @@ def test_a_model_gives_paddles_outputs_and_gradients(folder, name, stages, micro
             assert_outputs_and_gradients(layer, recorded(folder + name, variant))
 
 
+@pytest.mark.parametrize("name", ["lenet", "encoder", "gpt"])
+@pytest.mark.parametrize("shards", [2, 3])
+def test_a_model_gives_paddles_outputs_and_gradients_on_shards(name, shards):
+    layer = distrt.load(ZOO / name)
+    with pipeline(layer, stages=1, tensor_parallel=shards):
+        assert_outputs_and_gradients(layer, recorded(name))
+
+
 @FORMATS
 @pytest.mark.parametrize("name", ROWWISE + COUPLED)
 def test_a_loss_in_the_last_stage_gives_paddles_gradients(folder, name):
