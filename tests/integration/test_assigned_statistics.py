@@ -21,7 +21,13 @@ def model(params, x, number):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"stages": 1}, {"stages": 3, "microbatches": 2}, {"stages": 2, "replicas": 2}]
+    "settings",
+    [
+        {"stages": 1},
+        {"stages": 3, "microbatches": 2},
+        {"stages": 2, "replicas": 2},
+        {"stages": 2, "tensor_parallel": 2},
+    ],
 )
 def test_constants_inputs_and_other_tensors_are_assigned(settings):
     layer = distrt.trace(model, {name: np.array(value) for name, value in START.items()})

@@ -88,10 +88,9 @@ class _Chooser:
                 self.horizon = position
         # Last, since a product that shares an embedding's table may need coarser units.
         for operation in self.operations:
-            if len(tables := tables_of(operation)) == 1 and tables[0].type.ndim == 2:
-                is_stored = any(weight.name in self.settled for weight in self._beside(operation))
-                if is_stored or min(tables[0].type.shape) * _THIN > widest:
-                    self._by_entries(operation)
+            tables = tables_of(operation)
+            if tables and tables[0].type.ndim > 1 and tables[0].type.shape[0] * _THIN > widest:
+                self._by_entries(operation)
 
     def _shape(self, operation: Operation) -> Iterator[tuple[int, int]]:
         """For a product with a weight: the axis of its columns, and the weight's narrower side."""
@@ -111,14 +110,6 @@ class _Chooser:
     def _is_open(self, values: Sequence[Value]) -> bool:
         weights = [weight for value in values for weight in self.weights.get(value, ())]
         return bool(weights) and all(weight.name not in self.settled for weight in weights)
-
-    def _beside(self, lookup: Operation) -> Iterator[Value]:
-        """The weights of other lookups that one op reads with this one, as codes with scales."""
-        for reader in self.read_at[lookup.results[0]]:
-            for value in self.operations[reader].operands:
-                maker = self.operations[self.made_at[value]] if value in self.made_at else None
-                if maker and maker.operands[1:] == lookup.operands[1:]:
-                    yield from self.weights.get(maker.operands[0], ())
 
     def _by_entries(self, operation: Operation) -> bool:
         """Divide an embedding by its vocabulary, or experts by expert."""

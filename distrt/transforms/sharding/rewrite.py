@@ -75,7 +75,9 @@ class _Sharder:
                     self._put_out(value)
                 if value in written:
                     wholes[value] = self._convert(value, REPLICATE)
-        updates = tuple((state, wholes.get(new, new)) for state, new in program.updates)
+        for _, new in program.updates:  # such as a copy of a weight, which no operation makes
+            wholes[new] = wholes.get(new) or self.to.whole(self.pieces[new])
+        updates = tuple((state, wholes[new]) for state, new in program.updates)
         operations = tuple(self.to.builder.operations)
         return replace(program, parameters=parameters, operations=operations, updates=updates)
 
