@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from distrt.errors import PlanError
 from distrt.executable import StageCode
@@ -56,33 +56,63 @@ class StageGraph:
 
 def compile_stages(passes: PassManager, choice: Choice, target: Target) -> list[StageGraph]:
     """For each shard. Those that have the same program share one graph."""
-    alike = passes.alike()
-    graphs = {member: _compile(passes, choice, target, member) for member in dict.fromkeys(alike)}
-    return [graphs[member] for member in alike]
-
-
-def _compile(passes: PassManager, choice: Choice, target: Target, member: int) -> StageGraph:
     placement, count = choice.placement, choice.microbatches * choice.placement.mesh.replicas
-    microbatched = passes.microbatched(count)
     operations = computing(passes.sharded(count))
     starts = follow_cuts(operations, placement.cuts, target.readers)
     bounds = enumerate(itertools.pairwise([*starts, len(operations)]))
     used = [index for index, (start, end) in bounds if start < end]
-    owners = [placement.owners[index] for index in used]
-
-    sizes = list(dict.fromkeys(map(len, passes.spans(count))))
     starts, recomputed = [starts[i] for i in used], [choice.recompute[i] for i in used]
+
+    alike, sizes = passes.alike(), list(dict.fromkeys(map(len, passes.spans(count))))
     variants = {
-        n: passes.stages(count, starts, recomputed, n, choice.prepares, member) for n in sizes
+        (member, rows): passes.stages(count, starts, recomputed, rows, choice.prepares, member)
+        for member in dict.fromkeys(alike)
+        for rows in sizes
     }
-    statistics = {value.name for value, _ in microbatched.program.updates}
-    code = {
-        (index, rows): lay_out(stage, choice.schedule.splits_backward, statistics)
-        for rows, stages in variants.items()
-        for index, stage in enumerate(stages)
+    statistics = {value.name for value, _ in passes.microbatched(count).program.updates}
+    splits = choice.schedule.splits_backward
+    codes = _with_equal_passes(
+        {key: [lay_out(one, splits, statistics) for one in some] for key, some in variants.items()}
+    )
+    graphs = {}
+    for member in dict.fromkeys(alike):
+        code = {(n, rows): one for rows in sizes for n, one in enumerate(codes[member, rows])}
+        graphs[member] = _graph(
+            passes, choice, target, member, used, variants[member, sizes[0]], code
+        )
+    return [graphs[member] for member in alike]
+
+
+def _with_equal_passes(
+    variants: Mapping[tuple[int, int], list[StageCode]],
+) -> dict[tuple[int, int], list[StageCode]]:
+    """Sizes decide what is fused and so what can be put off, but all follow one timeline."""
+    by_stage = zip(*variants.values(), strict=True)
+    phases = [
+        dict.fromkeys((p for code in codes for p in code.operations), ()) for codes in by_stage
+    ]
+    return {
+        key: [
+            replace(code, operations={**every, **code.operations})
+            for code, every in zip(codes, phases, strict=True)
+        ]
+        for key, codes in variants.items()
     }
-    stages, largest = variants[sizes[0]], [code[index, sizes[0]] for index in range(len(used))]
-    for name in microbatched.chained:
+
+
+def _graph(
+    passes: PassManager,
+    choice: Choice,
+    target: Target,
+    member: int,
+    used: Sequence[int],
+    stages: Sequence[Differentiated],
+    code: Mapping[tuple[int, int], StageCode],
+) -> StageGraph:
+    placement, count = choice.placement, choice.microbatches * choice.placement.mesh.replicas
+    owners, rows = [placement.owners[index] for index in used], len(passes.spans(count)[0])
+    largest = [code[index, rows] for index in range(len(used))]
+    for name in passes.microbatched(count).chained:
         _require_one_chain(name, largest, choice)
 
     input_gradients: dict[str, list[str]] = {}

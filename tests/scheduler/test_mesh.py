@@ -15,6 +15,7 @@ from distrt.errors import ConfigError, DoesNotFitError, PlanError
 from distrt.executable import Collective, Receive, Run, Send
 from distrt.opset.collectives import Across, CollectiveOp
 from distrt.schedule import Phase
+from distrt.scheduler import memory
 from distrt.scheduler.choice import Target
 from distrt.scheduler.compile import compile_call
 from distrt.scheduler.cost import Costs, Device
@@ -97,6 +98,15 @@ def test_shards_that_would_not_meet_are_refused(monkeypatch):
     settings = {"stages": 1, "microbatches": 1, "recompute": False, "tensor_parallel": 2}
     with pytest.raises(PlanError, match="would not run the same collectives"):
         planned(mlp(width=7), cards(2), **settings)
+
+
+def test_a_shard_keeps_its_weight_pass_where_the_first_has_none(monkeypatch):
+    def split(operations, urgent, real=memory.split_backward):
+        is_first = any(4 in value.type.shape for one in operations for value in one.results)
+        return (list(operations), []) if is_first else real(operations, urgent)
+
+    monkeypatch.setattr(memory, "split_backward", split)
+    mlp(6, width=7).check(stages=1, microbatches=3, schedule="zero_bubble", tensor_parallel=2)
 
 
 def test_each_worker_has_one_seat():
