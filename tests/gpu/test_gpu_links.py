@@ -13,6 +13,8 @@ from support.gpu_models import history, language_model, text, training, unsplit_
 from support.links import ARRAY, LinkContract, pair, pass_one
 from support.networks import NCCL, pretend
 
+LONG = [pytest.mark.slow, pytest.mark.long]
+
 
 class TestPinnedMemory(LinkContract):
     @pytest.fixture(params=["shared memory", "tcp", "tcp with TLS"])
@@ -112,6 +114,24 @@ def test_a_pipeline_over_every_kind_of_link_outlives_a_fault_at_any_moment(
     devices = ["gpu:0", "gpu:1", "cpu", "gpu:0"]
     kinds = [device[:3] for device in devices]
     outlives_faults(devices, range(3, 80, 19), device=kinds, microbatches=4, schedule=schedule)
+
+
+@pytest.mark.parametrize(
+    ("cards", "settings"),
+    [
+        ("01", {"tensor_parallel": 2}),
+        pytest.param(
+            "0123", {"tensor_parallel": 2, "replicas": 2, "shard_optimizer": True}, marks=LONG
+        ),
+        pytest.param("012345", {"tensor_parallel": 3, "stages": 2}, marks=LONG),
+        pytest.param("011", {"tensor_parallel": 3}, marks=LONG),  # by a ring
+    ],
+)
+def test_shards_outlive_a_fault_at_any_moment(outlives_faults, stand_in, cards, settings):
+    devices = [f"gpu:{card}" for card in cards]
+    moments = range(5, 9 * len(cards), 13)
+    outlives_faults(devices, moments, device="gpu", microbatches=2, **{"stages": 1} | settings)
+    assert any("tree" in one._routes for one in stand_in.communicators) == (cards != "011")
 
 
 @pytest.mark.parametrize(

@@ -42,6 +42,7 @@ def expected():
         {"device": "gpu", "stages": 2, "microbatches": 3},
         {"device": ["gpu", "cpu", "gpu"], "microbatches": 2},
         {"device": ["cpu", "gpu"], "microbatches": 2},
+        {"device": "gpu", "stages": 1, "tensor_parallel": 2, "microbatches": 2},
         *({"device": "gpu", "stages": 4, "microbatches": 4, "schedule": s} for s in SCHEDULES),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),

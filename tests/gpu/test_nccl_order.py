@@ -3,61 +3,26 @@
 The transfers are recorded from real steps, so the exchange of tied weights is among them.
 """
 
-from collections import defaultdict, deque
-
+import numpy as np
 import pytest
 
 import distrt
 from distrt import ops
-from distrt.scheduler.network import Route
+from distrt.executable import Means
 from distrt.scheduler.schedules import SCHEDULES
-from distrt.workers.transport.inprocess import QueueLink
 from support.gpu_models import language_model, text, training
-from support.networks import pretend
-
-
-def record_transfers(monkeypatch):
-    """By attempt and worker: whether each is a send, its peer, its message and its size."""
-    transfers = defaultdict(lambda: defaultdict(deque))
-
-    def recording(method, is_send):
-        def call(link, tag, arrays, *merge):
-            size = sum(array.nbytes for array in arrays)
-            transfers[tag.attempt][link._watch].append((is_send, link._peer, tag.message, size))
-            method(link, tag, arrays, *merge)
-
-        return call
-
-    monkeypatch.setattr(QueueLink, "send", recording(QueueLink.send, True))
-    monkeypatch.setattr(QueueLink, "receive", recording(QueueLink.receive, False))
-    return transfers
-
-
-def stuck(queues):
-    """What is left when no worker's next transfer is the match of its peer's next."""
-    while any(queues):
-        for worker, queue in enumerate(queues):
-            if queue and queues[peer := queue[0][1]]:
-                is_send, _, message, size = queue[0]
-                if queues[peer][0] == (not is_send, worker, message, size):
-                    queue.popleft()
-                    queues[peer].popleft()
-                    break
-        else:
-            return [queue[0] for queue in queues if queue]
-    return []
+from support.meetings import Recording, stuck
+from support.models import Case, assert_same, gradients, normal
+from support.random_programs import random_schedule
 
 
 def play(monkeypatch, rendezvous, calls, **settings):
     """What `stuck` leaves of each attempt, and the pairs of workers that exchanged anything."""
-    pretend(monkeypatch, Route(rendezvous=rendezvous))
-    monkeypatch.setattr(QueueLink, "rendezvous", rendezvous)
-    transfers, layer = record_transfers(monkeypatch), language_model()
+    recording, layer = Recording(monkeypatch, rendezvous=rendezvous), language_model()
     with training(layer, device="cpu", **settings) as pipeline:
         calls(layer, pipeline)
-        watches = pipeline._session.rpc.cluster._watches
-    attempts = [[by_worker[watch] for watch in watches] for by_worker in transfers.values()]
-    pairs = {(w, one[1]) for queues in attempts for w, queue in enumerate(queues) for one in queue}
+        attempts = recording.attempts(pipeline)
+    pairs = {one.workers for queues in attempts for queue in queues for one in queue}
     return list(map(stuck, attempts)), pairs
 
 
@@ -72,6 +37,7 @@ def infer_and_backpropagate(layer, pipeline):
         layer(tokens)
 
 
+LONG = [pytest.mark.slow, pytest.mark.long]
 SHAPES = [(2, 1), (2, 4), (4, 2), (4, 7), (6, 6)]  # stages and micro-batches
 
 
@@ -101,4 +67,59 @@ def test_neither_half_of_an_eager_call_deadlocks_nor_does_inference(monkeypatch,
 
 def test_the_order_for_other_links_would_deadlock(monkeypatch):
     (left,), _ = play(monkeypatch, False, train, schedule="1f1b", stages=2, microbatches=4)
-    assert [is_send for is_send, *_ in left] == [True, True]
+    assert [one.workers for one in left] == [(0, 1), (1, 0)]  # both send
+
+
+def tied_products(is_coupled):
+    """Each block has a product by columns and one by rows. The last reads the first's weight."""
+
+    def forward(p, x):
+        first = x = ops.tanh(x @ p["tied"])
+        for block in range(3):
+            x = x + ops.tanh(x @ p[f"{block}.up"]) @ p[f"{block}.down"]
+            if is_coupled:
+                statistics = p[f"{block}.mean"], p[f"{block}.variance"]
+                x = ops.batch_norm(x, *statistics)
+        return (x + first) @ p["tied"].T
+
+    weights = normal(0, tied=(5, 6))
+    for block in range(3):
+        weights |= normal(block, **{f"{block}.up": (6, 7), f"{block}.down": (7, 6)})
+        if is_coupled:
+            weights |= {f"{block}.mean": np.zeros(6), f"{block}.variance": np.ones(6)}
+    x, y = normal(1, x=(11, 5), y=(11, 5)).values()
+    return Case(forward, weights, (x,), (y,))
+
+
+def random_mesh(random, is_coupled):
+    """Rows that are mixed allow a replica only one micro-batch."""
+    microbatches = 1 if is_coupled else int(random.integers(1, 5))
+    settings = {
+        "tensor_parallel": int(random.integers(1 if is_coupled else 2, 4)),
+        "replicas": int(random.integers(2 if is_coupled else 1, 4)),
+        "shard_optimizer": bool(random.integers(2)),
+        "recompute": bool(random.integers(2)),
+    }
+    if random.random() < 0.5:
+        schedule = random_schedule(random, int(random.integers(2, 5)), microbatches)
+        return settings | {"schedule": schedule}
+    named = {"schedule": str(random.choice(list(SCHEDULES))), "microbatches": microbatches}
+    return settings | named | {"workers": int(random.integers(2, 4))}
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=LONG) for seed in range(4, 200))]
+)
+def test_no_mesh_deadlocks_in_the_collectives_of_its_passes(monkeypatch, seed):
+    """Groups are rings over links that block, or else NCCL's own, which all members enter."""
+    is_coupled, means = seed % 2 == 1, [Means.RING, Means.NCCL][seed // 2 % 2]
+    case, settings = tied_products(is_coupled), random_mesh(np.random.default_rng(seed), is_coupled)
+    recording, layer = Recording(monkeypatch, means), case.layer()
+    optimizer = distrt.optim.AdamW(layer.parameters(), lr=0)
+    with case.pipeline(layer, optimizer=optimizer, memory_limit="1TiB", **settings) as pipeline:
+        loss = pipeline.train_step(case.inputs, case.targets).loss
+        case.loss(layer(*case.inputs), *case.targets).backward()
+        assert_same((loss, gradients(layer.parameters())), case.reference())
+        attempts = recording.attempts(pipeline)
+    assert not any(map(stuck, attempts))
+    assert any(one.message < 0 for one in attempts[0][0])  # which is inside a pass

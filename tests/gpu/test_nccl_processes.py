@@ -18,6 +18,7 @@ from numpy.testing import assert_allclose
 
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.errors import IndexRangeError
+from distrt.executable import Means, Peers
 from distrt.kernels.cuda.backend import device_count
 from distrt.scheduler.schedules import SCHEDULES
 from distrt.workers.transport import nccl, nccl_team, probe
@@ -25,6 +26,7 @@ from distrt.workers.transport.mesh import Address, Listener
 from distrt.workers.watch import Watch
 from distrt.workers.worker import open_backend
 from support.gpu_models import VOCABULARY, history, language_model, text, training, unsplit_history
+from support.group_ops import check_member
 from support.groups import GroupContract, nccl_member
 from support.links import End, NcclContract, together
 from support.remote import Process
@@ -33,6 +35,10 @@ SECONDS = 120
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "multi_gpu.py")
 MORE_SETTINGS = [
     {"stages": 2, "replicas": 2, "microbatches": 2},
+    {"stages": 1, "tensor_parallel": 3, "microbatches": 2},
+    {"stages": 2, "tensor_parallel": 2, "microbatches": 2},
+    {"stages": 1, "tensor_parallel": 2, "replicas": 2, "shard_optimizer": True},
+    {"stages": 1, "replicas": 3, "shard_optimizer": True},
     *({"workers": 3, "microbatches": 6, "schedule": schedule} for schedule in SCHEDULES),
 ]
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS)]
@@ -118,6 +124,12 @@ class TestGroup(GroupContract):
         return [processes[n].call(nccl_member, n, (0, 1, 2), ends[n]) for n in range(3)]
 
 
+@pytest.mark.rehearsal
+def test_the_ops_of_a_pass_agree_with_numpy(linked, processes):
+    ends, peers = linked(3), Peers((2, 1, 0), Means.NCCL)
+    together(*(partial(processes[n].call, check_member, n, ends[n], peers) for n in range(3)))
+
+
 @pytest.fixture(scope="module")
 def cluster(separate_hosts, processes):
     kill(processes)  # they hold memory on the card
@@ -137,7 +149,7 @@ def assert_linked_by_nccl(pipeline):
         {"stages": 1, "replicas": 3},
         *(pytest.param(settings, marks=pytest.mark.rehearsal) for settings in MORE_SETTINGS),
     ],
-    ids=lambda settings: "-".join(map(str, settings.values())),
+    ids=lambda settings: "-".join(f"{name}={value}" for name, value in settings.items()),
 )
 def test_training_gives_what_the_cpu_does_even_after_a_failed_step(cluster, settings):
     layer, (tokens, labels) = language_model(), text()
@@ -149,13 +161,18 @@ def test_training_gives_what_the_cpu_does_even_after_a_failed_step(cluster, sett
 
 
 @pytest.mark.ray
-def test_a_peer_that_is_killed_while_others_wait_for_it_costs_no_step(cluster):
+@pytest.mark.parametrize(
+    "mesh",
+    [{"stages": 3}, pytest.param({"stages": 1, "tensor_parallel": 3}, marks=pytest.mark.rehearsal)],
+    ids=["stages", "shards"],
+)
+def test_a_peer_that_is_killed_while_others_wait_for_it_costs_no_step(cluster, mesh):
     def losses(pipeline, seeds):
         return [pipeline.train_step(*text(seed)).loss for seed in seeds]
 
     with training(language_model(), device="cpu", stages=1, microbatches=1) as pipeline:
         expected = losses(pipeline, range(4))
-    settings = {"cluster": None, "device": "gpu", "stages": 3, "microbatches": 3}
+    settings = {"cluster": None, "device": "gpu", "microbatches": 3, **mesh}
     with training(language_model(), **settings) as pipeline:
         before, middle = losses(pipeline, range(2)), pipeline.workers[1].pid
         os.kill(middle, signal.SIGSTOP)

@@ -53,7 +53,7 @@ def expected(kind, operands, rank):
     return stacked.sum(0) if kind is ops.AllReduce else stacked.sum(0)[rank]
 
 
-def run_member(index, ends, peers, dtypes):
+def check_member(index, ends, peers, dtypes=DTYPES):
     (end, *_), size, rank = ends.values(), len(peers.members), peers.members.index(index)
     backend, end = end.backend, End(None, end.watch, end.backend)
     backend.xp.activate()
@@ -79,7 +79,8 @@ def run_member(index, ends, peers, dtypes):
         if y is not x:
             checks.append((backend.download(x), given, case))
     backend.finish()
-    return checks
+    for got, want, case in checks:  # only now, or the others would wait for one that has failed
+        np.testing.assert_array_equal(got, want, strict=True, err_msg=str(case))
 
 
 def check_group_ops(monkeypatch, workers, means, dtypes=DTYPES):
@@ -90,12 +91,10 @@ def check_group_ops(monkeypatch, workers, means, dtypes=DTYPES):
 
     def run(index):
         try:
-            return run_member(index, workers[index], peers, dtypes)
+            check_member(index, workers[index], peers, dtypes)
         except BaseException:
             for end in workers[index].values():  # or the others would wait for ever
                 end.link.close()
             raise
 
-    for checks in together(*(partial(run, index) for index in range(len(workers)))):
-        for got, want, case in checks:
-            np.testing.assert_array_equal(got, want, strict=True, err_msg=str(case))
+    together(*(partial(run, index) for index in range(len(workers))))

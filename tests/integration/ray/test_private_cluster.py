@@ -2,6 +2,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import psutil
@@ -110,6 +111,46 @@ def test_another_cluster_cannot_be_joined_at_the_same_time():
             mlp().pipeline(cluster=address)
     with ray_session(f"localhost:{port}", 60) as connection:
         assert connection.is_private
+
+
+def test_a_shard_that_is_killed_inside_a_collective_costs_no_step(tmp_path):
+    def linger(x):
+        while (tmp_path / str(os.getpid())).exists():
+            time.sleep(0.01)
+
+    def steps(pipeline, count):
+        return [pipeline.train_step(x, y).loss for _ in range(count)]
+
+    @contextlib.contextmanager
+    def training(**settings):
+        layer = case.layer()
+        optimizer = distrt.optim.AdamW(layer.parameters(), lr=0.1)
+        mesh = {"stages": 1, "microbatches": 2, "tensor_parallel": 2}
+        with case.pipeline(layer, optimizer=optimizer, **mesh, **settings) as pipeline:
+            yield layer, pipeline
+
+    def kill_the_one_that_waits():
+        try:
+            eventually(lambda: (status := cluster.statuses()[1]) and status.waiting_for == 0, 30)
+            doing.append(cluster.statuses()[1].doing)
+            os.kill(pids[1], signal.SIGKILL)
+        finally:
+            (tmp_path / str(pids[0])).unlink()
+
+    held, (x, y) = hook(forward=linger), normal(1, x=(4, 4), y=(4, 4)).values()
+    weights, doing = normal(0, a=(4, 9), b=(9, 4)), []
+    case = Case(lambda p, x: ops.tanh(held(x) @ p["a"]) @ p["b"], weights, (x,), (y,))
+    with training() as (unbroken, pipeline):
+        expected = steps(pipeline, 4)
+    with training(cluster=None) as (layer, pipeline):
+        losses, pids = steps(pipeline, 2), [worker.pid for worker in pipeline.workers]
+        cluster = pipeline._session.rpc.cluster
+        (tmp_path / str(pids[0])).touch()
+        threading.Thread(target=kill_the_one_that_waits).start()
+        losses += steps(pipeline, 2)
+        assert doing[0].startswith("all_reduce")
+        assert pipeline.workers[1].pid != pids[1]
+    assert_same((losses, layer.state_dict()), (expected, unbroken.state_dict()), 0)
 
 
 @pytest.mark.usefixtures("_impatience")
