@@ -130,7 +130,7 @@ class Exchange(enum.StrEnum):
     def is_swap(self, members: int, nbytes: float) -> bool:
         """Whether a ring takes one turn, in which two members send each other all that they have.
 
-        The later one then never waits. Two such messages may lie in a link, so they must be small.
+        The later one then never waits. No such message is larger than a share of a bucket.
         """
         return self is Exchange.ALL_REDUCE and members == 2 and 2 * nbytes <= _BUCKET_BYTES
 
@@ -170,6 +170,7 @@ class Collective:
     role: Role
     stretches: tuple[Stretch, ...]
     message: int
+    root: int = 0  # the place in the group from which a broadcast comes
 
     def __str__(self) -> str:
         return f"the {self.exchange} of {self.stretches[0].name}"

@@ -44,10 +44,13 @@ def meetings_in(operations: Iterable[Operation]) -> list[Meeting]:
 
 
 def ring_backlog(exchange: Exchange, size: int, nbytes: int, arrays: int) -> int:
-    """A member may be a whole round ahead of the next, and a link pads each array."""
-    if exchange.is_swap(size, nbytes):
-        return 2 * (nbytes + ALIGNMENT * arrays)
-    return nbytes + 2 * ALIGNMENT * (arrays + size)
+    """A member may be a whole round of messages ahead of the next, and a link pads each array.
+
+    One more fills the gap at the segment's end. Where none come back, one is also freed late.
+    """
+    is_whole = exchange is Exchange.BROADCAST or exchange.is_swap(size, nbytes)
+    message = (nbytes if is_whole else nbytes // size) + ALIGNMENT * (arrays + 1)
+    return message * (3 if size == 2 or is_whole else size + 2)
 
 
 def ring_share_bytes(exchange: Exchange, size: int, nbytes: int, device: Device) -> int:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
+from functools import partial
 
 from distrt.executable import Collective, Exchange, Means, Peers
 from distrt.ir.types import Array
@@ -47,7 +48,7 @@ class Collectives:
     def start(self, collective: Collective, arrays: Sequence[Array]) -> None:
         group = self._group_of(collective.group, collective.means)
         tag = Tag(self._watch.attempt, collective.message)
-        run = _method(group, collective.exchange)
+        run = _method(group, collective.exchange, collective.root)
         if collective.means is Means.BACKGROUND_RING:
             context = contextvars.copy_context()  # which holds NumPy's handling of overflow
             future = self._thread.submit(context.run, run, tag, arrays)
@@ -105,10 +106,12 @@ class Collectives:
         return self._groups[key]
 
 
-def _method(group: Group, exchange: Exchange) -> Callable[[Tag, Sequence[Array]], None]:
+def _method(
+    group: Group, exchange: Exchange, root: int = 0
+) -> Callable[[Tag, Sequence[Array]], None]:
     return {
         Exchange.ALL_REDUCE: group.all_reduce,
         Exchange.REDUCE_SCATTER: group.reduce_scatter,
         Exchange.ALL_GATHER: group.all_gather,
-        Exchange.BROADCAST: group.broadcast,
+        Exchange.BROADCAST: partial(group.broadcast, root=root),
     }[exchange]

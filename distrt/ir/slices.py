@@ -115,11 +115,11 @@ class Portion(NamedTuple):
 def holders_of(placement: Mapping[int, Portion]) -> dict[Portion, tuple[int, ...]]:
     """The workers that have each distinct portion, in the order that they have as a group.
 
-    The last replica writes statistics. With it first, those need no group of their own.
+    That is the order of the groups inside passes, so both share their links and communicators.
     """
     holders: dict[Portion, tuple[int, ...]] = {}
     for worker, portion in sorted(placement.items()):
-        holders[portion] = (worker, *holders.get(portion, ()))
+        holders[portion] = (*holders.get(portion, ()), worker)
     return holders
 
 

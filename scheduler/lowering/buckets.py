@@ -7,6 +7,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from distrt.buffers import Role, buffer_dtype, shares_among
@@ -54,14 +55,15 @@ class Buckets:
             yield from self._of_the_rest(Exchange.BROADCAST, group, Role.VALUE, some)
 
     def broadcasts(self, writers: Mapping[str, int]) -> Iterator[Collective]:
-        stretches: dict[Group, list[Stretch]] = defaultdict(list)
+        stretches: dict[tuple[Group, int], list[Stretch]] = defaultdict(list)
         for name, writer in writers.items():
             (group,) = self.groups[name]  # since a statistic is never divided
             whole = Stretch(name, range(self._holders[name][writer].size))
-            stretches[writer, *(one for one in group if one != writer)].append(whole)
-        for group, some in stretches.items():
+            stretches[group, group.index(writer)].append(whole)
+        for (group, root), some in stretches.items():
             for bucket in self._packed(some, group, Role.NEXT) if len(group) > 1 else ():
-                yield self._collective(Exchange.BROADCAST, group, Role.NEXT, bucket)
+                one = self._collective(Exchange.BROADCAST, group, Role.NEXT, bucket)
+                yield replace(one, root=root)
 
     def costs(self, group: Group) -> GroupCosts:
         if group not in self._costs:

@@ -161,7 +161,7 @@ class _Lowering:
                 name
                 for turn, name in enumerate(executable.trained)
                 if name in shares
-                or any(group[-1 - turn % len(group)] == worker for group in buckets.groups[name])
+                or any(group[turn % len(group)] == worker for group in buckets.groups[name])
             ),
             written=written,
         )

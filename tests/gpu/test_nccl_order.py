@@ -9,6 +9,7 @@ import pytest
 import distrt
 from distrt import ops
 from distrt.executable import Means
+from distrt.scheduler.groups import NCCL_GROUP_BYTES
 from distrt.scheduler.schedules import SCHEDULES
 from support.gpu_models import language_model, text, training
 from support.meetings import Recording, stuck
@@ -68,6 +69,14 @@ def test_neither_half_of_an_eager_call_deadlocks_nor_does_inference(monkeypatch,
 def test_the_order_for_other_links_would_deadlock(monkeypatch):
     (left,), _ = play(monkeypatch, False, train, schedule="1f1b", stages=2, microbatches=4)
     assert [one.workers for one in left] == [(0, 1), (1, 0)]  # both send
+
+
+def test_passes_and_gradients_share_their_communicators(monkeypatch):
+    case = tied_products(is_coupled=True)
+    Recording(monkeypatch, Means.NCCL)
+    with case.pipeline(stages=1, replicas=3, memory_limit="1TiB") as pipeline:
+        plan = pipeline.plan(case.inputs, case.targets)
+    assert [buffers["NCCL"] for buffers in plan.buffers] == [NCCL_GROUP_BYTES] * 3
 
 
 def tied_products(is_coupled):

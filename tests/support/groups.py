@@ -32,7 +32,8 @@ class Member:
 
     def start(self, method, tag, arrays):
         placed = list(map(End(None, self.watch, self.backend).put, arrays))
-        getattr(self.group, method)(Tag(*tag), placed)
+        name, *root = [method] if isinstance(method, str) else method
+        getattr(self.group, name)(Tag(*tag), placed, *root)
         return placed
 
     def close(self):
@@ -110,6 +111,15 @@ class GroupContract:
         for dtype in (np.float16, np.float64, np.int16, np.bool_):
             for given, got in results(members, "broadcast", dtype):
                 assert all(np.array_equal(one, given[0]) for one in got)
+
+    def test_broadcast_may_come_from_any_member(self, members):
+        roots = range(len(members))
+        got = run_all(
+            members, 0, lambda rank: [(("broadcast", root), [np.full(3, rank)]) for root in roots]
+        )
+        assert [[one.tolist() for one in each] for each in got] == [
+            [[root] * 3 for root in roots]
+        ] * len(members)
 
     def test_a_sum_that_is_rounded_has_the_same_bits_everywhere(self, members):
         terms = np.random.default_rng(0).standard_normal((len(members), 1001), np.float32)

@@ -68,11 +68,11 @@ class Recording:
         ring = Ring(index, members, links, backend, Workspace(backend))
 
         def collective(kind, method):
-            def call(tag, arrays, *more):
+            def call(tag, arrays, **root):
                 self._note(ring._inward, kind, tuple(members), tag, arrays)
                 was_inside = getattr(self._thread, "is_in_collective", False)
                 self._thread.is_in_collective = True
-                method(tag, arrays, *more)
+                method(tag, arrays, **root)
                 self._thread.is_in_collective = was_inside
 
             return call

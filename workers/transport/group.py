@@ -25,8 +25,8 @@ class Group(Protocol):
     def all_gather(self, tag: Tag, arrays: Sequence[Array]) -> None:
         """Every member gets each share from its owner."""
 
-    def broadcast(self, tag: Tag, arrays: Sequence[Array]) -> None:
-        """Every member gets the arrays of the first."""
+    def broadcast(self, tag: Tag, arrays: Sequence[Array], root: int = 0) -> None:
+        """Every member gets the arrays of member `root`."""
 
     def wait(self) -> None:
         """What is computed after this sees the results of all calls so far."""

@@ -46,11 +46,11 @@ class NcclGroup:
                 own = start + self._team.rank * nbytes
                 self._team.queue("allGather", own, start, nbytes, self._nccl.NCCL_UINT8)
 
-    def broadcast(self, tag: Tag, arrays: Sequence[Array]) -> None:
+    def broadcast(self, tag: Tag, arrays: Sequence[Array], root: int = 0) -> None:
         if size := _size_of(arrays):
             with self._end_to_end(tag, arrays, size) as start:
                 nbytes = size * arrays[0].itemsize
-                self._team.queue("broadcast", start, start, nbytes, self._nccl.NCCL_UINT8, 0)
+                self._team.queue("broadcast", start, start, nbytes, self._nccl.NCCL_UINT8, root)
 
     def wait(self) -> None:
         self._gpu.activate()

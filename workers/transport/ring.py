@@ -51,10 +51,11 @@ class Ring:
     def all_gather(self, tag: Tag, arrays: Sequence[Array]) -> None:
         self._go_round(_turn(tag, self._size), arrays, self._rank, self._inward.receive)
 
-    def broadcast(self, tag: Tag, arrays: Sequence[Array]) -> None:
-        if self._rank > 0:
+    def broadcast(self, tag: Tag, arrays: Sequence[Array], root: int = 0) -> None:
+        place = (self._rank - root) % self._size
+        if place > 0:
             self._inward.receive(_turn(tag, 0), arrays)
-        if self._rank < self._size - 1:
+        if place < self._size - 1:
             self._outward.send(_turn(tag, 0), arrays)
 
     def wait(self) -> None:

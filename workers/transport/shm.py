@@ -53,6 +53,7 @@ class ShmLink(HostLink):
         self._ours = self._theirs = memoryview(b"")
         self._our_base = self._their_base = 0
         self._in_use: list[tuple[int, int]] = []  # sorted starts and ends within `_ours`
+        self._next = 0  # the end of the latest message
         self._released = NOWHERE  # a position that the peer has not been told of
 
     @property
@@ -65,7 +66,9 @@ class ShmLink(HostLink):
 
     def send(self, tag: Tag, arrays: Sequence[Array]) -> None:
         size = message_bytes(arrays)
-        start = self._claim(size, at_ends=True)
+        # Going round the segment leaves no gaps between a ring's messages, whose sizes vary.
+        start = self._claim(size, self._next if self._in_use else 0)
+        self._next = start + size
         pack(arrays, self._ours[start : start + size])
         self._announce(tag, start, size)
 
@@ -84,30 +87,27 @@ class ShmLink(HostLink):
             self._give(segment)
         self._our_base, self._ours, self._in_use = self._our_base + len(self._ours), ours, []
 
-    def _claim(self, size: int, at_ends: bool = False) -> int:
-        """Where in `_ours` to write a message.
-
-        With `at_ends`, two messages lie as far apart as they can. A collective's, whose sizes vary,
-        would otherwise leave gaps that are too small for the next.
-        """
+    def _claim(self, size: int, preferred: int = 0) -> int:
+        """Where in `_ours` to write a message."""
         room = aligned(size) or ALIGNMENT
-        if (start := self._gap(room, at_ends)) is None:
+        if (start := self._gap(room, preferred)) is None:
             self._drain()
-            if (start := self._gap(room, at_ends)) is None:
+            if (start := self._gap(room, preferred)) is None:
                 self.reserve(max(2 * len(self._ours), room))
                 start = 0
         bisect.insort(self._in_use, (start, start + room))
         return start
 
-    def _gap(self, room: int, at_ends: bool) -> int | None:
-        start, last = 0, (len(self._ours) - room) // ALIGNMENT * ALIGNMENT
+    def _gap(self, room: int, preferred: int) -> int | None:
+        """The first from `preferred` on, or else the first of all."""
+        start = preferred
         for block_start, block_end in self._in_use:
             if block_start - start >= room:
                 break
-            start = block_end
-        if start > last:
-            return None
-        return last if at_ends and start and len(self._in_use) == 1 else start
+            start = max(start, block_end)
+        if start + room <= len(self._ours):
+            return start
+        return self._gap(room, 0) if preferred else None
 
     def _announce(self, tag: Tag, start: int, size: int) -> None:
         while not self._notify(tag, self._our_base + start, size):

@@ -86,7 +86,7 @@ class Entry:
         if in_shares and self.shares:
             shares = self.shares.items()
             return [Part(self.placement[w].blocks_in(share), (w,)) for w, share in shares]
-        return [Part(one.blocks, group[::-1]) for one, group in holders_of(self.placement).items()]
+        return [Part(one.blocks, group) for one, group in holders_of(self.placement).items()]
 
 
 class Assign(NamedTuple):

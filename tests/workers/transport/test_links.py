@@ -74,20 +74,20 @@ def test_a_closed_link_holds_no_descriptor_though_something_still_refers_to_it()
 
 
 @needs_memfd
-def test_two_members_need_room_for_only_two_messages_whatever_their_sizes():
+def test_two_members_need_room_for_only_three_messages_whatever_their_sizes():
     watches, sizes = [Watch(), Watch()], [600, 600, 1000, 8, 1000, 520, 1000] * 5
     ends = ends_of(connect(doorways("a", "a"), watches), watches)
 
     def sums(rank):
         end = ends[rank]
         ring = Ring(rank, (0, 1), {1 - rank: end.link}, end.backend, Workspace(end.backend))
-        end.link.reserve(2 * 8000)
+        end.link.reserve(3 * 8000)
         arrays = [np.full(size, 1.0 + rank) for size in sizes]
         for number, array in enumerate(arrays):
             ring.all_reduce(Tag(0, number), [array])
         return set(np.concatenate(arrays)), end.link.shared_bytes, end.backend.peak_bytes()
 
-    assert together(partial(sums, 0), partial(sums, 1)) == [({3}, 2 * 8000, 0)] * 2
+    assert together(partial(sums, 0), partial(sums, 1)) == [({3}, 3 * 8000, 0)] * 2
     for end in ends:
         end.link.close()
 
