@@ -41,6 +41,7 @@ from distrt.transforms.patterns.layers import match_patterns
 from distrt.transforms.patterns.masks import shrink_masks
 from distrt.transforms.precision import lower_precision
 from distrt.transforms.preparation import prepare
+from distrt.transforms.ragged_products import pad_products
 from distrt.transforms.recompute import recompute
 from distrt.transforms.sharded_losses import write_out_losses
 from distrt.transforms.sharding.choose import alike, choose_divisions
@@ -96,13 +97,15 @@ def make_stages(
     pauses: bool = False,
     prepares: bool = False,
     only_gpus: bool = False,
+    pads: bool = False,
 ) -> list[Differentiated]:
     """Cut a micro-batch's program at `starts`, and give each stage its backward pass.
 
     Each of `heads` names the products of an output layer that is to run in chunks with its loss.
     """
     pieces = [fuse_batch_norms(one) if only_gpus else one for one in cut(program, starts)]
-    parts, chunks = zip(*(in_chunks(one, heads, on_gpu) for one in pieces), strict=True)
+    with_heads = (pad_products(one, heads) if pads else (one, heads) for one in pieces)
+    parts, chunks = zip(*(in_chunks(*pair, on_gpu) for pair in with_heads), strict=True)
     awaited = {value for part in parts for value in part.inputs}
     awaited.update(program.outputs if pauses else ())
     differentiated = map(widen_gradients, differentiate(parts, wanted, seeded))
@@ -145,6 +148,7 @@ class PassManager:
     ) -> None:
         self.spec, self._on_gpu, self._only_gpus = spec, on_gpu, only_gpus
         self._coupling = Coupling(config.batch_coupling)
+        self._pads = config.precision is not None
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
         self._with_one_each: PassManager | None = None
         self.shards = 1
@@ -245,7 +249,7 @@ class PassManager:
         """The stages for a micro-batch of `rows`, one from each of `starts`."""
         program, outputs = self.sharded(count, rows, member), self.outputs(count)
         seeded = {outputs[name] for name in self.spec.seeded}
-        how = self._heads, self._on_gpu, self.spec.pauses, prepares, self._only_gpus
+        how = self._heads, self._on_gpu, self.spec.pauses, prepares, self._only_gpus, self._pads
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:

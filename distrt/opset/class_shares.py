@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from distrt.ir.arrays import ArrayModule
 from distrt.ir.op import Op
 from distrt.ir.types import FLOAT32, HALVES, INT64, Array, TensorType
+from distrt.opset.shape import Spread
 from distrt.opset.softmax import CrossEntropy, bad_label
 from distrt.opset.summing import summed
 
@@ -113,8 +114,10 @@ class JoinTotals(Op):
 class ShareGrad(Op):
     """`(logits, dy, places, shifts, offsets)` gives the gradient of the share's logits."""
 
+    padding: int = 0  # zeros after each row
+
     def infer(self, logits: TensorType, *_: TensorType) -> TensorType:
-        return logits
+        return logits.with_axis(logits.ndim - 1, logits.shape[-1] + self.padding)
 
     def compute(
         self,
@@ -126,7 +129,9 @@ class ShareGrad(Op):
         offsets: Array,
     ) -> Array:
         numerators = xp.exp(logits - shifts[..., None])
-        return ShareGradOfExponentials().compute(xp, numerators, dy, places, offsets)
+        gradient = ShareGradOfExponentials().compute(xp, numerators, dy, places, offsets)
+        width = logits.shape[-1]
+        return Spread(logits.ndim - 1, range(width), width + self.padding).compute(xp, gradient)
 
 
 @dataclass(frozen=True)

@@ -57,9 +57,10 @@ class ShardedCrossEntropyGrad(Op):
     """`(dy, logits, labels, context)` gives the gradient of a member's logits."""
 
     loss: ShardedCrossEntropy
+    padding: int = 0  # zeros after each row
 
     def infer(self, dy: TensorType, logits: TensorType, *_: TensorType) -> TensorType:
-        return logits
+        return logits.with_axis(logits.ndim - 1, logits.shape[-1] + self.padding)
 
     def compute(self, xp: ArrayModule, *operands: Array) -> Array:
         raise _needs_workers(self)

@@ -34,10 +34,9 @@ from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNorm, Standardize
 from distrt.opset.packed import PackedMatMul
 from distrt.opset.pool import MaxPool
-from distrt.opset.shape import Concat, Constant, Rearrangement, Slice, Spread
+from distrt.opset.shape import Concat, Constant, Rearrangement
 from distrt.opset.softmax import Attention, CrossEntropy, Softmax
 
-_PADDED_TO, _LEAST_PADDED = 64, 512  # columns of a product, such as a vocabulary's
 _PRODUCTS = (MatMul, GroupedMatMul, PackedMatMul, Attention, Conv)
 # Their results are about as large as their operands, and they sum in float32 inside.
 _FOLLOWERS = (
@@ -63,12 +62,6 @@ def lower_precision(program: Program, dtype: DType | str) -> Program:
 
 def _is_wide(value: Value) -> bool:
     return value.type.is_float and value.type.dtype not in HALVES
-
-
-def _is_ragged(weight: Value, product: Value) -> bool:
-    """Tensor cores are several times slower on rows that do not start at multiples of 16 bytes."""
-    columns = product.type.shape[-1]
-    return weight.type.ndim == 2 and columns > _LEAST_PADDED and columns % 8 != 0
 
 
 def _leading_to_products(program: Program) -> set[Value]:
@@ -151,23 +144,9 @@ class _Lowering:
         count = 1 if isinstance(operation.op, PackedMatMul) else None  # scales stay as they are
         narrow = {v: self._narrow(v, origin) for v in dict.fromkeys(operation.operands[:count])}
         operands = tuple(narrow.get(value, value) for value in operation.operands)
-        if isinstance(operation.op, MatMul) and _is_ragged(operands[1], result):
-            half = self._padded_product(operation.op, operands, result, origin)
-        else:
-            half = self._emit(operation.op, operands, result, origin)
-        self._halves[result] = half
+        half = self._halves[result] = self._emit(operation.op, operands, result, origin)
         if result in self._kept:
             self.operations.append(Operation(Cast(result.type.dtype), (half,), (result,), origin))
-
-    def _padded_product(
-        self, op: MatMul, operands: tuple[Value, ...], result: Value, origin: Origin
-    ) -> Value:
-        (x, weight), columns = operands, range(result.type.shape[-1])
-        size = len(columns) + -len(columns) % _PADDED_TO
-        padding = Spread(0 if op.transpose_b else 1, columns, size)
-        weight = self._emit(padding, (weight,), result, origin)
-        padded = self._emit(op, (x, weight), result, origin)
-        return self._emit(Slice(result.type.ndim - 1, columns), (padded,), result, origin)
 
     def _narrow(self, value: Value, origin: Origin) -> Value:
         if value in self._halves or not _is_wide(value):

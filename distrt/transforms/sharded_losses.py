@@ -77,7 +77,8 @@ def _cross_entropy(
             written[one].append(replace(one, op=ShareGradOfExponentials(), operands=operands))
         else:
             operands = logits, one.operands[0], places, shifts, offsets
-            written[one].append(replace(one, op=ShareGrad(), operands=operands))
+            padding = one.results[0].type.shape[-1] - logits.type.shape[-1]
+            written[one].append(replace(one, op=ShareGrad(padding), operands=operands))
     return written
 
 

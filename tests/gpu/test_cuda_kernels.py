@@ -51,7 +51,7 @@ LARGE = [
     case(softmax.CrossEntropy(-100, wide=False), (3, 5001), LABELS, spread=4),
     case(softmax.CrossEntropyGrad(-100), (3,), (3, 5001), LABELS, spread=4),
     case(class_shares.ShareTotals(), (3, 5001), PLACES, spread=4),
-    case(class_shares.ShareGrad(), (3, 5001), (3,), PLACES, (3,), (3,)),
+    case(class_shares.ShareGrad(55), (3, 5001), (3,), PLACES, (3,), (3,)),
     case(ATTENTION, (1, 2, 3, 16), (1, 2, 600, 16), (1, 2, 600, 8), (600,)),
     case(softmax.AttentionGrad(ATTENTION), *[(1, 1, 272, 16)] * 4),
     case(replace(ATTENTION, dropout=Dropout(0.3, 5)), *[(1, 2, 40, 32)] * 3, np.array([77, 0])),

@@ -268,7 +268,7 @@ def _layers():
     yield case(class_shares.ShareExponentials(), x, places)
     everyones = between(0, 3, 4, *rows, 3)
     yield case(class_shares.JoinTotals(), everyones[1], everyones, places)
-    yield case(class_shares.ShareGrad(), x, normal(*rows), places, normal(*rows), normal(*rows))
+    yield case(class_shares.ShareGrad(3), x, normal(*rows), places, normal(*rows), normal(*rows))
     yield case(class_shares.ShareGradOfExponentials(), x, normal(*rows), places, normal(*rows))
     yield case(Widened(norms.LayerNormWeightGrad(1e-3, True)), dy, x)
     yield case(Dropout(0.4, site=3), x, [-12345, 0])

@@ -260,6 +260,19 @@ def test_a_lower_precision_rounds_as_it_does_without_chunks(precision, found, mo
     assert_same(actual, in_pipeline(FUSED["shifted"], **settings), 1e-2)
 
 
+def test_a_lower_precision_pads_only_the_shares_that_need_it(found, exchanged):
+    weights = normal(1, table=(1041, WIDTH), inner=(WIDTH, WIDTH))  # shares of 521 and 520
+    weights = {name: one.astype(np.float32) / 2 for name, one in weights.items()}
+
+    def function(p, ids, labels):
+        return ops.cross_entropy(hidden(p, ids) @ p["table"].T, labels * 52)
+
+    settings = {"precision": "bfloat16", "tensor_parallel": 2, **SETTINGS[1]}
+    actual = in_pipeline(function, LABELS, weights, **settings)
+    assert_same(actual, on_tape(function, LABELS, weights), 1e-2)
+    assert max(exchanged) <= WIDTH
+
+
 @pytest.mark.parametrize("form", ["half", "int4"])
 def test_a_frozen_head_is_read_as_it_is_stored(form, found):
     head = WEIGHTS["head"].T.astype(np.float32)

@@ -12,6 +12,7 @@ from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNormWeightGrad
 from distrt.opset.reduce import Sum
 from distrt.opset.shape import Spread
+from distrt.opset.sharded_loss import ShardedCrossEntropyGrad
 from distrt.opset.softmax import CrossEntropyGrad, PaddedCrossEntropyGrad
 from distrt.opset.widened import Widened
 
@@ -36,8 +37,11 @@ def _joined(maker: Operation, reader: Operation) -> Op | None:
     sums = isinstance(maker.op, MatMul | GroupedOuter | Sum | LayerNormWeightGrad)
     if sums and reader.op == Cast(FLOAT32):
         return Widened(maker.op)
-    if isinstance(maker.op, CrossEntropyGrad) and isinstance(reader.op, Spread):
-        shape, size = maker.results[0].type.shape, reader.op.size
-        if reader.op == Spread(len(shape) - 1, range(shape[-1]), size):
+    if isinstance(reader.op, Spread) and (shape := maker.results[0].type.shape):
+        size = reader.op.size
+        pads_rows = reader.op == Spread(len(shape) - 1, range(shape[-1]), size)
+        if pads_rows and isinstance(maker.op, CrossEntropyGrad):
             return PaddedCrossEntropyGrad(maker.op.ignore_index, size)
+        if pads_rows and isinstance(maker.op, ShardedCrossEntropyGrad):
+            return replace(maker.op, padding=size - shape[-1])
     return None
