@@ -1,7 +1,8 @@
 """Measure distrt beside its peers, and print the tables of docs/performance.md.
 
-python benchmarks/run.py [steps] [nodes] [imported] [scripts] [planning] [faults] [driver_memory]
-                         [scaling] [packed] [plan_command] [mesh_plan] [large_models] [perplexity]
+python benchmarks/run.py [steps] [nodes] [imported] [scripts] [sharded] [planning] [faults]
+                         [driver_memory] [shard_memory] [scaling] [packed] [plan_command]
+                         [mesh_plan] [large_models] [perplexity]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -114,6 +115,10 @@ def script_rows(turns):
         yield from results_of("smollm_trainer.py", variables=form)
 
 
+def sharded_rows(turns):
+    yield from results_of("sharded_steps.py")
+
+
 def print_row(one):
     ratio = chart.ratio_of(one)
     cells = [one["work"], one["against"], *(f"{one[k] * 1e3:,.1f}" for k in ("ours_s", "peer_s"))]
@@ -127,8 +132,9 @@ def main():
         "nodes": node_rows,
         "imported": imported_rows,
         "scripts": script_rows,
+        "sharded": sharded_rows,
     }
-    sections = [*tables, "planning", "faults", "driver_memory", "scaling"]
+    sections = [*tables, "planning", "faults", "driver_memory", "shard_memory", "scaling"]
     sections += ["packed", "plan_command", "mesh_plan", "large_models", "perplexity"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
