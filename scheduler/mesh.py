@@ -47,5 +47,6 @@ class Mesh(NamedTuple):
         """The workers whose seats differ from this one's only along that axis, in its order."""
         seat = self.seat(worker)
         if across is Across.SHARDS:
-            return tuple(self.worker(seat._replace(shard=n)) for n in range(self.shards))
-        return tuple(self.worker(seat._replace(replica=n)) for n in range(self.replicas))
+            return tuple(range(worker - seat.shard, worker - seat.shard + self.shards))
+        first = self.worker(seat._replace(replica=0))
+        return tuple(range(first, self.size, self.depth * self.shards))

@@ -65,14 +65,19 @@ def gathering(
 ) -> dict[int, WorkerPlan]:
     """Each worker's plan for getting the others' shares of these tensors' values."""
     buckets = Buckets(dtypes, holders, target)
-    own: dict[int, list[Collective]] = defaultdict(list)
-    for one in buckets.gathers(dtypes):
-        for worker in one.group:
-            own[worker].append(one)
+    own = _by_member(buckets.gathers(dtypes))
     return {
         worker: _with_room(WorkerPlan(((*some, Wait()),), {}), worker, some, buckets)
         for worker, some in sorted(own.items())
     }
+
+
+def _by_member(collectives: Iterable[Collective]) -> dict[int, list[Collective]]:
+    own: dict[int, list[Collective]] = defaultdict(list)
+    for one in collectives:
+        for worker in one.group:
+            own[worker].append(one)
+    return own
 
 
 class _Lowering:
@@ -83,6 +88,10 @@ class _Lowering:
         self._dtypes = {name: dtypes[name] for name in (*executable.trained, *executable.writers)}
         self._divided = {name for plan in plans.values() for name in plan.portions}
         self._buckets = Buckets(self._dtypes, holders, target)
+        self._measurers = {  # the holders of a whole copy take turns
+            name: {group[turn % len(group)] for group in self._buckets.groups[name]}
+            for turn, name in enumerate(executable.trained)
+        }
         self._part_count = len(next(iter(plans.values())).parts)
         involved = (worker for name in self._dtypes for worker in holders[name])
         idle = WorkerPlan(((),) * self._part_count, {})
@@ -98,8 +107,9 @@ class _Lowering:
                 parts[worker][part] = some.instructions()
         ends = [span.end for span in self._executable.timeline] + [one.end for one in timed]
         timed += self._gathers(max(ends, default=0.0))
+        own = _by_member(one.collective for one in timed)
         plans = {
-            worker: self._with_needs(worker, replace(plan, parts=tuple(parts[worker])), timed)
+            worker: self._with_needs(worker, replace(plan, parts=tuple(parts[worker])), own[worker])
             for worker, plan in self._plans.items()
         }
         return Joined(replace(self._executable, workers=plans), timed)
@@ -139,14 +149,13 @@ class _Lowering:
         played = simulate_collectives(dues)
         return [Timed(collectives[index], sizes[index], start, end) for index, start, end in played]
 
-    def _with_needs(self, worker: int, plan: WorkerPlan, timed: Iterable[Timed]) -> WorkerPlan:
+    def _with_needs(self, worker: int, plan: WorkerPlan, own: Sequence[Collective]) -> WorkerPlan:
         """With the tensors that it has copies of, and the memory that its collectives take."""
         executable, holders, buckets = self._executable, self._holders, self._buckets
         trained = tuple(name for name in executable.trained if worker in holders[name])
         written = tuple(name for name in executable.writers if worker in holders[name])
         held = {name: holders[name][worker] for name in (*trained, *written)}
         shares = {name: buckets.shares[name][worker] for name in trained if buckets.shares[name]}
-        own = [one.collective for one in timed if worker in one.collective.group]
         return replace(
             _with_room(plan, worker, own, buckets),
             tensors={
@@ -157,12 +166,7 @@ class _Lowering:
             shares=shares,
             nccl_bytes=self._nccl_bytes(worker, plan, own),
             trained=trained,
-            measured=tuple(  # the holders of a whole copy take turns
-                name
-                for turn, name in enumerate(executable.trained)
-                if name in shares
-                or any(group[turn % len(group)] == worker for group in buckets.groups[name])
-            ),
+            measured=tuple(n for n in trained if n in shares or worker in self._measurers[n]),
             written=written,
         )
 
