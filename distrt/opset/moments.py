@@ -71,14 +71,17 @@ class PooledMoments(Op):
 
     rows: int
 
+    def shares(self, count: int) -> list[float]:
+        return [len(span) / self.rows for span in divide(self.rows, count)]
+
     def infer(self, stack: TensorType) -> TensorType:
         if stack.shape[1:2] != (2,):
             raise ShapeError(f"expected a mean and a variance for each share, got {stack}")
         return stack.require_float().with_axis(0)
 
     def compute(self, xp: ArrayModule, stack: Array) -> Array:
-        shares = [len(span) / self.rows for span in divide(self.rows, len(stack))]
-        weights = xp.asarray(shares, stack.dtype).reshape(-1, *[1] * (stack.ndim - 2))
+        shares = xp.asarray(self.shares(len(stack)), stack.dtype)
+        weights = shares.reshape(-1, *[1] * (stack.ndim - 2))
         means, variances = stack[:, 0], stack[:, 1]
         mean = (weights * means).sum(0)
         return xp.stack([mean, (weights * (variances + xp.square(means - mean))).sum(0)])

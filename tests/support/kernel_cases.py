@@ -306,6 +306,8 @@ def _norms():
         yield case(moments.Normalize(axes, 1e-3, 50, 2), sizes, pair, np.array([0, 0]))
         yield case(moments.NormalizeSums(axes, 1e-3), sizes, sizes, pair)
         yield case(moments.NormalizeGrad(axes, 1e-3, 50), sizes, sizes, pair, pair.shape)
+    for sizes in [(3, 2, 4, 5), (2, 2)]:
+        yield case(moments.PooledMoments(7), sizes, dtype="float64", special=False)
     for unbiased in (False, True):
         yield case(norms.RunningMoments((0, 2, 3), 0.9, unbiased), (3, 4, 5, 9), (4,), (4,))
         yield case(norms.RunningMoments((0,), 0.9, unbiased), (7, 4), (4,), (4,))

@@ -12,10 +12,10 @@ import numpy as np
 from distrt.ir.types import FLOAT32, FLOAT64, Array, Shape
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import grouped, suits_loops
-from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Wide1, f32, inline, loop
+from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Dense3, Wide1, Wide2, f32, inline, loop
 from distrt.kernels.cpu.jit.scalars import STRETCH, plus, stretch
 from distrt.kernels.cpu.jit.threads import call_in_ranges
-from distrt.opset.moments import Moments, Normalize, NormalizeGrad, NormalizeSums
+from distrt.opset.moments import Moments, Normalize, NormalizeGrad, NormalizeSums, PooledMoments
 
 
 @inline
@@ -63,6 +63,19 @@ def _moments_of_columns(x: Dense2, means: Wide1, variances: Wide1, first: int, l
             variances[j] += (x[i, j] - means[j]) * (x[i, j] - means[j])
     for j in _across(first, last):
         variances[j] /= rows
+
+
+@loop
+def _pool(stack: Wide2, shares: Wide1, pair: Wide1) -> None:
+    width = pair.size // 2
+    for j in range(width):
+        mean, variance = 0.0, 0.0
+        for n in range(shares.size):
+            mean += shares[n] * stack[n, j]
+        for n in range(shares.size):
+            gap = stack[n, j] - mean
+            variance += shares[n] * (stack[n, width + j] + gap * gap)
+        pair[j], pair[width + j] = mean, variance
 
 
 @loop
@@ -170,6 +183,15 @@ def moments(op: Moments, site: Site) -> bool:
     if x.dtype != FLOAT32 or not x.size or shape is None:
         return False
     _call(site, shape, _moments_of_runs, _moments_of_columns, [x], [*pair.reshape(2, -1)])
+    return True
+
+
+def pooled_moments(op: PooledMoments, site: Site) -> bool:
+    (stack,), (pair,) = site.operands, site.results
+    if stack.dtype != FLOAT64:
+        return False
+    shares, rows = np.array(op.shares(len(stack))), site.dense(stack).reshape(len(stack), pair.size)
+    site.call(_pool(), rows, shares, pair.reshape(-1))
     return True
 
 

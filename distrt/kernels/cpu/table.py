@@ -32,7 +32,7 @@ from distrt.opset.fused import Fused
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
 from distrt.opset.linalg import AddProduct, MatMul
-from distrt.opset.moments import Moments, Normalize, NormalizeGrad, NormalizeSums
+from distrt.opset.moments import Moments, Normalize, NormalizeGrad, NormalizeSums, PooledMoments
 from distrt.opset.norms import (
     BatchNorm,
     LayerNorm,
@@ -97,6 +97,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     NormalizeGrad: moments.normalize_grad,
     NormalizeSums: moments.normalize_sums,
     PackedMatMul: stored.packed_matmul,
+    PooledMoments: moments.pooled_moments,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
     ShareExponentials: class_shares.exponentials,
