@@ -37,6 +37,7 @@ class Exchange(Refuse):
         if self._norms.can_pool(operation):
             self._norms.write(operation)
             return None
+        # Sums are made whole first, which may leave no conflict. If not, the least is gathered.
         shardings = [REPLICATE if s is PARTIAL else s for s in self.pieces.shardings(operation)]
         if split := propagate(operation, shardings, at_hand):
             return split
