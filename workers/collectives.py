@@ -109,9 +109,10 @@ class Collectives:
 def _method(
     group: Group, exchange: Exchange, root: int = 0
 ) -> Callable[[Tag, Sequence[Array]], None]:
+    if exchange is Exchange.BROADCAST:
+        return partial(group.broadcast, root=root)
     return {
         Exchange.ALL_REDUCE: group.all_reduce,
         Exchange.REDUCE_SCATTER: group.reduce_scatter,
         Exchange.ALL_GATHER: group.all_gather,
-        Exchange.BROADCAST: partial(group.broadcast, root=root),
     }[exchange]

@@ -14,6 +14,7 @@ from distrt.opset.collectives import (
     Across,
     AllGather,
     AllReduce,
+    GradientBorder,
     GroupOp,
     Member,
     ReduceScatter,
@@ -33,7 +34,7 @@ class GroupOps:
         x, (y,) = site.operands[0], site.results
         if not y.size:
             return
-        if not isinstance(op, Member | AllReduce | AllGather | ReduceScatter):
+        if isinstance(op, GradientBorder):  # a view, unless it is a term of a gradient
             return _store(site, y, x)
         peers = self._groups[op.across]
         assert len(peers.members) == op.size
@@ -47,6 +48,8 @@ class GroupOps:
                 binder.all_gather(x, y)
             case ReduceScatter():
                 binder.reduce_scatter(x, y)
+            case _:
+                raise NotImplementedError(op.name)
 
 
 class _Binder:
@@ -94,7 +97,7 @@ class _Binder:
             _store(site, flat[piece], terms[self._rank])
 
     def _summed_as(self, dtype: DType) -> DType:
-        """NCCL has no type for booleans, or for integers of 16 bits."""
+        """Booleans and narrow integers are widened for NCCL, which lacks some of their types."""
         is_narrow = dtype.itemsize < 4 and not is_float(dtype)
         return np.dtype(np.int32) if is_narrow and self._peers.means is Means.NCCL else dtype
 

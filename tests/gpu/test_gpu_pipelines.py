@@ -42,7 +42,10 @@ def expected():
         {"device": "gpu", "stages": 2, "microbatches": 3},
         {"device": ["gpu", "cpu", "gpu"], "microbatches": 2},
         {"device": ["cpu", "gpu"], "microbatches": 2},
-        {"device": "gpu", "stages": 1, "tensor_parallel": 2, "microbatches": 2},
+        pytest.param(
+            {"device": "gpu", "stages": 1, "tensor_parallel": 2, "microbatches": 2},
+            marks=[pytest.mark.slow, pytest.mark.long],
+        ),
         *({"device": "gpu", "stages": 4, "microbatches": 4, "schedule": s} for s in SCHEDULES),
     ],
     ids=lambda settings: "-".join(map(str, settings.values())),

@@ -268,3 +268,15 @@ def test_a_broken_network_costs_few_waits_and_each_node_keeps_nccl(
     assert failures.total() == 2 * waits  # each has two ends
     for a, ends in enumerate(workers):
         assert [b for b in ends if ends[b].link.name == "NCCL"] == [b for b in ends if works(a, b)]
+
+
+def test_a_worker_that_waits_for_its_transfers_names_the_peer(stand_in, linked):
+    sender, receiver = pair(linked("gpu:0", "gpu:1"), "NCCL")
+    pass_one(receiver, sender, 0)
+
+    def receive_once_it_waits():
+        eventually(lambda: sender.watch.waiting_for == 1)
+        return receiver.receive((0, 1), ARRAY)
+
+    together(lambda: (sender.send((0, 1), ARRAY), sender.backend.finish()), receive_once_it_waits)
+    assert sender.watch.waiting_for is None

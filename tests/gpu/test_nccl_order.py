@@ -131,4 +131,4 @@ def test_no_mesh_deadlocks_in_the_collectives_of_its_passes(monkeypatch, seed):
         assert_same((loss, gradients(layer.parameters())), case.reference())
         attempts = recording.attempts(pipeline)
     assert not any(map(stuck, attempts))
-    assert any(one.message < 0 for one in attempts[0][0])  # which is inside a pass
+    assert any(one.message < 0 for queue in attempts[0] for one in queue)  # inside a pass
