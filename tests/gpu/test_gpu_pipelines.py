@@ -249,9 +249,9 @@ def test_when_float16_overflows_on_one_stage_every_stage_skips_the_update(cuda):
     assert layer.state_dict() == {"a": 2**-10 - 2**-3, "m": 2**10, "b": 0.5 - 2**-12}
 
 
-@pytest.mark.parametrize("is_tied", [False, True])
-def test_a_vocabulary_of_an_odd_size_is_padded_without_a_trace(cuda, is_tied):
-    random, classes = np.random.default_rng(0), 601
+@pytest.mark.parametrize(("is_tied", "shards"), [(False, 1), (True, 1), (True, 2)])
+def test_a_vocabulary_of_an_odd_size_is_padded_without_a_trace(cuda, is_tied, shards):
+    random, classes = np.random.default_rng(0), 600 * shards + 1
     table = random.normal(0, 0.3, (classes, 16)).astype(np.float32)
     tokens, labels = random.integers(classes, size=(2, 6, 5))
     labels[0, :2] = classes - 1, -100
@@ -262,13 +262,14 @@ def test_a_vocabulary_of_an_odd_size_is_padded_without_a_trace(cuda, is_tied):
     def outcome(**settings):
         layer = distrt.trace(model, {"table": table} | ({} if is_tied else {"head": table.T + 1}))
         with training(layer, **settings) as pipeline:
-            with pytest.raises(IndexRangeError, match="labels from 0 to 600"):
+            with pytest.raises(IndexRangeError, match=f"labels from 0 to {classes - 1}"):
                 pipeline.forward_backward(tokens, np.full_like(labels, classes))
             loss = pipeline.forward_backward(tokens, labels).loss
             gradients = [weight.grad.numpy() for weight in layer.parameters().values()]
             return loss, layer(tokens).numpy(), *gradients
 
-    half = outcome(device="gpu", stages=1, microbatches=2, precision="bfloat16")
+    mesh = {"stages": 1, "tensor_parallel": shards}
+    half = outcome(device="gpu", microbatches=2, precision="bfloat16", **mesh)
     for actual, wide in zip(half, outcome(device="cpu", stages=1), strict=True):
         assert np.shape(actual) == np.shape(wide)
         assert np.linalg.norm(actual - wide) < 0.01 * np.linalg.norm(wide)
