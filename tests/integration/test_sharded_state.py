@@ -7,12 +7,14 @@ import pytest
 
 import distrt
 from distrt import ops
+from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.gradients import clip_gradients, total_gradient_norm
-from distrt.errors import DoesNotFitError, WorkerLostError
+from distrt.errors import ClusterError, DoesNotFitError, WorkerLostError
 from distrt.executable import Exchange, Means
 from distrt.ir.types import BFLOAT16
 from distrt.workers.collectives import Collectives
 from support.models import Case, assert_same, gradients, mlp, normal, tied_gpt
+from support.reaper import Reaper
 
 SHARDED = {"shard_optimizer": True, "microbatches": 1}
 THREE = {"stages": 1, "replicas": 3, **SHARDED}
@@ -42,7 +44,7 @@ def training(case, layer, **settings):
 
 def test_a_run_goes_from_mesh_to_mesh_by_its_checkpoints(tmp_path, monkeypatch):
     monkeypatch.setattr(Means, "bucket_bytes", 400)
-    case = tied_gpt(depth=1)
+    case = tied_gpt(rows=4, depth=1)
     for mesh in (THREE, DIVIDED, STAGED, {"stages": 1, "microbatches": 1}):
         layer = case.layer()
         with training(case, layer, checkpoint_dir=tmp_path, **mesh) as pipeline:
@@ -67,6 +69,45 @@ def test_a_worker_that_dies_in_the_gather_is_replaced(mesh, monkeypatch):
             pipeline.train_step(case.inputs, case.targets)
         assert pipeline._session.recovery.failures == 2
     assert_same(layer.state_dict(), plain_steps(case, 4))
+
+
+def test_fewer_workers_take_over_from_a_snapshot_of_shares(monkeypatch):
+    def restart(cluster, config, count, seconds, real=InProcessCluster.restart):
+        if count > 2:
+            raise ClusterError("no room")
+        real(cluster, config, count, seconds)
+
+    case, reaper = mlp(depth=2, width=12), Reaper(monkeypatch)
+    monkeypatch.setattr(InProcessCluster, "restart", restart)
+    layer = case.layer()
+    with training(case, layer, **DIVIDED) as pipeline:
+        pipeline.train_step(case.inputs, case.targets)
+        pipeline._session.recovery.renew()
+        pipeline.train_step(case.inputs, case.targets)
+        reaper.kill_in(3)
+        pipeline.train_step(case.inputs, case.targets)
+        assert len(pipeline.workers) <= 2
+    assert_same(layer.state_dict(), plain_steps(case, 3))
+
+
+def test_state_is_shared_out_anew_when_another_stage_comes_to_read_a_weight():
+    def fn(p, x):
+        return ops.tanh(ops.tanh(x @ p["a"]) @ p["b"]) @ p["a" if x.shape[0] == 6 else "b"]
+
+    weights, (x,) = normal(0, a=(12, 12), b=(12, 12)), normal(1, x=(6, 12)).values()
+    case = Case(fn, weights, (), ())
+    layer, plain = case.layer(), case.tensors()
+    optimizer = distrt.optim.Adam(plain, 0.1)
+    settings = {"cuts": ["b"], "optimizer": distrt.optim.Adam(layer.parameters(), 0.1), **STAGED}
+    with case.pipeline(layer, **settings) as pipeline:
+        for rows, holders in ((4, 2), (6, 4), (4, 4)):
+            case.inputs = case.targets = (x[:rows],)
+            pipeline.train_step(case.inputs, case.targets)
+            assert len(layer._store["a"].shares) == holders
+            case.eager_loss(plain).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(layer.state_dict(), values(plain))
 
 
 def test_an_eager_loop_with_two_optimizers_and_few_rows():
