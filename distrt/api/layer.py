@@ -29,8 +29,9 @@ from distrt.buffers import Role
 from distrt.driver.cluster import interrupts
 from distrt.driver.optimizers import following
 from distrt.driver.session import Session
+from distrt.driver.state.entry import Kind
 from distrt.driver.state.sources import Source, lazy_copies
-from distrt.driver.state.store import Kind, Store
+from distrt.driver.state.store import Store
 from distrt.driver.storage import Parameter, write_values
 from distrt.errors import (
     ArgumentError,

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from distrt.api.weight_files import open_safetensors
 from distrt.deferred import Deferred, FileSource, Held
+from distrt.driver.state.entry import Kind
 from distrt.driver.state.sources import (
     ModelFile,
     Source,
@@ -20,7 +21,7 @@ from distrt.driver.state.sources import (
     has_changed,
     is_worth_a_file,
 )
-from distrt.driver.state.store import Kind, Store
+from distrt.driver.state.store import Store
 from distrt.errors import ArgumentError, ModelFileError, abridged
 from distrt.importers.model import Model
 from distrt.ir.types import Array, TensorType, is_float

@@ -15,7 +15,8 @@ from distrt.driver.call import Call
 from distrt.driver.cluster.rpc import RpcClient, Ticket
 from distrt.driver.plans.cache import Prepared
 from distrt.driver.state import gradients
-from distrt.driver.state.store import Assign, Kind, Store
+from distrt.driver.state.entry import Kind
+from distrt.driver.state.store import Assign, Store
 from distrt.executable import Executable
 from distrt.ir.evaluate import evaluate
 from distrt.ir.layout import PARTIAL, Shard

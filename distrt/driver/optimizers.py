@@ -13,8 +13,9 @@ from distrt.buffers import BufferKind, Moment, Role
 from distrt.driver.groups import Group, Setting
 from distrt.driver.local import local_session
 from distrt.driver.session import Session
+from distrt.driver.state.entry import Kind
 from distrt.driver.state.sources import Source
-from distrt.driver.state.store import Assign, Kind, Store
+from distrt.driver.state.store import Assign, Store
 from distrt.driver.storage import Parameter
 from distrt.opset.updates import MOST_MOMENTS, SgdRule
 from distrt.tracing.tensor import Tensor

@@ -1,27 +1,24 @@
-"""The parameter store: for each tensor, its kind, its placement, and where each buffer is."""
+"""The parameter store: it moves tensors' buffers between their sources and the workers."""
 
 from __future__ import annotations
 
-import enum
 import itertools
 import logging
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 from distrt import progress, room
-from distrt.buffers import BufferKind, Moment, Role, buffer_dtype, shares_among
-from distrt.deferred import Deferred
+from distrt.buffers import BufferKind, Moment, Role, shares_among
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.state import sources, transfer
+from distrt.driver.state.entry import Entry, Kind
 from distrt.driver.state.sources import Source, Spool, as_array, blocks_of, is_remote
 from distrt.driver.state.transfer import Blocks, HeldBlock
 from distrt.errors import ParameterLostError, PlanError
-from distrt.ir.slices import Portion, TensorSlice, holders_of
-from distrt.ir.types import HALVES, Array, TensorType
+from distrt.ir.slices import Portion
+from distrt.ir.types import Array, TensorType
 from distrt.protocol import Allocate, Forget, Piece
 
 logger = logging.getLogger(__name__)
@@ -29,64 +26,6 @@ logger = logging.getLogger(__name__)
 Buffer: TypeAlias = tuple[str, BufferKind]
 _IDS = itertools.count()
 _CONTENTS: Mapping[BufferKind, str] = {Role.VALUE: "weights", Role.GRADIENT: "gradients"}
-
-
-class Kind(enum.Enum):
-    TRAINED = "trained"
-    FROZEN = "frozen"
-    STATISTIC = "statistic"
-
-
-class Part(NamedTuple):
-    """Blocks of a buffer, and the workers that each have them all."""
-
-    blocks: Sequence[TensorSlice]
-    workers: Sequence[int]
-
-
-@dataclass(eq=False)
-class Entry:
-    """A buffer exists if it is in `sources`. None there means that only the workers have it."""
-
-    type: TensorType
-    kind: Kind
-    sources: dict[BufferKind, Source | None]
-    steps: dict[int, int] = field(default_factory=dict)  # by optimizer
-    placement: dict[int, Portion] = field(default_factory=dict)  # by worker
-    shares: dict[int, range] = field(default_factory=dict)  # by worker, if its state is sharded
-    loaded: set[BufferKind] = field(default_factory=set)  # up to date on all those workers
-    version: int = 0  # rises whenever the value changes
-    default: Source | None = None  # its value where a checkpoint has none, if that is allowed
-    base: Deferred | None = None  # a value that stays in the model's files, and out of checkpoints
-
-    def __post_init__(self) -> None:
-        self.is_half = self.type.dtype in HALVES
-
-    def needs_workers(self, kind: BufferKind) -> bool:
-        """Whether only they have the buffer, as also when its file has been written over."""
-        source = self.sources[kind]
-        return source is None or (kind in self.loaded and sources.has_changed(source))
-
-    @property
-    def is_base(self) -> bool:
-        source = self.sources[Role.VALUE]
-        return source is not None and source is self.base and not sources.has_changed(source)
-
-    @cached_property
-    def base_digest(self) -> str:
-        """Of samples, which tell one model's weights from another's without reading them all."""
-        assert self.base is not None
-        return sources.sampled_digest(self.base)
-
-    def type_of(self, kind: BufferKind) -> TensorType:
-        return self.type.with_dtype(buffer_dtype(self.type.dtype, kind))
-
-    def parts(self, in_shares: bool) -> list[Part]:
-        """Together they have each element of a buffer once."""
-        if in_shares and self.shares:
-            shares = self.shares.items()
-            return [Part(self.placement[w].blocks_in(share), (w,)) for w, share in shares]
-        return [Part(one.blocks, group) for one, group in holders_of(self.placement).items()]
 
 
 class Assign(NamedTuple):

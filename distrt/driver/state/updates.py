@@ -12,8 +12,9 @@ import numpy as np
 from distrt import protocol
 from distrt.buffers import BufferKind, Moment, Role, update_buffers
 from distrt.driver.state import gradients
+from distrt.driver.state.entry import Kind
 from distrt.driver.state.sources import Source
-from distrt.driver.state.store import Assign, Buffer, Kind, Store
+from distrt.driver.state.store import Assign, Buffer, Store
 from distrt.ir.arrays import HOST
 from distrt.ir.types import Array
 from distrt.opset.updates import UpdateRule

@@ -17,8 +17,9 @@ from distrt.driver.cluster.inprocess import InProcessCluster
 from distrt.driver.counters import Counters
 from distrt.driver.session import Session
 from distrt.driver.state import transfer, updates
+from distrt.driver.state.entry import Kind
 from distrt.driver.state.gradients import total_norm
-from distrt.driver.state.store import Assign, Kind, Store
+from distrt.driver.state.store import Assign, Store
 from distrt.ir.division import Division, divide
 from distrt.opset.updates import SgdRule
 from support.models import assert_same, gradients, mlp, normal
