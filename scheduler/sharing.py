@@ -5,8 +5,11 @@ import itertools
 from distrt.config import Config
 from distrt.scheduler.choice import CallSpec
 
-_LARGE_MODEL = 1 << 22  # weights. A smaller one's update is hardly longer than a round of messages
-_LARGE_TENSOR = 1 << 14
+# All in weights.
+_SMALL_MODEL, _LARGE_MODEL = 1 << 22, 1 << 25  # between which speed decides
+_PAYING_TENSOR = 1 << 16  # whose shorter update makes up for the calls that its shares take
+_LARGE_TENSOR = 1 << 14  # which is never left whole
+
 _LEFT_WHOLE = 0.01
 
 
@@ -19,7 +22,8 @@ def least_shared(spec: CallSpec, config: Config, replicas: int) -> int | None:
     """
     parameters = list(spec.program.parameters)
     if config.shard_optimizer == "auto":
-        is_large = sum(value.type.size for value in parameters) >= _LARGE_MODEL
+        enough = min(max(_SMALL_MODEL, _PAYING_TENSOR * len(parameters)), _LARGE_MODEL)
+        is_large = sum(value.type.size for value in parameters) >= enough
         if replicas == 1 or not is_large or config.max_failures == 0:
             return None
     elif config.shard_optimizer:

@@ -134,6 +134,14 @@ def test_shards_outlive_a_fault_at_any_moment(outlives_faults, stand_in, cards, 
     assert any("tree" in one._routes for one in stand_in.communicators) == (cards != "011")
 
 
+@pytest.mark.slow
+@pytest.mark.long
+def test_nccl_scatters_and_gathers_large_tensors_in_place(outlives_faults, monkeypatch):
+    monkeypatch.setattr("distrt.scheduler.lowering.buckets._ALONE_BYTES", 600)  # only the table
+    settings = {"stages": 1, "replicas": 3, "shard_optimizer": True}
+    outlives_faults(["gpu:0", "gpu:1", "gpu:2"], [9], device="gpu", **settings)
+
+
 @pytest.mark.parametrize(
     ("cards", "schedule", "largest_group"),
     [("0123", "1f1b", 4), ("012345", "zero_bubble_v", 3), ("0120", "gpipe", 2)],

@@ -14,7 +14,10 @@ from distrt.workers.transport.nccl_team import Team
 
 
 class NcclGroup:
-    """`links` must hold an NCCL link to each other member. A call takes at most 16 MiB."""
+    """`links` must hold an NCCL link to each other member.
+
+    A call takes at most 16 MiB, unless it can work in place: on one array, with equal shares.
+    """
 
     def __init__(self, index: int, members: Sequence[int], links: Mapping[int, Link]) -> None:
         notes = {}
