@@ -259,7 +259,7 @@ class Executable:
     outputs: Mapping[str, str]  # from the program's names to the collected ones
     input_gradients: Mapping[str, list[str]]  # the collected terms of each
     feeds: Mapping[int, Sequence[frozenset[str]]]  # by worker and part
-    writers: Mapping[str, int]  # the worker whose new value of each statistic counts
+    writers: Mapping[str, tuple[int, ...]]  # the shards whose new value of each statistic counts
     trained: tuple[str, ...]
     is_random: bool
     timeline: Sequence[Span]  # as the simulator expects it

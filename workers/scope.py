@@ -53,6 +53,9 @@ class Scope:
     def dtype_of(self, name: str) -> DType:
         return self._tensors[name].dtype
 
+    def portion_of(self, name: str) -> Portion:
+        return self._tensors[name].portion
+
     def array(self, name: str, kind: BufferKind, view: View | None = None) -> Array:
         self._allocate([name], kind)
         view = view or View.dense(self._tensors[name].portion.shape)

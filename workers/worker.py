@@ -17,6 +17,7 @@ from distrt import protocol
 from distrt.buffers import Moment, Role
 from distrt.errors import OutOfMemoryError, WorkerLostError
 from distrt.executable import Span, WorkerPlan
+from distrt.ir.slices import TensorSlice
 from distrt.ir.stopping import STOP_CHECK
 from distrt.ir.types import HALVES, Array
 from distrt.kernels.backend import Backend
@@ -185,7 +186,10 @@ class Worker:
             for name, earlier in statistics.items():
                 value = self._scope.array(name, Role.VALUE)
                 stack.callback(backend.upload, value, backend.download(value))
-                backend.upload(value, earlier)
+                whole = TensorSlice.whole(earlier.shape)
+                for block in self._scope.portion_of(name).blocks:
+                    target = self._scope.piece(protocol.Piece(name, Role.VALUE, block))
+                    backend.upload(target, earlier[(*block.index_in(whole), ...)])
             yield
 
     @_obeys(protocol.Publish)

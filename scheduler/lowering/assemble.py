@@ -91,7 +91,7 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
         input_gradients=graph.input_gradients,
         feeds={worker: list(map(_fed, plan.parts)) for worker, plan in plans.items()},
         writers={
-            statistic.name: last[position]
+            statistic.name: mesh.group(last[position], Across.SHARDS)
             for position, stage in zip(graph.owners, graph.stages, strict=True)
             for statistic, _ in stage.forward.updates
         },

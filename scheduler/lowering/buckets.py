@@ -54,12 +54,14 @@ class Buckets:
             yield from self._of_shares(Exchange.ALL_GATHER, group, Role.VALUE, some)
             yield from self._of_the_rest(Exchange.BROADCAST, group, Role.VALUE, some)
 
-    def broadcasts(self, writers: Mapping[str, int]) -> Iterator[Collective]:
+    def broadcasts(self, writers: Mapping[str, Group]) -> Iterator[Collective]:
+        """Each portion of a statistic comes from the first of its writers that holds it."""
         stretches: dict[tuple[Group, int], list[Stretch]] = defaultdict(list)
-        for name, writer in writers.items():
-            (group,) = self.groups[name]  # since a statistic is never divided
-            whole = Stretch(name, range(self._holders[name][writer].size))
-            stretches[group, group.index(writer)].append(whole)
+        for name, shards in writers.items():
+            for group in self.groups[name]:
+                writer = next(worker for worker in shards if worker in group)
+                whole = Stretch(name, range(self._holders[name][writer].size))
+                stretches[group, group.index(writer)].append(whole)
         for (group, root), some in stretches.items():
             for bucket in self._packed(some, group, Role.NEXT) if len(group) > 1 else ():
                 one = self._collective(Exchange.BROADCAST, group, Role.NEXT, bucket)

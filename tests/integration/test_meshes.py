@@ -7,7 +7,7 @@ import distrt
 from distrt import ops
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.scheduler.cost import Costs
-from support.models import assert_same, gradients
+from support.models import assert_same, gradients, normalised
 from support.random_models import RandomModel, random_mesh
 from support.random_programs import STEPS, RandomProgram, dropout, random_batch
 
@@ -74,3 +74,22 @@ def test_eager_calls_give_whole_outputs_and_the_gradients_of_their_inputs(seed):
             return logits.numpy(), sums.numpy(), given.grad.numpy(), gradients(layer.parameters())
 
     assert_same(run(**random_mesh(random)), run(**ONE_PROCESS))
+
+
+@pytest.mark.parametrize("mesh", [{"replicas": 2, "tensor_parallel": 3}, {"tensor_parallel": 2}])
+def test_statistics_that_an_evaluation_has_divided_are_then_trained(mesh):
+    case = normalised()
+
+    def shifted(p, x):  # so that the backward pass reads a statistic that has moved on
+        return case.fn(p, x) + ops.tanh(p["mean"] * (x @ p["w1"])) @ p["w2"]
+
+    def run(**settings):
+        layer = distrt.trace(shifted, case.weights)
+        with case.pipeline(layer, stages=1, **settings):
+            before = layer.eval()(*case.inputs).numpy()
+            first, second = (layer.train()(*case.inputs) for _ in range(2))
+            first.sum().backward()
+            ops.sin(second).sum().backward()
+            return before, gradients(layer.parameters()), layer.state_dict()
+
+    assert_same(run(**mesh), run())

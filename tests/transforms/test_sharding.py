@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.errors import PlanError
 from distrt.ir.division import Division, divide
 from distrt.ir.verify import verify
 from distrt.opset.collectives import CollectiveOp
@@ -15,7 +14,6 @@ from distrt.transforms.sharding import rules
 from distrt.transforms.sharding.choose import alike, choose_divisions
 from distrt.transforms.sharding.rewrite import shard
 from support import random_models
-from support.models import normalised
 from support.random_models import RandomModel
 
 IDS = np.zeros((3, 5), int)
@@ -90,16 +88,6 @@ def test_what_an_earlier_plan_settled_stays():
     first = choose_divisions(program, 2, {})
     settled = {name: None if one else Division(0, 2, (8,)) for name, one in first.items()}
     assert choose_divisions(program, 2, settled) == settled
-
-
-def test_a_statistic_is_never_divided():
-    case = normalised()
-    program = case.layer().program(*case.inputs)
-    divisions = choose_divisions(program, 2, {})
-    assert divisions["gain"] == Division(0, 4)
-    assert divisions["mean"] is divisions["variance"] is None
-    with pytest.raises(PlanError, match="writes to 'mean'"):
-        shard(program, divisions | {"mean": Division(0, 4)}, 2, 0)
 
 
 @pytest.mark.parametrize("plain", [False, True])

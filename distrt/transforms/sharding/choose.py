@@ -67,7 +67,7 @@ class _RetryError(Exception):
 class _Chooser:
     def __init__(self, program: Program, shards: int, settled: Mapping[str, Division | None]):
         self.operations, self.shards = program.operations, shards
-        self.settled = {**{state.name: None for state, _ in program.updates}, **settled}
+        self.settled = dict(settled)
         self.parameters, self.weights = set(program.parameters), weights_behind(program)
         self.logits = {name for head in find_heads(program) for name in head.products}
         self.made_at = {v: n for n, one in enumerate(self.operations) for v in one.results}

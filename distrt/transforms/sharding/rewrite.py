@@ -6,11 +6,10 @@ micro-batching. Where they disagree, a collective makes the value whole.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from distrt.errors import PlanError
 from distrt.ir.division import Division
 from distrt.ir.layout import PARTIAL, REPLICATE, Axes, Shard
 from distrt.ir.op import Op
@@ -51,11 +50,6 @@ class _Sharder:
             division = divisions.get(value.name)
             kind = division.resize(value.type, self.to.count(division)) if division else value.type
             self.pieces[value] = Piece(Value(value.name, kind), division or REPLICATE)
-        for state in (state for state, _ in program.updates if divisions.get(state.name)):
-            raise PlanError(
-                f"this call writes to {state.name!r}, which an earlier plan has divided among the "
-                "shards. Make this call the pipeline's first, or use tensor_parallel=1."
-            )
         self.weights, self.constants = weights_behind(program), constants_of(program.operations)
         self.reads = Counter(value for one in program.operations for value in one.operands)
         self.reads.update(program.live_out)
@@ -66,20 +60,26 @@ class _Sharder:
     def run(self) -> Program:
         program = self.program
         parameters = tuple(self.pieces[value].value for value in program.parameters)
-        written, wholes = {new for _, new in program.updates}, dict[Value, Value]()
+        taken_by: dict[Value, list[Piece]] = defaultdict(list)
+        for state, new in program.updates:
+            taken_by[new].append(self.pieces[state])
+        updates: list[tuple[Value, Value]] = []
+
+        def write(new: Value) -> None:
+            for state in taken_by.pop(new, ()):
+                updates.append((state.value, self._convert(new, state.layout)))
+
         for operation in program.operations:
             self.to.origin = operation.origin
             self._visit(operation)
             for value in operation.results:
                 if value in self.outputs:
                     self._put_out(value)
-                if value in written:
-                    wholes[value] = self._convert(value, REPLICATE)
-        for _, new in program.updates:  # such as a copy of a weight, which no operation makes
-            wholes[new] = wholes.get(new) or self.to.whole(self.pieces[new])
-        updates = tuple((state, wholes[new]) for state, new in program.updates)
+                write(value)
+        for value in list(taken_by):  # such as a copy of a weight, which no operation makes
+            write(value)
         operations = tuple(self.to.builder.operations)
-        return replace(program, parameters=parameters, operations=operations, updates=updates)
+        return Program(program.inputs, parameters, operations, program.outputs, tuple(updates))
 
     def _visit(self, operation: Operation) -> None:
         if rules.has_own_backward(operation.op):
