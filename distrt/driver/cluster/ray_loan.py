@@ -35,6 +35,7 @@ from distrt.driver.cluster.resources import (
     fewest_workers,
     has_free_threads,
     lent_worker_specs,
+    shard_count,
 )
 from distrt.errors import ClusterError
 
@@ -78,7 +79,7 @@ class Loan(Site):
         self.is_confined = bool(
             self._group and context.should_capture_child_tasks_in_placement_group
         )
-        self._shares_cores, self._shards = has_free_threads(config), config._shard_count
+        self._shares_cores, self._shards = has_free_threads(config), shard_count(config)
         self._sizes = [*self._bundles_left(), self._held]
         self.wanted = lent_worker_specs(config, self._sizes)
 

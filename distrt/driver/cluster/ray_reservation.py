@@ -41,6 +41,7 @@ from distrt.driver.cluster.resources import (
     WorkerSpec,
     asks_for_gpu,
     has_free_threads,
+    shard_count,
     sparing_a_cpu,
     worker_specs,
 )
@@ -58,7 +59,7 @@ class Reservation(Site):
     def __init__(self, connection: Connection, config: Config) -> None:
         super().__init__(connection)
         self._is_private, self._placement = connection.is_private, config.placement
-        self._shards = config._shard_count
+        self._shards = shard_count(config)
         self._groups: list[Any] = []
         self._keeper: Any = None
         self.wanted = self._call(_wanted, config, self._is_private)

@@ -39,6 +39,11 @@ def _resources(config: Config, count: int) -> list[Mapping[str, float]]:
     return [one or {} for one in per_worker(config, "resources", count)]
 
 
+def shard_count(config: Config) -> int:
+    """The workers of a stage that should share a node."""
+    return config._shard_count
+
+
 def asks_for_gpu(config: Config) -> bool:
     return "gpu" in (config.device if isinstance(config.device, tuple) else [config.device])
 
