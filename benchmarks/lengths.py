@@ -43,7 +43,7 @@ def contest(label):
     lengths = np.random.default_rng(0).permutation(np.concatenate([MEAN - offsets, MEAN + offsets]))
     varied, steady = pipeline_of(MODELS[label]), pipeline_of(MODELS[label])
     steps = stepper(varied, lengths), stepper(steady, [MEAN] * COUNT)
-    times, _ = timed_turns(*steps, WARM_UP + COUNT)
+    times, _ = timed_turns(steps, WARM_UP + COUNT)
     for pipeline in (varied, steady):
         pipeline.close(discard=True)
     seconds = [statistics.mean(side[WARM_UP:]) for side in times]

@@ -8,16 +8,19 @@ must agree.
 import argparse
 import contextlib
 import copy
+import operator
+import statistics
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from rows import THREADS, row, take_turns, torch_stepper
+from rows import THREADS, row, take_turns, timed_turns, torch_stepper
 from torch import nn
 
 import distrt
 
 SETTINGS = {"lr": 1e-3, "momentum": 0.9}
-CLASSES = 1000
+CLASSES, CHECKED_STEPS = 1000, 5
 
 
 def normed_conv(inputs, outputs, kernel, stride=1):
@@ -82,19 +85,32 @@ def beside_torch(module, images, labels, steps):
 
 
 def beside_one_worker(module, images, labels, steps):
-    settings = {"stages": 1, "threads": 1, "resources": {"CPU": 0.5}}  # so that all three fit
+    """The seconds of two replicas, of one worker, and of two that take half each and never meet.
+
+    The last shows what the machine allows, whose cores may slow each other or differ in speed.
+    """
+    settings = {"stages": 1, "threads": 1, "resources": {"CPU": 0.25}}  # so that all five fit
+    half = images[: len(images) // 2], labels[: len(labels) // 2]
     with (
         training(module, images, labels, replicas=2, **settings) as (step, layer),
         training(module, images, labels, **settings) as (lone_step, lone_layer),
+        training(module, *half, **settings) as (first, _),
+        training(module, *half, **settings) as (second, _),
+        ThreadPoolExecutor(2) as threads,
     ):
-        seconds, losses = take_turns(step, lone_step, steps)
-        state, expected = layer.state_dict(), lone_layer.state_dict()
+
+        def apart():
+            return list(threads.map(operator.call, (first, second)))
+
+        _, (losses, expected, _) = timed_turns((step, lone_step, apart), CHECKED_STEPS)
+        state, expected_state = layer.state_dict(), lone_layer.state_dict()
+        seconds, _ = timed_turns((step, lone_step, apart), steps)
     # Sums round in another order, and each step magnifies that.
-    np.testing.assert_allclose(losses[0][0], losses[1][0], rtol=1e-5)
-    np.testing.assert_allclose(*losses, atol=1e-2)
-    for name, array in expected.items():
+    np.testing.assert_allclose(losses[0], expected[0], rtol=1e-5)
+    np.testing.assert_allclose(losses, expected, atol=1e-2)
+    for name, array in expected_state.items():
         np.testing.assert_allclose(state[name], array, rtol=1e-2, atol=1e-2, err_msg=name)
-    return seconds
+    return list(map(statistics.median, seconds))
 
 
 def main():
@@ -111,9 +127,10 @@ def main():
     labels = torch.randint(CLASSES, (options.batch,))
     batch = f"batch {options.batch} x {options.size} x {options.size}"
     if options.replicas:
-        seconds = beside_one_worker(module, images, labels, options.steps)
+        *seconds, apart = beside_one_worker(module, images, labels, options.steps)
         work = f"ResNet-18 on 2 one-thread replicas, {batch}"
-        print(row(work, "one such worker, with its result", seconds, 1.6))
+        note = f"two workers that exchange nothing: {seconds[1] / apart:.2f}"
+        print(row(work, "one such worker, with its result", seconds, 1.6, note=note))
     else:
         seconds = beside_torch(module, images, labels, options.steps)
         work = f"ResNet-18 training step, {batch}"

@@ -8,11 +8,11 @@ THREADS = 2
 _SETTLE_SECONDS = 0.15  # idle threads spin for a while, and would slow the other side's turn
 
 
-def timed_turns(ours, peer, turns):
-    """The seconds and the results of each side's turns. A change in speed meets both."""
-    seconds, results = ([], []), ([], [])
+def timed_turns(sides, turns):
+    """The seconds and the results of each side's turns. A change in speed meets them all."""
+    seconds, results = [[] for _ in sides], [[] for _ in sides]
     for _ in range(turns):
-        for run, times, outputs in zip((ours, peer), seconds, results, strict=True):
+        for run, times, outputs in zip(sides, seconds, results, strict=True):
             time.sleep(_SETTLE_SECONDS)
             start = time.perf_counter()
             outputs.append(run())
@@ -22,7 +22,7 @@ def timed_turns(ours, peer, turns):
 
 def take_turns(ours, peer, turns, warm_up=1):
     """The median seconds of each, and the results of each."""
-    seconds, results = timed_turns(ours, peer, warm_up + turns)
+    seconds, results = timed_turns((ours, peer), warm_up + turns)
     return [statistics.median(times[warm_up:]) for times in seconds], results
 
 

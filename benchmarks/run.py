@@ -104,7 +104,7 @@ def imported_rows(turns):
         forms = [results_of(script, variables=form) for form in ({}, peers.TUNED)]
         for pair in zip(*forms, strict=True):
             yield min(pair, key=lambda one: one["peer_s"] / one["ours_s"])
-    yield from results_of("resnet.py", "--replicas")
+    yield from results_of("resnet.py", "--replicas", "--steps", "40")
 
 
 def script_rows(turns):

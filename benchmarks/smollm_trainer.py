@@ -57,7 +57,7 @@ def main():
         return stepped(kind, model, arguments, train_dataset=rows, data_collator=collator)
 
     with side(distrt.torch.Trainer) as ours, side(transformers.Trainer, peers.is_tuned()) as peer:
-        seconds, losses = timed_turns(ours, peer, options.warm_up + options.steps)
+        seconds, losses = timed_turns((ours, peer), options.warm_up + options.steps)
     np.testing.assert_allclose(*losses, atol=1e-2)
 
     starts = range(ROWS * options.warm_up, len(rows), ROWS)
