@@ -5,6 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from distrt.driver.plans.profiler import MeasuredCosts
+from distrt.scheduler.cost import Costs
+
 _SHARED_RAY = contextlib.ExitStack()
 # A long group that began last would leave the other process idle.
 _FIRST_GROUPS = ["ray", "cpu_kernels", "test_cuda_kernels", "test_recovery", "test_compile"]
@@ -107,3 +110,10 @@ def _as_in_a_terminal():
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, handler)
+
+
+@pytest.fixture
+def estimated_costs(monkeypatch):
+    """Timings would make the cuts differ from one run to the next."""
+    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
+    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)

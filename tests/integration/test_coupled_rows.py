@@ -6,19 +6,13 @@ from numpy.testing import assert_allclose
 
 import distrt
 from distrt import ops
-from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.errors import BatchCoupledError
-from distrt.scheduler.cost import Costs
 from distrt.tracing.tensor import evaluator
 from support.batch_models import WIDTH, case_of
 from support.coupled_models import MIXES, contrastive, mixing, outcome, residual_network
 from support.models import assert_same, gradients
 
-
-@pytest.fixture(autouse=True)
-def _estimated_costs(monkeypatch):
-    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
-    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)
+pytestmark = pytest.mark.usefixtures("estimated_costs")
 
 
 @pytest.mark.parametrize("name", MIXES)

@@ -5,9 +5,7 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.opset.fused import LEAST_FUSED
-from distrt.scheduler.cost import Costs
 from support.batch_models import captions
 from support.models import assert_same, gradients
 from support.random_programs import (
@@ -25,11 +23,7 @@ from support.random_programs import (
 STATISTICS_OF = [None, "weights", "activations"]
 
 
-@pytest.fixture(autouse=True)
-def _estimated_costs(monkeypatch):
-    """Timings would make the cuts differ from one run to the next."""
-    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
-    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)
+pytestmark = pytest.mark.usefixtures("estimated_costs")
 
 
 def pipeline_of(layer, **settings):

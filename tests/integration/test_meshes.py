@@ -5,8 +5,6 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.plans.profiler import MeasuredCosts
-from distrt.scheduler.cost import Costs
 from support.models import assert_same, gradients, normalised
 from support.random_models import RandomModel, random_mesh
 from support.random_programs import STEPS, RandomProgram, dropout, random_batch
@@ -14,11 +12,7 @@ from support.random_programs import STEPS, RandomProgram, dropout, random_batch
 ONE_PROCESS = {"stages": 1, "microbatches": 1}
 
 
-@pytest.fixture(autouse=True)
-def _estimated_costs(monkeypatch):
-    """Timings would make the cuts differ from one run to the next."""
-    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
-    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)
+pytestmark = pytest.mark.usefixtures("estimated_costs")
 
 
 def pipeline_of(layer, **settings):

@@ -57,7 +57,7 @@ def gated(random, new):
 
 
 def low_rank(random, new):
-    size = int(random.integers(8, 12))
+    size = int(random.integers(16, 20))
     up, down = (
         (new(*ends), new(ends[0], 2), new(2, ends[1])) for ends in [(WIDTH, size), (size, WIDTH)]
     )
@@ -149,7 +149,7 @@ class RandomModel:
         x = ops.embedding(ids, p[self._table])
         for apply, gain in self._layers:
             x = x + apply(p, ops.rms_norm(x, 1 + p[gain]))
-        return x @ p[self._head].T
+        return ops.rms_norm(x) @ p[self._head].T
 
     def layer(self):
         return distrt.trace(self.logits, self.weights)

@@ -7,7 +7,6 @@ import pytest
 
 import distrt
 from distrt import ops
-from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.errors import IndexRangeError
 from distrt.ir.types import BFLOAT16
 from distrt.opset.collectives import CollectiveOp
@@ -16,7 +15,6 @@ from distrt.opset.quantise import scheme
 from distrt.schedule import Phase
 from distrt.scheduler import passes
 from distrt.scheduler.choice import CallSpec
-from distrt.scheduler.cost import Costs
 from distrt.scheduler.memory import lay_out
 from distrt.transforms.heads import chunks, find
 from support import onnx_models
@@ -37,10 +35,7 @@ WEIGHTS = normal(
 )
 
 
-@pytest.fixture(autouse=True)
-def _estimated_costs(monkeypatch):
-    monkeypatch.setattr(MeasuredCosts, "of", Costs.of)
-    monkeypatch.setattr(MeasuredCosts, "speeds", Costs.speeds)
+pytestmark = pytest.mark.usefixtures("estimated_costs")
 
 
 @pytest.fixture

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import distrt
+from distrt import ops
 from distrt.ir.division import Division, divide
 from distrt.ir.verify import verify
 from distrt.opset.collectives import CollectiveOp
+from distrt.opset.grouped import GroupedMatMul
 from distrt.scheduler.passes import make_stages, optimize
 from distrt.transforms.sharding import rules
 from distrt.transforms.sharding.choose import alike, choose_divisions
@@ -95,7 +97,7 @@ def test_choosing_takes_steps_in_proportion_to_the_layers(monkeypatch, plain):
     def steps(count):
         def fn(p, x):
             for n in range(count):  # with no norm to end the search along the residual
-                h = distrt.ops.tanh(x @ p[f"up{n}"])
+                h = ops.tanh(x @ p[f"up{n}"])
                 x = x + (h if plain else h @ p[f"down{n}"])
             return x
 
@@ -123,3 +125,19 @@ def test_the_portions_of_all_members_cover_a_tensor_once(division):
         for starts, sizes in portion.blocks:
             counts[starts[0] : starts[0] + sizes[0], starts[1] : starts[1] + sizes[1]] += 1
     assert (counts == 1).all()
+
+
+def test_narrow_matrices_are_divided_where_they_hold_much_of_the_model():
+    def fn(p, x, chosen):
+        q, k = (ops.rms_norm(x @ p[f"{n}_down"], p["gain"]) @ p[f"{n}_up"] for n in "qk")
+        x = x + random_models.attended(q, k, k, heads=8, groups=8) @ p["out"]
+        h = ops.tanh(GroupedMatMul()(x, p["experts_up"], chosen))
+        return GroupedMatMul()(h, p["experts_down"], chosen)
+
+    shapes = {"q_down": (64, 8), "k_down": (64, 8), "q_up": (8, 128), "k_up": (8, 128), "gain": 8}
+    shapes |= {"out": (128, 64), "experts_up": (32, 64, 8), "experts_down": (32, 8, 64)}
+    layer = distrt.trace(fn, {name: np.zeros(shape) for name, shape in shapes.items()})
+    program = layer.program(np.zeros((3, 5, 64)), IDS)
+    whole = {name for name, one in choose_divisions(program, 2, {}).items() if one is None}
+    assert whole == {"q_down", "k_down", "gain"}
+    assert collectives(program, 2) == [{"all_reduce": 2}] * 2

@@ -26,7 +26,9 @@ from distrt.transforms.sharding.rules import (
     tables_of,
 )
 
-_THIN = 4  # a matrix so many times narrower than the widest is not worth a collective of its own
+# Weights are worth a collective if they are larger than this share of a square matrix as wide as
+# the model. A router and a low-rank adapter are not.
+_LEAST_SHARE = 1 / 4
 
 
 def choose_divisions(
@@ -77,35 +79,32 @@ class _Chooser:
                 self.read_at[value].append(position)
         self.divided: dict[Value, Division] = {}  # by the attempts that have been kept
         self.horizon = -1  # no attempt looks back past this operation, so time stays linear
+        axes = ((one, self._axis_of_columns(one)) for one in self.operations)
+        self._columns = {product: axis for product, axis in axes if axis is not None}
+        self._width = max(
+            (min(_depth(one), one.results[0].type.shape[a]) for one, a in self._columns.items()),
+            default=0,
+        )
 
     def run(self) -> None:
-        products = [(n, one, *c) for n, one in enumerate(self.operations) for c in self._shape(one)]
-        widest = max((width for *_, width in products), default=0)
-        for position, operation, axis, width in products:
-            if self._is_open(operation.operands) and width * _THIN > widest:
-                if not self._by_entries(operation):
-                    self._by_columns(operation, axis)
+        for position, operation in enumerate(self.operations):
+            is_open = operation in self._columns and self._is_open(operation.operands)
+            if is_open and (self._by_entries(operation) or self._by_columns(operation)):
                 self.horizon = position
         # Last, since a product that shares an embedding's table may need coarser units.
         for operation in self.operations:
-            tables = tables_of(operation)
-            if tables and tables[0].type.ndim > 1 and tables[0].type.shape[0] * _THIN > widest:
-                self._by_entries(operation)
+            self._by_entries(operation)
 
-    def _shape(self, operation: Operation) -> Iterator[tuple[int, int]]:
-        """For a product with a weight: the axis of its columns, and the weight's narrower side."""
-        operands, result = operation.operands, operation.results[0].type
-        has_weight = [bool(self.weights.get(value)) for value in operands]
-        if all(has_weight) or not any(has_weight) or not result.size:
-            return
-        if not (depth := operation.op.flops(*(v.type for v in operands)) // (2 * result.size)):
-            return
-        for axis in reversed(range(result.ndim)):
-            layouts = follow_back(operation, 0, Division(axis, 1, (result.shape[axis],)))
-            divided = [one is not REPLICATE for one in layouts.operands] if layouts else []
-            if divided == has_weight and result.shape[axis] > 1:
-                yield axis, min(depth, result.shape[axis])
-                return
+    def _axis_of_columns(self, operation: Operation) -> int | None:
+        """For a product with a weight: the result's axis that only the weight has."""
+        has_weight = [bool(self.weights.get(value)) for value in operation.operands]
+        if all(has_weight) or not any(has_weight) or not _depth(operation):
+            return None
+        for axis, size in reversed(list(enumerate(operation.results[0].type.shape))):
+            layouts = follow_back(operation, 0, Division(axis, 1, (size,))) if size > 1 else None
+            if layouts and [one is not REPLICATE for one in layouts.operands] == has_weight:
+                return axis
+        return None
 
     def _is_open(self, values: Sequence[Value]) -> bool:
         weights = [weight for value in values for weight in self.weights.get(value, ())]
@@ -114,7 +113,11 @@ class _Chooser:
     def _by_entries(self, operation: Operation) -> bool:
         """Divide an embedding by its vocabulary, or experts by expert."""
         tables = tables_of(operation)
-        if not self._is_open(tables) or (count := tables[0].type.shape[0]) < self.shards:
+        if not self._is_open(tables) or tables[0].type.ndim < 2:
+            return False
+        count, is_stack = tables[0].type.shape[0], operation in self._columns
+        # An embedding counts by its entries, so that a packed one's scales go with its codes.
+        if count < self.shards or not (is_stack or count > _LEAST_SHARE * self._width):
             return False
         attempt = _Attempt(self, Division(0, count), may_retry=False)
         for table in tables:
@@ -122,18 +125,22 @@ class _Chooser:
         self._settle(attempt.found)
         return not self._is_open(tables)
 
-    def _by_columns(self, product: Operation, axis: int) -> None:
-        (result,) = product.results
+    def _by_columns(self, product: Operation) -> bool:
+        result, axis = product.results[0], self._columns[product]
         columns = Division(axis, result.type.shape[axis])
         attempt = self._attempt(result, columns, goes_on=True)
         if attempt.seed.units < self.shards and not attempt.seed.is_one_run:
             # A joint projection with too few heads is still large. Its columns are then gathered.
             attempt = self._attempt(result, columns, goes_on=False)
         if attempt.seed.units < self.shards or attempt.meets_earlier:
-            return  # as for the keys of a few grouped heads, which each shard makes for itself
+            return False  # as for the keys of a few grouped heads, which each shard makes itself
+        size = sum(value.type.size for value in attempt.found if value in self.parameters)
+        if size <= _LEAST_SHARE * self._width**2:
+            return False
         self._settle(attempt.found)
         if attempt.is_complete:
             self.divided |= attempt.found
+        return True
 
     def _attempt(self, result: Value, seed: Division, goes_on: bool) -> _Attempt:
         """Each retry has fewer units or more sections, so this ends."""
@@ -191,8 +198,8 @@ class _Attempt:
         while self._due:
             operation = chooser.operations[heapq.heappop(self._due)]
             if not self._pass_through(operation):
-                made = (value for value in operation.operands if value not in chooser.weights)
-                self.meets_earlier = any(value in chooser.divided for value in made)
+                values = (*operation.operands, *operation.results)
+                self.meets_earlier = any(value in chooser.divided for value in values)
                 return
         self.is_complete = True
 
@@ -235,6 +242,12 @@ class _Attempt:
         for coarser in _coarser(lead):
             if follow(operation, position, coarser):
                 raise _RetryError(self.seed.with_units(coarser.units))
+
+
+def _depth(operation: Operation) -> int:
+    """How many terms a product sums for each element."""
+    flops = operation.op.flops(*(value.type for value in operation.operands))
+    return flops // max(1, 2 * operation.results[0].type.size)
 
 
 def _coarser(division: Division) -> Iterator[Division]:
