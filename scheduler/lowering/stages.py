@@ -64,11 +64,12 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> list[
     starts, recomputed = [starts[i] for i in used], [choice.recompute[i] for i in used]
 
     alike, sizes = passes.alike(), list(dict.fromkeys(map(len, passes.spans(count))))
-    variants = {
-        (member, rows): passes.stages(count, starts, recomputed, rows, choice.prepares, member)
-        for member in dict.fromkeys(alike)
-        for rows in sizes
-    }
+    variants = {}
+    for member, rows in itertools.product(dict.fromkeys(alike), sizes):
+        # Cuts are positions, so they mean the same only in programs of the same operations.
+        assert len(computing(passes.sharded(count, rows, member))) == len(operations)
+        how = recomputed, rows, choice.prepares, member
+        variants[member, rows] = passes.stages(count, starts, *how)
     statistics = {value.name for value, _ in passes.microbatched(count).program.updates}
     splits = choice.schedule.splits_backward
     codes = _with_equal_passes(

@@ -117,14 +117,24 @@ def clipped_gradient(random, new):
 
     def apply(p, x):
         h = x @ p[up]
-        return with_slope(h, h, lambda dy: ops.clip(dy, -0.01, 0.01)) @ p[down]
+        return with_slope(h, h, lambda dy: ops.clip(dy * h, -0.01, 0.01)) @ p[down]
+
+    return apply
+
+
+def normalised_gradient(random, new):
+    up, down = new(WIDTH, 6), new(6, WIDTH)
+
+    def apply(p, x):
+        h, x = x @ p[up], with_slope(x, x, ops.sin)
+        return x + with_slope(h, h, lambda dy: ops.rms_norm(dy) / 100) @ p[down]
 
     return apply
 
 
 LAYERS = (
     *(attention, joint_attention, gated, low_rank, experts),
-    *(time_major, convolved, normalised_inside, clipped_gradient),
+    *(time_major, convolved, normalised_inside, clipped_gradient, normalised_gradient),
 )
 
 

@@ -42,7 +42,9 @@ def collectives(program, shards):
 
 @pytest.mark.parametrize("shards", [2, 3])
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("name", ["attention", "gated", "low_rank", "experts", "convolved"])
+@pytest.mark.parametrize(
+    "name", ["attention", "gated", "low_rank", "experts", "convolved", "clipped_gradient"]
+)
 def test_half_a_block_takes_one_all_reduce_in_each_direction(name, seed, shards):
     layer = getattr(random_models, name)
     none, one = (collectives(program_of(model_of(layer, seed, n)), shards) for n in (0, 1))

@@ -82,7 +82,7 @@ class _Sharder:
         return Program(program.inputs, parameters, operations, program.outputs, tuple(updates))
 
     def _visit(self, operation: Operation) -> None:
-        if rules.has_own_backward(operation.op):
+        if rules.has_own_backward(operation.op) and not self._along_axis(operation):
             self._with_whole_gradients(operation)
         elif not (self._look_up(operation) or self._on_own_rows(operation)):
             layouts = self._through_sum(operation) or self._along_axis(operation)

@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeAlias
 from distrt.ir.division import Division
 from distrt.ir.layout import PARTIAL, REPLICATE, Axes, Labels, Regroup, Shard, SplitRule, Whole
 from distrt.ir.op import Op
-from distrt.ir.program import Operation, Value
+from distrt.ir.program import Operation, Program, Value
 from distrt.ir.types import TensorType
 from distrt.opset.conv import Conv
 from distrt.opset.custom import Custom
@@ -51,6 +51,8 @@ def follow(operation: Operation, position: int, division: Division) -> Layouts |
     if isinstance(op, Slice) and op.axis == division.axis:
         kept = _kept_sections(op, division)
         return Layouts((division,), (kept[1],)) if kept else None
+    if isinstance(op, CustomGradient):
+        return _with_backward(operation, op, position, division)
     if position == 0 and (layouts := over_classes(operation, division)):
         return layouts
     if not _can_place_dropout(operation, division):
@@ -112,6 +114,8 @@ def for_share(operation: Operation, layouts: Layouts, count: int) -> Op:
     if isinstance(op, Slice) and (kept := _kept_sections(op, divisions[0])):
         start = kept[0] * count
         return Slice(op.axis, range(start, start + kept[1].length(count)))
+    if isinstance(op, CustomGradient):
+        return replace(op, backward=_backward_for_share(op, layouts, count))
     if isinstance(op, PackedMatMul | Unpack) and op.packing:
         codes = layouts.operands[position := int(isinstance(op, PackedMatMul))]
         if isinstance(codes, Division) and codes.axis == operation.operands[position].type.ndim - 1:
@@ -183,6 +187,66 @@ def _by_rule(
         own = [width for width, _ in scaled]
         layouts.append(Division.of(place.axis, division.units, own, place.outer))
     return Layouts(tuple(layouts[: len(operands)]), tuple(layouts[len(operands) :]))
+
+
+def _with_backward(
+    operation: Operation, op: CustomGradient, position: int, division: Division
+) -> Layouts | None:
+    """A given backward pass stays divided if it needs no exchange, as that of an activation."""
+    lead, axis = operation.operands[position].type, division.axis
+    operands = [
+        division if kind.ndim == lead.ndim and kind.shape[axis] == lead.shape[axis] else REPLICATE
+        for kind in (value.type for value in operation.operands)
+    ]
+    values, sources, _ = op.parts(operands)
+    layouts = Layouts(tuple(operands), tuple(values))
+    inner = _in_backward(op, layouts)
+    if inner is None or {*values, *sources, *map(inner.get, op.backward.outputs)} != {division}:
+        return None
+    return layouts
+
+
+def _in_backward(op: CustomGradient, layouts: Layouts) -> dict[Value, Layout] | None:
+    """Of the values of its backward pass, unless one would have to change its layout."""
+    values, _, saved = op.parts(layouts.operands)
+    found = dict(zip(op.backward.inputs, (*values, *saved), strict=True))
+    for inner in op.backward.operations:
+        has = tuple(found.get(value, REPLICATE) for value in inner.operands)
+        position = next((n for n, one in enumerate(has) if one is not REPLICATE), None)
+        if position is None:
+            continue
+        lead = has[position]
+        if not isinstance(lead, Division) or dropout_of(inner.op) or over_classes(inner, lead):
+            return None
+        if not (own := follow(inner, position, lead)) or own.operands != has:
+            return None
+        found.update(zip(inner.results, own.results, strict=True))
+    return found
+
+
+def _backward_for_share(op: CustomGradient, layouts: Layouts, count: int) -> Program:
+    found = _in_backward(op, layouts)
+    assert found is not None
+
+    def of(values: Sequence[Value]) -> tuple[Layout, ...]:
+        return tuple(found.get(value, REPLICATE) for value in values)
+
+    def shares(values: Sequence[Value]) -> tuple[Value, ...]:
+        return tuple(
+            Value(value.name, one.resize(value.type, count)) if isinstance(one, Division) else value
+            for value, one in zip(values, of(values), strict=True)
+        )
+
+    def narrowed(one: Operation) -> Operation:
+        own = Layouts(of(one.operands), of(one.results))
+        is_whole = set(own.operands) <= {REPLICATE}
+        inner = one.op if is_whole else for_share(one, own, count)
+        return Operation(inner, shares(one.operands), shares(one.results), one.origin)
+
+    backward = op.backward
+    operations = tuple(map(narrowed, backward.operations))
+    inputs, outputs = shares(backward.inputs), shares(backward.outputs)
+    return replace(backward, inputs=inputs, operations=operations, outputs=outputs)
 
 
 def _can_place_dropout(operation: Operation, division: Division) -> bool:
