@@ -67,7 +67,8 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> list[
     variants = {}
     for member, rows in itertools.product(dict.fromkeys(alike), sizes):
         # Cuts are positions, so they mean the same only in programs of the same operations.
-        assert len(computing(passes.sharded(count, rows, member))) == len(operations)
+        own = computing(passes.sharded(count, rows, member))
+        assert len(starts) == 1 or len(own) == len(operations)
         how = recomputed, rows, choice.prepares, member
         variants[member, rows] = passes.stages(count, starts, *how)
     statistics = {value.name for value, _ in passes.microbatched(count).program.updates}
