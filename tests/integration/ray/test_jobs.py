@@ -87,6 +87,7 @@ def test_a_driver_ships_distrt_to_its_workers(head):
     assert list(home.glob("cache/distrt/code/*/distrt/workers/actor.py"))
 
 
+@pytest.mark.long
 def test_a_job_that_is_stopped_edited_and_submitted_again_resumes(head, address, tmp_path):
     code, run = tmp_path / "code", tmp_path / "run"
     (code / "scripts").mkdir(parents=True)

@@ -15,6 +15,7 @@ MEMINFO = "MemTotal: 16000000 kB\nMemFree: 12000000 kB\nMemAvailable: 12000000 k
 )
 
 
+@pytest.mark.long
 def test_serve_replicas_answer_and_a_worker_that_ray_kills_for_memory_is_replaced(
     tmp_path, monkeypatch
 ):

@@ -273,6 +273,7 @@ def remove_gpus(cluster):
     eventually(lambda: "GPU" not in ray.cluster_resources())
 
 
+@pytest.mark.long
 def test_gpu_nodes_come_once_whole_cards_are_asked_for_and_again_after_a_loss(cluster, add_gpus):
     def grow_during(action):
         with ThreadPoolExecutor(1) as pool:
