@@ -15,6 +15,7 @@ from typing import NamedTuple, TypeAlias
 from distrt.ir.layout import PARTIAL, REPLICATE, Axes, Regroup, Shard, Sharding, Split, SplitRule
 from distrt.ir.program import Operation, Program, Value
 from distrt.tracing.custom_gradient import CustomGradient
+from distrt.transforms.propagation import rule_of
 
 Label: TypeAlias = int
 Places: TypeAlias = dict[Shard, Label]
@@ -115,7 +116,7 @@ def _rule_of(operation: Operation) -> tuple[Sequence[Value], SplitRule | None]:
         values = operands[: op.count]
         axes = [[(n, axis) for axis in range(value.type.ndim)] for n, value in enumerate(values)]
         return values, Axes(axes, axes)
-    return operands, op.split(*(value.type for value in operands)) if op.split else None
+    return operands, rule_of(operation)
 
 
 class _Walk:

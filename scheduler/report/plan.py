@@ -37,8 +37,6 @@ class Plan:
     batch_axes: Mapping[str, int | None]  # of each input and target; None if it goes whole
     microbatches: int  # for each replica
     schedule: str
-    replicas: int
-    tensor_parallel: int
     weight_axes: Mapping[str, int | None]  # along which shards divide each; None if replicated
     collectives: tuple[CollectiveSummary, ...]
     predicted_seconds: float
@@ -55,6 +53,14 @@ class Plan:
     @property
     def stages(self) -> int:
         return len(self.stage_summaries)
+
+    @property
+    def replicas(self) -> int:
+        return self._mesh.replicas
+
+    @property
+    def tensor_parallel(self) -> int:
+        return self._mesh.shards
 
     @property
     def peak_bytes(self) -> tuple[int, ...]:

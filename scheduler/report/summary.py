@@ -46,8 +46,6 @@ def summarize(assembly: Assembly, config: Config) -> Plan:
         batch_axes=_axes(assembly.passes.spec, batch),
         microbatches=microbatches,
         schedule=choice.name,
-        replicas=mesh.replicas,
-        tensor_parallel=mesh.shards,
         weight_axes=_weight_axes(assembly),
         collectives=(
             *inside_passes(assembly.executable, assembly.groups),
