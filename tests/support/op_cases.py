@@ -36,8 +36,10 @@ from distrt.opset.fused import Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter, GroupsEndingAt
 from distrt.opset.linalg import AddProduct, Determinant, Inverse, MatMul
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
+from distrt.opset.paged import PagedAttention
 from distrt.opset.pieces import OnlyAt, RowIndices
 from distrt.opset.recurrent import GATES, Recurrence, RecurrenceGrad
+from distrt.opset.sampling import Sample
 from distrt.opset.shares import LocalIndices, ShareIndices
 from distrt.opset.widened import Widened
 from distrt.opset.window import Window
@@ -291,6 +293,15 @@ def _attention():
     yield case(dropping, q, k, v, mask, [-12345, 0])
 
 
+def _generation():
+    q, k, v = normal(5, 2, 3, 4), normal(5, 2, 4), normal(5, 2, 2)
+    places = [0, 1, 2, -1, 0], [0, 0, 1, 0, 0], [0, 0, 0, 0, 1], [2, 0, 1]
+    yield case(PagedAttention(0.5, "cache", 3), q, k, v, *places)
+    yield case(PagedAttention(0.5, "cache", 3, 0.7, True), q, k, v, *places, normal(2, 3))
+    settings = [[0, 9, 1, 0.5], [1, 9, 1, 0.25], [0.5, 3, 1, 0.75], [2, 9, 0.5, 0.875]]
+    yield case(Sample(), normal(4, 9), settings)
+
+
 def _recurrences():
     for kind, reverse in [("lstm", False), ("gru", True), ("tanh", True), ("relu", False)]:
         op, width = Recurrence(kind, reverse), 2 * GATES[kind]
@@ -368,4 +379,5 @@ def _custom():
 
 _GROUPS = [_elementwise, _shapes, _reductions, _indexing, _products, _pools, _channels, _layers]
 _GROUPS += [_attention, _recurrences, _control, _custom, _matrices_and_noise, _parts, _packed]
+_GROUPS += [_generation]
 CASES = [one for group in _GROUPS for one in group()]
