@@ -30,6 +30,7 @@ FUNCTIONS = {
     "ones": "dtype",
     "ones_like": "dtype",
     "searchsorted": "side",
+    "sort": "axis",
     "split": "axis",
     "stack": "axis",
     "take": "axis",
@@ -215,6 +216,11 @@ def copyto(dst, src, casting="same_kind"):
         np.copyto(_unwrap(dst), _unwrap(src), casting)
 
 
+def flatnonzero(a):
+    machine.host_waits()  # for the number of elements chosen
+    return _wrap(np.flatnonzero(_unwrap(a)))
+
+
 def _reflected(function):
     return lambda self, other: function(other, self)
 
@@ -238,5 +244,5 @@ LINALG = {name: _lifted(name, getattr(np.linalg, name)) for name in ("det", "inv
 NAMESPACE = {
     **{name: _ufunc(name) for name in UFUNCS},
     **{name: _lifted(name, getattr(np, name), keywords) for name, keywords in FUNCTIONS.items()},
-    **{item.__name__: item for item in (ndarray, empty, array, asarray, copyto)},
+    **{item.__name__: item for item in (ndarray, empty, array, asarray, copyto, flatnonzero)},
 }
