@@ -1,6 +1,6 @@
 """Frozen matrices that stay in a small form, and products that read them in it.
 
-A matrix is *stored* either as one array of half-precision floats, or as `(codes, scales)` or
+A matrix is *stored* either as one array of floats, or as `(codes, scales)` or
 `(codes, scales, zeros)`, which a `Packing` describes. A product gives them no gradient.
 """
 

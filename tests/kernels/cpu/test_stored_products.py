@@ -35,6 +35,7 @@ def quantised(name):
 
 
 FORMS = {
+    "float32": lambda shape: (None, [normal(*shape)]),
     "bfloat16": lambda shape: (None, [normal(*shape).astype(BFLOAT16)]),
     "float16": lambda shape: (None, [normal(*shape).astype(FLOAT16)]),
     "int8": quantised("int8"),
@@ -43,7 +44,7 @@ FORMS = {
     "by columns": coded(8, (20, 1), FLOAT32, FLOAT16),
     "odd blocks": coded(4, (999, 7), FLOAT32),
 }
-SHAPES = [(1, 1), (3, 5), (70, 136), (300, 333), (1100, 576), (36, 1100)]
+SHAPES = [(1, 1), (3, 5), (8, 576), (576, 8), (70, 136), (300, 333), (1100, 576), (36, 1100)]
 
 
 def run(op, *operands):
@@ -74,7 +75,7 @@ def test_a_row_gets_the_right_result_with_the_same_bits_among_any_others(form, t
             assert_array_equal(run(op, x[-count:], *stored), y[-count:])
 
 
-@pytest.mark.parametrize("form", list(FORMS)[2:])
+@pytest.mark.parametrize("form", list(FORMS)[3:])
 def test_unpacking_gives_what_the_plain_form_does(form):
     for shape in SHAPES:
         packing, stored = FORMS[form](shape)
@@ -102,7 +103,7 @@ def test_a_broken_weight_reaches_its_own_column_only(count):
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-@pytest.mark.parametrize("form", ["bfloat16", "int4"])
+@pytest.mark.parametrize("form", ["float32", "int4"])
 def test_each_row_meets_its_groups_matrix(monkeypatch, form, transpose):
     monkeypatch.setattr(threads, "thread_count", lambda: 2)
     packing, stored = FORMS[form]((4, 300, 264))

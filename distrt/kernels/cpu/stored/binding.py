@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded, rows
 from distrt.kernels.cpu.gemm.grouped import sorted_by_group
@@ -106,7 +106,7 @@ def _loop(
 
 def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     (x, *others), (y,) = site.operands, site.results
-    is_readable = op.packing or (others[0].dtype in HALVES and _is_readable(others[0].dtype))
+    is_readable = op.packing or _is_readable(others[0].dtype)
     if x.dtype != FLOAT32 or not is_readable or not all(one.size for one in (y, *site.operands)):
         return False
     arrays, transpose = op.stored(others), op.transpose
