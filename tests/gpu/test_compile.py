@@ -8,12 +8,15 @@ import pytest
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from distrt.kernels import cuda
 from distrt.kernels.cuda.device import FLOATS, WORDS, Module
+from distrt.opset.paged import PAGE
 from support.stand_in.kernels import kernel_names
 
 CUPY_OPTIONS = ["--std=c++17", "-ftz=true", "--device-as-default-execution-space"]
 FILES = sorted(path.stem for path in (Path(cuda.__file__).parent / "source").glob("*.cu"))
+LISTED = ("copy", "flash", "paged")
 MODULES = [
-    *(Module(file, dtype) for file in FILES if file not in ("copy", "flash") for dtype in FLOATS),
+    *(Module(file, dtype) for file in FILES if file not in LISTED for dtype in FLOATS),
+    *(Module("paged", dtype, dim=PAGE) for dtype in FLOATS),
     Module("flash", BFLOAT16, dim=64),
     Module("flash", FLOAT16, dim=128),
     Module("flash", BFLOAT16, dim=64, option=True),

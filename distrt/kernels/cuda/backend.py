@@ -18,6 +18,7 @@ from distrt.kernels.cuda import (
     channels,
     class_shares,
     convolutions,
+    generation,
     graphs,
     grouped,
     packed,
@@ -78,6 +79,7 @@ class CudaBackend:
             | products.KERNELS
             | grouped.KERNELS
             | packed.KERNELS
+            | generation.KERNELS
             | rows.KERNELS
             | class_shares.KERNELS
             | sums.KERNELS
