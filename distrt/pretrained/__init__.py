@@ -23,6 +23,7 @@ def from_pretrained(
     auto_class: Any = None,
     lora: Any = None,
     quantize: str | None = None,
+    frozen: bool = False,
     place: Place = _CPU,
     **arguments: Any,
 ) -> PretrainedLayer:
@@ -30,10 +31,13 @@ def from_pretrained(
 
     `auto_class` is a class of transformers or its name; by default it follows the config. `lora`
     is a `peft.LoraConfig`, or the name or folder of an adapter. `quantize` is "int8" or "int4",
-    and freezes the matrices. `arguments` go to transformers, as `revision` or `num_labels`.
+    and freezes the matrices. With `frozen` nothing is trained, so every weight stays as small as
+    it is stored. `arguments` go to transformers, as `revision` or `num_labels`.
     """
     build = _builder()
-    return build(name_or_folder, auto_class, lora, quantize, place, arguments, has_weights=True)
+    return build(
+        name_or_folder, auto_class, lora, quantize, frozen, place, arguments, has_weights=True
+    )
 
 
 def from_config(
@@ -42,11 +46,14 @@ def from_config(
     auto_class: Any = None,
     lora: Any = None,
     quantize: str | None = None,
+    frozen: bool = False,
     **arguments: Any,
 ) -> PretrainedLayer:
     """As `from_pretrained`, for planning alone: it needs no file of weights, and has zeros."""
     build = _builder()
-    return build(name_or_folder, auto_class, lora, quantize, _CPU, arguments, has_weights=False)
+    return build(
+        name_or_folder, auto_class, lora, quantize, frozen, _CPU, arguments, has_weights=False
+    )
 
 
 @progress.task("Importing torch and transformers")

@@ -5,12 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from distrt import progress
-from distrt.api.arguments import as_path
+from distrt.api.arguments import as_path, require
 from distrt.api.places import Place
 from distrt.deferred import Deferred
 from distrt.errors import ArgumentError
@@ -22,6 +23,7 @@ from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
 from distrt.pretrained.loading import load_module
 from distrt.pretrained.repository import ADAPTER_CONFIG, CONFIG, HUB_ARGUMENTS, Repository
 from distrt.pretrained.saving import Original
+from distrt.pretrained.tokenizer import own_first
 
 
 def build(
@@ -29,12 +31,14 @@ def build(
     auto_class: Any,
     lora: Any,
     quantize: str | None,
+    frozen: bool,
     place: Place,
     arguments: Mapping[str, Any],
     has_weights: bool,
 ) -> PretrainedLayer:
     if quantize not in (None, "int8", "int4"):
         raise ArgumentError(f"expected quantize to be 'int8' or 'int4', got {quantize!r}")
+    require("frozen", frozen, bool, "True or False")
     arguments = dict(arguments)
     hub = {key: arguments.pop(key) for key in HUB_ARGUMENTS if key in arguments}
     hub["trusts"] = bool(arguments.get("trust_remote_code"))
@@ -47,10 +51,17 @@ def build(
         module, new = load_module(repository, auto_class, arguments, has_weights)
         adapted = None if adapter is None else adapt(module, adapter, new)
         schemes = _freeze_matrices(module, quantize, has_adapter=adapted is not None)
+        # An adapter's weights are not the base model's, even if they are frozen below.
+        own = {name for name, x in module.named_parameters() if adapted and x.requires_grad}
+        if frozen:
+            module.requires_grad_(False)
         stored = _take_weights(module.eval())
         model, quantised = keep_small(import_by_name(module, stored, {"use_cache": False}), schemes)
-    original = Original(module, adapted, repository.folder, repository.companions())
-    return PretrainedLayer(model, place, original, quantised)
+    companions = repository.companions()
+    if isinstance(adapter, Repository):
+        companions = own_first(companions, adapter.companions())
+    original = Original(module, adapted, repository.folder, companions, hub["trusts"])
+    return PretrainedLayer(replace(model, base=model.base - own), place, original, quantised)
 
 
 def _base_and_adapter(

@@ -8,33 +8,54 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
-from distrt.api.arguments import as_path
+from distrt.api.arguments import as_path, require
 from distrt.api.layer import Layer
 from distrt.api.places import Place
 from distrt.deferred import Deferred, Held
 from distrt.driver.state.sources import Source, as_array
 from distrt.errors import ShapeError
+from distrt.generation.of_transformers import vocabulary_of
+from distrt.generation.vocabulary import Vocabulary
 from distrt.importers.model import Model
 from distrt.pretrained.frozen import Quantised
 from distrt.pretrained.saving import Original, save
+from distrt.pretrained.tokenizer import load_tokenizer
 
 
 class PretrainedLayer(Layer):
     """Its state has each quantised matrix as the float32 values that it stands for."""
 
-    _COPIED = ("_original", "_quantised")
+    _COPIED = ("_original", "_quantised", "_tokenizer")
 
     def __init__(
         self, model: Model, place: Place, original: Original, quantised: Sequence[Quantised]
     ) -> None:
         super().__init__(model, place)
         self._original, self._quantised = original, {one.name: one for one in quantised}
+        self._tokenizer: Any = None
 
     @property
     def config(self) -> Any:
         """transformers' config. Changing it does not change the layer."""
         return self._original.module.config
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer, or None if the model came without one.
+
+        Generation follows any change to it. `save_pretrained` writes the one that was loaded.
+        """
+        if self._tokenizer is None:
+            original = self._original
+            self._tokenizer = load_tokenizer(original.companions, self.config, original.trusts)
+        return self._tokenizer
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        require("tokenizer", tokenizer, PreTrainedTokenizerBase, "a tokenizer of transformers")
+        self._tokenizer = tokenizer
 
     def save_pretrained(
         self, folder: str | os.PathLike[str], merge: bool = False, max_shard_size: int | str = "5GB"
@@ -47,6 +68,9 @@ class PretrainedLayer(Layer):
             values = _deferred(self._state())
             bases = {name: self._store[name].is_base for name in self._model.base}
         save(self._original, values, bases, Path(as_path(folder)), merge, max_shard_size)
+
+    def _vocabulary(self) -> Vocabulary:
+        return vocabulary_of(self._original.module, lambda: self.tokenizer)
 
     def _state(self) -> dict[str, Source]:
         names = [name for one in self._quantised.values() for name in one.names]

@@ -22,12 +22,15 @@ HUB_ARGUMENTS = ("revision", "token", "cache_dir", "force_download", "local_file
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 # What tokenizers and processors save. Nothing else in a user's folder may travel with a model.
-_COMPANIONS = (
-    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
-    *("*vocab.json", "vocab*.txt", "merges.txt", "normalizer.json", "bpe.codes"),
+VOCABULARIES = (
+    *("tokenizer.json", "tokenizer.*.json", "tekken.json", "*vocab.json", "vocab*.txt"),
     *("tokenizer.model*", "s*piece*.model", "spm*.model", "*.spm", "*.tiktoken"),
-    *("*processor_config.json", "chat_template.*", "additional_chat_templates/*"),
 )
+TOKENIZER_SETTINGS = (
+    *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "merges.txt"),
+    *("normalizer.json", "bpe.codes", "chat_template.*", "additional_chat_templates/*"),
+)
+_COMPANIONS = (*VOCABULARIES, *TOKENIZER_SETTINGS, "*processor_config.json")
 _CODE = "*.py"
 _FORMATS = {"model{}.safetensors": open_safetensors, "pytorch_model{}.bin": open_pickled}
 
@@ -84,6 +87,12 @@ class Repository:
         paths = {path for pattern in self.patterns for path in self.folder.glob(pattern)}
         names = (str(path.relative_to(self.folder)) for path in paths if path.is_file())
         return {name: (self.folder / name).read_bytes() for name in names}
+
+
+def write_companions(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, contents in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(contents)
 
 
 def _download(name: str, subfolder: str, patterns: Sequence[str], hub: Mapping[str, Any]) -> Path:

@@ -25,7 +25,7 @@ from distrt.importers.torch.pickler import reduced
 from distrt.outputs import refuse_scratch
 from distrt.pretrained.adapters import ADAPTER_WEIGHTS, merged
 from distrt.pretrained.lazy import Lazy, contents_of, replace_tensors
-from distrt.pretrained.repository import ADAPTER_CONFIG, CONFIG
+from distrt.pretrained.repository import ADAPTER_CONFIG, CONFIG, write_companions
 
 _WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -37,6 +37,7 @@ class Original(NamedTuple):
     adapted: Any  # peft's model around it, if there is one
     folder: Path
     companions: Mapping[str, bytes]  # the tokenizer's files
+    trusts: bool  # whether the code among them may run
 
     def __reduce__(self) -> tuple[Any, ...]:
         return reduced(Original, *self)
@@ -68,9 +69,7 @@ def save(
     replace_tensors(module, today)
     try:
         with _staged(folder, is_adapter) as drafts:
-            for name, contents in original.companions.items():
-                (drafts / name).parent.mkdir(exist_ok=True)
-                (drafts / name).write_bytes(contents)
+            write_companions(original.companions, drafts)
             if is_adapter:
                 adapted.save_pretrained(str(drafts), save_embedding_layers=False)
                 (drafts / "README.md").unlink()  # a blank form, which would replace the user's
