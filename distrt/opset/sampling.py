@@ -9,6 +9,8 @@ from distrt.ir.layout import Axes
 from distrt.ir.op import Op
 from distrt.ir.types import FLOAT64, INT64, Array, TensorType
 
+HOTTEST = 1e30  # a temperature that levels all logits, and unlike infinity leaves -inf impossible
+
 
 @dataclass(frozen=True)
 class Sample(Op):
@@ -48,10 +50,12 @@ def _chosen(xp: ArrayModule, shifted: Array, settings: list[float]) -> int:
     temperature, top_k, top_p, draw = settings
     if not temperature:
         return int(shifted.argmax())
+    temperature = min(temperature, HOTTEST)
     weights, falling = xp.exp(shifted / temperature), xp.sort(shifted)[::-1]
     least = falling[max(1, int(min(top_k, len(falling)))) - 1]
     if top_p < 1:
         masses = xp.cumsum(xp.exp(falling / temperature) * (falling >= least))
         least = falling[(masses < top_p * masses[-1]).sum()]
     masses = xp.cumsum(weights * (shifted >= least))
-    return int((masses > draw * masses[-1]).argmax())
+    # A narrow type may have rounded the draw up to 1.
+    return int(((masses > draw * masses[-1]) | (masses == masses[-1])).argmax())

@@ -28,8 +28,10 @@ from distrt.opset.fused import FUSIBLE, Fused, Step
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.linalg import AddProduct, MatMul
 from distrt.opset.packed import PackedMatMul, Unpack
+from distrt.opset.paged import PagedAttention
 from distrt.opset.quantise import scheme
 from distrt.opset.reduce import Sum
+from distrt.opset.sampling import Sample
 from distrt.opset.updates import AdamRule, SgdRule
 from distrt.opset.window import Window
 
@@ -345,6 +347,16 @@ def _attentions():
         yield case(softmax.AttentionGrad(op), dy, q, k, v, special=False)
 
 
+def _generation():
+    positions, starts = np.array([*range(19), -1, 0, 1]), np.array([0] * 20 + [2] * 2)
+    qkv, pages = ((22, 2, 3, 12), (22, 2, 12), (22, 2, 5)), np.array([2, 0, 1], np.int32)
+    yield case(PagedAttention(0.3, "cache", 3), *qkv, positions, 0 * positions, starts, pages)
+    places = (one.astype(np.int16) for one in (positions, (positions - 4).clip(0), starts, pages))
+    yield case(PagedAttention(0.3, "cache", 3, 0.7, True), *qkv, *places, (2, 3))
+    settings = np.float32([[0.5, 300, 0.8, 0.4], [0, 300, 1, 0], [1, 300, 1, 0.7], [2, 9, 1, 0.2]])
+    yield case(Sample(), (4, 300), settings, special=False)
+
+
 def _lookups():
     for sizes, axis, picks, dtype in [
         ((11, 37), 0, (3, 9), "int64"),
@@ -481,6 +493,7 @@ CASES = [
     *_softmaxes(),
     *_norms(),
     *_attentions(),
+    *_generation(),
     *_lookups(),
     *_dropouts(),
     *_copies(),

@@ -16,12 +16,14 @@ from distrt.kernels.cpu import (
     lookups,
     moments,
     norms,
+    sampling,
     softmax,
     sums,
 )
 from distrt.kernels.cpu.conv import convolution, depthwise, peaks
 from distrt.kernels.cpu.gemm import grouped, matmul
 from distrt.kernels.cpu.jit.compiler import direct
+from distrt.kernels.cpu.paged import binding as paged
 from distrt.kernels.cpu.stored import binding as stored
 from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.class_shares import ShareExponentials, ShareGradOfExponentials, ShareTotals
@@ -43,8 +45,10 @@ from distrt.opset.norms import (
     StandardizeGrad,
 )
 from distrt.opset.packed import PackedMatMul, Unpack
+from distrt.opset.paged import PagedAttention
 from distrt.opset.pool import MaxPool, MaxPoolGrad, SumPool, SumPoolGrad
 from distrt.opset.reduce import Sum
+from distrt.opset.sampling import Sample
 from distrt.opset.shape import Concat, Reshape, Spread
 from distrt.opset.softmax import (
     Attention,
@@ -97,9 +101,11 @@ _KERNELS: dict[type[Op], Kernel] = {
     NormalizeGrad: moments.normalize_grad,
     NormalizeSums: moments.normalize_sums,
     PackedMatMul: stored.packed_matmul,
+    PagedAttention: paged.paged_attention,
     PooledMoments: moments.pooled_moments,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
+    Sample: sampling.sample,
     ShareExponentials: class_shares.exponentials,
     ShareGradOfExponentials: class_shares.grad_of_exponentials,
     ShareTotals: class_shares.totals,

@@ -100,12 +100,18 @@ def _ordered(bits: Any) -> Any:
 
 
 @inline
+def rank(x: Real) -> Any:
+    """An integer that sorts as `x` does."""
+    return _ordered(_to_bits(x))
+
+
+@inline
 def largest(row: Array) -> Real:
     """The maximum, which may or may not be a NaN that `row` holds."""
     # A maximum of floats vectorises only if NaN is ruled out; one of integers always does.
     best = np.int32(-(2**31))
     for j in range(row.size):
-        best = max(best, _ordered(_to_bits(row[j])))
+        best = max(best, rank(row[j]))
     return _from_bits(_ordered(best))
 
 
