@@ -128,7 +128,8 @@ class PackedMatMul(Op):
 
     With no `packing`, the matrix is one array of floats. Its values take the type of `x`, as does
     the result. If `grouped`, the operands are `(x, *stored, groups)`, and each row meets one
-    matrix of a stack, as in `GroupedMatMul`.
+    matrix of a stack, as in `GroupedMatMul`. With `fixed_order`, a row's result has the same bits
+    whatever the other rows are, and however many.
     """
 
     name = "packed_matmul"
@@ -137,6 +138,7 @@ class PackedMatMul(Op):
     packing: Packing | None
     transpose: bool = False
     grouped: bool = False
+    fixed_order: bool = False
 
     def stored(self, others: Sequence[_T]) -> Sequence[_T]:
         """Those of the operands after `x` that hold the matrix."""
@@ -205,6 +207,6 @@ class PackedMatMul(Op):
         return positions == {0}
 
     def __str__(self) -> str:
-        flags = [name for name in ("transpose", "grouped") if getattr(self, name)]
+        flags = [name for name in ("transpose", "grouped", "fixed_order") if getattr(self, name)]
         form = f"{self.packing.bits} bits" if self.packing else "floats"
         return f"packed_matmul{{{', '.join([form, *flags])}}}"

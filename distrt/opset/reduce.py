@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from distrt.errors import ShapeError
@@ -39,7 +39,10 @@ def _require_elements(x: TensorType, axes: tuple[int, ...]) -> None:
 
 @dataclass(frozen=True)
 class Sum(Op):
+    """With `fixed_order`, the sizes and strides of the other axes do not change a result's bits."""
+
     axes: tuple[int, ...]
+    fixed_order: bool = field(default=False, repr=False)
 
     def infer(self, x: TensorType) -> TensorType:
         return reduced(x, self.axes)

@@ -23,7 +23,7 @@ MODULES = [
     Module("flash", FLOAT16, dim=256, option=True),
     *(
         Module(file, dtype, scales, bits)
-        for file in ("packed", "packed_groups")
+        for file in ("packed", "packed_squares")
         for dtype, scales, bits in [(BFLOAT16, BFLOAT16, 4), (FLOAT16, FLOAT32, 8)]
     ),
     *(Module("packed", FLOAT32, BFLOAT16, bits) for bits in (0, 4, 8)),

@@ -7,8 +7,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, TensorType
+from distrt.kernels.cuda import sums
 from distrt.kernels.cuda.backend import CudaBackend
 from distrt.opset.paged import PAGE, PagedAttention
+from distrt.opset.reduce import Sum
 from distrt.opset.sampling import Sample
 from support.kernel_cases import place, run
 from support.like_numpy import assert_close, launches
@@ -159,3 +161,21 @@ def test_logits_with_no_distribution_give_nan(backend, settings):
     tokens, logprobs = sampled(backend, logits, [settings] * 4)
     assert np.isnan(logprobs).all()
     assert set(tokens) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "tokens"), [((9, 70), 1, 0), ((70, 9), 0, 1), ((9, 70, 20), 1, 0)], ids=str
+)
+def test_a_sum_in_a_fixed_order_ignores_the_other_tokens(
+    backend, monkeypatch, shape, axis, tokens, layout
+):
+    def summed(x):
+        return run(backend, Sum((axis,), fixed_order=True), [place(backend, x, layout)])[0][0]
+
+    monkeypatch.setattr(sums, "_BUSY_THREADS", 16)
+    x = normal(FLOAT32, *shape)
+    together = summed(x)
+    assert_close([together], [x.sum(axis)], FLOAT32, "")
+    for token, row in enumerate(together):
+        assert summed(x.take([token], tokens)).tobytes() == row.tobytes()

@@ -1,5 +1,7 @@
 """Products with stored matrices on the device, against NumPy's on the matrix written out."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -21,6 +23,8 @@ FORMS = {
     "bfloat16": (FLOAT32, None, (BFLOAT16,)),
     "float16": (BFLOAT16, None, (FLOAT16,)),
     "the type of x": (BFLOAT16, None, (BFLOAT16,)),
+    "float32": (FLOAT32, None, (FLOAT32,)),
+    "float32 to round": (BFLOAT16, None, (FLOAT32,)),
 }
 
 
@@ -45,7 +49,7 @@ def stored_matrix(form, *shape):
     return packing, [codes.astype(np.uint8), *factors], values
 
 
-def assert_product(backend, form, count, shape, transpose, layout="dense"):
+def assert_product(backend, form, count, shape, transpose, layout="dense", fixed_order=False):
     dtype, (packing, stored, values) = FORMS[form][0], stored_matrix(form, *shape)
     matrix = (values.swapaxes(-1, -2) if transpose else values).astype(dtype).astype(FLOAT64)
     random = np.random.default_rng(count)
@@ -58,14 +62,19 @@ def assert_product(backend, form, count, shape, transpose, layout="dense"):
     else:
         expected = x.astype(FLOAT64) @ matrix
     operands = [place(backend, array, layout) for array in (x, *stored)]
-    (y,), is_fast = run(backend, PackedMatMul(packing, transpose, is_grouped), operands)
+    op = PackedMatMul(packing, transpose, is_grouped, fixed_order)
+    (y,), is_fast = run(backend, op, operands)
     assert is_fast
     scale = np.abs(expected).max()
     assert_allclose(y.astype(FLOAT64), expected, TOLERANCES[dtype], 1e-5 * scale, strict=True)
+    for rows in [slice(count - 1, count), slice(1, 10)] if fixed_order else []:
+        fewer = [operands[0][rows], *operands[1:]]
+        fewer[-1] = fewer[-1][rows] if is_grouped else fewer[-1]
+        assert run(backend, op, fewer)[0][0].tobytes() == y[rows].tobytes()
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", [form for form in FORMS if "float32" not in form])
 def test_products_of_few_rows_and_of_several_tiles(backend, cuda, form, transpose, monkeypatch):
     if cuda == "hardware":
         for count in (1, 8, 9, 700):
@@ -86,6 +95,17 @@ def test_grouped_products(backend, cuda, form, transpose):
     assert_product(backend, form, 5, (2, 7, 9), transpose, "padded")
     if cuda == "hardware":
         assert_product(backend, form, 5000, (64, 520, 392), transpose)
+
+
+@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize("form", ["int4", "int8", "float32", "float32 to round"])
+def test_in_a_fixed_order_a_row_has_the_same_bits_among_any_number(backend, cuda, form, transpose):
+    sizes = [(19, (137, 150)), (130, (9, 11)), (12, (2, 41, 9))]
+    if cuda == "hardware":
+        sizes += [(256, (8300, 2048)), (256, (1031, 11001)), (1024, (64, 520, 392))]
+    with mock.patch.object(packed, "multiply", side_effect=AssertionError("cuBLAS ran")):
+        for count, shape in sizes:
+            assert_product(backend, form, count, shape, transpose, fixed_order=True)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS[:-1])

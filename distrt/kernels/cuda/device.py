@@ -35,7 +35,7 @@ _HEADERS = {
     "pools": ("windows.cuh",),
     "trials": ("windows.cuh",),
     "packed": ("stored.cuh",),
-    "packed_groups": ("tensor_cores.cuh", "squares.cuh", "stored.cuh"),
+    "packed_squares": ("tensor_cores.cuh", "squares.cuh", "stored.cuh"),
     "softmax": ("dropped_weights.cuh",),
 }
 

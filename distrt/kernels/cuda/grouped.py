@@ -10,7 +10,7 @@ from distrt.kernels.cuda.device import BLOCK, Grid, Module, ceil_div
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import out_of_range
 
-_SIDE = 128  # as in source/squares.cuh
+SIDE = 128  # as in source/squares.cuh
 _INT32 = np.dtype(np.int32)
 
 
@@ -30,7 +30,7 @@ def sorted_rows(site: Site, count: int) -> tuple[Array, Array]:
 
 def squares(rows: int, count: int, columns: int) -> Grid:
     """However the rows are shared out, each group leaves at most one tile partly empty."""
-    return Grid((rows // _SIDE + count + 1) * ceil_div(columns, _SIDE), BLOCK)
+    return Grid((rows // SIDE + count + 1) * ceil_div(columns, SIDE), BLOCK)
 
 
 @for_floats
@@ -49,7 +49,7 @@ def _grouped_outer(op: GroupedOuter, site: Site) -> bool:
     (a, b, _), (sums,) = site.operands, site.results
     arrays = sums, dense(site, a), dense(site, b), *sorted_rows(site, op.count)
     _, height, width = sums.shape
-    grid = Grid(op.count * ceil_div(height, _SIDE) * ceil_div(width, _SIDE), BLOCK)
+    grid = Grid(op.count * ceil_div(height, SIDE) * ceil_div(width, SIDE), BLOCK)
     launch(site, _module(site), "grouped_outer", grid, *arrays, height, width, site.accumulate)
     return True
 

@@ -1,4 +1,8 @@
-"""Products with stored matrices. A few rows read the stored form; more go to cuBLAS by tiles."""
+"""Products with stored matrices. A few rows read the stored form; more go to cuBLAS by tiles.
+
+cuBLAS picks its order of sums by the number of rows. So a product in a fixed order never goes
+there, and its kernel and its parts depend only on the types and the matrix.
+"""
 
 from collections.abc import Sequence
 
@@ -6,12 +10,12 @@ import numpy as np
 
 from distrt.ir.op import Op
 from distrt.ir.strides import View
-from distrt.ir.types import FLOAT32, FLOAT64, Array, DType
+from distrt.ir.types import FLOAT32, FLOAT64, HALVES, Array, DType
 from distrt.kernels.backend import Kernel, Site
-from distrt.kernels.cuda.binding import copy, dense, for_floats, launch
+from distrt.kernels.cuda.binding import arrays_of, copy, dense, for_floats, launch
 from distrt.kernels.cuda.blas import LARGEST_SIZE
-from distrt.kernels.cuda.device import CHUNK, WARP, Grid, Module, ceil_div, real
-from distrt.kernels.cuda.grouped import sorted_rows, squares
+from distrt.kernels.cuda.device import BLOCK, CHUNK, WARP, Grid, Module, ceil_div, real
+from distrt.kernels.cuda.grouped import SIDE, sorted_rows, squares
 from distrt.kernels.cuda.products import multiply
 from distrt.kernels.cuda.walks import steps
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
@@ -19,6 +23,7 @@ from distrt.opset.packed import PackedMatMul, Packing, Unpack
 TILE = 2**23  # weights that are widened at a time
 _FEW, _ACROSS = 8, 8  # as in source/packed.cu
 _LEAST_SPAN, _MOST_PARTS = 128, 64
+_BUSY_WARPS, _BUSY_BLOCKS = 4096, 256  # about what it takes to fill a large card
 _FORM = np.dtype([("sizes", "i8", 6), ("steps", "i8", (3, 3))])
 
 
@@ -81,7 +86,7 @@ def _packed_matmul(op: PackedMatMul, site: Site) -> bool:
     arrays, count = op.stored(others), y.size // y.shape[-1]
     if max(count, x.shape[-1], y.shape[-1]) > LARGEST_SIZE:
         return False
-    if not op.grouped and not op.packing and arrays[0].dtype == x.dtype:
+    if not (op.grouped or op.packing or op.fixed_order) and arrays[0].dtype == x.dtype:
         multiply(site, y, x, arrays[0].swapaxes(0, 1) if op.transpose else arrays[0])
         return True
     stored, x = _Stored(site, op.packing, arrays, x.dtype), dense(site, x)
@@ -89,22 +94,50 @@ def _packed_matmul(op: PackedMatMul, site: Site) -> bool:
         groups = arrays[0].shape[0]
         name = "groups_transposed" if op.transpose else "groups_plain"
         arguments = y, x, *sorted_rows(site, groups), groups
-        stored.launch("packed_groups", name, squares(count, groups, y.shape[-1]), *arguments)
-    elif count > _FEW:
-        _by_tiles(site, stored, y.reshape(count, -1), x.reshape(count, -1), op.transpose)
-    elif op.transpose:
-        stored.launch("packed", "few_transposed", Grid.of_threads(stored.rows * WARP), y, x, count)
+        stored.launch("packed_squares", name, squares(count, groups, y.shape[-1]), *arguments)
+        return True
+    if op.fixed_order:
+        has_tensor_cores = x.dtype in HALVES and arrays_of(site).gpu.properties["major"] >= 8
+        method = _by_squares if has_tensor_cores else _by_warps
     else:
-        _few_plain(site, stored, y, x, count)
+        method = _by_tiles if count > _FEW else _by_warps
+    method(site, stored, y.reshape(count, -1), x.reshape(count, -1), op.transpose)
     return True
 
 
-def _few_plain(site: Site, stored: _Stored, y: Array, x: Array, count: int) -> None:
-    """The sums are split into parts, since the columns alone would leave most of a card idle."""
-    span = max(_LEAST_SPAN, ceil_div(stored.rows, _MOST_PARTS))
-    parts = site.scratch((ceil_div(stored.rows, span), y.size), real(y.dtype))
-    warps = parts.shape[0] * ceil_div(stored.columns, _ACROSS * CHUNK)
-    stored.launch("packed", "few_plain", Grid.of_threads(warps * WARP), parts, x, count, span)
+def _by_warps(site: Site, stored: _Stored, y: Array, x: Array, transpose: bool) -> None:
+    count = x.shape[0]
+
+    def grid(warps: int) -> Grid:
+        one_turn = Grid.of_threads(warps * WARP)
+        return Grid(one_turn.blocks * ceil_div(count, _FEW), one_turn.threads)
+
+    if transpose:
+        stored.launch("packed", "few_transposed", grid(stored.rows), y, x, count)
+        return
+    strips = ceil_div(stored.columns, _ACROSS * CHUNK)
+    parts, span = _parts(site, y, x, ceil_div(_BUSY_WARPS, strips))
+    stored.launch("packed", "few_plain", grid(len(parts) * strips), parts, x, count, span)
+    _add_parts(site, stored, y, parts)
+
+
+def _by_squares(site: Site, stored: _Stored, y: Array, x: Array, transpose: bool) -> None:
+    count, across = x.shape[0], ceil_div(y.shape[1], SIDE)
+    parts, span = _parts(site, y, x, ceil_div(_BUSY_BLOCKS, across))
+    grid = Grid(len(parts) * across * ceil_div(count, SIDE), BLOCK)
+    name = "squares_transposed" if transpose else "squares_plain"
+    stored.launch("packed_squares", name, grid, parts, x, count, span)
+    _add_parts(site, stored, y, parts)
+
+
+def _parts(site: Site, y: Array, x: Array, wanted: int) -> tuple[Array, int]:
+    """Room for parts of the sums, and the terms in each. Whole sums would leave a card idle."""
+    depth = x.shape[1]
+    span = _LEAST_SPAN * ceil_div(depth, _LEAST_SPAN * min(wanted, _MOST_PARTS))
+    return site.scratch((ceil_div(depth, span), y.size), real(y.dtype)), span
+
+
+def _add_parts(site: Site, stored: _Stored, y: Array, parts: Array) -> None:
     arguments = y, parts, *parts.shape
     launch(site, stored.module("packed"), "add_parts", Grid.of_threads(y.size), *arguments)
 

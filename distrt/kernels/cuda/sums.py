@@ -26,11 +26,18 @@ def _add_up(
     inner: int,
     accumulate: bool,
     normed: tuple[Array, Array] | None = None,
+    fixed_columns: bool = False,
 ) -> None:
-    """Sum the middle axis of a dense `x`, seen as `[outer, length, inner]`."""
+    """Sum the middle axis of a dense `x`, seen as `[outer, length, inner]`.
+
+    Rows are summed in an order that depends only on `length`. So are `fixed_columns`, even one.
+    """
     module, outer = Module("sums", x.dtype), x.size // (length * inner)
-    threads, by_rows = outer * ceil_div(inner, CHUNK), inner == 1 and normed is None
-    span = _ROW_SPAN if by_rows else max(_LEAST_ROWS, ceil_div(length * threads, _BUSY_THREADS))
+    threads = outer * ceil_div(inner, CHUNK)
+    by_rows = inner == 1 and normed is None and not fixed_columns
+    span = _ROW_SPAN if by_rows else _LEAST_ROWS
+    if not by_rows and not fixed_columns:
+        span = max(span, ceil_div(length * threads, _BUSY_THREADS))
     parts = ceil_div(length, span)
     partial = site.scratch((outer, parts, inner), real(x.dtype))
     if by_rows:
@@ -51,7 +58,8 @@ def _sum(op: Sum, site: Site) -> bool:
         return False
     axes, order = sorted(axis % x.ndim for axis in op.axes), memory_order(x)
     kept = [axis for axis in order if axis not in axes]
-    if kept == sorted(kept) and x.transpose(order).flags.c_contiguous:  # such as channels last
+    is_permuted = kept == sorted(kept) and x.transpose(order).flags.c_contiguous
+    if is_permuted and not op.fixed_order:  # such as channels last
         x, axes = x.transpose(order), sorted(map(order.index, axes))
     x = dense(site, x)
     while axes:  # neighbouring axes are summed together, the last ones first
@@ -61,7 +69,8 @@ def _sum(op: Sum, site: Site) -> bool:
         left = (*x.shape[:start], *x.shape[stop:])
         y = site.scratch(left, real(x.dtype)) if axes else site.results[0]
         length, inner = math.prod(x.shape[start:stop]), math.prod(x.shape[stop:])
-        _add_up(site, y, x, length, inner, site.accumulate and not axes)
+        adds, is_fixed = site.accumulate and not axes, op.fixed_order and stop < x.ndim
+        _add_up(site, y, x, length, inner, adds, fixed_columns=is_fixed)
         x = y
     return True
 

@@ -52,7 +52,7 @@ DEVICE Real dot(const T* query, const T* key, const Layout& layout) {
 }
 
 // A block gives one slice of one query's result. It takes THREADS positions at a time from the
-// first that the token sees, so the order of its sums depends on nothing else. A `cap` of 0 is none.
+// first that the token sees, so the order of its sums depends on nothing else.
 KERNEL attend_in_pages(T* y, const T* q, const T* sinks, const T* keys, const T* values,
                        const i64* positions, const i64* firsts, const i64* starts, const int* pages,
                        Layout layout, double scale, double cap, int* failure, i64 bad_page) {

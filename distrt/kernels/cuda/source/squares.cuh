@@ -81,13 +81,14 @@ DEVICE void add_step(Sums& sums, const typename A::Tile& left, const typename B:
 }
 
 // One pair of tiles is filled while the other is used. Then `write` gets each row, column and sum.
+// The sums run from term `start` to before `terms`.
 template <class A, class B, class Write>
-DEVICE void multiply(A a, B b, int terms, int rows, int columns, Write write) {
+DEVICE void multiply(A a, B b, int terms, int rows, int columns, Write write, int start = 0) {
     __shared__ typename A::Tile left[2];
     __shared__ typename B::Tile right[2];
     Square sums{};
-    if (terms) a.start_filling(left[0], 0), b.start_filling(right[0], 0);
-    for (int depth = 0, turn = 0; depth < terms; turn ^= 1) {
+    if (terms) a.start_filling(left[0], start), b.start_filling(right[0], start);
+    for (int depth = start, turn = 0; depth < terms; turn ^= 1) {
 #if IS_AMPERE
         finish_copies();
 #endif
