@@ -10,7 +10,7 @@ from distrt.executable import Region, StageCode
 from distrt.ir.program import Operation
 from distrt.ir.strides import View
 from distrt.ir.types import Array
-from distrt.kernels.backend import Backend, Call, Site, Workspace, bind
+from distrt.kernels.backend import Backend, Call, Joined, Site, Workspace, bind
 from distrt.opset.collectives import GroupOp
 from distrt.opset.elementwise import Cast
 from distrt.opset.shape import Constant
@@ -87,6 +87,8 @@ class BoundStage:
         return self._memory.backend.joined(self._bind_all(self._code.preparation))
 
     def operation_of(self, call: Call | None) -> Operation | None:
+        while isinstance(call, Joined):
+            call = call.running
         return self._operations.get(id(call))
 
     def _with_statistics(self, calls: list[Call]) -> list[Call]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,6 +24,18 @@ Kernel: TypeAlias = Callable[[Any, "Site"], bool]
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class Joined(ABC):
+    """One call that makes several."""
+
+    @abstractmethod
+    def __call__(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def running(self) -> Call:
+        """The one that is under way, or that failed. Any thread may ask."""
 
 
 class Backend(Protocol):

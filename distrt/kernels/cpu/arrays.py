@@ -53,7 +53,7 @@ def grouped(shape: Shape, axes: Collection[int]) -> Shape | None:
 def clear(site: Site, array: Array) -> None:
     """Zero a result, unless the operation adds to it."""
     if not site.accumulate:
-        site.call(array.fill, 0)
+        site.call(np.ndarray.fill, array, 0)
 
 
 def overwritten(site: Site) -> Array:

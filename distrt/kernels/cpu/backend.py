@@ -16,6 +16,7 @@ from distrt.ir.types import Array, DType
 from distrt.kernels.backend import ALIGNMENT, Call, Kernel
 from distrt.kernels.cpu import updates
 from distrt.kernels.cpu.jit.threads import run_in_parts
+from distrt.kernels.cpu.routines import Routine
 from distrt.kernels.cpu.table import ACCUMULATING, KernelTable
 from distrt.opset.updates import UpdateRule
 
@@ -50,7 +51,7 @@ class CpuBackend:
         return np.ndarray(view.shape, dtype, buffer, start + view.offset * dtype.itemsize, strides)
 
     def joined(self, calls: Sequence[Call]) -> list[Call]:
-        return list(calls)
+        return [Routine(calls)] if calls else []
 
     def clear(self, array: Array) -> None:
         run_in_parts(np.ndarray.fill, (array.reshape(-1).view(np.uint8),), 0)

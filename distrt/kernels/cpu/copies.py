@@ -74,6 +74,6 @@ def spread(op: Spread, site: Site) -> bool:
     if site.accumulate:
         site.call(np.add, part, x, part)
     else:
-        site.call(y.fill, 0)
+        site.call(np.ndarray.fill, y, 0)
         site.call(np.copyto, part, x)
     return True

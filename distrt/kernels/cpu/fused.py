@@ -1,23 +1,21 @@
 """One generated loop for any chain of elementwise ops, on any sizes.
 
-The loop is written straight in LLVM's vector instructions. Those compile in a few milliseconds,
-which is less than numba takes to find a loop on disk.
+The loop is written straight in LLVM's vector instructions, which are quick to compile.
 """
 
-import ctypes
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba.core import cgutils
 
 from distrt.ir.op import Op
-from distrt.ir.types import BOOL, FLOAT32, INT64, Array
+from distrt.ir.types import BOOL, FLOAT32, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import expanded
 from distrt.kernels.cpu.jit import vectors
+from distrt.kernels.cpu.jit.native import Code, Native, generate
 from distrt.kernels.cpu.jit.threads import call_together, shared_views
 from distrt.kernels.cpu.jit.tiles import LANES
 from distrt.kernels.cpu.jit.vectors import VECTOR, emit_call, emit_larger
@@ -27,6 +25,7 @@ from distrt.opset.activations import ActivationGrad, Relu
 from distrt.opset.fused import Fused
 
 _AXES = 4  # of the loop, after neighbours have been merged
+_MOST_SINGLY = 2**11  # elements that lie apart, and so are taken as rows of one
 _INDEX, _BYTE = ir.IntType(64), ir.IntType(8)
 _ZEROS, _ONES = VECTOR(None), VECTOR([1.0] * LANES)
 
@@ -37,6 +36,7 @@ def _relu_grad(builder: Any, dy: Any, x: Any, *bias: Any) -> Any:
 
 
 _INSTRUCTIONS: Mapping[Op, Callable[..., Any]] = {
+    ew.Identity(): lambda builder, x: x,
     ew.Add(): ir.IRBuilder.fadd,
     ew.Subtract(): ir.IRBuilder.fsub,
     ew.Multiply(): ir.IRBuilder.fmul,
@@ -94,13 +94,12 @@ def _emit_row(
         emit_vector(whole, builder.sub(width, whole))
 
 
-def _emit_loop(op: Fused, accesses: Sequence[_Access]) -> Any:
-    """A function of a table: the sizes, and for each array its outer strides and its address."""
-    module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [_INDEX.as_pointer()]), "run")
-    builder = ir.IRBuilder(function.append_basic_block())
+def _emit_loop(
+    op: Fused, accesses: Sequence[_Access], builder: Any, word: Callable[[int], Any]
+) -> Any:
+    """The words are the sizes, and for each array its outer strides and its address."""
     sizes, *arrays = (
-        [builder.load(builder.gep(function.args[0], [_INDEX(n * _AXES + a)])) for a in range(_AXES)]
+        [builder.load(word(n * _AXES + axis)) for axis in range(_AXES)]
         for n in range(len(accesses) + 2)
     )
 
@@ -112,22 +111,12 @@ def _emit_loop(op: Fused, accesses: Sequence[_Access]) -> Any:
             return emit_axis(axis + 1, list(map(builder.add, rows, skipped)))
 
     emit_axis(0, [array[-1] for array in arrays])
-    builder.ret_void()
-    return module
+    return _INDEX(0)
 
 
 @cache
-def _compiled(op: Fused, accesses: tuple[_Access, ...]) -> tuple[Callable[[int], None], object]:
-    """The function, which releases the GIL, and the engine that owns its code."""
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), jit=True
-    )
-    module = binding.parse_assembly(str(_emit_loop(op, accesses)), binding.create_context())
-    engine = binding.create_mcjit_compiler(module, machine)
-    engine.finalize_object()
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(engine.get_function_address("run")), engine
+def _compiled(op: Fused, accesses: tuple[_Access, ...]) -> Code:
+    return generate(partial(_emit_loop, op, accesses))
 
 
 def _merged(arrays: Sequence[Array]) -> list[Array]:
@@ -146,29 +135,36 @@ def _merged(arrays: Sequence[Array]) -> list[Array]:
     return [x.reshape([1] * (_AXES - len(sizes)) + sizes, copy=False) for x in arrays]
 
 
-def _run(function: Callable[[int], None], address: int, *kept_alive: object) -> None:
-    function(address)
+def _prepared(y: Array, operands: Sequence[Array]) -> list[Array] | None:
+    """The result and the operands with the loop's axes, if they suit it."""
+    if y.dtype != FLOAT32 or not y.size or any(x.dtype not in (FLOAT32, BOOL) for x in operands):
+        return None
+    arrays = _merged([y, *(expanded(x, y.shape) for x in operands)])
+    if any(x.strides[-1] not in (0, x.itemsize) for x in arrays):
+        if y.size > _MOST_SINGLY or len(arrays[0]) > 1:
+            return None
+        arrays = [x[0, ..., None] for x in arrays]
+    return arrays if arrays[0].ndim == _AXES else None
+
+
+def _native(op: Fused, arrays: Sequence[Array]) -> Native:
+    accesses = tuple(_Access(x.dtype == BOOL, x.strides[-1] != 0) for x in arrays[1:])
+    places = (word for x in arrays for word in (*x.strides[:-1], x.ctypes.data))
+    return Native(_compiled(op, accesses), [*arrays[0].shape, *places], arrays)
+
+
+def generated_loop(op: Fused, y: Array, operands: Sequence[Array]) -> Native | None:
+    """For one thread. The rows of `y` may lie apart."""
+    arrays = _prepared(y, operands)
+    return _native(op, arrays) if arrays else None
 
 
 def bind_loop(op: Fused, site: Site) -> bool:
     """Whether the arrays suit a generated loop, which is then bound."""
-    (y,), operands = site.results, site.operands
-    if y.dtype != FLOAT32 or not y.size or any(x.dtype not in (FLOAT32, BOOL) for x in operands):
-        return False
-    arrays = _merged([y, *(expanded(x, y.shape) for x in operands)])
-    if arrays[0].ndim > _AXES or any(x.strides[-1] not in (0, x.itemsize) for x in arrays):
-        return False
-    accesses = tuple(_Access(x.dtype == BOOL, x.strides[-1] != 0) for x in arrays[1:])
-    # Two threads may compile at once, and the cache then keeps only one of their engines.
-    function, engine = _compiled(op, accesses)
-
-    def call(*views: Array) -> Callable[[], None]:
-        places = [(*x.strides[:-1], x.ctypes.data) for x in views]
-        table = np.array([views[0].shape, *places], INT64)
-        return partial(_run, function, table.ctypes.data, table, views, engine)
-
-    call_together(site, [call(*views) for views in shared_views(arrays)])
-    return True
+    arrays = _prepared(site.results[0], site.operands)
+    if arrays:
+        call_together(site, [_native(op, views) for views in shared_views(arrays)])
+    return bool(arrays)
 
 
 def fused(op: Fused, site: Site) -> bool:

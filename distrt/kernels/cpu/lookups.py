@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Any, TypeAlias
 
 import numpy as np
@@ -11,6 +12,7 @@ from distrt.ir.types import FLOAT32, FLOAT64, INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import clear
 from distrt.kernels.cpu.jit.compiler import Dense3, Integers, Wide2, inline, loop
+from distrt.kernels.cpu.jit.native import Checked
 from distrt.kernels.cpu.jit.scalars import RUN, carry
 from distrt.opset.index import Take, TakeGrad, out_of_range
 from distrt.opset.summing import SHORT_SUM
@@ -135,11 +137,5 @@ def _bind(
     table = table.reshape(outer, table.shape[axis], inner)
     indices = site.dense(indices, INT64).reshape(-1)
     picked = picked.reshape(outer, indices.size, inner)
-    site.call(_checked, run, table, indices, from_end, picked, *scratch)
-
-
-def _checked(
-    run: Callable[..., Any], table: Array, indices: Array, from_end: bool, *rest: Array
-) -> None:
-    if not run(table, indices, from_end, *rest):
-        raise out_of_range(table.shape[1], from_end)
+    error = partial(out_of_range, table.shape[1], from_end)
+    site.calls.append(Checked(partial(run, table, indices, from_end, picked, *scratch), error))

@@ -1,7 +1,7 @@
 """Softmax and cross-entropy, a row at a time so that each row stays in the cache."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from distrt.ir.types import INT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import flat, overwritten, rows, suits_loops
 from distrt.kernels.cpu.jit.compiler import Dense1, Dense2, Integers, Real, f32, inline, loop
+from distrt.kernels.cpu.jit.native import Checked
 from distrt.kernels.cpu.jit.scalars import (
     STRETCH,
     dot,
@@ -20,7 +21,7 @@ from distrt.kernels.cpu.jit.scalars import (
     plus,
     stretch,
 )
-from distrt.kernels.cpu.jit.threads import call_shared
+from distrt.kernels.cpu.jit.threads import call_shared, call_together, shared_views
 from distrt.opset.softmax import (
     CrossEntropy,
     CrossEntropyGrad,
@@ -163,7 +164,7 @@ def cross_entropy(op: CrossEntropy, site: Site) -> bool:
         return False
     (logits, labels), (losses,) = site.operands, site.results
     arrays = rows(site, logits), site.dense(labels, INT64).reshape(-1), flat(site, losses)
-    call_shared(site, partial(_checked, _losses()), arrays, op.ignore_index)
+    _call_checked(site, _losses(), arrays, op.ignore_index)
     return True
 
 
@@ -172,14 +173,17 @@ def cross_entropy_grad_and_loss(op: CrossEntropyGradAndLoss, site: Site) -> bool
         return False
     (_, dy, labels), losses = site.operands, flat(site, site.results[1])
     arrays = rows(site, overwritten(site)), flat(site, dy), site.dense(labels, INT64).reshape(-1)
-    call_shared(site, partial(_checked, _losses_and_grad()), [*arrays, losses], op.ignore_index)
+    _call_checked(site, _losses_and_grad(), [*arrays, losses], op.ignore_index)
     return True
 
 
-def _checked(run: Callable[..., Any], logits: Array, *rest: Any) -> None:
-    """The last argument is the label to ignore."""
-    if not run(logits, *rest):
-        raise bad_label(logits.shape[1], rest[-1])
+def _call_checked(
+    site: Site, run: Callable[..., Any], arrays: Sequence[Array], ignored: int
+) -> None:
+    """The first array has the logits."""
+    error = partial(bad_label, arrays[0].shape[1], ignored)
+    parts = shared_views(arrays, (0,))
+    call_together(site, [Checked(partial(run, *views, ignored), error) for views in parts])
 
 
 def cross_entropy_grad(op: CrossEntropyGrad, site: Site) -> bool:

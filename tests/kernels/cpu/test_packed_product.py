@@ -54,7 +54,7 @@ def test_threads_share_it_and_add_every_piece_once(monkeypatch, shape):
     c = np.zeros((rows, width), np.float32)
     (call,) = product(bind_shared, a, b, c, True)
     call()
-    assert len(call.args[0]) == 3
+    assert len(call.menus) == 3
     np.testing.assert_allclose(c, 2 * a.astype(float) @ b, atol=1e-3)
 
 

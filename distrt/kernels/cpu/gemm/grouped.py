@@ -1,6 +1,7 @@
 """Grouped products: each group's rows are copied side by side, and go through BLAS together."""
 
-from typing import Annotated, Any, TypeAlias
+from functools import partial
+from typing import Annotated, TypeAlias
 
 from numba import types
 
@@ -9,6 +10,7 @@ from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import rows, suits_loops
 from distrt.kernels.cpu.jit.blas import INDEX_LIMIT, blas_operand, gemm_address, multiply
 from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Integers, inline, loop
+from distrt.kernels.cpu.jit.native import Checked
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import out_of_range
 
@@ -90,11 +92,6 @@ def _outer_sums(
             multiply(gemm, 1, left.T, right, beta, sums[group])
 
 
-def _sort_or_fail(sort: Any, groups: Array, order: Array, starts: Array) -> None:
-    if not sort(groups, order, starts):
-        raise out_of_range(starts.size - 1, from_end=False)
-
-
 def _suits(site: Site) -> bool:
     arrays = *site.operands, *site.results
     return suits_loops(site) and all(x.size and max((0, *x.shape)) < INDEX_LIMIT for x in arrays)
@@ -104,7 +101,8 @@ def sorted_by_group(site: Site, groups: Array, count: int) -> tuple[Array, Array
     """The rows in their groups' order, and where each group starts. The last has those of none."""
     groups = site.dense(groups, INT64).reshape(-1)
     order, starts = site.scratch(groups.shape, INT64), site.scratch((count + 2,), INT64)
-    site.call(_sort_or_fail, _counting_sort(), groups, order, starts)
+    error = partial(out_of_range, count + 1, from_end=False)
+    site.calls.append(Checked(partial(_counting_sort(), groups, order, starts), error))
     return order, starts
 
 

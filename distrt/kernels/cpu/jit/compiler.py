@@ -60,6 +60,12 @@ def loop(function: Callable[..., Any], variant: str = "") -> Callable[[], Callab
     return compiled
 
 
+class Direct(partial[Any]):
+    """A call of a loop's machine code, with arguments that are known to fit."""
+
+    loop: Any
+
+
 def direct(call: Call) -> Call:
     """If `call` is of a loop, its arguments' types are checked now, and not on every run."""
     if not isinstance(call, partial) or call.keywords or not extending.is_jitted(call.func):
@@ -70,7 +76,11 @@ def direct(call: Call) -> Call:
     fits = len(given) == len(expected) and all(
         map(dispatcher.typingctx.can_convert, given, expected)
     )
-    return partial(compiled.entry_point, *call.args) if fits else call
+    if not fits:
+        return call
+    result = Direct(compiled.entry_point, *call.args)
+    result.loop = dispatcher
+    return result
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -116,7 +126,7 @@ def _fingerprint() -> str:
     """Of the CPU that numba compiles for, and of the modules whose functions loops inline."""
     cpu = cpu_target.target_context.codegen().magic_tuple()  # its triple, name and features
     folder = Path(__file__).parents[1]
-    inlined = "jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
+    inlined = "jit/atomics jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
     inlined += " conv/frames conv/windows gemm/panels gemm/prefetch stored/reading"
     inlined += " jit/lanes paged/blocks paged/tiles"
     sources = (folder / f"{name}.py" for name in inlined.split())

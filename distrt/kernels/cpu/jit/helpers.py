@@ -11,15 +11,14 @@ from functools import cache
 from queue import Empty, SimpleQueue
 
 import numpy as np
-from numba import types
 
 from distrt.ir.types import INT64
 from distrt.kernels.backend import Call
+from distrt.kernels.cpu.jit.atomics import give_way
 from distrt.kernels.cpu.jit.compiler import Integers, loop
 
 _POSTED, _FINISHED = range(2)
 _LOOKS, _PAUSE = 400, 8  # each takes a system call, which is about a microsecond
-_give_way = types.ExternalFunction("sched_yield", types.int32())
 
 
 @loop
@@ -28,9 +27,9 @@ def _await_call(counters: Integers, finished: int) -> None:
     for _ in range(_LOOKS):
         if counters[_POSTED] > finished:
             break
-        _give_way()
+        give_way()
     for _ in range(_PAUSE):  # for the poster to enter its own part, and so let go of the GIL
-        _give_way()
+        give_way()
 
 
 @loop
@@ -38,7 +37,7 @@ def _await_finish(counters: Integers) -> None:
     for _ in range(_LOOKS):
         if counters[_FINISHED] == counters[_POSTED]:
             break
-        _give_way()
+        give_way()
 
 
 class _Helper:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -25,9 +26,34 @@ def shares(count: int, elements: int) -> list[slice]:
     return list(itertools.starmap(slice, itertools.pairwise([0, *ends, count])))
 
 
+@dataclass(frozen=True)
+class Shared:
+    """Each thread takes the next piece when it is free, and makes `menus[thread][piece]`'s calls.
+
+    The calls release the GIL, and no piece writes what another uses.
+    """
+
+    menus: Sequence[Sequence[Sequence[Call]]]
+
+    def __call__(self) -> None:
+        turns = iter(range(len(self.menus[0])))  # the GIL makes taking one atomic
+        run_together(*(partial(_take_turns, menu, turns) for menu in self.menus))
+
+
+def _take_turns(menu: Sequence[Sequence[Call]], turns: Iterator[int]) -> None:
+    for turn in turns:
+        for call in menu[turn]:
+            call()
+
+
+def call_in_turns(site: Site, menus: Sequence[Sequence[Sequence[Call]]]) -> None:
+    """Equal parts go at the pace of the slowest core, and a shared host's are seldom alike."""
+    site.calls += [Shared(menus)] if len(menus) > 1 else itertools.chain(*menus[0])
+
+
 def call_together(site: Site, calls: Sequence[Call]) -> None:
-    """The calls release the GIL, and none writes what another uses."""
-    site.calls.append(calls[0] if len(calls) == 1 else partial(run_together, *calls))
+    """On as many threads as there are calls."""
+    call_in_turns(site, [[[call] for call in calls]] * len(calls))
 
 
 def shrinking(total: int, threads: int, unit: int) -> Iterator[slice]:
@@ -38,25 +64,6 @@ def shrinking(total: int, threads: int, unit: int) -> Iterator[slice]:
         for _ in range(threads):
             if start < total:
                 yield slice(start, start := start + size)
-
-
-def call_in_turns(site: Site, menus: Sequence[Sequence[Sequence[Call]]]) -> None:
-    """Each thread takes the next piece when it is free, and makes `menus[thread][piece]`'s calls.
-
-    Equal parts would go at the pace of the slowest core, and a shared host's are seldom alike.
-    """
-    site.calls += [partial(_run_in_turns, menus)] if len(menus) > 1 else itertools.chain(*menus[0])
-
-
-def _run_in_turns(menus: Sequence[Sequence[Sequence[Call]]]) -> None:
-    turns = iter(range(len(menus[0])))  # the GIL makes taking one atomic
-    run_together(*(partial(_take_turns, menu, turns) for menu in menus))
-
-
-def _take_turns(menu: Sequence[Sequence[Call]], turns: Iterator[int]) -> None:
-    for turn in turns:
-        for call in menu[turn]:
-            call()
 
 
 def call_in_ranges(
