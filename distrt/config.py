@@ -47,6 +47,7 @@ class Config:
     seed: int = 0
     batch_axis: BatchAxis = "auto"
     batch_coupling: str = "refuse"
+    cache_tokens: int | Auto = "auto"
     checkpoint_dir: str | None = None
     checkpoint_every: int = 100
     max_failures: int | Auto = "auto"

@@ -66,6 +66,10 @@ class BatchCoupledError(DistrtError):
     """Splitting the batch would change the result."""
 
 
+class GenerationError(DistrtError):
+    """A model cannot be shown to give, token by token, what it gives in one pass."""
+
+
 class PlanError(DistrtError):
     """The requested cut or schedule cannot be carried out."""
 

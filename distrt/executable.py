@@ -45,6 +45,7 @@ class Region(enum.Enum):
     PREPARED = "made from weights alone, once for all of a call's micro-batches"
     CONSTANT = "part of the program"
     PARAMETER = "a parameter's own array"
+    CACHE = "keys and values, which last until a call that is no step of generation"
     GRADIENT = "a parameter's gradient; writing to it means adding"
 
 
@@ -210,7 +211,12 @@ class WorkerPlan:
     chained: tuple[str, ...] = ()  # those that each micro-batch takes over from the one before
     portions: Mapping[str, Portion] = field(default_factory=dict)  # of `tensors` that are divided
     shares: Mapping[str, range] = field(default_factory=dict)  # of `trained` with sharded state
+    cache: Mapping[str, range] = field(default_factory=dict)  # the bytes of each of its arrays
     groups: Mapping[Across, Peers] = field(default_factory=dict)  # that its code's ops run among
+
+    @property
+    def cache_bytes(self) -> int:
+        return max((one.stop for one in self.cache.values()), default=0)
 
     def collected(self, part: int) -> dict[str, TensorType]:
         """The arrays that go back to the driver. A replica has only some of the rows."""
@@ -246,6 +252,7 @@ class WorkerPlan:
             "constants": sum(one.results[0].type.nbytes for one in constants),
             "outputs": sum(kind.nbytes for kind in outputs),
             "messages": sum(self.backlog.values()) + self.share_bytes,
+            **({"cache": self.cache_bytes} if self.cache else {}),
             **({"NCCL": self.nccl_bytes} if self.nccl_bytes else {}),
         }
 

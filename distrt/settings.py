@@ -17,6 +17,7 @@ MAX_STAGES = 1024  # in all replicas together
 _MAX_MICROBATCHES = 4096
 _MAX_THREADS = 1024
 _MAX_ACTIONS = 100_000  # in a custom schedule
+_MAX_CACHE_TOKENS = 1 << 30
 _MAX_BYTES = 1 << 63
 _MAX_AXES = 64  # of a NumPy array
 
@@ -222,6 +223,7 @@ _PARSERS: Mapping[str, Parser] = MappingProxyType(
         "seed": lambda value: _whole(value, 0),
         "batch_axis": _or_none(_either(_axis, _axes_by_name, _AUTO)),
         "batch_coupling": _choice("refuse", "per_microbatch"),
+        "cache_tokens": _either(_up_to(_MAX_CACHE_TOKENS), _AUTO),
         "checkpoint_dir": _optional(_location),
         "checkpoint_every": _whole,
         "max_failures": _either(lambda value: _whole(value, 0), _AUTO),

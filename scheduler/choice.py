@@ -23,6 +23,7 @@ class CallSpec:
     moments: int = 0  # arrays of optimizer state for each weight
     accumulates: bool = False  # adds to the gradients that earlier calls have left
     may_assume: bool = True  # whether its plan may have a premise, which only some inputs meet
+    decodes: bool = False  # a step of generation, which goes whole to any one replica
 
     @property
     def is_scheduled(self) -> bool:

@@ -40,6 +40,7 @@ def compile_call(spec: CallSpec, config: Config, target: Target) -> Planned:
 def passes_for(spec: CallSpec, config: Config, target: Target) -> PassManager:
     """The first half of `compile_call`, after which the batch is known."""
     cuts = _fixed_cuts(spec, config, target.placement)
+    config = config.replace(batch_axis=None) if spec.decodes else config
     gpus = [device.kind == "gpu" for device in target.devices]
     return PassManager(spec, config, cuts if cuts and config.cuts else (), any(gpus), all(gpus))
 

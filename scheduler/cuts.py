@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from distrt.errors import PlanError, suggestion
 from distrt.ir.modes import enclosing_paths
 from distrt.ir.program import Operation, Program
+from distrt.transforms.decoding import cache_names
 from distrt.transforms.stored.widenings import weights_read
 
 
@@ -47,7 +48,8 @@ def follow_cuts(
     hints = [bisect.bisect_left(origins, index) for index in indices]
     anchors: list[tuple[int, int]] = []  # a position, and the stage that must run it; both rise
     for position, operation in enumerate(operations):
-        held = [set(readers[v.name]) for v in operation.operands if readers.get(v.name)]
+        names = *(value.name for value in operation.operands), *cache_names(operation)
+        held = [set(readers[name]) for name in names if readers.get(name)]
         earliest = anchors[-1][1] if anchors else 0
         options = [stage for stage in set.intersection(*held or [set()]) if stage >= earliest]
         if options:

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from distrt.executable import Place, Region, StageCode
-from distrt.ir.program import CONTEXT, Operation, Value
+from distrt.ir.program import CACHE, CONTEXT, Operation, Value
 from distrt.ir.strides import View
 from distrt.kernels.backend import aligned
 from distrt.opset.collectives import CollectiveOp
@@ -57,6 +57,7 @@ def lay_out(
     constants = tuple(o for o in everything if isinstance(o.op, Constant))
     homes: dict[Value, tuple[Region, int | str]] = {
         **{v: (Region.PARAMETER, v.name) for v in forward.parameters if v not in state},
+        **{v: (Region.CACHE, v.name) for v in forward.parameters if v.name.startswith(CACHE)},
         **{o.results[0]: (Region.CONSTANT, o.results[0].name) for o in constants},
         **{value: (Region.GRADIENT, name) for value, name in targets.items()},
     }

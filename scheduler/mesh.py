@@ -39,6 +39,9 @@ class Mesh(NamedTuple):
     def lines(self) -> list[range]:
         return [self.line(r, s) for r in range(self.replicas) for s in range(self.shards)]
 
+    def of_replica(self, replica: int) -> range:
+        return range(self.worker(Seat(replica, 0, 0)), self.worker(Seat(replica + 1, 0, 0)))
+
     def at(self, position: int) -> list[int]:
         """All the workers that run this position's stages."""
         return [line[position] for line in self.lines()]

@@ -25,6 +25,7 @@ from distrt.transforms.channels_last import channels_last
 from distrt.transforms.checks import spread_checks
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 from distrt.transforms.cut import cut
+from distrt.transforms.decoding import in_fixed_order
 from distrt.transforms.fusion.batch_norms import fuse_batch_norms
 from distrt.transforms.fusion.elementwise import fuse_elementwise
 from distrt.transforms.fusion.epilogues import fuse_epilogues
@@ -55,7 +56,11 @@ _WORTH_EXCHANGING = 0.9  # the share of a replica's work that may remain, where 
 
 
 def optimize(
-    program: Program, barriers: Sequence[int], precision: str | None, wanted: Set[str] = frozenset()
+    program: Program,
+    barriers: Sequence[int],
+    precision: str | None,
+    wanted: Set[str] = frozenset(),
+    decodes: bool = False,
 ) -> Program:
     """Rewrite a whole program. The operation indices in `barriers` stay places to cut.
 
@@ -67,7 +72,9 @@ def optimize(
     indices = {operation.origin.index for operation in program.operations}
     if swallowed := tuple(index for index in barriers if index not in indices):
         program = _fused(simple, swallowed)
-    program = scale_before_products(widen_at_uses(program, wanted))
+    program = widen_at_uses(program, wanted)
+    if not decodes:  # where no size may decide how a result is rounded
+        program = scale_before_products(program)
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
     return program
@@ -148,7 +155,7 @@ class PassManager:
     ) -> None:
         self.spec, self._on_gpu, self._only_gpus = spec, on_gpu, only_gpus
         self._coupling = Coupling(config.batch_coupling)
-        self._pads = config.precision is not None
+        self._pads = config.precision is not None and not spec.decodes
         self._microbatched: dict[tuple[int, int], Microbatched] = {}
         self._with_one_each: PassManager | None = None
         self.shards = 1
@@ -224,7 +231,8 @@ class PassManager:
         """One shard's program for a micro-batch. The first shard has the most to do."""
         program = self.microbatched(count, rows).program
         if (program, member) not in self._sharded:
-            self._sharded[program, member] = shard(program, self.divisions, self.shards, member)
+            own = shard(program, self.divisions, self.shards, member)
+            self._sharded[program, member] = in_fixed_order(own) if self.spec.decodes else own
         return self._sharded[program, member]
 
     def repeats_work(self, count: int) -> bool:
@@ -253,7 +261,7 @@ class PassManager:
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:
-        program = optimize(program, barriers, config.precision, self.spec.wanted)
+        program = optimize(program, barriers, config.precision, self.spec.wanted, self.spec.decodes)
         heads = find_heads(program)  # once, so that micro-batches of every size have the same
         self._heads = [head.products for head in heads]
         self.program = without_cuts_in(program, heads, barriers)

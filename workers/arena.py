@@ -26,7 +26,11 @@ class _Slots:
 
 
 class Arena:
-    """Plans share buffers that fit the largest. Only a paused call has slots of its own."""
+    """Plans share buffers that fit the largest. Only a paused call has slots of its own.
+
+    The cache of keys and values lies where other calls keep their activations. Training leaves it
+    stale anyway, so the two never need room at once.
+    """
 
     def __init__(
         self, index: int, backend: Backend, scope: Scope, links: Mapping[int, Link], watch: Watch
@@ -35,6 +39,7 @@ class Arena:
         self._workspace = Workspace(backend)
         self._collectives = Collectives(index, backend, links, watch)
         self._scratch, self._shared = backend.allocate(0), _Slots(backend.allocate(0))
+        self._beside_cache = _Slots(backend.allocate(0))
         self._plans: dict[int, WorkerPlan] = {}
         self._paused: dict[int, tuple[Executor, _Slots]] = {}
         self._spare: _Slots | None = None  # of the call that was resumed last
@@ -59,13 +64,26 @@ class Arena:
     def executor(self, number: int, part: int, pause: int | None) -> Executor:
         plan = self._plans[number]
         if pause is None or not plan.code:
-            if plan.slot_bytes > self._shared.buffer.size:
-                self._spare = None  # the script may have left its eager calls behind
-            return self._bound(number, self._shared)
+            slots = self._beside_cache if plan.cache else self._shared
+            if number not in slots.executors:
+                self._make_room(plan.cache_bytes or plan.slot_bytes)
+            return self._bound(number, slots)
         if part == 0:
             slots, self._spare = self._spare or _Slots(self._backend.allocate(0)), None
             self._paused[pause] = self._bound(number, slots), slots
         return self._paused[pause][0]
+
+    def _make_room(self, nbytes: int) -> None:
+        if nbytes > self._shared.buffer.size:
+            self._spare = None  # the script may have left its eager calls behind
+            self._beside_cache.executors.clear()
+            self._grow(self._shared, nbytes)
+
+    def _grow(self, slots: _Slots, nbytes: int) -> None:
+        if nbytes > slots.buffer.size:
+            slots.executors.clear()
+            slots.buffer = self._backend.allocate(0)
+            slots.buffer = self._backend.allocate(nbytes)
 
     def _bound(self, number: int, slots: _Slots) -> Executor:
         if number in slots.executors:
@@ -77,15 +95,14 @@ class Arena:
                 one.executors.clear()
             self._scratch = allocate(0)
             self._scratch = allocate(plan.scratch_bytes)
-        if plan.slot_bytes > slots.buffer.size:
-            slots.executors.clear()
-            slots.buffer = allocate(0)
-            slots.buffer = allocate(plan.slot_bytes)
+        self._grow(slots, plan.slot_bytes)
         self._workspace.reserve(plan.workspace_bytes)
         self._collectives.workspace.reserve(plan.share_bytes)
         for peer, nbytes in plan.backlog.items():
             self._links[peer].reserve(nbytes)
-        buffers, group_ops = (self._scratch, slots.buffer), GroupOps(self._collectives, plan.groups)
+        cache = {name: self._shared.buffer[at.start : at.stop] for name, at in plan.cache.items()}
+        buffers = self._scratch, slots.buffer, cache
+        group_ops = GroupOps(self._collectives, plan.groups)
         memory = Memory(self._backend, self._workspace, self._scope, *buffers, group_ops)
         executor = Executor(plan, memory, self._links, self._collectives, self._watch)
         slots.executors[number] = executor
@@ -93,4 +110,4 @@ class Arena:
 
     def _all_slots(self) -> list[_Slots]:
         paused = (slots for _, slots in self._paused.values())
-        return [self._shared, *filter(None, [self._spare]), *paused]
+        return [self._shared, self._beside_cache, *filter(None, [self._spare]), *paused]

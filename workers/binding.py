@@ -28,6 +28,7 @@ class Memory:
     scope: Scope
     scratch: Array
     slots: Array
+    cache: Mapping[str, Array]  # the bytes of each array
     group_ops: GroupOps
 
 
@@ -136,5 +137,7 @@ class BoundStage:
             return memory.backend.window(buffer, start + place.key, place.dtype, place.view)
         if place.region is Region.CONSTANT:
             return memory.backend.window(self._constants[place.key], 0, place.dtype, place.view)
+        if place.region is Region.CACHE:
+            return memory.backend.window(memory.cache[place.key], 0, place.dtype, place.view)
         kind = Role.GRADIENT if place.region is Region.GRADIENT else Role.VALUE
         return memory.scope.array(place.key, kind, place.view)

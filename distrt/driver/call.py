@@ -1,6 +1,6 @@
 """One call of a program, as data: all that it takes to run it, or to run it again."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from distrt.ir.types import Array
@@ -17,3 +17,4 @@ class Call(NamedTuple):
     stream: int | None = None  # for dropout; by default the session's next
     depth: int = 0  # how many other layers its inputs came through, none of which has its masks
     loss_scale: float | None = None  # by default the session's
+    workers: Sequence[int] = ()  # of the one replica that is to run it; by default all

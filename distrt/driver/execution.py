@@ -133,7 +133,9 @@ class Execution:
         accumulated = () if seeds is None else self._accumulated
         statistics = {} if part else call.statistics
         commands = {}
-        for worker, plan in executable.workers.items():
+        for worker in call.workers or executable.workers:
+            if (plan := executable.workers.get(worker)) is None:  # its stage came out empty
+                continue
             feeds = executable.feeds[worker][part] if plan.code else ()
             commands[worker] = Execute(
                 self._number,

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import TypeVar
 
@@ -69,6 +69,7 @@ class Session:
         self.backward_passes = self.skipped_in_a_row = 0
         self.recent_attempts: list[int] = []  # of the last call, for its timeline
         self.recent_plan: Plan | None = None
+        self._other_calls = 0  # than steps of generation
         self._open_cluster = open_cluster
         self._kinds_run: set[str] = set()
         self._were_lost = {name for name in store if store[name].sources[Role.VALUE] is None}
@@ -88,6 +89,11 @@ class Session:
     def plans(self) -> PlanCache:
         self._plans = self._plans or PlanCache(self.config, self.rpc, self.is_pipeline)
         return self._plans
+
+    @property
+    def cache_stamp(self) -> Hashable:
+        """The workers' keys and values hold for as long as this stays the same."""
+        return self.rpc, self.store.revision, self._other_calls
 
     def guard(self, action: Callable[[], Result]) -> Result:
         """Do `action` whole or not at all, despite other threads, signals and lost workers.
@@ -133,33 +139,34 @@ class Session:
             pause.release()
             pause = None
         self.plans.gather(self.store)
+        self._other_calls += not call.spec.decodes
         return Execution(call, prepared, self.store, pause)
 
     def finish(self, execution: Execution, is_new: bool) -> Execution:
         """A call that `is_new` uses up the random stream that it took."""
         changes = bool(execution.trained or execution.written)
         kept = self.recovery.keep(execution.call) if changes else None  # while the workers work
-        self._wait_for(execution)
+        self.wait_for(execution)
         execution.commit()
         if is_new and execution.is_random:
             self.counters.random_calls += 1
-        self.recent_attempts = [*self.recent_attempts[-31:], *execution.attempts]
-        self.recent_plan = execution.summary
         if kept and execution.is_finite and (journal := self.recovery.journal):
             journal.add(kept, time.perf_counter() - execution.started)
         if not self.recovery.is_replaying:
             interrupts.point_of_no_return()
         return execution
 
-    def _wait_for(self, execution: Execution) -> None:
+    def wait_for(self, execution: Execution) -> None:
         """The first call of each kind is shown. Later ones are the user's to show."""
         kind = "forward pass" if execution.call.seeds is None else "step"
         if kind in self._kinds_run:
             execution.wait()
-            return
-        with progress.task(f"Running the first {kind}"):
-            execution.wait()
-        self._kinds_run.add(kind)
+        else:
+            with progress.task(f"Running the first {kind}"):
+                execution.wait()
+            self._kinds_run.add(kind)
+        self.recent_attempts = [*self.recent_attempts[-31:], *execution.attempts]
+        self.recent_plan = execution.summary
 
     def with_memory_needs(self, spec: CallSpec) -> CallSpec:
         """So that a plan counts the optimizer's state, and a pipeline's any earlier gradients."""

@@ -66,6 +66,9 @@ HIDDEN = "@captured"
 TARGET = "@target"
 """Begins the name of each of a loss's targets. Its position follows."""
 
+CACHE = "@cache"
+"""Begins the name of each parameter that holds keys or values. The store knows none of them."""
+
 OVERRIDE = ".in"
 """Ends the name of an input that stands in for a stored value of the same name."""
 

@@ -20,14 +20,20 @@ from distrt.executable import (
 )
 from distrt.ir.division import divide
 from distrt.ir.layout import Sharding, gradient_sharding
-from distrt.ir.program import CONTEXT
+from distrt.ir.program import CACHE, CONTEXT
 from distrt.ir.slices import Portion
 from distrt.ir.types import TensorType
 from distrt.opset.collectives import Across
 from distrt.schedule import Action, Phase, Schedule
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
 from distrt.scheduler.cost import MESSAGE_SECONDS, Costs
-from distrt.scheduler.lowering.lower import assign_prepared, assign_slots, lower, message_bytes
+from distrt.scheduler.lowering.lower import (
+    assign_cache,
+    assign_prepared,
+    assign_slots,
+    lower,
+    message_bytes,
+)
 from distrt.scheduler.lowering.meetings import Groups
 from distrt.scheduler.lowering.stages import StageGraph, compile_stages
 from distrt.scheduler.mesh import Mesh
@@ -60,6 +66,7 @@ def assemble(passes: PassManager, choice: Choice, target: Target) -> Assembly:
     graphs, spans = compile_stages(passes, choice, target), passes.spans(count)
     graph, microbatched = graphs[0], passes.microbatched(count)
     shares = [spans[s.start : s.stop] for s in divide(len(spans), placement.mesh.replicas) if s]
+    shares *= placement.mesh.replicas if passes.spec.decodes else 1
     mesh = placement.mesh._replace(replicas=len(shares))  # of the replicas that have rows
     in_use = replace(target, devices=placement.devices)
     groups = Groups(mesh, in_use)
@@ -148,6 +155,7 @@ class _Line:
 
     def _plan(self, position: int, parts: Sequence[tuple[PassInstruction, ...]]) -> WorkerPlan:
         graph, tensors = self.graph, _tensors_of(self.graph, position)
+        cache = {name: tensors.pop(name) for name in sorted(tensors) if name.startswith(CACHE)}
         code = graph.code_at(position, set(map(len, self.spans)))
         slots, slot_bytes = assign_slots(list(itertools.chain(*parts)), code)
         prepared, slot_bytes = assign_prepared(code, slot_bytes)
@@ -166,6 +174,7 @@ class _Line:
             scratch_bytes=max(one.scratch_bytes for one in code.values()),
             workspace_bytes=max((cost.workspace for ops in passes for _, cost in ops), default=0),
             chained=self.call.chained,
+            cache=assign_cache(cache),
             portions={name: self.portions[name] for name in tensors if name in self.portions},
         )
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from distrt.executable import Collect, Feed, PassInstruction, Receive, Run, Send, Span, StageCode
 from distrt.ir.program import Value
+from distrt.ir.types import TensorType
 from distrt.kernels.backend import aligned
 from distrt.schedule import Action, Phase
 from distrt.scheduler.schedules import Pass
@@ -157,6 +158,12 @@ def assign_prepared(
         else:
             offsets[key], start = start, start + one.prepared_bytes
     return offsets, start
+
+
+def assign_cache(arrays: Mapping[str, TensorType]) -> dict[str, range]:
+    """One after another, so that steps of every size agree."""
+    ends = itertools.accumulate((aligned(kind.nbytes) for kind in arrays.values()), initial=0)
+    return dict(zip(arrays, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
 
 
 def _recipe(code: StageCode) -> list[object]:

@@ -20,6 +20,7 @@ from distrt.scheduler.passes import PassManager
 from distrt.scheduler.schedules import Pass
 from distrt.transforms.autodiff import Differentiated
 from distrt.transforms.cut import computing
+from distrt.transforms.decoding import with_caches
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ def compile_stages(passes: PassManager, choice: Choice, target: Target) -> list[
         own = computing(passes.sharded(count, rows, member))
         assert len(starts) == 1 or len(own) == len(operations)
         how = recomputed, rows, choice.prepares, member
-        variants[member, rows] = passes.stages(count, starts, *how)
+        stages = passes.stages(count, starts, *how)
+        if passes.spec.decodes:
+            stages = [replace(one, forward=with_caches(one.forward)) for one in stages]
+        variants[member, rows] = stages
     statistics = {value.name for value, _ in passes.microbatched(count).program.updates}
     splits = choice.schedule.splits_backward
     codes = _with_equal_passes(

@@ -9,15 +9,18 @@ from dataclasses import dataclass, replace
 from cachetools import LRUCache
 
 from distrt import progress
+from distrt.buffers import Role
 from distrt.config import Config
 from distrt.driver.cluster import interrupts
 from distrt.driver.cluster.rpc import RpcClient
 from distrt.driver.plans.gathers import Gathers
 from distrt.driver.plans.profiler import MeasuredCosts
 from distrt.driver.state.store import Store
+from distrt.errors import PlanError
 from distrt.executable import Executable
 from distrt.garbage import collector_paused
 from distrt.ir.division import Division
+from distrt.ir.program import CACHE
 from distrt.ir.types import Array
 from distrt.protocol import Evict, Install, LimitThreads
 from distrt.scheduler.choice import CallSpec, Choice, Placement, Target
@@ -75,6 +78,15 @@ class PlanCache:
             return prepared
         return self.prepared(replace(spec, may_assume=False))
 
+    def spare_bytes(self, step: Plan) -> list[float]:
+        """What each worker has left beside a `step` of generation and the state of training."""
+        assert self.placement is not None
+        plans = [one.summary for one in self._plans.values()]
+        return [
+            device.memory - step.peak_bytes[w] - max(_training_state(p.buffers[w]) for p in plans)
+            for w, device in enumerate(self.placement.devices)
+        ]
+
     def _add(self, spec: CallSpec) -> Prepared:
         prepared = self._compile(spec)
         if len(self._plans) == self._plans.maxsize:
@@ -108,14 +120,17 @@ class PlanCache:
     def _compile(self, spec: CallSpec) -> Prepared:
         target = self._target(Costs())
         passes = interrupts.interruptible(lambda: passes_for(spec, self.config, target))
-        kind = bool(spec.seeded), spec.pauses, spec.may_assume, passes.rows.bit_length()
+        size = passes.rows.bit_length()
+        kind = bool(spec.seeded), spec.pauses, spec.may_assume, spec.decodes, size
         hint = self._hints.get(kind)
         self._costs.may_measure = hint is None  # a new length must be cheap to plan for
-        costs = self._costs if self._measures and _work(spec) > _WORTH_MEASURING else Costs()
-        target = replace(target, costs=costs, hint=hint)
+        measures = self._measures and not spec.decodes and _work(spec) > _WORTH_MEASURING
+        target = replace(target, costs=self._costs if measures else Costs(), hint=hint)
         choice, executable, summary, readers, divisions = interrupts.interruptible(
             lambda: compile_passes(passes, self.config, target)
         )
+        if any(self._readers.get(n, at) != at for n, at in readers.items() if n.startswith(CACHE)):
+            raise PlanError("steps of two sizes would be cut on either side of an attention")
         self._hints[kind] = choice
         self._divisions |= divisions
         for name, stages in readers.items():
@@ -144,6 +159,10 @@ class PlanCache:
         if self.placement is not None and self._rpc.cluster.cores:
             for worker, device in enumerate(self.placement.devices):
                 self._rpc.queue([worker], LimitThreads(device.threads))
+
+
+def _training_state(buffers: Mapping[str, int]) -> int:
+    return sum(buffers.get(name, 0) for name in (Role.GRADIENT, Role.KEPT, Role.MASTER, "moments"))
 
 
 def _work(spec: CallSpec) -> int:

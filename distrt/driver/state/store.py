@@ -61,6 +61,7 @@ class Store:
         self.id, self.lock, self.spool = next(_IDS), threading.RLock(), Spool(uses_files)
         self.rpc: RpcClient | None = None
         self.placements = 0  # rises whenever a tensor that was placed gains a worker
+        self.revision = 0  # rises whenever a value may have changed
         self.scattered: set[str] = set()  # updated in shares, and not gathered since
         self.partners: set[int] = set()  # the stores that have shared a backward pass with it
         self.optimizers: Counter[Hashable] = Counter()  # how many were made, by signature
@@ -107,6 +108,7 @@ class Store:
             entry.loaded.discard(kind)
             entry.version += kind is Role.VALUE
             if kind is Role.VALUE:
+                self.revision += 1
                 self.scattered.discard(name)
             if kind is Role.GRADIENT:
                 self._note_new_gradients([name])
@@ -132,6 +134,7 @@ class Store:
         if names and Role.GRADIENT in kinds:
             self._note_new_gradients(names)
         dropped, is_value = dict.fromkeys(kinds), Role.VALUE in kinds
+        self.revision += is_value
         for entry in self.entries(names):
             entry.sources.update(dropped)
             entry.loaded.update(dropped)
@@ -280,6 +283,7 @@ class Store:
         for name, entry in self._entries.items():
             entry.sources, entry.steps = dict(contents.sources[name]), dict(contents.steps[name])
             entry.loaded = set()
+        self.revision += 1
         self.scattered.clear()
         self.gradient_factors, self.gradient_norms = dict(contents.gradient_factors), {}
 

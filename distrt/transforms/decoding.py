@@ -1,0 +1,63 @@
+"""The last passes of a step of generation: sums in one order, and the cache."""
+
+from dataclasses import replace
+
+from distrt.ir.program import CACHE, Operation, Program, Value
+from distrt.opset.collectives import AllGather, AllReduce
+from distrt.opset.elementwise import Add
+from distrt.opset.grouped import GroupedMatMul
+from distrt.opset.linalg import MatMul
+from distrt.opset.packed import PackedMatMul
+from distrt.opset.paged import PagedAttention
+from distrt.opset.shape import Reshape, Slice
+from distrt.transforms.rewriting import Replacement
+
+
+def in_fixed_order(program: Program) -> Program:
+    """A token's results then have the same bits, whichever tokens share its step.
+
+    BLAS orders its sums by the number of rows, and a ring by an element's place.
+    """
+    operations = [new for one in program.operations for new in _in_fixed_order(one)]
+    return replace(program, operations=tuple(operations))
+
+
+def _in_fixed_order(operation: Operation) -> list[Operation]:
+    match operation.op:
+        case MatMul(transpose_a=False) as op if operation.operands[1].type.ndim == 2:
+            return [replace(operation, op=PackedMatMul(None, op.transpose_b))]
+        case GroupedMatMul() as op:
+            return [replace(operation, op=PackedMatMul(None, op.transposed, grouped=True))]
+        case AllReduce() as op if op.size > 2:  # two terms have only one sum
+            return _sum_by_member(operation, op)
+    return [operation]
+
+
+def _sum_by_member(operation: Operation, op: AllReduce) -> list[Operation]:
+    new, (result,) = Replacement(operation, "ordered"), operation.results
+    (terms,) = new.emit(AllGather(op.across, op.size), *operation.operands)
+    (total,) = new.emit(Slice(0, range(1)), terms)
+    for member in range(1, op.size):
+        (total,) = new.emit(Add(), total, *new.emit(Slice(0, range(member, member + 1)), terms))
+    new.give(Reshape(result.type.shape), total, result)
+    return new.operations
+
+
+def cache_names(operation: Operation) -> tuple[str, ...]:
+    """Of the arrays that it keeps from step to step."""
+    if not isinstance(op := operation.op, PagedAttention):
+        return ()
+    return f"{CACHE}.{op.cache}.keys", f"{CACHE}.{op.cache}.values"
+
+
+def with_caches(stage: Program) -> Program:
+    """Each attention gets its keys and values, as parameters that only a worker holds."""
+    operations, parameters = [], list(stage.parameters)
+    for one in stage.operations:
+        if isinstance(one.op, PagedAttention):
+            types = one.op.cache_types(one.operands[1].type, one.operands[2].type)
+            cache = tuple(map(Value, cache_names(one), types))
+            parameters += cache
+            one = replace(one, operands=one.operands + cache)
+        operations.append(one)
+    return replace(stage, parameters=tuple(parameters), operations=tuple(operations))
