@@ -12,6 +12,7 @@ from distrt.api.programs import FunctionInfo
 from distrt.api.run_program import Scope, run_program
 from distrt.config import Config
 from distrt.errors import DistrtError
+from distrt.generation.requests import Completion
 from distrt.ir.program import Block, Operation, Program
 from distrt.jobs import Job, submit
 from distrt.ops.custom import OpMetaInfoBuilder, OpMetaInfoMap, register_all_custom_operator
@@ -32,6 +33,7 @@ __all__ = [
     "Block",
     "CPUPlace",
     "CUDAPlace",
+    "Completion",
     "Config",
     "DistrtError",
     "Engine",

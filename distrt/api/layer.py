@@ -13,6 +13,8 @@ from numpy.typing import ArrayLike
 from distrt import progress
 from distrt.api.arguments import as_path, require
 from distrt.api.engine import Engine, InProcessEngine
+from distrt.api.generating import Generating
+from distrt.api.language import LanguageModel
 from distrt.api.lengths import Lengths, Run
 from distrt.api.places import CPUPlace, Place, device_of
 from distrt.api.programs import FunctionInfo, Programs
@@ -42,6 +44,8 @@ from distrt.errors import (
     suggestion,
 )
 from distrt.files import replacing
+from distrt.generation.generator import FirstPlan, Generator
+from distrt.generation.vocabulary import Vocabulary
 from distrt.importers.load import load_model
 from distrt.importers.model import Model, Stream
 from distrt.importers.trace import traced_model
@@ -73,7 +77,7 @@ class _Description(NamedTuple):
     attributes: Mapping[str, Any]
 
 
-class Layer(Shared):
+class Layer(Shared, Generating):
     """Made by `trace`, `load`, `from_torch`, `from_paddle` or `from_pretrained`."""
 
     _COPIED: tuple[str, ...] = ()  # a subclass's attributes, which its copies get too
@@ -88,6 +92,7 @@ class Layer(Shared):
         self._local = InProcessEngine(self._store, device_of(place))
         self._session = self._local._session  # which has the store now
         self._pipeline: Engine | None = None
+        self._generator: Generator | None = None
         self._pipeline_random_calls = 0  # so that the next pipeline goes on with the stream
         self._storages = {name: Parameter(name, self._session) for name in self._store}
         self._parameters: dict[str, Tensor] = {}
@@ -225,6 +230,23 @@ class Layer(Shared):
     def engine_map(self) -> dict[str, Engine]:
         return dict(self._engines)
 
+    def _generation(self) -> tuple[Generator, FirstPlan]:
+        if (engine := self._engines.get("forward")) is not self._local:
+            if engine is self._pipeline and isinstance(engine, Generating):
+                return engine._generation()
+            raise ArgumentError("generation needs the function 'forward' on the layer's own engine")
+        with self._store.lock:
+            if self._generator is None:
+                self._generator = Generator(self._session, *self._language())
+            return self._generator, None
+
+    def _language(self) -> tuple[LanguageModel, Vocabulary]:
+        programs = self.function("forward")._programs
+        return LanguageModel(programs, self._parameters, self._modes), self._vocabulary()
+
+    def _vocabulary(self) -> Vocabulary:
+        return Vocabulary()
+
     def _state(self) -> dict[str, Source]:
         return self._sources(name for name in self._parameters if name not in self._model.unsaved)
 
@@ -268,7 +290,7 @@ class Layer(Shared):
                 self._session.close()
             finally:
                 if self._session.is_closed:  # with no room for its state, it stays open
-                    self._session = take(self._store)
+                    self._session, self._generator = take(self._store), None
                     for storage in self._storages.values():
                         storage.session = self._session
 

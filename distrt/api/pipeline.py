@@ -22,6 +22,8 @@ from distrt import progress
 from distrt.api.arguments import as_path, require
 from distrt.api.batches import Batch, Batches
 from distrt.api.engine import mark_of, run_on
+from distrt.api.generating import Generating
+from distrt.api.language import LanguageModel, logits_of
 from distrt.api.layer import Layer
 from distrt.api.lengths import Run
 from distrt.api.loss import LOSS
@@ -42,16 +44,23 @@ from distrt.driver.state.store import Store
 from distrt.driver.step import note_outcome, take_step
 from distrt.driver.stream import stream_calls
 from distrt.errors import ArgumentError, DistrtError, NoRoomError, extend_message
+from distrt.generation.generator import FirstPlan, Generator
+from distrt.generation.vocabulary import Vocabulary
 from distrt.ir.program import Program
+from distrt.ir.types import INT64
+from distrt.ops import cross_entropy
 from distrt.opset.dropout import random_stream
 from distrt.optim import Optimizer
 from distrt.schedule import Schedule
 from distrt.scheduler.report.plan import Plan
 from distrt.scheduler.simulate import validate
+from distrt.tracing.expr import Expr
 from distrt.tracing.tape import backpropagate
 from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
+
+_PLANNED_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -64,7 +73,7 @@ class StepResult:
     metrics: Mapping[str, float] = field(default_factory=dict, hash=False)  # beside the loss
 
 
-class Pipeline:
+class Pipeline(Generating):
     """While this is open it is the layer's engine. Closing leaves the layer its parameters."""
 
     def __init__(
@@ -89,6 +98,7 @@ class Pipeline:
         state = optimizer._state if optimizer else None
         self._session = layer._attach(self, self._new_session)
         self._count_moments()
+        self._generator: Generator | None = None
         self._progress = progress.Choice(self.config.progress)
         self._monitor = Monitor(self._session)
         self._checkpointer = Checkpointer(self._session, state)
@@ -221,6 +231,24 @@ class Pipeline:
             call = Call(batch.spec, batch.arrays, moves_statistics=False, stream=stream)
             return self._result(batch, session.run_program(call), math.nan, start, is_finite=True)
 
+    def _generation(self) -> tuple[Generator, FirstPlan]:
+        with self._session.lock:
+            if self._generator is None:
+                self._generator = Generator(self._session, *self._language())
+            return self._generator, self._plan_for_training if self._optimizer else None
+
+    def _language(self) -> tuple[LanguageModel, Vocabulary]:
+        return self._layer._language()
+
+    def _plan_for_training(self, length: int) -> None:
+        """The cut must leave room for training, whose batches and loss are not known yet."""
+        ids = np.ones((max(2, len(self.workers)), min(length, _PLANNED_TOKENS)), INT64)
+        with contextlib.suppress(DistrtError):
+            batches = Batches(self._layer, _next_token_loss, self.config.batch_axis)
+            inputs = self._language()[0].inputs(ids)
+            batch = batches.training(inputs, ids, self._optimizer, self._optimizer)
+            self._session.plan_for(batch.spec, batch.arrays)
+
     def _count_moments(self) -> None:
         """For the memory of later plans. A group may gain a momentum at any step."""
         self._session.moments = self._optimizer._state.moments if self._optimizer else 0
@@ -301,6 +329,10 @@ class Pipeline:
     def __repr__(self) -> str:
         state = "closed" if self._session.is_closed else f"at step {self.step}"
         return f"<Pipeline of {len(self._monitor.known)} workers, {state}>"
+
+
+def _next_token_loss(outputs: Any, ids: Expr) -> Expr:
+    return cross_entropy(logits_of(outputs), ids)
 
 
 def _open_cluster(config: Config, place: str) -> Cluster:

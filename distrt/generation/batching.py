@@ -1,0 +1,119 @@
+"""Continuous batching (Yu et al. 2022): the tokens of each step, and their pages."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from distrt.generation.requests import Request
+from distrt.generation.step import INT32, Size
+from distrt.ir.types import INT64, Array
+from distrt.opset.paged import PAGE
+
+SIZES = (1, 4, 8, 16, 32, 64, 128, 256)  # of a step, in tokens; each takes a plan
+FEW_SAMPLED = 16
+_LEAST_FULL = 0.75  # an emptier step of prompts is cut short
+
+
+def pages_for(request: Request) -> int:
+    """Its last token is never read."""
+    return -(-(request.longest - 1) // PAGE)
+
+
+@dataclass(eq=False)
+class _Running:
+    request: Request
+    pages: list[int]
+    sent: int = 0  # tokens that the cache has, or will have before any later step reads it
+
+    @property
+    def unsent(self) -> int:
+        return len(self.request.tokens) - self.sent
+
+
+class Batch(NamedTuple):
+    size: Size
+    inputs: dict[str, Array]
+    sampled: list[Request]  # which get a token from it
+
+
+class Batcher:
+    """For one replica, which has `depth` steps in flight.
+
+    A request gets all its pages when it starts, so none is ever stopped halfway for another.
+    """
+
+    def __init__(self, pages: int, depth: int) -> None:
+        self._capacity, self._free, self._depth = pages, list(range(pages)), depth
+        self.running: list[_Running] = []
+        self.in_flight = 0
+
+    def sweep(self) -> None:
+        """A step in flight may still use these pages, but every worker takes its steps in order."""
+        for one in self.running:
+            for page in one.pages if one.request.is_over else ():
+                heapq.heappush(self._free, page)
+        self.running = [one for one in self.running if not one.request.is_over]
+
+    def has_room(self, request: Request) -> bool:
+        return pages_for(request) <= len(self._free) and len(self.running) < SIZES[-1] * self._depth
+
+    def admit(self, request: Request) -> None:
+        """The lowest pages go first, so that memory which is not needed is never touched."""
+        pages = [heapq.heappop(self._free) for _ in range(pages_for(request))]
+        self.running.append(_Running(request, pages))
+
+    def next_batch(self) -> Batch | None:
+        """Each step in flight gets an equal share of the requests. Single tokens go first."""
+        ready = sorted((one for one in self.running if one.unsent), key=lambda one: one.unsent > 1)
+        if not ready or self.in_flight == self._depth:
+            return None
+        del ready[-(-len(self.running) // self._depth) :]
+        singles, total = sum(one.unsent == 1 for one in ready), sum(one.unsent for one in ready)
+        room = tokens = _rounded_up(total)
+        if tokens > 2 * FEW_SAMPLED and singles <= tokens // 2 and total <= _LEAST_FULL * tokens:
+            room = tokens = tokens // 2
+        pieces = []
+        for one in ready:
+            if span := range(one.sent, one.sent + min(room, one.unsent)):
+                pieces.append((one, span))
+                one.sent, room = span.stop, room - len(span)
+        return self._batch(pieces, tokens)
+
+    def _batch(self, pieces: list[tuple[_Running, range]], tokens: int) -> Batch:
+        ids, positions, starts, pages, picks = (list[int]() for _ in range(5))
+        sampled = []
+        for one, span in pieces:
+            ids += one.request.tokens[span.start : span.stop]
+            positions += span
+            starts += [len(pages)] * len(span)
+            pages += one.pages[: -(-span.stop // PAGE)]
+            if not one.unsent:
+                picks.append(len(ids) - 1)
+                sampled.append(one.request)
+        rows = min(tokens, FEW_SAMPLED) if len(sampled) <= FEW_SAMPLED else tokens
+        settings = np.zeros((rows, 4))
+        for row, request in enumerate(sampled):
+            settings[row] = request.settings
+        inputs = {
+            "@ids": _padded(ids, tokens, ids[0])[np.newaxis],
+            "@positions": _padded(positions, tokens, -1),
+            "@starts": _padded(starts, tokens, 0),
+            "@pages": _padded(pages, self._capacity, 0).astype(INT32),
+            "@picks": _padded(picks, rows, 0),
+            "@settings": settings,
+        }
+        return Batch(Size(tokens, rows, self._capacity), inputs, sampled)
+
+
+def _rounded_up(tokens: int) -> int:
+    return next((size for size in SIZES if size >= tokens), SIZES[-1])
+
+
+def _padded(items: list[int], size: int, fill: int) -> Array:
+    array = np.full(size, fill, INT64)
+    array[: len(items)] = items
+    return array
