@@ -60,7 +60,7 @@ from distrt.tracing.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
-_PLANNED_TOKENS = 512
+_PLANNED_LENGTHS = 512, 8  # the second, where memory is too short for the first
 
 
 @dataclass(frozen=True)
@@ -242,12 +242,14 @@ class Pipeline(Generating):
 
     def _plan_for_training(self, length: int) -> None:
         """The cut must leave room for training, whose batches and loss are not known yet."""
-        ids = np.ones((max(2, len(self.workers)), min(length, _PLANNED_TOKENS)), INT64)
-        with contextlib.suppress(DistrtError):
-            batches = Batches(self._layer, _next_token_loss, self.config.batch_axis)
-            inputs = self._language()[0].inputs(ids)
-            batch = batches.training(inputs, ids, self._optimizer, self._optimizer)
-            self._session.plan_for(batch.spec, batch.arrays)
+        batches = Batches(self._layer, _next_token_loss, self.config.batch_axis)
+        for most in _PLANNED_LENGTHS:
+            ids = np.ones((max(2, len(self.workers)), min(length, most)), INT64)
+            with contextlib.suppress(DistrtError):
+                inputs = self._language()[0].inputs(ids)
+                batch = batches.training(inputs, ids, self._optimizer, self._optimizer)
+                self._session.plan_for(batch.spec, batch.arrays)
+                return
 
     def _count_moments(self) -> None:
         """For the memory of later plans. A group may gain a momentum at any step."""

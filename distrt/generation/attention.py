@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from distrt.generation.masks import HIDDEN, Mask
 from distrt.ir.builder import needed_for
-from distrt.ir.op import Op
 from distrt.ir.program import Program, Value
 from distrt.opset import elementwise as ew
 from distrt.opset.activations import Tanh
@@ -36,7 +35,7 @@ def heads_of(value: Value) -> int:
 
 
 def find_attentions(program: Program, length: int) -> tuple[Program, dict[Value, Found]]:
-    """By their results. In the program, each such operation now reads only what was found."""
+    """By their results. In the program, which no longer runs, each is one op with no mask."""
     f, found = Formulas(program, "%attention"), dict[Value, Found]()
     for operation in program.operations:
         f.origin, y = operation.origin, operation.results[0]
@@ -44,7 +43,7 @@ def find_attentions(program: Program, length: int) -> tuple[Program, dict[Value,
         one = _from_op(f, y) or _from_formula(f, y, length)
         if one and all(x.type.shape[-2] == length for x in (one.q, one.k, one.v)):
             found[y] = one = _ungrouped(f, one)
-            f.redefine(y, Op(), (one.q, one.k, one.v, *one.sinks))
+            f.redefine(y, Attention(one.scale, one.is_causal), (one.q, one.k, one.v, *one.sinks))
     return replace(program, operations=needed_for(f.operations(), program.live_out)), found
 
 

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 
 from distrt.driver.session import Session
-from distrt.errors import ArgumentError, DoesNotFitError, format_bytes
+from distrt.errors import ArgumentError, DoesNotFitError, extend_message, format_bytes
 from distrt.generation.batching import FEW_SAMPLED, SIZES, pages_for
 from distrt.generation.decoder import Decoder
 from distrt.generation.requests import Request
@@ -31,7 +31,13 @@ def choose_pages(session: Session, decoder: Decoder, requests: Sequence[Request]
     """With "auto", enough for all that can run at once, within half of the spare memory."""
 
     def plan(pages: int) -> Plan:
-        return session.plan_for(decoder.spec(Size(FEW_SAMPLED, FEW_SAMPLED, pages)), {})
+        try:
+            return session.plan_for(decoder.spec(Size(FEW_SAMPLED, FEW_SAMPLED, pages)), {})
+        except DoesNotFitError as error:
+            extend_message(
+                error, f"\nThis is for generation, with a cache of {pages * PAGE} tokens."
+            )
+            raise
 
     def spare_pages(pages: int) -> float:
         step = plan(pages)

@@ -94,15 +94,19 @@ class Decoder:
         self.words = self.source.outputs[0].type.shape[2]
 
     def cover(self, length: int, context: int | None) -> None:
-        """Get the tables for sequences of this length, and if the model allows, for longer ones."""
-        if length <= self._longest.length:
+        """Get the tables for sequences of this length, and if the model allows, for longer ones.
+
+        The last token is never read. Leaving it out also keeps a table of positions from being
+        read whole, which would make another program.
+        """
+        if length - 1 <= self._longest.length:
             return
         rounded = 1 << (length - 1).bit_length()
         guesses = (min(one, context or one) for one in (max(rounded, _LEAST_COVERED), rounded))
         for guess in dict.fromkeys([*guesses, length]):
             try:
                 with progress.task("Checking the model for long sequences"):
-                    traced = _Traced(self._model, self._model.program(guess), guess)
+                    traced = _Traced(self._model, self._model.program(guess - 1), guess - 1)
                     _require_same(self._short, traced)
             except DistrtError as error:
                 if guess != length:

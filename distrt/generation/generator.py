@@ -74,7 +74,7 @@ class Generator:
                 require_known(f"prompt {one.index}", one.prompt, decoder.words)
                 self._require_served(one)
             everyone = [*self._under_way(), *requests]
-            decoder.cover(max(one.longest for one in everyone) - 1, self._vocabulary.context)
+            decoder.cover(max(one.longest for one in everyone), self._vocabulary.context)
             if first_plan and session.plans.placement is None:
                 first_plan(max(one.longest for one in requests))
             pages = choose_pages(session, decoder, everyone, self._pages)

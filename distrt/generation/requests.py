@@ -15,7 +15,9 @@ import numpy as np
 from distrt.errors import ArgumentError
 from distrt.generation.vocabulary import Tokenizer, Vocabulary
 from distrt.ir.types import INT64
+from distrt.tracing.tensor import Tensor
 
+_MOST_TOKENS = 1 << 20  # in a sequence, whatever the model says
 _PROMPTS = "a list of prompts, each a string, a chat or a list of token ids"
 
 
@@ -100,6 +102,10 @@ def requests_for(prompts: Any, options: Options, vocabulary: Vocabulary) -> list
                 f"prompt {index} has {len(tokens)} tokens, which with max_new_tokens="
                 f"{options.max_new_tokens} is more than the model's context of {vocabulary.context}"
             )
+        if len(tokens) + options.max_new_tokens > _MOST_TOKENS:
+            raise ArgumentError(
+                f"expected at most {_MOST_TOKENS} tokens, with those of prompt {index}"
+            )
         requests.append(Request(index, tokens, options, int(seed), frozenset(stop), news))
     return requests
 
@@ -145,6 +151,7 @@ def _token_ids(name: str, given: Any) -> list[int]:
 
 def _listed(items: Any) -> list[Any] | None:
     """The items of a list, or of any framework's array."""
+    items = np.asarray(items) if isinstance(items, Tensor) else items
     items = items.tolist() if hasattr(items, "tolist") else items
     is_list = isinstance(items, Iterable) and not isinstance(items, str | bytes | Mapping)
     return list(items) if is_list else None

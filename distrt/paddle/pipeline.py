@@ -5,7 +5,7 @@ import functools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import paddle
@@ -53,6 +53,9 @@ class LayerPipeline(Pipeline):
         )
 
     forward_backward = train_step
+
+    def _generation(self) -> NoReturn:
+        raise ArgumentError("to generate, use distrt.from_paddle's layer, or a Pipeline of it")
 
     def eval_step(self, inputs: Any, targets: Any = ()) -> StepResult:
         with self._running():

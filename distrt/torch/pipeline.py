@@ -13,10 +13,14 @@ from typing import Any
 import torch
 
 from distrt.api.batches import several
+from distrt.api.language import LanguageModel
 from distrt.api.layer import Layer
 from distrt.api.pipeline import Pipeline, StepResult
 from distrt.driver.gradients import scale_gradients, total_gradient_norm
 from distrt.errors import ArgumentError, ClosedError
+from distrt.generation.of_transformers import vocabulary_of
+from distrt.generation.requests import Completion
+from distrt.generation.vocabulary import Vocabulary
 from distrt.importers.torch.stored import tensors_of
 from distrt.importers.torch.tensors import to_array
 from distrt.importers.torch.twin import state_of_module
@@ -27,6 +31,7 @@ from distrt.torch.attributes import REGISTRIES, Unchanged
 from distrt.torch.autograd import Call, belongs_to_torch
 from distrt.torch.copies import Copies
 from distrt.torch.gradients import Gradients
+from distrt.torch.language import ModuleLanguage, in_eval_mode
 from distrt.torch.optimizer import MovedOptimizer
 from distrt.torch.results import as_torch, rebuilt
 from distrt.torch.stand_ins import own_gradient, unwatched
@@ -117,6 +122,24 @@ class ModulePipeline(Pipeline):
         for first in (rest := iter(batches)):
             tensors, modes = selected(first)
             yield from super().map(itertools.chain([tensors], map(like_the_first, rest)))
+
+    def generate(self, prompts: Any, **options: Any) -> list[Completion]:
+        with self._running(), in_eval_mode(self._module):
+            return super().generate(prompts, **options)
+
+    def stream(self, prompts: Any, **options: Any) -> Iterator[tuple[int, int]]:
+        def following() -> tuple[int, int] | None:
+            with self._running(), in_eval_mode(self._module):
+                return next(tokens, None)
+
+        with self._running(), in_eval_mode(self._module):
+            tokens = super().stream(prompts, **options)
+        return (one for one in iter(following, None))
+
+    def _language(self) -> tuple[LanguageModel, Vocabulary]:
+        module = self._module
+        vocabulary = vocabulary_of(module) if hasattr(module, "generation_config") else Vocabulary()
+        return ModuleLanguage(module, self._layer, self._selected), vocabulary
 
     def save(self, path: str | os.PathLike[str]) -> None:
         with self._running():

@@ -16,6 +16,7 @@ from distrt.driver.cluster.ray_cluster import RayCluster
 from distrt.driver.cluster.ray_session import ray_session
 from distrt.driver.cluster.resources import fewer_workers
 from distrt.errors import ClusterError, ParameterLostError, StalledError, WorkerLostError
+from support import language
 from support.hooks import hook
 from support.models import Case, assert_same, gradients, mlp, normal, tied_gpt
 from support.processes import eventually, is_running
@@ -248,3 +249,16 @@ def test_a_large_output_does_not_outlive_its_call():
 def test_the_clusters_folder_is_closed_to_others():
     folder = ray_internals.temp_folder()
     assert folder.parent.stat().st_mode & 0o077 == 0
+
+
+def test_a_worker_that_is_killed_in_a_stream_changes_no_token():
+    options = {"max_new_tokens": 20, "temperature": 1.0}
+    with language.pipeline(language.layer(), cluster=None, stages=2) as pipeline:
+        language.train(pipeline)
+        expected, tokens = pipeline.generate(language.PROMPTS, **options), [[], [], [], [], []]
+        for count, (index, token) in enumerate(pipeline.stream(language.PROMPTS, **options)):
+            tokens[index].append(token)
+            if count == 30:
+                os.kill(pipeline.workers[1].pid, signal.SIGKILL)
+        assert tokens == [one.tokens for one in expected]
+        assert pipeline._session.recovery.failures == 1
