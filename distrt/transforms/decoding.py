@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
+from distrt.ir.builder import needed_for
 from distrt.ir.program import CACHE, Operation, Program, Value
 from distrt.opset.collectives import AllGather, AllReduce
-from distrt.opset.elementwise import Add
+from distrt.opset.elementwise import Add, Cast
 from distrt.opset.grouped import GroupedMatMul
 from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
 from distrt.opset.paged import PagedAttention
+from distrt.opset.reduce import Sum
 from distrt.opset.shape import Reshape, Slice
 from distrt.transforms.rewriting import Replacement
 
@@ -19,18 +21,37 @@ def in_fixed_order(program: Program) -> Program:
     BLAS orders its sums by the number of rows, and a ring by an element's place.
     """
     operations = [new for one in program.operations for new in _in_fixed_order(one)]
-    return replace(program, operations=tuple(operations))
+    return _without_casts_of_matrices(replace(program, operations=tuple(operations)))
 
 
 def _in_fixed_order(operation: Operation) -> list[Operation]:
     match operation.op:
         case MatMul(transpose_a=False) as op if operation.operands[1].type.ndim == 2:
-            return [replace(operation, op=PackedMatMul(None, op.transpose_b))]
+            return [replace(operation, op=PackedMatMul(None, op.transpose_b, fixed_order=True))]
         case GroupedMatMul() as op:
-            return [replace(operation, op=PackedMatMul(None, op.transposed, grouped=True))]
+            return [
+                replace(operation, op=PackedMatMul(None, op.transposed, True, fixed_order=True))
+            ]
+        case PackedMatMul() | Sum() as op:
+            return [replace(operation, op=replace(op, fixed_order=True))]
         case AllReduce() as op if op.size > 2:  # two terms have only one sum
             return _sum_by_member(operation, op)
     return [operation]
+
+
+def _without_casts_of_matrices(program: Program) -> Program:
+    """A product rounds its matrix as it reads it, so `precision` needs no copy of a weight."""
+    sources: dict[Value, Value] = {}
+    operations = []
+    for one in program.operations:
+        if isinstance(one.op, Cast) and one.operands[0].type.is_float:
+            sources[one.results[0]] = one.operands[0]
+        elif isinstance(one.op, PackedMatMul) and not one.op.packing:
+            x, matrix, *groups = one.operands
+            if matrix in sources and matrix.type.dtype == x.type.dtype:
+                one = replace(one, operands=(x, sources[matrix], *groups))
+        operations.append(one)
+    return replace(program, operations=needed_for(operations, program.live_out))
 
 
 def _sum_by_member(operation: Operation, op: AllReduce) -> list[Operation]:

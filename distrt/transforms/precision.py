@@ -33,11 +33,12 @@ from distrt.opset.index import Take, TakeAlong
 from distrt.opset.linalg import MatMul
 from distrt.opset.norms import LayerNorm, Standardize
 from distrt.opset.packed import PackedMatMul
+from distrt.opset.paged import PagedAttention
 from distrt.opset.pool import MaxPool
 from distrt.opset.shape import Concat, Constant, Rearrangement
 from distrt.opset.softmax import Attention, CrossEntropy, Softmax
 
-_PRODUCTS = (MatMul, GroupedMatMul, PackedMatMul, Attention, Conv)
+_PRODUCTS = (MatMul, GroupedMatMul, PackedMatMul, Attention, PagedAttention, Conv)
 # Their results are about as large as their operands, and they sum in float32 inside.
 _FOLLOWERS = (
     *(Add, Subtract, Multiply, Divide, Negative, Maximum, Minimum, Where),

@@ -63,6 +63,7 @@ LARGE = [
     case(Sum((1,)), (2, 70001)),
     case(Sum((0, 2)), (40, 3, 300)),
     case(index.Take(0), (7, 300), PICKS),
+    case(index.Take(2), (1, 1, 7, 2, 9), PICKS),
     case(index.TakeGrad(0, 7), (75, 300), PICKS),
     case(Dropout(0.3, 5), (5, 1001), np.array([77, 0])),
 ]

@@ -18,10 +18,10 @@ from distrt.opset.fused import Fused
 from distrt.opset.shape import Concat, Constant, Reshape, Spread
 
 # In the order of the enumerations in source/pointwise.cu.
-_OPERATORS = (ew.Add, ew.Subtract, ew.Multiply, ew.Divide)
+_OPERATORS = (ew.Add, ew.Subtract, ew.Multiply, ew.Divide, ew.Negative)
 _ACTIVATIONS = (act.Relu, act.Tanh, act.Sigmoid, act.Silu, act.Gelu, act.GeluTanh)
 _UFUNCS = (
-    *(ew.FloorDivide, ew.Remainder, ew.Power, ew.Maximum, ew.Minimum, ew.Negative, ew.Abs),
+    *(ew.FloorDivide, ew.Remainder, ew.Power, ew.Maximum, ew.Minimum, ew.Abs),
     *(ew.Sign, ew.Floor, ew.Exp, ew.Log, ew.Sqrt, ew.Sin, ew.Cos),
     *(ew.Equal, ew.NotEqual, ew.Less, ew.LessEqual, ew.And, ew.Or, ew.Xor, ew.Not),
 )
@@ -45,7 +45,8 @@ def _activation(site: Site, name: str, activation: act.Activation | None) -> boo
 @for_floats
 def _arithmetic(op: ew.Elementwise, site: Site) -> bool:
     module = Module("pointwise", site.results[0].dtype)
-    return _walk(site, module, "arithmetic", site.operands, _OPERATORS.index(type(op)))
+    operands = site.operands[0], site.operands[-1]  # a negation ignores the second
+    return _walk(site, module, "arithmetic", operands, _OPERATORS.index(type(op)))
 
 
 def _ufunc(op: ew.Elementwise, site: Site) -> bool:

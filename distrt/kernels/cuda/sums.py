@@ -90,9 +90,9 @@ def _layer_norm_weight_grad(op: LayerNormWeightGrad, site: Site) -> bool:
 @for_floats
 def _take(op: Take, site: Site) -> bool:
     (table, indices), (y,), xp = site.operands, site.results, arrays_of(site)
-    if op.axis:
+    if math.prod(table.shape[: op.axis]) > 1:
         return False
-    size, width = table.shape[0], math.prod(table.shape[1:])
+    size, width = table.shape[op.axis], math.prod(table.shape[op.axis + 1 :])
     arrays = y, dense(site, table), dense(site, indices, INT64)
     sizes = indices.size, size, width, -size if op.from_end else 0
     check = xp.failure, xp.number(out_of_range(size, op.from_end))

@@ -1,6 +1,6 @@
 // Arithmetic, activations and dropout.
 
-enum Operator { ADD, SUBTRACT, MULTIPLY, DIVIDE };
+enum Operator { ADD, SUBTRACT, MULTIPLY, DIVIDE, NEGATIVE };
 enum Activation { NONE, RELU, TANH, SIGMOID, SILU, GELU, GELU_TANH };
 
 constexpr Real ROOT_HALF = 0.7071067811865476, NORMAL_PEAK = 0.3989422804014327;
@@ -71,6 +71,7 @@ KERNEL arithmetic(Walk walk, T* y, const T* left, const T* right, i64 which) {
         case SUBTRACT: EACH(i) a[i] -= b[i]; break;
         case MULTIPLY: EACH(i) a[i] *= b[i]; break;
         case DIVIDE: EACH(i) a[i] /= b[i]; break;
+        case NEGATIVE: EACH(i) a[i] = -a[i]; break;
     }
     store(y, walk, place, a);
 }
