@@ -39,7 +39,7 @@ soak: .venv/has-package
 	$(BIN)/python benchmarks/soak.py $(ARGS)
 
 # These two install nothing, so that they work offline: PYTHON must have CuPy, nvmath, pytest and
-# distrt's dependencies, and torch for the benchmark.
+# distrt's dependencies, and torch and transformers for the benchmark.
 test-gpu:
 	PYTHONPATH=$(CURDIR):$(PYTHONPATH) $(PYTHON) -m pytest -q -rfEs -m gpu tests/gpu $(ARGS)
 

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 
+import gpu_llama
 import gpu_resnet
 import numpy as np
 
@@ -25,8 +26,10 @@ ROUND = "--vocabulary=50304"
 VARIANTS = [[], [ROUND], [ROUND, "--dropout=0.1"], [ROUND, "--microbatches=8"]]
 VARIANTS += [[ROUND, "--int4"], ["--int4", "--batch=1", "--length=8"]]
 VARIANTS += [["--resnet", "--batch=128"]]
+LLAMA = ["--generate", "--layers=16", "--width=2048", "--heads=32", "--vocabulary=128256"]
+VARIANTS += [[*LLAMA, "--length=128", "--steps=5", f"--batch={count}"] for count in (1, 64)]
 STEP = 2**-7  # between the values of a 4-bit weight
-PEERS = {"torch": "eager torch", "compiled": "compiled torch"}
+PEERS = {"torch": "eager torch", "compiled": "compiled torch", "generate": "transformers"}
 
 
 def initial_weights(size):
@@ -170,6 +173,8 @@ def targets(size):
     """The peers of a variant, each with the share of its speed that distrt aims at, or None."""
     if size.resnet:
         return {"torch": 0.8}
+    if size.generate:
+        return {"generate": None}
     return {"torch": None, "compiled": None if size.int4 else 1.0}
 
 
@@ -216,6 +221,7 @@ def main():
     parser.add_argument("--torch-python", default=sys.executable, help="a Python that has torch")
     parser.add_argument("--only", choices=["distrt", *PEERS], help="time one side, print JSON")
     gpu_resnet.add_arguments(parser)
+    gpu_llama.add_arguments(parser)
     size = parser.parse_args()
     if size.only is None:
         variants = [sys.argv[1:]] if sys.argv[1:] else VARIANTS
@@ -223,8 +229,9 @@ def main():
         if not all(compared):
             sys.exit("some runs could not be compared")
         return
-    if size.resnet:
-        measure = gpu_resnet.time_distrt if size.only == "distrt" else gpu_resnet.time_torch
+    if size.resnet or size.generate:
+        sides = gpu_resnet if size.resnet else gpu_llama
+        measure = sides.time_distrt if size.only == "distrt" else sides.time_torch
         print(json.dumps(measure(size, timed)))
         return
     text = np.random.default_rng(1).integers(size.vocabulary, size=(size.batch, size.length + 1))

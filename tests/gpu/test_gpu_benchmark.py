@@ -11,16 +11,28 @@ TINY = "--layers 1 --width 64 --heads 1 --vocabulary 601 --length 16 --batch 2 -
 RESNET = " --resnet --image 16 --channels 4 --blocks 1 1"
 
 
-@pytest.mark.parametrize("variant", ["", " --dropout 0.1 --microbatches 2", " --int4", RESNET])
-def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, variant, monkeypatch, capsys):
+@pytest.fixture
+def losses(monkeypatch, capsys):
     monkeypatch.syspath_prepend(Path(SCRIPT).parent)
 
-    def losses(device):
+    def run(variant, device):
         arguments = [*(TINY + variant).split(), "--only", "distrt", "--device", device]
         monkeypatch.setattr(sys, "argv", [SCRIPT, *arguments])
         runpy.run_path(SCRIPT, run_name="__main__")
         return json.loads(capsys.readouterr().out)["losses"]
 
-    on_gpu = losses("gpu")
+    return run
+
+
+@pytest.mark.parametrize("variant", ["", " --dropout 0.1 --microbatches 2", " --int4", RESNET])
+def test_the_benchmarks_model_learns_as_on_the_cpu(cuda, losses, variant):
+    on_gpu = losses(variant, "gpu")
     assert on_gpu[0] > on_gpu[1] > on_gpu[2]
-    np.testing.assert_allclose(on_gpu, losses("cpu"), rtol=1e-3)
+    np.testing.assert_allclose(on_gpu, losses(variant, "cpu"), rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_the_benchmarks_llama_generates_as_on_the_cpu(cuda, losses):
+    variant = " --generate --heads 4 --length 4 --new-tokens 2"
+    np.testing.assert_allclose(losses(variant, "gpu"), losses(variant, "cpu"), rtol=1e-3)
