@@ -16,6 +16,7 @@ PAGES = sorted(str(p.relative_to(ROOT)) for p in (*ROOT.glob("*.md"), *ROOT.glob
 RUN_ELSEWHERE = {
     "README.md",
     "docs/custom-operators.md",
+    "docs/generation.md",
     "docs/gpus.md",
     "docs/large-models.md",
     "docs/model-formats.md",

@@ -231,11 +231,9 @@ class Layer(Shared, Generating):
         return dict(self._engines)
 
     def _generation(self) -> tuple[Generator, FirstPlan]:
-        if (engine := self._engines.get("forward")) is not self._local:
-            if engine is self._pipeline and isinstance(engine, Generating):
-                return engine._generation()
-            raise ArgumentError("generation needs the function 'forward' on the layer's own engine")
         with self._store.lock:
+            if isinstance(self._pipeline, Generating):
+                return self._pipeline._generation()
             if self._generator is None:
                 self._generator = Generator(self._session, *self._language())
             return self._generator, None

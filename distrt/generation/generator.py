@@ -48,7 +48,8 @@ class Generator:
         self._stamp: Hashable = None
 
     def generate(self, prompts: Any, options: Options, first_plan: FirstPlan) -> list[Completion]:
-        requests = self._prepared(prompts, options, first_plan)
+        requests = requests_for(prompts, options, self._vocabulary)
+        self._prepare(requests, first_plan)
         with progress.task("Generating", len(requests) * options.max_new_tokens, "tokens") as task:
             for _ in self._tokens(requests):
                 task.advance()
@@ -58,14 +59,15 @@ class Generator:
     def stream(
         self, prompts: Any, options: Options, first_plan: FirstPlan
     ) -> Iterator[tuple[int, int]]:
-        return self._tokens(self._prepared(prompts, options, first_plan))
-
-    def _prepared(self, prompts: Any, options: Options, first_plan: FirstPlan) -> list[Request]:
         requests = requests_for(prompts, options, self._vocabulary)
+        self._prepare(requests, first_plan)  # so that errors come now, and not with the first token
+        return self._tokens(requests)
+
+    def _prepare(self, requests: Sequence[Request], first_plan: FirstPlan = None) -> None:
         session, model = self.session, self._model
         require_room(requests, session.config.cache_tokens)
         if not requests:
-            return []
+            return
         with session.lock:
             decoder = self._decoder
             if decoder is None or decoder.source is not model.program(SHORT):
@@ -80,12 +82,12 @@ class Generator:
             pages = choose_pages(session, decoder, everyone, self._pages)
             if (decoder, pages) != (self._decoder, self._pages):
                 self._decoder, self._pages, self._stamp = decoder, pages, None
-        return requests
 
     def _tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
         told, left = [len(one.prompt) for one in requests], len(requests)
         try:
             with self.session.lock:
+                self._prepare(requests)  # again, since other calls may have come between
                 self._waiting += requests
             while left:
                 news = requests[0].news
