@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from distrt.generation.masks import HIDDEN, Mask
 from distrt.ir.builder import needed_for
 from distrt.ir.program import Program, Value
 from distrt.opset import elementwise as ew
-from distrt.opset.activations import Tanh
+from distrt.opset.activations import Sigmoid, Tanh
 from distrt.opset.linalg import MatMul
+from distrt.opset.reduce import Sum
 from distrt.opset.shape import Broadcast, Concat, Reshape, Slice, Transpose
 from distrt.opset.softmax import Attention, Softmax
 from distrt.transforms.patterns.formulas import Formulas
@@ -28,6 +30,7 @@ class Found:
     sinks: tuple[Value, ...] = ()
     masks: tuple[Mask, ...] = ()
     is_causal: bool = False
+    scores: Value | None = None  # what the softmax of a formula reads
 
 
 def heads_of(value: Value) -> int:
@@ -40,11 +43,13 @@ def find_attentions(program: Program, length: int) -> tuple[Program, dict[Value,
     for operation in program.operations:
         f.origin, y = operation.origin, operation.results[0]
         f.append(operation)
-        one = _from_op(f, y) or _from_formula(f, y, length)
+        one = _from_op(f, y) or _from_formula(f, y, length) or _gated_by_sinks(f, y, found)
         if one and all(x.type.shape[-2] == length for x in (one.q, one.k, one.v)):
             found[y] = one = _ungrouped(f, one)
             f.redefine(y, Attention(one.scale, one.is_causal), (one.q, one.k, one.v, *one.sinks))
-    return replace(program, operations=needed_for(f.operations(), program.live_out)), found
+    operations = needed_for(f.operations(), program.live_out)
+    live = {y: found[y] for one in operations if (y := one.results[0]) in found}
+    return replace(program, operations=operations), live
 
 
 def _from_op(f: Formulas, y: Value) -> Found | None:
@@ -64,7 +69,8 @@ def _from_formula(f: Formulas, y: Value, length: int) -> Found | None:
         weights = _unchanged(f, f.operands(weights, Slice)[0])
     if f.op(weights) != Softmax(weights.type.ndim - 1) or weights.type.ndim < 2:
         return None
-    scores, found = _unchanged(f, f.operands(weights, Softmax)[0]), Found(y, y, v)
+    scores = _unchanged(f, f.operands(weights, Softmax)[0])
+    found = Found(y, y, v, scores=scores)
     if (terms := f.operands(scores, ew.Subtract)) and terms[1].type.shape[-1:] == (1,):
         scores = terms[0]  # a softmax ignores such a shift
     if has_sinks:
@@ -80,6 +86,30 @@ def _from_formula(f: Formulas, y: Value, length: int) -> Found | None:
     if whole is None or heads_of(whole.q) != heads_of(y):
         return None
     return whole if {heads_of(whole.k), heads_of(v)} <= {1, heads_of(y)} else None
+
+
+def _gated_by_sinks(f: Formulas, y: Value, earlier: Mapping[Value, Found]) -> Found | None:
+    """`attention * sigmoid(logsumexp(scores) - sinks)` is another way to write sinks."""
+    for mixed, gate in f.either_way(y, ew.Multiply):
+        found, gates = earlier.get(mixed), f.operands(f.unshaped(gate), Sigmoid)
+        if not found or found.sinks or not gates or gate.type.shape != (*y.type.shape[:-1], 1):
+            continue
+        total, sink = f.operands(gates[0], ew.Subtract) or (y, y)
+        is_by_head = sink.type.shape[-1:] == (1,) and sink.type.size == heads_of(y)
+        if is_by_head and found.scores and _summed_in_logs(f, total) == found.scores:
+            return replace(found, sinks=(sink,))
+    return None
+
+
+def _summed_in_logs(f: Formulas, total: Value) -> Value | None:
+    """The `x` of `log(sum(exp(x - shift))) + shift`, along the last axis."""
+    for logarithm, shift in f.either_way(total, ew.Add):
+        for summed in f.operands(logarithm, ew.Log):
+            if f.op(summed) == Sum((total.type.ndim,)):
+                for shifted in f.operands(f.operands(summed, Sum)[0], ew.Exp):
+                    x, own = f.operands(shifted, ew.Subtract) or (total, total)
+                    return x if f.unshaped(own) == f.unshaped(shift) else None
+    return None
 
 
 def _from_scores(f: Formulas, scores: Value, found: Found) -> Found | None:

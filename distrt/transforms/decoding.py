@@ -1,9 +1,13 @@
 """The last passes of a step of generation: sums in one order, and the cache."""
 
+import math
 from dataclasses import replace
+
+import numpy as np
 
 from distrt.ir.builder import needed_for
 from distrt.ir.program import CACHE, Operation, Program, Value
+from distrt.ir.types import INT64
 from distrt.opset.collectives import AllGather, AllReduce
 from distrt.opset.elementwise import Add, Cast
 from distrt.opset.grouped import GroupedMatMul
@@ -11,7 +15,7 @@ from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
 from distrt.opset.paged import PagedAttention
 from distrt.opset.reduce import Sum
-from distrt.opset.shape import Reshape, Slice
+from distrt.opset.shape import Broadcast, Constant, Reshape, Slice, Transpose
 from distrt.transforms.rewriting import Replacement
 
 
@@ -28,6 +32,8 @@ def _in_fixed_order(operation: Operation) -> list[Operation]:
     match operation.op:
         case MatMul(transpose_a=False) as op if operation.operands[1].type.ndim == 2:
             return [replace(operation, op=PackedMatMul(None, op.transpose_b, fixed_order=True))]
+        case MatMul() as op:
+            return _as_groups(operation, op)
         case GroupedMatMul() as op:
             return [
                 replace(operation, op=PackedMatMul(None, op.transposed, True, fixed_order=True))
@@ -37,6 +43,22 @@ def _in_fixed_order(operation: Operation) -> list[Operation]:
         case AllReduce() as op if op.size > 2:  # two terms have only one sum
             return _sum_by_member(operation, op)
     return [operation]
+
+
+def _as_groups(operation: Operation, op: MatMul) -> list[Operation]:
+    """A product with a stack of matrices, in which the rows that meet each are a group."""
+    new, (a, b), (result,) = Replacement(operation, "groups"), operation.operands, operation.results
+    *lead, rows, _ = result.type.shape
+    count, last = math.prod(lead), a.type.ndim - 1
+    if op.transpose_a:
+        (a,) = new.emit(Transpose((*range(last - 1), last, last - 1)), a)
+    (a,), (b,) = (new.emit(Broadcast((*lead, *x.type.shape[-2:])), x) for x in (a, b))
+    (a,) = new.emit(Reshape((count * rows, a.type.shape[-1])), a)
+    (b,) = new.emit(Reshape((count, *b.type.shape[-2:])), b)
+    (groups,) = new.emit(Constant(np.arange(count, dtype=INT64).repeat(rows)))
+    (y,) = new.emit(PackedMatMul(None, op.transpose_b, True, fixed_order=True), a, b, groups)
+    new.give(Reshape(result.type.shape), y, result)
+    return new.operations
 
 
 def _without_casts_of_matrices(program: Program) -> Program:
