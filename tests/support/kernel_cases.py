@@ -395,6 +395,7 @@ def _copies():
         yield case(shape.Spread(1, range(9, 0, -2), 11), sizes, **settings)
     yield case(shape.Reshape((3, 10)), (3, 5, 2), tolerance=0)
     yield case(elementwise.Exp(), (3, 5))
+    yield case(elementwise.Power(), (3, 5), _integers((5,), 1, 4, "float32"), special=False)
     yield case(elementwise.Xor(), _integers((3, 5), 0, 2, "bool"), _integers((5,), 0, 2, "bool"))
 
 

@@ -37,10 +37,14 @@ def expanded(array: Array, shape: Shape) -> Array:
 
 
 def grouped(shape: Shape, axes: Collection[int]) -> Shape | None:
-    """`shape` merged into four axes of which the second and fourth hold `axes`, if it can be."""
+    """`shape` merged into four axes of which the second and fourth hold `axes`, if it can be.
+
+    Two of `axes` never merge across another, whose size would then decide the order of their sum.
+    """
+    between = set(range(min(axes, default=0), max(axes, default=0))) - set(axes)
     sizes, place = [1, 1, 1, 1], 3
     for axis in reversed(range(len(shape))):
-        if shape[axis] == 1:
+        if shape[axis] == 1 and axis not in between:
             continue
         if (axis in axes) != (place % 2 == 1):
             place -= 1

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from distrt.ir.types import Array
+from distrt.ir.types import FLOAT32, FLOAT64, Array
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.fused import bind_loop
 from distrt.kernels.cpu.jit.threads import call_shared
-from distrt.opset.elementwise import Cast, Elementwise, Where
+from distrt.opset.elementwise import Cast, Elementwise, Power, Where
 from distrt.opset.fused import FUSIBLE, LEAST_FUSED, Fused, Step
 from distrt.opset.shape import Concat, Reshape, Spread
 
@@ -31,8 +31,14 @@ def _bind_generated(op: Elementwise, site: Site) -> bool:
 
 def ufunc(op: Elementwise, site: Site) -> bool:
     if not _bind_generated(op, site):
-        site.call(getattr(np, op.ufunc), *site.operands, out=site.results[0])
+        # NumPy has other code, which rounds otherwise, for arrays that run backwards.
+        operands = (site.dense(x) if min(x.strides, default=0) < 0 else x for x in site.operands)
+        site.call(getattr(np, op.ufunc), *operands, out=site.results[0])
     return True
+
+
+def power(op: Power, site: Site) -> bool:
+    return site.results[0].dtype in (FLOAT32, FLOAT64) and ufunc(op, site)
 
 
 def where(op: Where, site: Site) -> bool:

@@ -67,10 +67,14 @@ def _log_denominator(x: Array, top: Real) -> Real:
 
 @loop
 def _softmax(x: Dense2, y: Dense2) -> None:
+    """A sum that reads one array and writes another takes another order when they lie close."""
     for i in range(x.shape[0]):
-        factor = f32(1) / _exponentials(x[i], largest(x[i]), y[i])
-        for j in range(x.shape[1]):
-            y[i, j] *= factor
+        source, row = x[i], y[i]
+        for j in range(row.size):
+            row[j] = source[j]
+        factor = f32(1) / (f32(1) + excess_of(row, largest(row), True))
+        for j in range(row.size):
+            row[j] *= factor
 
 
 @loop

@@ -1,8 +1,11 @@
 """Sums over any axes."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
-from distrt.ir.types import HALVES
+from distrt.ir.types import HALVES, Array, Shape
 from distrt.kernels.backend import Site
 from distrt.kernels.cpu.arrays import carried, grouped, suits_loops
 from distrt.kernels.cpu.jit.compiler import Dense2, Dense3, Dense4, Wide1, f32, loop
@@ -36,9 +39,20 @@ def _row_sums(x: Dense4, accumulate: bool, y: Dense2, first: int, last: int) -> 
             y[outer, kept] = total
 
 
+def _in_fixed_order(x: Array, axes: Sequence[int]) -> tuple[Array, Shape]:
+    """`x` with `axes` side by side, and its four axes for the loop that `axes` alone choose."""
+    end = max(axes, default=-1) + 1
+    count, after = math.prod(x.shape[axis] for axis in axes), math.prod(x.shape[end:])
+    before = math.prod(x.shape[axis] for axis in range(end) if axis not in axes)
+    moved = np.moveaxis(x, axes, range(end - len(axes), end))
+    return moved, (1, 1, before, count) if end == x.ndim else (before, count, after, 1)
+
+
 def sum_axes(op: Sum, site: Site) -> bool:
     (x,), (y,) = site.operands, site.results
     shape = grouped(x.shape, op.axes)
+    if op.fixed_order and suits_loops(site):
+        x, shape = _in_fixed_order(x, op.axes)
     if not suits_loops(site) or shape is None:
         is_long = accumulator(x.dtype, x.size // max(y.size, 1)) != x.dtype
         if site.accumulate or x.dtype in HALVES or is_long:

@@ -29,7 +29,7 @@ from distrt.opset.activations import ActivationGrad, Epilogue
 from distrt.opset.class_shares import ShareExponentials, ShareGradOfExponentials, ShareTotals
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
 from distrt.opset.dropout import Dropout
-from distrt.opset.elementwise import Cast, Where
+from distrt.opset.elementwise import Cast, Power, Where
 from distrt.opset.fused import Fused
 from distrt.opset.grouped import GroupedMatMul, GroupedOuter
 from distrt.opset.index import Take, TakeGrad
@@ -103,6 +103,7 @@ _KERNELS: dict[type[Op], Kernel] = {
     PackedMatMul: stored.packed_matmul,
     PagedAttention: paged.paged_attention,
     PooledMoments: moments.pooled_moments,
+    Power: copies.power,
     Reshape: copies.reshape,
     RunningMoments: norms.running_moments,
     Sample: sampling.sample,
