@@ -91,3 +91,9 @@ def test_the_page_on_large_models_runs(tmp_path, monkeypatch):
     exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), scope)
     assert scope["losses"][-1] < scope["losses"][0]
     assert any(x.any() for name, x in scope["tuned"].named_parameters() if "lora_B" in name)
+
+
+def test_the_page_on_generation_runs():
+    page, scope = (ROOT / "docs/generation.md").read_text(), {}
+    exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page)), scope)
+    assert len(scope["story"].tokens) == 40

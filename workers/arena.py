@@ -38,8 +38,8 @@ class Arena:
         self._backend, self._scope, self._links, self._watch = backend, scope, links, watch
         self._workspace = Workspace(backend)
         self._collectives = Collectives(index, backend, links, watch)
-        self._scratch, self._shared = backend.allocate(0), _Slots(backend.allocate(0))
-        self._beside_cache = _Slots(backend.allocate(0))
+        self._scratch = backend.allocate(0)
+        self._shared, self._beside_cache = self._no_slots(), self._no_slots()
         self._plans: dict[int, WorkerPlan] = {}
         self._paused: dict[int, tuple[Executor, _Slots]] = {}
         self._spare: _Slots | None = None  # of the call that was resumed last
@@ -69,9 +69,14 @@ class Arena:
                 self._make_room(plan.cache_bytes or plan.slot_bytes)
             return self._bound(number, slots)
         if part == 0:
-            slots, self._spare = self._spare or _Slots(self._backend.allocate(0)), None
+            if self._beside_cache.executors:  # this call leaves the cache stale, and needs its room
+                self._shared, self._beside_cache = self._no_slots(), self._no_slots()
+            slots, self._spare = self._spare or self._no_slots(), None
             self._paused[pause] = self._bound(number, slots), slots
         return self._paused[pause][0]
+
+    def _no_slots(self) -> _Slots:
+        return _Slots(self._backend.allocate(0))
 
     def _make_room(self, nbytes: int) -> None:
         if nbytes > self._shared.buffer.size:

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from distrt.api.programs import Built, Programs
 from distrt.errors import GenerationError
 from distrt.generation.decoder import SHORT
-from distrt.ir.builder import needed_for
+from distrt.ir.builder import free_values, needed_for
 from distrt.ir.modes import Modes
 from distrt.ir.program import Operation, Program, public_name
 from distrt.ir.types import INT64, Array
@@ -27,12 +26,19 @@ _COMPANIONS: Mapping[str, Callable[[Array], Array]] = {
 }
 
 
+class _Short(NamedTuple):
+    """The program that the steps come from. Training at many lengths must not push it out."""
+
+    modes: Modes
+    built: Built
+    program: Program
+
+
 class LanguageModel:
     def __init__(self, programs: Programs, parameters: Mapping[str, Tensor], modes: Modes) -> None:
         self._programs, self._parameters = programs, parameters
         self._modes = modes.choosing("", False)
-        self._narrowed: WeakKeyDictionary[Program, Program] = WeakKeyDictionary()
-        self._short: Built | None = None
+        self._short: _Short | None = None
 
     def inputs(self, ids: Array) -> Mapping[str, Any]:
         """The layer's, by name. The ids come first."""
@@ -52,16 +58,18 @@ class LanguageModel:
 
     def program(self, length: int) -> Program:
         inputs = self._bound(np.ones((1, length), INT64))
-        built = self._programs.get(inputs, self.modes())
+        short, modes = self._short, self.modes()
+        if length == SHORT and short and short.modes == modes and short.built.is_current():
+            return short.program
+        built = self._programs.get(inputs, modes)
+        program = _from_ids_to_logits(built, inputs, length)
         if length == SHORT:
-            self._short = built
-        if built.program not in self._narrowed:
-            self._narrowed[built.program] = _from_ids_to_logits(built, inputs, length)
-        return self._narrowed[built.program]
+            self._short = _Short(modes, built, program)
+        return program
 
     def serves(self, tokens: Sequence[int]) -> bool:
         assert self._short is not None
-        return self._short.serves(self._bound(np.array([tokens], INT64)))
+        return self._short.built.serves(self._bound(np.array([tokens], INT64)))
 
     def buffers(self) -> dict[str, Callable[[], Array]]:
         return {name: one.numpy for name, one in self._parameters.items() if one.stop_gradient}
@@ -84,13 +92,14 @@ def _from_ids_to_logits(built: Built, inputs: Mapping[str, Tensor], length: int)
         raise _refusal(f"it gives {logits.type} for {length} tokens, which is no logits for each")
     if built.hidden:
         raise _refusal("it reads a changing tensor that is neither an input nor a parameter")
-    if program.updates:
-        raise _refusal(f"it changes {program.updates[0][0].name!r} even in eval mode")
     known = [value for value in program.inputs if public_name(value.name) in _COMPANIONS]
     constants = [Operation(Constant(inputs[v.name].known), (), (v,)) for v in known]
     ids = tuple(value for value in program.inputs if value not in known)
     operations = needed_for([*constants, *program.operations], [logits])
-    return replace(program, inputs=ids, operations=operations, outputs=(logits,))
+    read = free_values(operations)
+    if changed := [state.name for state, _ in program.updates if state in read]:
+        raise _refusal(f"it reads and changes {changed[0]!r} even in eval mode")
+    return replace(program, inputs=ids, operations=operations, outputs=(logits,), updates=())
 
 
 def _refusal(reason: str) -> GenerationError:

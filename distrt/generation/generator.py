@@ -49,11 +49,11 @@ class Generator:
 
     def generate(self, prompts: Any, options: Options, first_plan: FirstPlan) -> list[Completion]:
         requests = requests_for(prompts, options, self._vocabulary)
+        tokenizer = self._vocabulary.tokenizer()
         self._prepare(requests, first_plan)
         with progress.task("Generating", len(requests) * options.max_new_tokens, "tokens") as task:
             for _ in self._tokens(requests):
                 task.advance()
-        tokenizer = self._vocabulary.tokenizer()
         return [one.completion(tokenizer) for one in requests]
 
     def stream(
@@ -111,7 +111,7 @@ class Generator:
                 one.is_over = True
 
     def _require_served(self, request: Request) -> None:
-        if not self._model.serves(request.tokens):
+        if not self._model.serves(request.tokens[: request.longest - 1]):
             raise GenerationError(
                 f"cannot generate with this model: its code branches on the tokens, and goes "
                 f"another way for those of prompt {request.index}"

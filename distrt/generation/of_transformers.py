@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distrt.errors import ArgumentError
+from distrt.errors import ArgumentError, GenerationError
 from distrt.generation.vocabulary import Tokenizer, Vocabulary
 
 # Most configs answer to the first, even if their files use another name.
@@ -20,6 +20,8 @@ def vocabulary_of(module: Any, find_tokenizer: Callable[[], Any] = lambda: None)
         theirs = find_tokenizer()
         return None if theirs is None else _Tokenizer(theirs)
 
+    if getattr(module.config, "is_encoder_decoder", False):
+        raise GenerationError("cannot generate with this model: it has an encoder and a decoder")
     size, config = _size(module), module.config.get_text_config(decoder=True)
     settings = getattr(module, "generation_config", None), module.config, config
     # Small configs often keep their family's default, which such a model can never give.

@@ -148,7 +148,9 @@ def test_generation_sees_each_update_and_leaves_training_as_it_was(settings):
         np.testing.assert_allclose(losses, [train(running), train(running)], 1e-6)
 
 
-@pytest.mark.parametrize("change", ["step", "assignment", "restore", "other call", "growth"])
+@pytest.mark.parametrize(
+    "change", ["step", "assignment", "restore", "other call", "eager call", "growth"]
+)
 def test_an_open_stream_goes_on_with_the_latest_weights(change, tmp_path):
     layer, prompt = language.layer(), PROMPTS[1]
     with pipeline(layer, stages=2) as running:
@@ -161,6 +163,7 @@ def test_an_open_stream_goes_on_with_the_latest_weights(change, tmp_path):
             "assignment": lambda: layer.set_state_dict(language.weights()),
             "restore": lambda: running.restore(tmp_path / "start"),
             "other call": lambda: running.eval_step(*np.ones((2, 64, 90), int)),
+            "eager call": lambda: layer(np.ones((2, 9), int)).sum().backward(),
             "growth": lambda: running.stream([[1]] * 60, max_new_tokens=90),
         }[change]()
         after = [token for index, token in stream if index == 0]
@@ -244,6 +247,24 @@ def test_a_cache_that_does_not_fit_is_refused(tokens, message):
     with pipeline(language.layer(), **tight) as running, pytest.raises(DoesNotFitError) as caught:
         running.generate(PROMPTS, **OPTIONS)
     caught.match(message)
+
+
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_the_cache_and_the_activations_of_training_do_not_add_up(is_eager):
+    def peak(generates):
+        layer, ids = language.layer(), np.ones((32, 64), int)
+        with pipeline(layer, stages=1, microbatches=1, cache_tokens=1 << 14) as running:
+            for _ in range(2):
+                if generates:
+                    running.generate([[1]], max_new_tokens=2)
+                if is_eager:
+                    layer(ids).sum().backward()
+                else:
+                    running.train_step(ids, ids)
+            return running._session.rpc.cluster.statuses()[0].peak_bytes
+
+    cache = (1 << 14) * 2 * 2 * language.KEY_HEADS * language.DIM * 4
+    assert cache < peak(True) < peak(False) + cache / 4
 
 
 def test_a_closed_pipeline_ends_its_streams_and_leaves_the_layer_able():
