@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from threadpoolctl import threadpool_limits
 
+from distrt.errors import IndexRangeError
 from distrt.ir.arrays import HOST
 from distrt.kernels.backend import Site, Workspace, bind
 from distrt.kernels.cpu.backend import CpuBackend
@@ -43,6 +44,11 @@ class Model:
         return PagedAttention(2 / self.depth**0.5, "cache", capacity, self.cap, self.has_sinks)
 
     @property
+    def length(self):
+        """Past a few windows, or far enough for a strand to have two blocks."""
+        return min(1300, 270 + 3 * self.window)
+
+    @property
     def sinks(self):
         sinks = np.linspace(-2, 6, self.heads * self.group, dtype=np.float32)
         sinks[0] = -np.inf
@@ -54,7 +60,7 @@ MODELS = [
     Model(2, 1, 5, 3, window=3),
     Model(1, 7, 24, 80, window=300, cap=3.0),
     Model(2, 2, 8, 17, window=37, in_chunks=True, has_sinks=True),
-    Model(1, 100, 4, 4, window=20, cap=50.0, has_sinks=True),
+    Model(1, 97, 4, 4, window=9, cap=50.0, has_sinks=True),
 ]
 
 
@@ -114,7 +120,7 @@ def in_steps(attend, model, sequences, pieces, seed=0):
 @pytest.mark.parametrize("attend", [fast, plain])
 @pytest.mark.parametrize("model", MODELS, ids=str)
 def test_pieces_of_sequences_give_dense_attention(model, attend):
-    lengths = (1300 if attend is fast else 330, 1, 70)
+    lengths = (model.length if attend is fast else 70, 1, 40)
     sequences = [model.sequence(length, length) for length in lengths]
     results = in_steps(attend, model, sequences, [1, 2, 21, 130])
     for y, sequence in zip(results, sequences, strict=True):
@@ -124,9 +130,9 @@ def test_pieces_of_sequences_give_dense_attention(model, attend):
 @pytest.mark.parametrize("model", MODELS, ids=str)
 def test_bits_depend_on_no_piece_neighbour_page_or_thread(model, monkeypatch):
     monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
-    sequence, other = model.sequence(1300), model.sequence(90, 1)
+    sequence, other = model.sequence(model.length), model.sequence(40, 1)
     with threadpool_limits(1):
-        (whole,) = in_steps(fast, model, [sequence], [1300])
+        (whole,) = in_steps(fast, model, [sequence], [model.length])
     with threadpool_limits(3):
         _, cut = in_steps(fast, model, [other, sequence], [1, 1, 1, 2, 3, 5, 47, 256], seed=1)
     assert_array_equal(cut.view(np.int32), whole.view(np.int32))
@@ -157,3 +163,20 @@ def test_a_probe_with_no_cache_takes_scratch_that_ignores_the_capacity():
         assert_array_equal(y, np.broadcast_to(v[0, :, None], y.shape))
         used.append(site.used)
     assert used[0] == used[1]
+
+
+@pytest.mark.parametrize(
+    ("position", "first", "start", "pages"),
+    [
+        (PAGE, 0, 0, [0, 2]),
+        (PAGE, 0, 0, [-1, 1]),
+        (PAGE, 0, 1, [0, 1]),
+        (0, 0, -1, [0, 1]),
+        (0, -1, 0, [0, 1]),
+        (0, 1, 0, [0, 1]),
+    ],
+)
+def test_indices_outside_the_cache_are_refused(position, first, start, pages):
+    places = map(np.array, ([position], [first], [start], pages))
+    with pytest.raises(IndexRangeError, match="outside the cache"):
+        run(BACKEND, MODELS[0].op(2), [*MODELS[0].sequence(1), *places])

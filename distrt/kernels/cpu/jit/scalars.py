@@ -42,6 +42,15 @@ def choose(typing: Any, condition: Any, a: Any, b: Any) -> Any:
     return types.float32(types.boolean, types.float32, types.float32), emit
 
 
+def mark_loop(last: Any, *hint: Any) -> None:
+    """Give LLVM a hint about the loop whose `last` block leads back to its start."""
+    module = last.module
+    node = module.add_metadata(list(hint))
+    marks = ir.MDValue(module, [], str(len(module.metadata)))
+    marks.operands = marks, node  # LLVM knows a loop's marks by this reference to themselves
+    last.terminator.set_metadata("llvm.loop", marks)
+
+
 @intrinsic
 def interleaved(typing: Any, step: Any, count: Any, arguments: Any) -> Any:
     """`step(j, *arguments)` for each `j` below `count`, on several vectors at once.
@@ -52,14 +61,11 @@ def interleaved(typing: Any, step: Any, count: Any, arguments: Any) -> Any:
     kind = typing.resolve_function_type(step, (types.int64, *arguments), {})
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        module, given = builder.module, cgutils.unpack_tuple(builder, values[2])
+        given = cgutils.unpack_tuple(builder, values[2])
         with cgutils.for_range(builder, values[1]) as turn:
             context.get_function(step, kind)(builder, [turn.index, *given])
             last = builder.block
-        hint = module.add_metadata(["llvm.loop.interleave.count", cgutils.int32_t(_INTERLEAVED)])
-        marks = ir.MDValue(module, [], str(len(module.metadata)))
-        marks.operands = marks, hint  # LLVM knows a loop's marks by this reference to themselves
-        last.terminator.set_metadata("llvm.loop", marks)
+        mark_loop(last, "llvm.loop.interleave.count", cgutils.int32_t(_INTERLEAVED))
         return context.get_dummy_value()
 
     return types.void(step, types.int64, arguments), emit

@@ -10,7 +10,7 @@ from distrt.kernels.cpu.jit.compiler import f32, inline
 from distrt.kernels.cpu.jit.lanes import LOWEST, between, higher, highest, summed, tanh, weight
 from distrt.kernels.cpu.jit.tiles import LANES
 from distrt.kernels.cpu.jit.vectors import load, load_first, multiply_add, splat, store, store_first
-from distrt.kernels.cpu.paged.tiles import WIDTH, score_tile, value_tile
+from distrt.kernels.cpu.paged.tiles import LEG, WIDTH, add_leg, score_leg
 from distrt.opset.paged import PAGE
 
 BLOCK = 256  # positions
@@ -28,7 +28,7 @@ def begin(summary: Array, top: float, total: float) -> None:
     for at in range(0, summary.size - _TOP, LANES):
         store(summary, at, splat(f32(0)))
     summary[summary.size - _TOTAL] = total
-    store(summary, summary.size - _TOP, higher(splat(f32(LOWEST)), splat(f32(top))))
+    store(summary, summary.size - _TOP, higher(splat(f32(LOWEST)), splat(top)))
 
 
 @inline
@@ -77,7 +77,7 @@ def _to_weights(scores: Array, start: int, stop: int, cap: float, summary: Array
 def _add_values(
     weights: Array, values: Array, pages: Array, origin: int, start: int, stop: int, sums: Array
 ) -> None:
-    """What `value_tile` does, for one row."""
+    """What `add_leg` does, for one row."""
     width = values.shape[2]
     for position in range(start, stop):
         factor = splat(weights[position - origin])
@@ -90,41 +90,41 @@ def _add_values(
 def attend_block(
     queries: Array,
     ranges: Array,
-    keys: Array,
-    values: Array,
-    pages: Array,
-    origin: int,
+    cache: tuple[Array, Array, Array],
+    block: int,
     cap: float,
     scores: Array,
     summaries: Array,
 ) -> None:
-    """Summarise the block that begins at `origin`, for as many rows as a tile has at most.
+    """Summarise a block, for as many rows as a tile has at most.
 
-    Each row sees a range of positions. The ranges leave no gap between them.
+    Each row sees a range of positions. The ranges leave no gap between them. The `cache` is one
+    head's keys and values, and the sequence's pages.
     """
-    end = origin + BLOCK
+    (keys, values, pages), origin, end = cache, block * BLOCK, (block + 1) * BLOCK
     earliest, latest, shared_start, shared_stop = end, origin, origin, end
     for row in range(len(queries)):
         start, stop = max(ranges[row, 0], origin), min(ranges[row, 1], end)
         earliest, latest = min(earliest, start), max(latest, stop)
         shared_start, shared_stop = max(shared_start, start), min(shared_stop, stop)
     shared_stop = max(shared_start, shared_stop)
-    if earliest < latest:
-        for at in range(earliest & -PAGE, latest, WIDTH):
-            score_tile(queries, keys, values, pages, (at, latest - 1), scores[:, at - origin :])
+    first = earliest & -PAGE if earliest < latest else latest
+    for at in range(first, latest, LEG):
+        wanted, ahead = (keys, at + LEG) if at + LEG < latest else (values, first)
+        score_leg(queries, keys, pages, (at, ahead, latest - 1), wanted, scores[:, at - origin :])
 
     # A value that a row does not see may be NaN, so a tile takes only those that all of them see.
     for row in range(len(queries)):
         start, stop = max(ranges[row, 0], origin), min(ranges[row, 1], end)
-        begin(summaries[row], LOWEST, 0.0)
+        begin(summaries[row], f32(LOWEST), 0.0)
         if start < stop:
             _to_weights(scores[row], start - origin, stop - origin, cap, summaries[row])
             stop = min(stop, shared_start)
             _add_values(scores[row], values, pages, origin, start, stop, summaries[row])
     if shared_start < shared_stop:
-        span = shared_start, shared_stop, origin
-        for column in range(0, values.shape[2], WIDTH):
-            value_tile(scores[: len(queries)], values, pages, span, column, summaries)
+        for at in range(shared_start & -PAGE, shared_stop, LEG):
+            weights = scores[: len(queries), at - origin :]
+            add_leg(weights, values, pages, (at, shared_start, shared_stop), summaries)
     for row in range(len(queries)):
         stop = min(ranges[row, 1], end)
         _add_values(scores[row], values, pages, origin, shared_stop, stop, summaries[row])

@@ -4,14 +4,17 @@ Each result is one chain of multiply-adds in rising order, so the tile's height 
 Both take one head's view of the cache, and the sequence's `pages` from its position 0.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from numba import types
 from numba.core import cgutils
 
 from distrt.kernels.cpu.jit.compiler import intrinsic
+from distrt.kernels.cpu.jit.scalars import mark_loop
 from distrt.kernels.cpu.jit.tiles import LANES
 from distrt.kernels.cpu.jit.vectors import (
     VECTOR,
@@ -25,6 +28,7 @@ from distrt.opset.paged import PAGE
 
 HEIGHT = 6
 WIDTH = 64 if LANES == 16 else 16  # with HEIGHT, as many sums as there are registers for
+LEG = 64  # positions that are read while the next as many are prefetched
 
 _STARTS = range(0, WIDTH, LANES)  # of a row's vectors
 _LINE = 16  # elements in a cache line
@@ -57,8 +61,21 @@ def _smaller(builder: Any, a: Any, b: Any) -> Any:
     return builder.select(builder.icmp_signed("<", a, b), a, b)
 
 
+def _larger(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.icmp_signed(">", a, b), a, b)
+
+
 def _page(builder: Any, pages: _Rows, position: Any) -> Any:
     return builder.sext(builder.load(pages.at(builder.udiv(position, _INDEX(PAGE)))), _INDEX)
+
+
+@contextmanager
+def _each(builder: Any, start: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    """A loop that LLVM may not unroll, since it would then run out of registers."""
+    with cgutils.for_range_slice(builder, start, stop, _INDEX(step)) as (index, _):
+        yield index
+        last = builder.block
+    mark_loop(last, "llvm.loop.unroll.disable")
 
 
 def _by_height(builder: Any, height: Any, emit: Callable[[int], None]) -> None:
@@ -82,90 +99,123 @@ def _add_step(
             builder.store(emit_multiply_add(builder, factor, vector, builder.load(total)), total)
 
 
-@intrinsic
-def score_tile(
-    typing: Any, queries: Any, keys: Any, values: Any, pages: Any, span: Any, scores: Any
-) -> Any:
-    """Set the first `WIDTH` columns of `scores`, and prefetch the same positions' `values`.
+def _places(builder: Any, matrix: _Rows, column: Any, height: int) -> list[list[Any]]:
+    """Of a tile's vectors."""
+    columns = [builder.add(column, _INDEX(at)) for at in _STARTS]
+    return [[matrix.at(row, at) for at in columns] for row in range(height)]
 
-    `span` is the first position, which begins a page, and the last whose page may be read.
+
+def _store_sums(builder: Any, sums: list[list[Any]], places: list[list[Any]]) -> None:
+    for total, place in zip(chain(*sums), chain(*places), strict=True):
+        emit_store(builder, builder.load(total), place)
+
+
+def _page_starts(
+    builder: Any, cache: _Rows, pages: _Rows, first: Any, last: Any, count: int
+) -> list[Any]:
+    """For `count` positions from `first`. The page of `last` stands in for later ones."""
+    positions = (builder.add(first, _INDEX(start)) for start in range(0, count, PAGE))
+    return [cache.at(_page(builder, pages, _smaller(builder, one, last))) for one in positions]
+
+
+def _prefetcher(
+    builder: Any, cache: _Rows, pages: _Rows, first: Any, last: Any
+) -> Callable[[Any], None]:
+    """For the leg at `first`. Each numbered step asks for as many lines as a tile's step reads.
+
+    It takes the pages in turn, since they arrive far sooner side by side than one after another.
+    """
+    starts = _page_starts(builder, cache, pages, first, last, LEG)
+    table = cgutils.alloca_once(builder, starts[0].type, size=len(starts))
+    for index, start in enumerate(starts):
+        builder.store(start, builder.gep(table, [_INDEX(index)]))
+
+    def prefetch(step: Any) -> None:
+        for extra in range(WIDTH // _LINE):
+            turn = builder.add(builder.mul(step, _INDEX(WIDTH // _LINE)), _INDEX(extra))
+            start = builder.load(builder.gep(table, [builder.urem(turn, _INDEX(len(starts)))]))
+            line = builder.udiv(step, _INDEX(LEG // WIDTH))
+            emit_prefetch(builder, builder.gep(start, [builder.mul(line, _INDEX(_LINE))]))
+
+    return prefetch
+
+
+@intrinsic
+def score_leg(
+    typing: Any, queries: Any, keys: Any, pages: Any, span: Any, wanted: Any, scores: Any
+) -> Any:
+    """Set `scores` for a leg, and prefetch another of `wanted`, which is the keys or the values.
+
+    `span` has the first positions of both, which begin pages, and the last position that is in use.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        queries, keys, values, pages, span, scores = _given(context, builder, signature, arguments)
-        first, last = cgutils.unpack_tuple(builder, span)
-        sources, later = [], []
-        for start in _STARTS:
-            page = _page(builder, pages, _smaller(builder, builder.add(first, _INDEX(start)), last))
-            sources.append(keys.at(page, start % PAGE))
-            later += [] if start % _LINE else [values.at(page, start % PAGE)]
+        queries, keys, pages, span, wanted, scores = _given(context, builder, signature, arguments)
+        first, first_wanted, last = cgutils.unpack_tuple(builder, span)
+        prefetch, depth = _prefetcher(builder, wanted, pages, first_wanted, last), queries.shape[1]
 
-        def emit_rows(height: int) -> None:
+        def emit_tile(column: Any, height: int) -> None:
+            starts = _page_starts(builder, keys, pages, builder.add(first, column), last, WIDTH)
+            sources = [builder.gep(starts[at // PAGE], [_INDEX(at % PAGE)]) for at in _STARTS]
+            done = builder.mul(builder.udiv(column, _INDEX(WIDTH)), depth)
             zero = partial(cgutils.alloca_once_value, builder, VECTOR(None))
             sums = [[zero() for _ in _STARTS] for _ in range(height)]
-            with cgutils.for_range(builder, queries.shape[1]) as step:
-                offset = [builder.mul(step.index, _INDEX(PAGE))]
+            with _each(builder, _INDEX(0), depth) as step:
+                offset = [builder.mul(step, _INDEX(PAGE))]
                 vectors = [emit_load(builder, builder.gep(one, offset)) for one in sources]
-                for one in later:
-                    emit_prefetch(builder, builder.gep(one, offset))
-                _add_step(builder, sums, queries, step.index, vectors)
-            for row, totals in enumerate(sums):
-                for start, total in zip(_STARTS, totals, strict=True):
-                    emit_store(builder, builder.load(total), scores.at(row, start))
+                prefetch(builder.add(done, step))
+                _add_step(builder, sums, queries, step, vectors)
+            _store_sums(builder, sums, _places(builder, scores, column, height))
 
-        _by_height(builder, queries.shape[0], emit_rows)
+        count = _smaller(builder, _INDEX(LEG), builder.add(builder.sub(last, first), _INDEX(1)))
+        with _each(builder, _INDEX(0), count, WIDTH) as column:
+            _by_height(builder, queries.shape[0], partial(emit_tile, column))
         return context.get_dummy_value()
 
-    return types.void(queries, keys, values, pages, span, scores), emit
+    return types.void(queries, keys, pages, span, wanted, scores), emit
 
 
 @intrinsic
-def value_tile(
-    typing: Any, weights: Any, values: Any, pages: Any, span: Any, column: Any, results: Any
-) -> Any:
-    """Add the weighted values from `span[0]` to before `span[1]`, in `WIDTH` columns from `column`.
+def add_leg(typing: Any, weights: Any, values: Any, pages: Any, span: Any, results: Any) -> Any:
+    """Add a leg's weighted values to `results`, and prefetch the next leg.
 
-    The columns of `weights` count from position `span[2]`.
+    `span` has the position where the leg and the columns of `weights` begin, and the range of
+    positions that count.
     """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = _given(context, builder, signature, arguments)
-        weights, values, pages, span, column, results = given
-        first, stop, origin = cgutils.unpack_tuple(builder, span)
-        columns = [builder.add(column, _INDEX(start)) for start in _STARTS]
-        width = values.shape[2]
+        weights, values, pages, span, results = _given(context, builder, signature, arguments)
+        origin, first, stop = cgutils.unpack_tuple(builder, span)
+        following, width = builder.add(origin, _INDEX(LEG)), values.shape[2]
+        prefetch = _prefetcher(builder, values, pages, following, builder.sub(stop, _INDEX(1)))
+        first, stop = _larger(builder, first, origin), _smaller(builder, stop, following)
 
-        def emit_page(sums: list[list[Any]], counts: list[Any], base: Any) -> None:
-            page = _page(builder, pages, base)
-            begin = builder.select(builder.icmp_signed("<", base, first), first, base)
-            end = _smaller(builder, builder.add(base, _INDEX(PAGE)), stop)
-            with cgutils.for_range_slice(builder, begin, end, _INDEX(1)) as (position, _):
-                row = values.at(page, builder.mul(builder.sub(position, base), width))
-                pairs = zip(columns, counts, strict=True)
-                vectors = [emit_load(builder, builder.gep(row, [at]), count) for at, count in pairs]
-                _add_step(builder, sums, weights, builder.sub(position, origin), vectors)
-
-        def emit_rows(counts: list[Any], height: int) -> None:
-            places = [[results.at(row, at) for at in columns] for row in range(height)]
+        def emit_tile(column: Any, counts: list[Any], height: int) -> None:
+            places = _places(builder, results, column, height)
             sums = [
                 [cgutils.alloca_once_value(builder, emit_load(builder, place)) for place in row]
                 for row in places
             ]
-            start = builder.and_(first, _INDEX(-PAGE))
-            with cgutils.for_range_slice(builder, start, stop, _INDEX(PAGE)) as (base, _):
-                emit_page(sums, counts, base)
-            for row, totals in zip(places, sums, strict=True):
-                for place, total in zip(row, totals, strict=True):
-                    emit_store(builder, builder.load(total), place)
+            done = builder.mul(column, _INDEX(LEG // WIDTH))
+            with _each(builder, builder.and_(first, _INDEX(-PAGE)), stop, PAGE) as base:
+                page = values.at(_page(builder, pages, base), column)
+                end = _smaller(builder, builder.add(base, _INDEX(PAGE)), stop)
+                with _each(builder, _larger(builder, base, first), end) as position:
+                    row = builder.gep(page, [builder.mul(builder.sub(position, base), width)])
+                    sources = (builder.gep(row, [_INDEX(at)]) for at in _STARTS)
+                    vectors = list(map(partial(emit_load, builder), sources, counts))
+                    step = builder.sub(position, origin)
+                    prefetch(builder.add(done, step))
+                    _add_step(builder, sums, weights, step, vectors)
+            _store_sums(builder, sums, places)
 
-        masked = [builder.sub(width, at) for at in columns]
-        if LANES == 16:  # where masks cost nothing
-            _by_height(builder, weights.shape[0], partial(emit_rows, masked))
-            return context.get_dummy_value()
-        with builder.if_else(builder.icmp_signed(">=", masked[0], _INDEX(WIDTH))) as branches:
-            for branch, counts in zip(branches, ([None] * len(masked), masked), strict=True):
-                with branch:
-                    _by_height(builder, weights.shape[0], partial(emit_rows, counts))
+        with _each(builder, _INDEX(0), width, WIDTH) as column:
+            left = builder.sub(width, column)
+            masks = [None] * len(_STARTS), [builder.sub(left, _INDEX(at)) for at in _STARTS]
+            with builder.if_else(builder.icmp_signed(">=", left, _INDEX(WIDTH))) as branches:
+                for branch, counts in zip(branches, masks, strict=True):
+                    with branch:
+                        _by_height(builder, weights.shape[0], partial(emit_tile, column, counts))
         return context.get_dummy_value()
 
-    return types.void(weights, values, pages, span, types.int64, results), emit
+    return types.void(weights, values, pages, span, results), emit
