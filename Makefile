@@ -32,7 +32,7 @@ lint: .venv/has-test .venv/has-lint
 test-peers: .venv-peers/ready
 	$(PEERS)/pytest -q peer_tests $(ARGS)
 
-bench: .venv-peers/ready
+bench: .venv-peers/has-bench
 	$(UNCAPPED) $(PEERS)/python benchmarks/run.py $(ARGS)
 
 soak: .venv/has-package
@@ -64,4 +64,8 @@ bench-gpu:
 .venv-peers/ready: pyproject.toml peer_tests/requirements.txt
 	$(PYTHON) -m venv .venv-peers
 	$(PEERS)/$(INSTALL) -e '.[test]' -r peer_tests/requirements.txt
+	touch $@
+
+.venv-peers/has-bench: .venv-peers/ready benchmarks/requirements.txt
+	$(PEERS)/$(INSTALL) -r benchmarks/requirements.txt
 	touch $@

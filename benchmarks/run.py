@@ -2,7 +2,7 @@
 
 python benchmarks/run.py [steps] [nodes] [imported] [scripts] [sharded] [planning] [faults]
                          [driver_memory] [shard_memory] [scaling] [packed] [plan_command]
-                         [mesh_plan] [sharded_state] [large_models] [perplexity]
+                         [mesh_plan] [sharded_state] [large_models] [perplexity] [generation]
 
 Each peer counts with the better of its default and tuned forms. Sides take turns, each in a fresh
 process, and a figure is the best of the turns' medians, since noise only ever adds time.
@@ -136,7 +136,7 @@ def main():
     }
     sections = [*tables, "planning", "faults", "driver_memory", "shard_memory", "scaling"]
     sections += ["packed", "plan_command", "mesh_plan", "sharded_state"]
-    sections += ["large_models", "perplexity"]
+    sections += ["large_models", "perplexity", "generation"]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("sections", nargs="*", help=f"by default all of: {' '.join(sections)}")
     parser.add_argument("--turns", type=int, default=2)
