@@ -17,6 +17,7 @@ from distrt.kernels.cpu.jit.scalars import RUN, carry
 from distrt.opset.index import Take, TakeGrad, out_of_range
 from distrt.opset.summing import SHORT_SUM
 
+_WORD = FLOAT32.itemsize
 _Marks: TypeAlias = Annotated[Array, types.int32[::1]]
 
 
@@ -100,9 +101,16 @@ def _scatter_many(
 
 def take(op: Take, site: Site) -> bool:
     (table, indices), (picked,) = site.operands, site.results
-    if table.dtype != FLOAT32:
-        return False
-    _bind(site, _gather(), op.axis, site.dense(table), indices, op.from_end, picked)
+    axis = op.axis
+    if table.dtype != FLOAT32:  # the loop only moves bits, so any rows of whole words will do
+        row = math.prod(table.shape[axis + 1 :]) * table.itemsize
+        if not (table.size and picked.size and table.flags.c_contiguous):
+            return False
+        if row % _WORD or table.ctypes.data % _WORD or picked.ctypes.data % _WORD:
+            return False
+        table = table.reshape(*table.shape[: axis + 1], -1).view(FLOAT32)
+        picked = picked.reshape(-1).view(FLOAT32)
+    _bind(site, _gather(), axis, site.dense(table), indices, op.from_end, picked)
     return True
 
 

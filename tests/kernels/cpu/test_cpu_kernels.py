@@ -10,6 +10,7 @@ from distrt.kernels.cpu import copies
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.jit import threads
 from distrt.opset.conv import Conv, ConvInputGrad, ConvWeightGrad
+from distrt.opset.index import Take
 from distrt.opset.linalg import MatMul
 from distrt.opset.pool import MaxPool, MaxPoolGrad
 from distrt.opset.window import Window
@@ -181,3 +182,14 @@ def test_float64_updates_and_norms_allocate_far_less_than_the_weights(rule):
         assert tracemalloc.get_traced_memory()[1] < weight.nbytes / 10
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "float16", "int64"])
+def test_rows_of_any_type_are_taken_bit_for_bit(dtype):
+    for sizes, axis in [((7, 4), 0), ((3, 7, 2, 6), 1), ((7, 3), 0), ((2, 7), 1)]:
+        table = np.zeros(sizes, dtype)
+        table.view(np.uint8).flat = np.resize([1, 0, 0x80, 0x7F, 7], table.nbytes)  # with NaNs
+        indices = np.array([[6, -1], [0, 3]])
+        (picked,), is_fast = run(BACKEND, Take(axis), [table, indices])
+        assert picked.tobytes() == table.take(indices, axis).tobytes()
+        assert is_fast or sizes[-1] % 2
