@@ -67,7 +67,7 @@ class Execution:
         self._accumulated = set(store.having(self.trained, Role.GRADIENT))
         # Apart, since statistics among the weights would cut each update into many short calls.
         store.load(self.written, Role.VALUE)
-        store.load(prepared.tensors, Role.VALUE)
+        store.load_values(prepared.tensors)
         if self._accumulated:
             store.load(self._accumulated, Role.GRADIENT)
             gradients.apply_factors(store, self._accumulated)

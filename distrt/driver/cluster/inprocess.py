@@ -4,11 +4,12 @@ import contextlib
 import itertools
 import os
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from concurrent import futures
+from dataclasses import dataclass
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from threadpoolctl import threadpool_limits
@@ -77,19 +78,27 @@ def _blas_threads(count: int) -> Iterator[None]:
                 _LIMITS.pop().restore_original_limits()
 
 
+@dataclass(slots=True)
+class _Answer:
+    """Waiting for a `Future` takes as long as a small step does."""
+
+    is_ready: bool = False
+    result: Any = None
+    error: BaseException | None = None
+
+
 class _WorkerThread:
     """Unlike an executor's, it still works while Python exits, and does not hold the exit up."""
 
-    def __init__(self, worker: Worker) -> None:
-        self._orders: SimpleQueue[tuple[Order, futures.Future[Any]] | None] = SimpleQueue()
-        self._worker, self._is_started = worker, False
+    def __init__(self, worker: Worker, news: SimpleQueue[None]) -> None:
+        self._orders: SimpleQueue[tuple[Order, _Answer] | None] = SimpleQueue()
+        self._worker, self._news, self._is_started = worker, news, False
 
-    def submit(self, order: Order) -> futures.Future[Any]:
+    def submit(self, order: Order) -> _Answer:
         if not self._is_started:
             self._is_started = True
             threading.Thread(target=self._serve, name="distrt worker", daemon=True).start()
-        answer: futures.Future[Any] = futures.Future()
-        self._orders.put((order, answer))
+        self._orders.put((order, answer := _Answer()))
         return answer
 
     def close(self) -> None:
@@ -98,10 +107,12 @@ class _WorkerThread:
     def _serve(self) -> None:
         while item := self._orders.get():
             try:
-                item[1].set_result(self._worker.execute(item[0]))
+                item[1].result = self._worker.execute(item[0])
             except BaseException as error:
-                item[1].set_exception(error)
+                item[1].error = error
+            item[1].is_ready = True
             del item  # or its arrays would stay until the next order
+            self._news.put(None)
 
 
 def _share(device: str, memory: int, workers: int) -> float:
@@ -132,7 +143,8 @@ class InProcessCluster:
             if isinstance(backend, CudaBackend):
                 links = _staged(links, backend)
             self._workers.append(Worker(index, backend, links, self._watches[index]))
-        self._threads = [_WorkerThread(worker) for worker in self._workers]
+        self._news: SimpleQueue[None] = SimpleQueue()  # that some answer is ready
+        self._threads = [_WorkerThread(worker, self._news) for worker in self._workers]
         self._cleanup = contextlib.ExitStack()
         threads = per_worker(config, "threads", 1)[0]
         if threads == "auto":
@@ -153,11 +165,20 @@ class InProcessCluster:
         return self._threads[worker].submit(order)
 
     def wait(self, handles: Sequence[Any], seconds: float) -> list[Any] | None:
-        done, waiting = futures.wait(handles, seconds, futures.FIRST_EXCEPTION)
-        for handle in handles:
-            if handle in done:
-                handle.result()
-        return None if waiting else [handle.result() for handle in handles]
+        deadline = time.monotonic() + seconds
+        while True:
+            while not self._news.empty():
+                self._news.get()
+            are_ready = all(handle.is_ready for handle in handles)  # and so have their errors
+            for handle in handles:
+                if handle.error is not None:
+                    raise handle.error
+            if are_ready:
+                return [handle.result for handle in handles]
+            try:
+                self._news.get(timeout=max(0.0, deadline - time.monotonic()))
+            except Empty:
+                return None
 
     def statuses(self) -> list[Status | None]:
         return [worker.status() for worker in self._workers]

@@ -69,6 +69,7 @@ class Store:
         self.gradient_factors: dict[str, float] = {}  # a gradient is its buffer times this
         self.gradient_norms: dict[tuple[str, ...], float] = {}  # of those buffers, where known
         self._entries: dict[str, Entry] = {}
+        self._all_loaded: tuple[str, ...] = ()  # the workers are known to have their values
 
     def __getitem__(self, name: str) -> Entry:
         return self._entries[name]
@@ -108,7 +109,7 @@ class Store:
             entry.loaded.discard(kind)
             entry.version += kind is Role.VALUE
             if kind is Role.VALUE:
-                self.revision += 1
+                self.revision, self._all_loaded = self.revision + 1, ()
                 self.scattered.discard(name)
             if kind is Role.GRADIENT:
                 self._note_new_gradients([name])
@@ -172,6 +173,7 @@ class Store:
             self.snapshot(one for one in self.buffers([name]) if one[1] in entry.loaded)
             self.placements += bool(entry.placement)
             entry.placement, entry.loaded = {**portions, **entry.placement}, set()
+            self._all_loaded = ()
             entry.shares = shares_among(entry.placement, least_shared)
             self.scattered.discard(name)
 
@@ -199,6 +201,12 @@ class Store:
         for name in stale:
             entries[name].sources.setdefault(kind, None)
             entries[name].loaded.add(kind)
+
+    def load_values(self, names: tuple[str, ...]) -> None:
+        """As `load`, but at no cost when it is given the same tuple again, as by a plan's calls."""
+        if names is not self._all_loaded:
+            self.load(names, Role.VALUE)
+            self._all_loaded = names
 
     def _allocation(self, worker: int, names: Iterable[str], kind: BufferKind) -> Allocate:
         entries = {name: self._entries[name] for name in names}
@@ -283,13 +291,13 @@ class Store:
         for name, entry in self._entries.items():
             entry.sources, entry.steps = dict(contents.sources[name]), dict(contents.steps[name])
             entry.loaded = set()
-        self.revision += 1
+        self.revision, self._all_loaded = self.revision + 1, ()
         self.scattered.clear()
         self.gradient_factors, self.gradient_norms = dict(contents.gradient_factors), {}
 
     def vacate(self) -> None:
         """The workers are gone, and with them whatever has no source."""
-        self.rpc = None
+        self.rpc, self._all_loaded = None, ()
         for entry in self._entries.values():
             entry.placement, entry.shares, entry.loaded = {}, {}, set()
         self.scattered.clear()
