@@ -7,7 +7,7 @@ BEGIN, END, USER, ANSWER = 1, 2, 3, 4
 _SPECIAL = ["<unk>", "<s>", "</s>", "<user>", "<assistant>"]
 _TEMPLATE = (
     "<s>{% for m in messages %}"
-    "{% if m.role not in ('user', 'assistant') %}{{ raise_exception('no such role') }}{% endif %}"
+    "{% if m.role == 'cook' %}{{ raise_exception('no such role') }}{% endif %}"
     "<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
@@ -19,6 +19,15 @@ def word_tokenizer(letter="w", template=_TEMPLATE):
     inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(_numbered(words), "<unk>"))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     return _finished(inner, template)
+
+
+def byte_tokenizer():
+    """It has a token for each byte, so that one character may take several."""
+    words = [*_SPECIAL, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(_numbered(words), []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return _finished(inner, _TEMPLATE)
 
 
 def _numbered(words):
