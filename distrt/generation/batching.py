@@ -98,11 +98,13 @@ class Batcher:
         settings = np.zeros((rows, 4))
         for row, request in enumerate(sampled):
             settings[row] = request.settings
+        table = np.zeros(self._capacity, INT32)
+        table[: len(pages)] = pages
         inputs = {
             "@ids": _padded(ids, tokens, ids[0])[np.newaxis],
             "@positions": _padded(positions, tokens, -1),
             "@starts": _padded(starts, tokens, 0),
-            "@pages": _padded(pages, self._capacity, 0).astype(INT32),
+            "@pages": table,
             "@picks": _padded(picks, rows, 0),
             "@settings": settings,
         }
@@ -114,6 +116,4 @@ def _rounded_up(tokens: int) -> int:
 
 
 def _padded(items: list[int], size: int, fill: int) -> Array:
-    array = np.full(size, fill, INT64)
-    array[: len(items)] = items
-    return array
+    return np.array(items + [fill] * (size - len(items)), INT64)

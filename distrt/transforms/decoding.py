@@ -9,7 +9,7 @@ from distrt.ir.builder import needed_for
 from distrt.ir.program import CACHE, Operation, Program, Value
 from distrt.ir.types import INT64
 from distrt.opset.collectives import AllGather, AllReduce
-from distrt.opset.elementwise import Add, Cast
+from distrt.opset.elementwise import Add, Cast, StopGradient, Where
 from distrt.opset.grouped import GroupedMatMul
 from distrt.opset.linalg import MatMul
 from distrt.opset.packed import PackedMatMul
@@ -24,8 +24,25 @@ def in_fixed_order(program: Program) -> Program:
 
     BLAS orders its sums by the number of rows, and a ring by an element's place.
     """
-    operations = [new for one in program.operations for new in _in_fixed_order(one)]
+    operations = [new for one in _without_gradients(program) for new in _in_fixed_order(one)]
     return _without_casts_of_matrices(replace(program, operations=tuple(operations)))
+
+
+def _without_gradients(program: Program) -> tuple[Operation, ...]:
+    """An embedding chooses between its rows and their copy, to give padding no gradient."""
+    sources = {
+        one.results[0]: one.operands[0]
+        for one in program.operations
+        if isinstance(one.op, StopGradient)
+    }
+
+    def settled(one: Operation) -> Operation:
+        last = one.operands[-1:]
+        if isinstance(one.op, Where) and sources.get(one.operands[1]) == last[0]:
+            return replace(one, op=Broadcast(one.results[0].type.shape), operands=last)
+        return one
+
+    return needed_for(list(map(settled, program.operations)), program.live_out)
 
 
 def _in_fixed_order(operation: Operation) -> list[Operation]:

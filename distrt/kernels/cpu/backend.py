@@ -35,13 +35,15 @@ class CpuBackend:
         self.kernels: Mapping[type[Op], Kernel] = KernelTable()
         self.accumulating: frozenset[type[Op]] = ACCUMULATING
         self._held = self._peak = 0
-        self._freed: list[int] = []  # finalizers run on any thread, so they only append
+        self._sizes: dict[int, tuple[object, int]] = {}  # each buffer's weak reference, by its id
+        self._freed: list[object] = []  # those call back on any thread, so they only append
 
     def allocate(self, nbytes: int) -> Array:
         padded = np.empty(nbytes + ALIGNMENT, np.uint8)
         self._count(nbytes)
-        weakref.finalize(padded, self._freed.append, nbytes).atexit = False
-        start = -padded.ctypes.data % ALIGNMENT
+        reference = weakref.ref(padded, self._freed.append)  # far cheaper than a finalizer
+        self._sizes[id(reference)] = reference, nbytes
+        start = -padded.__array_interface__["data"][0] % ALIGNMENT
         return padded[start : start + nbytes]
 
     def window(self, buffer: Array, start: int, dtype: DType, view: View) -> Array:
@@ -90,7 +92,7 @@ class CpuBackend:
 
     def _count(self, nbytes: int) -> None:
         while self._freed:
-            self._held -= self._freed.pop()
+            self._held -= self._sizes.pop(id(self._freed.pop()))[1]
         self._held += nbytes
         self._peak = max(self._peak, self._held)
 
