@@ -25,7 +25,10 @@ from distrt.pretrained.repository import CONFIG, Repository
 
 _PLACEMENT = "distrt places the weights: see the settings of Pipeline"
 _REFUSED = {
-    "dtype": "results are the float32 model's; Pipeline's precision sets another type",
+    "dtype": (
+        "results are the float32 model's; Pipeline's precision sets another type, and frozen=True "
+        "keeps the weights in that of their files"
+    ),
     "quantization_config": "use quantize='int8' or 'int4'",
     "gguf_file": "GGUF files are not read",
     "state_dict": "use the layer's set_state_dict",

@@ -40,7 +40,10 @@ def load_tokenizer(files: Mapping[str, bytes], config: Any, trusts: bool) -> Any
             f"{type(error).__name__}: {error!s:.1000}"
         ) from error
     tokenizer.name_or_path = config.name_or_path
-    weakref.finalize(tokenizer, shutil.rmtree, folder, True)  # some copy a file when they are saved
+    if getattr(tokenizer, "is_fast", False):
+        shutil.rmtree(folder)
+    else:  # it may read its files again, to be copied or saved
+        weakref.finalize(tokenizer, shutil.rmtree, folder, True)
     return tokenizer
 
 

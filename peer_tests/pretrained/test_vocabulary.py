@@ -4,6 +4,7 @@ import copy
 import json
 import pickle
 import shutil
+import tempfile
 
 import numpy as np
 import peft
@@ -96,6 +97,19 @@ def test_copies_have_the_tokenizer_when_the_folder_is_gone(folder):
     copies.append(pickle.loads(pickle.dumps(layer)))
     shutil.rmtree(folder)
     assert [tokenizer_of(one).decode([10]) for one in copies] == ["w10", "w10", "v10"]
+
+
+def test_the_tokenizer_leaves_no_files_and_can_be_saved(folder, tmp_path, monkeypatch):
+    layer = distrt.from_pretrained(folder)
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    layer.tokenizer.save_pretrained(tmp_path / "saved")
+    assert not list(scratch.iterdir())
+    again = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
+    assert (again.encode("w10"), again.chat_template) == (
+        [BEGIN, 10],
+        word_tokenizer().chat_template,
+    )
 
 
 def test_a_missing_tokenizer_is_none_and_a_damaged_one_fails_only_when_used(folder):
