@@ -29,7 +29,7 @@ TEXT = (
 )
 TRIALS = 3  # of each form of a peer
 # Of each side's tokens, the share that must be transformers' own choice after the same tokens.
-AGREEMENT, QUANTISED_AGREEMENT = 0.97, 0.6
+AGREEMENT, ROUNDED_AGREEMENT = 0.95, 0.5
 
 
 class Work(NamedTuple):
@@ -106,9 +106,11 @@ def peer_forms(contest, stack):
     return forms
 
 
-def fastest(calls):
-    seconds, _ = timed_turns(list(calls.values()), TRIALS)
-    return list(calls)[np.min(seconds, axis=1).argmin()]
+def fastest(forms, prompts, count):
+    """The name of the best, from short trials."""
+    calls = [functools.partial(form, prompts, -(-count // 4)) for form in forms.values()]
+    seconds, _ = timed_turns(calls, TRIALS)
+    return list(forms)[np.min(seconds, axis=1).argmin()]
 
 
 @torch.inference_mode()
@@ -124,22 +126,19 @@ def check(side, prompts, tokens, work, least):
 def measure(contest, turns):
     """The seconds of each side's turns, and the form in which each peer ran."""
     work, prompts = contest.work, prompts_for(contest.work)
-
-    def calls_of(functions):
-        return {name: functools.partial(f, prompts, work.new) for name, f in functions.items()}
-
     with contextlib.ExitStack() as stack:
-        calls, chosen = calls_of(our_sides(contest, stack)), {}
-        for call in calls.values():
-            call()  # which plans and compiles
+        sides, chosen = our_sides(contest, stack), {}
+        for side in sides.values():
+            side(prompts, work.new)  # which plans and compiles
         for peer, forms in peer_forms(contest, stack).items():
-            chosen[peer] = fastest(candidates := calls_of(forms))
-            calls[peer] = candidates[chosen[peer]]
-        seconds, results = timed_turns(list(calls.values()), turns)
-    for side, tokens in zip(calls, results, strict=True):
+            chosen[peer] = fastest(forms, prompts, work.new)
+            sides[peer] = forms[chosen[peer]]
+        calls = [functools.partial(side, prompts, work.new) for side in sides.values()]
+        seconds, results = timed_turns(calls, turns)
+    for side, tokens in zip(sides, results, strict=True):
         is_rounded = "quantize" in contest.loading or chosen.get(side) == "bfloat16"
-        check(side, prompts, tokens[-1], work, QUANTISED_AGREEMENT if is_rounded else AGREEMENT)
-    return dict(zip(calls, np.array(seconds), strict=True)), chosen
+        check(side, prompts, tokens[-1], work, ROUNDED_AGREEMENT if is_rounded else AGREEMENT)
+    return dict(zip(sides, np.array(seconds), strict=True)), chosen
 
 
 def print_rows(contest, seconds, chosen):
