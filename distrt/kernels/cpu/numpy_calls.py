@@ -38,6 +38,8 @@ def _place(x: Array) -> tuple[object, ...]:
 def _loop(op: Op, y: Array, operands: Sequence[Array]) -> _Calls:
     if not all(isinstance(x, np.ndarray) and x.dtype == FLOAT32 for x in (y, *operands)):
         return None
+    if any(x.ndim > y.ndim for x in operands):
+        return None
     if any(np.may_share_memory(x, y) and _place(x) != _place(y) for x in operands):
         return None  # NumPy reads all before it writes
     native = generated_loop(Fused((Step(op, tuple(range(len(operands)))),)), y, operands)
@@ -58,9 +60,9 @@ def _fill(y: Array, value: float) -> _Calls:
     return _copy(y, np.array(value, y.dtype))
 
 
-def _concatenate(parts: Sequence[Array], axis: int, y: Array) -> _Calls:
+def _concatenate(parts: Sequence[Array], axis: int, out: Array) -> _Calls:
     ends = np.cumsum([x.shape[axis] for x in parts])
-    copies = list(map(_copy, np.split(y, ends[:-1], axis), parts))
+    copies = list(map(_copy, np.split(out, ends[:-1], axis), parts))
     return None if None in copies else [one for copy in copies for one in copy or ()]
 
 

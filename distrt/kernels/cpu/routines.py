@@ -10,7 +10,8 @@ from distrt.kernels.cpu.jit.scripts import Menus, Script
 from distrt.kernels.cpu.jit.threads import Shared
 from distrt.kernels.cpu.numpy_calls import as_generated
 
-_LEAST_RUNS, _LEAST_CALLS = 2, 2048  # that are first made from Python
+# In what Python spends on one call: to share one among threads, and to translate a routine.
+_SHARING, _TRANSLATING, _TRANSLATING_EACH = 32, 4096, 32
 _SHORTEST = 4  # calls on one thread; entering a script takes as long as fewer do
 
 
@@ -19,7 +20,7 @@ class Routine(Joined):
 
     def __init__(self, calls: Sequence[Call]) -> None:
         self._calls, self._running = calls, calls[0]
-        self._runs_to_go = max(_LEAST_RUNS, _LEAST_CALLS // len(calls))
+        self._runs_to_go = _runs_to_repay(calls)
 
     @property
     def running(self) -> Call:
@@ -34,6 +35,11 @@ class Routine(Joined):
             self._running = call
             call()
             check()
+
+
+def _runs_to_repay(calls: Sequence[Call]) -> int:
+    overhead = sum(_SHARING if isinstance(call, Shared) else 1 for call in calls)
+    return 1 + (_TRANSLATING + _TRANSLATING_EACH * len(calls)) // overhead
 
 
 def in_scripts(calls: Sequence[Call]) -> list[Call]:

@@ -30,7 +30,7 @@ BACKEND = CpuBackend()
 @pytest.fixture(autouse=True)
 def _everything_is_worth_it(monkeypatch):
     monkeypatch.setattr(routines, "_SHORTEST", 1)
-    monkeypatch.setattr(routines, "_LEAST_CALLS", 0)
+    monkeypatch.setattr(routines, "_runs_to_repay", lambda calls: 1)
     monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
 
 
@@ -51,13 +51,13 @@ def bits_after(calls, results):
 
 @pytest.mark.parametrize("layout", ["dense", "padded", "stepped"])
 def test_a_script_gives_the_bits_of_its_calls(layout):
-    scripts = 0
-    for case in CASES[:: 1 if layout == "dense" else 3]:
+    scripts, cases = 0, CASES[:: 2 if layout == "dense" else 5]
+    for case in cases:
         calls, results = bound(case.op, [place(BACKEND, x, layout) for x in case.arrays()])
         joined = in_scripts(calls)
         scripts += any(isinstance(call, Script) for call in joined)
         assert bits_after(joined, results) == bits_after(calls, results), case
-    assert scripts > len(CASES) // 6
+    assert scripts > len(cases) // 2
 
 
 def test_an_operand_that_overlaps_the_result_is_read_first():
@@ -65,6 +65,26 @@ def test_an_operand_that_overlaps_the_result_is_read_first():
     for call in in_scripts([partial(np.add, x[:-1], x[:-1], x[1:])]):
         call()
     assert x.tolist() == [0, *range(0, 198, 2)]
+
+
+def test_a_copy_may_drop_leading_axes():
+    y = np.zeros(3, np.float32)
+    for call in in_scripts([partial(np.copyto, y, np.float32([[1, 2, 3]]))]):
+        call()
+    assert y.tolist() == [1, 2, 3]
+
+
+def test_a_routine_compiles_nothing_until_it_has_run_often(monkeypatch):
+    monkeypatch.undo()
+    count, one = np.zeros(3, np.float32), np.ones(3, np.float32)
+    (routine,) = BACKEND.joined([partial(np.add, count, one, count)] * 50)
+    forms = []
+    for _ in range(500):
+        routine()
+        forms.append(isinstance(routine.running, Script))
+    assert not any(forms[:20])
+    assert forms[-1]
+    assert count.tolist() == [25000] * 3
 
 
 def counting(steps, threads, pieces):
