@@ -1,5 +1,7 @@
 """Products with stored matrices, against NumPy in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -10,6 +12,7 @@ from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, TensorType
 from distrt.kernels.backend import Site, Workspace
 from distrt.kernels.cpu.backend import CpuBackend
 from distrt.kernels.cpu.jit import threads
+from distrt.kernels.cpu.stored import binding
 from distrt.opset.packed import PackedMatMul, Packing, Unpack
 from distrt.opset.quantise import scheme
 
@@ -41,16 +44,17 @@ FORMS = {
     "int8": quantised("int8"),
     "int4": quantised("int4"),
     "one zero": coded(4, (1, 16), FLOAT16, zero=3, signed=True),
+    "long blocks": coded(8, (1, 96), BFLOAT16, BFLOAT16),
     "by columns": coded(8, (20, 1), FLOAT32, FLOAT16),
     "odd blocks": coded(4, (999, 7), FLOAT32),
 }
-SHAPES = [(1, 1), (3, 5), (8, 576), (576, 8), (70, 136), (300, 333), (1100, 576), (36, 1100)]
+SHAPES = [(1, 1), (3, 5), (8, 576), (576, 8), (70, 136), (300, 333), (1100, 576), (36, 1600)]
 
 
 def run(op, *operands):
     (kind,), backend = op.result_types(list(map(TensorType.of, operands))), CpuBackend()
-    (workspace := Workspace(backend)).reserve(2**21)
-    workspace.array(0, TensorType((2**19,), FLOAT32)).fill(np.nan)
+    (workspace := Workspace(backend)).reserve(2**22)
+    workspace.array(0, TensorType((2**20,), FLOAT32)).fill(np.nan)
     site = Site(backend, workspace, operands, [np.full(kind.shape, np.nan, FLOAT32)])
     assert backend.kernels[type(op)](op, site)
     for call in site.calls:
@@ -71,7 +75,7 @@ def test_a_row_gets_the_right_result_with_the_same_bits_among_any_others(form, t
         x = normal(41, shape[transpose])
         y = run(op, x, *stored)
         assert_allclose(y, x @ (matrix.T if transpose else matrix), atol=1e-3)
-        for count in (1, 2, 4, 7, 16):
+        for count in (1, 2, 3, 6, 16, 29):
             assert_array_equal(run(op, x[-count:], *stored), y[-count:])
 
 
@@ -91,6 +95,31 @@ def test_threads_and_strides_change_no_bit(monkeypatch, count, transpose):
     monkeypatch.setattr(threads, "thread_count", lambda: 3)
     for layout in (np.asfortranarray, lambda one: one[::-1].copy()[::-1]):
         assert_array_equal(run(op, *map(layout, (x, *stored))), alone)
+
+
+@pytest.mark.parametrize("seed", range(48))
+def test_no_company_place_or_number_of_threads_changes_a_rows_bits(monkeypatch, seed):
+    random, form = np.random.default_rng(seed), list(FORMS)[seed % len(FORMS)]
+    transpose, is_grouped = bool(seed // len(FORMS) % 2), seed >= 4 * len(FORMS)
+    depth = random.choice([8, 96, 576, 1664, random.integers(1, 2000)])
+    width = random.choice([8, 192, 832, random.integers(1, 900)])
+    shape = (*[2] * is_grouped, *((width, depth) if transpose else (depth, width)))
+    packing, stored = FORMS[form](tuple(map(int, shape)))
+    op, matrices = PackedMatMul(packing, transpose, is_grouped), exact(packing, stored)
+    x, groups = normal(270, depth), random.integers(2, size=270)
+    products = x @ (matrices.mT if transpose else matrices)
+    monkeypatch.setattr(threads, "thread_count", lambda: 1)
+    y = run(op, x, *stored, *[groups] * is_grouped)
+    assert_allclose(y, products[groups, range(270)] if is_grouped else products, atol=2e-3)
+    monkeypatch.setattr(threads, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(binding, "_LEAST_WORK", 1)
+    for count in (1, 2, *map(random.integers, (3, 9, 33, 129), (9, 33, 129, 271))):
+        monkeypatch.setattr(threads, "thread_count", partial(int, random.integers(1, 5)))
+        chosen = random.integers(270, size=count)
+        some, is_kept = x[chosen], random.random(count) < 0.9
+        some[~is_kept] = np.nan
+        found = run(op, some, *stored, *[groups[chosen]] * is_grouped)
+        assert_array_equal(found[is_kept], y[chosen][is_kept])
 
 
 @pytest.mark.parametrize("count", [1, 20])

@@ -128,6 +128,7 @@ def _fingerprint() -> str:
     folder = Path(__file__).parents[1]
     inlined = "jit/atomics jit/blas jit/compiler jit/scalars jit/tiles jit/vectors dropout scores"
     inlined += " conv/frames conv/windows gemm/panels gemm/prefetch stored/reading"
+    inlined += " stored/dots stored/streaming stored/sweeps"
     inlined += " jit/lanes paged/blocks paged/tiles"
     sources = (folder / f"{name}.py" for name in inlined.split())
     contents = b"".join(map(Path.read_bytes, sources))

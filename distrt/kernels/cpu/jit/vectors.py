@@ -65,9 +65,10 @@ def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
     return emit_call(builder, f"llvm.fmuladd.v{LANES}f32", VECTOR, a, b, c)
 
 
-def emit_prefetch(builder: Any, pointer: Any) -> None:
-    pointer = builder.bitcast(pointer, cgutils.voidptr_t)
-    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), INT(2), INT(1))
+def emit_prefetch(builder: Any, pointer: Any, nearest: bool = False) -> None:
+    """Into the second cache, or else the `nearest`."""
+    pointer, level = builder.bitcast(pointer, cgutils.voidptr_t), INT(3 if nearest else 2)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT(0), level, INT(1))
 
 
 def emit_larger(builder: Any, a: Any, b: Any, relation: str = ">") -> Any:
