@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from distrt.opset.paged import PAGE
 
 SIZES = (1, 4, 8, 16, 32, 64, 128, 256)  # of a step, in tokens; each takes a plan
 FEW_SAMPLED = 16
+_LEAST_PIECE = 64  # of a prompt that is cut so that stages overlap
 _LEAST_FULL = 0.75  # an emptier step of prompts is cut short
 
 
@@ -49,7 +51,7 @@ class Batcher:
     def __init__(self, pages: int, depth: int) -> None:
         self._capacity, self._free, self._depth = pages, list(range(pages)), depth
         self.running: list[_Running] = []
-        self.in_flight = 0
+        self.in_flight: deque[int] = deque()  # the tokens of each step, the oldest first
 
     def sweep(self) -> None:
         """A step in flight may still use these pages, but every worker takes its steps in order."""
@@ -67,12 +69,14 @@ class Batcher:
         self.running.append(_Running(request, pages))
 
     def next_batch(self) -> Batch | None:
-        """Each step in flight gets an equal share of the requests. Single tokens go first."""
+        """The steps in flight get equal shares of requests and tokens. Single tokens go first."""
         ready = sorted((one for one in self.running if one.unsent), key=lambda one: one.unsent > 1)
-        if not ready or self.in_flight == self._depth:
+        if not ready or len(self.in_flight) == self._depth:
             return None
+        share = (sum(self.in_flight) + sum(one.unsent for one in ready)) // self._depth
         del ready[-(-len(self.running) // self._depth) :]
         singles, total = sum(one.unsent == 1 for one in ready), sum(one.unsent for one in ready)
+        total = min(total, max(share, singles, _LEAST_PIECE))
         room = tokens = _rounded_up(total)
         if tokens > 2 * FEW_SAMPLED and singles <= tokens // 2 and total <= _LEAST_FULL * tokens:
             room = tokens = tokens // 2
@@ -81,6 +85,7 @@ class Batcher:
             if span := range(one.sent, one.sent + min(room, one.unsent)):
                 pieces.append((one, span))
                 one.sent, room = span.stop, room - len(span)
+        self.in_flight.append(tokens - room)
         return self._batch(pieces, tokens)
 
     def _batch(self, pieces: list[tuple[_Running, range]], tokens: int) -> Batch:

@@ -134,7 +134,8 @@ class Generator:
             self._fill()
             batcher, batch, execution = self._flights.popleft()
             session.wait_for(execution)
-            batcher.in_flight, sampled = batcher.in_flight - 1, batch.sampled
+            batcher.in_flight.popleft()
+            sampled = batch.sampled
         interrupts.point_of_no_return()
         results = (execution.outputs[name].tolist() for name in (TOKENS, LOGPROBS))
         for request, token, logprob in zip(sampled, *results, strict=False):
@@ -161,7 +162,6 @@ class Generator:
         for replica, batcher in enumerate(self._batchers):
             while batch := batcher.next_batch():
                 self._flights.append(_Flight(batcher, batch, self._start(batch, replica)))
-                batcher.in_flight += 1
 
     def _start(self, batch: Batch, replica: int) -> Execution:
         assert self._decoder is not None

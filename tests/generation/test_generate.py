@@ -32,7 +32,7 @@ def steps(monkeypatch):
     def noting(batcher):
         if batch := next_batch(batcher):
             positions = batch.inputs["@positions"]
-            seen.append((positions[positions >= 0].tolist(), batcher.in_flight + 1, batcher))
+            seen.append((positions[positions >= 0].tolist(), len(batcher.in_flight), batcher))
         return batch
 
     monkeypatch.setattr(Batcher, "next_batch", noting)
@@ -101,6 +101,15 @@ def test_a_long_prompt_goes_in_pieces_while_others_go_on(steps, monkeypatch):
         [0, 1, 2, 3, 4, 0, 1, 2],
         [5, 3, 4, 5, 6, 7, 8, 9],
     ]
+
+
+def test_the_pieces_of_one_prompt_are_in_flight_together(steps, monkeypatch):
+    monkeypatch.setattr("distrt.generation.batching._LEAST_PIECE", 4)
+    layer = language.layer()
+    with pipeline(layer, stages=2) as running:
+        completions = running.generate([[1, 2] * 32], max_new_tokens=1)
+    assert [(len(positions), count) for positions, count, _ in steps] == [(32, 1), (32, 2)]
+    assert_follow_the_model(layer, completions)
 
 
 def test_each_stage_of_each_replica_has_a_step_in_flight(steps):
