@@ -68,10 +68,17 @@ def test_it_is_known_whether_the_threads_of_blas_would_spin_through_ours(timeout
 @pytest.mark.skipif(not get_host_cpu_features().get("avx512f"), reason="the others test that form")
 def test_the_form_for_avx2_passes_too():
     narrow = (
-        "from llvmlite import binding as b; f = b.get_host_cpu_features(); f['avx512f'] = False"
+        "from llvmlite import binding as b; f = b.get_host_cpu_features();"
+        "f.update({name: False for name in f if name.startswith(('avx512', 'avx10'))})"
     )
-    chosen = "(packed_product and every_layout) or windows_of_any_kind"
-    run = f"pytest.main(['-q', '-x', '-k', {chosen!r}, {os.path.dirname(__file__)!r}])"
+    tests = [
+        "packed_product.py::test_it_equals_numpy_in_every_layout",
+        "cpu_kernels.py::test_max_pooling_and_its_gradient_match_for_windows_of_any_kind",
+        "cpu_kernels.py::test_convolution_and_its_gradients_match_for_windows_of_any_kind[1]",
+        "stored_products.py::test_whole_tiles_and_edges_agree_for_few_rows",
+    ]
+    chosen = [os.path.join(os.path.dirname(__file__), f"test_{name}") for name in tests]
+    run = f"pytest.main(['-q', '-x', *{chosen!r}])"
     code = f"import numba, pytest; {narrow}; b.get_host_cpu_features = lambda: f; exit({run})"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -122,6 +122,26 @@ def test_no_company_place_or_number_of_threads_changes_a_rows_bits(monkeypatch, 
         assert_array_equal(found[is_kept], y[chosen][is_kept])
 
 
+@pytest.mark.parametrize("transpose", [False, True])
+def test_whole_tiles_and_edges_agree_for_few_rows(transpose):
+    """It compiles few loops, so it is the one that is run for AVX2 as well."""
+    packing, stored = FORMS["int4"]((301, 900))
+    matrix, op = exact(packing, stored), PackedMatMul(packing, transpose)
+    x = normal(23, matrix.shape[transpose])
+    y = run(op, x, *stored)
+    assert_allclose(y, x @ (matrix.T if transpose else matrix), atol=1e-3)
+    for count in range(1, 7):
+        assert_array_equal(run(op, x[-count:], *stored), y[-count:])
+
+
+def test_a_fixed_order_holds_where_the_cpu_cannot_widen_float16(monkeypatch):
+    monkeypatch.setattr(binding, "_is_readable", lambda dtype: dtype != FLOAT16)
+    op, matrix = PackedMatMul(None, True, fixed_order=True), normal(70, 200).astype(FLOAT16)
+    y = run(op, x := normal(9, 200), matrix)
+    assert_allclose(y, x @ matrix.T.astype(float), atol=1e-4)
+    assert_array_equal(run(op, x[:1], matrix), y[:1])
+
+
 @pytest.mark.parametrize("count", [1, 20])
 def test_a_broken_weight_reaches_its_own_column_only(count):
     matrix = normal(40, 64).astype(BFLOAT16)

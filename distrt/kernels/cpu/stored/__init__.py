@@ -1,1 +1,1 @@
-"""Products with matrices that stay packed, or in half precision."""
+"""Products with matrices that are read in their stored form, in one order of sums."""

@@ -21,7 +21,6 @@ from distrt.kernels.cpu.stored.choice import (
     Product,
     choose,
     even_part,
-    product_of,
     rounded_up,
 )
 from distrt.kernels.cpu.stored.groups import bind_groups
@@ -79,7 +78,7 @@ def _runs(total: int, size: int) -> list[range]:
 
 def _unit(product: Product) -> int:
     """Columns that make whole tiles, and whole cache lines of the result."""
-    return math.lcm(dots.WIDTH, LINE // FLOAT32.itemsize) if product.transpose else RUN
+    return math.lcm(dots.WIDTH, LINE // FLOAT32.itemsize) if product.takes_dots else RUN
 
 
 def _equal_runs(product: Product, width: int, count: int) -> list[range]:
@@ -89,8 +88,9 @@ def _equal_runs(product: Product, width: int, count: int) -> list[range]:
 def _pieces(product: Product, count: int, width: int, threads: int) -> tuple[list[range], ...]:
     """Runs of the result's rows and of its columns. Threads take each pair of those in turns."""
     blocks, least = [range(count)], RUN
-    if product.transpose:
-        blocks = _runs(count, even_part(count, BLOCK_ROWS, HEIGHT)) if threads > 1 else blocks
+    if product.takes_dots:
+        most = max(BLOCK_ROWS, count // (2 * threads)) if threads > 1 else count
+        blocks = _runs(count, even_part(count, most, HEIGHT))
         least = max(_LEAST_DOTS, _LEAST_WORK // (product.depth * (count + 8)))
     elif count <= SWEPT_ROWS:
         least = width  # short runs of the matrix's rows are slow to fetch
@@ -102,14 +102,17 @@ def _pieces(product: Product, count: int, width: int, threads: int) -> tuple[lis
 
 def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     (x, *others), (y,) = site.operands, site.results
-    is_readable = op.packing or _is_readable(others[0].dtype)
-    if x.dtype != FLOAT32 or not is_readable or not all(one.size for one in (y, *site.operands)):
+    if x.dtype != FLOAT32 or not all(one.size for one in (y, *site.operands)):
         return False
     arrays, transpose = op.stored(others), op.transpose
+    if not op.packing and not _is_readable(arrays[0].dtype):
+        if not op.fixed_order:
+            return False
+        arrays = [site.dense(arrays[0], FLOAT32)]  # slow, but the plain form's order varies
     if not op.packing and arrays[0].strides[-2] == arrays[0].itemsize != arrays[0].strides[-1]:
         arrays, transpose = [arrays[0].swapaxes(-1, -2)], not transpose
     x, y, (form, stored) = rows(site, x), rows(site, y), _as_stored(site, op.packing, arrays)
-    product, (count, width) = product_of(form, stored[3], transpose, x.shape[1]), y.shape
+    product, (count, width) = Product(form, stored[3], transpose, x.shape[1]), y.shape
     work = x.shape[1] * width * (count + _READING) // PRODUCTS_PER_ELEMENT
     threads = len(shares(-(-width // _unit(product)), work))
     if op.grouped:

@@ -17,6 +17,7 @@ from distrt.kernels.cpu.stored import dots, sweeps
 from distrt.kernels.cpu.stored.many_rows import through_panels
 from distrt.kernels.cpu.stored.reading import RUN, Form, widener
 from distrt.kernels.cpu.stored.streaming import HEIGHT, PLAN
+from distrt.kernels.cpu.stored.turning import turner
 
 SWEPT_ROWS = 32  # at most; more repay the packing of panels
 BLOCK_ROWS = 128  # of `x`, which meet each weight while it is in the cache
@@ -35,13 +36,19 @@ class Product(NamedTuple):
     """All that matters of `x @ matrix`, except the rows of `x`."""
 
     form: Form
+    block_height: int
     transpose: bool
     depth: int
-    has_tiles: bool  # or else weights are widened before they are multiplied
 
+    @property
+    def takes_dots(self) -> bool:
+        return self.transpose and self.depth >= RUN
 
-def product_of(form: Form, block_height: int, transpose: bool, depth: int) -> Product:
-    return Product(form, transpose, depth, block_height == 1 and form.block % LANES == 0)
+    @property
+    def has_tiles(self) -> bool:
+        """Or else weights are widened before they are multiplied."""
+        is_plain = self.block_height == 1 and self.form.block % LANES == 0
+        return is_plain and self.takes_dots == self.transpose
 
 
 def rounded_up(number: int, unit: int) -> int:
@@ -61,7 +68,7 @@ def choose(site: Site, product: Product, rows: int, width: int) -> tuple[Any, Ro
     form, total, strips = product.form, product.depth, -(-rows // HEIGHT)
     tile: Callable[[Form], Any] | None = None
     from_panel, lead = None, 0
-    if product.transpose:
+    if product.takes_dots:
         run, depth = dots.by_dots(), even_part(total, dots.DEPTH, RUN)
         tile, from_panel = dots.dot_tile, dots.dot_tile(None)
         lead = max(dots.WIDTH, _LEAD * 8 // (total * form.bits))
@@ -77,7 +84,8 @@ def choose(site: Site, product: Product, rows: int, width: int) -> tuple[Any, Ro
         run, depth = through_panels(), even_part(total, _DEPTH, RUN)
         span = even_part(width, _PANELS // depth // RUN * RUN, RUN)
         shapes = (span // panels.WIDTH, depth, panels.WIDTH), (panels.WIDTH, span + panels.WIDTH)
-    loops = widener(form), tile(form) if tile and product.has_tiles else None, from_panel
+    widen = widener(form) if product.takes_dots == product.transpose else turner(form)
+    loops = widen, tile(form) if tile and product.has_tiles else None, from_panel
     plan = *(address_of(one) if one else 0 for one in loops), form.bits, depth, lead
     first, second = (site.scratch(shape, FLOAT32) for shape in shapes)
     return run, (plan, first, second, site.scratch((4,), INT64))

@@ -52,6 +52,7 @@ DEPTH = 768  # of the longest part, so that a panel and a strip share a first ca
 PITCH = DEPTH + 16  # of the panel, whose rows thus fall in different sets of that cache
 _BYTES = 4 * LANES  # of a vector
 _SHORT = RUN // 2  # columns in a step, where there are no scales
+_STRIP_LEAD = 1024  # bytes
 _MOST_PACE = 6 * LINE  # of a tile that reads the panel
 
 
@@ -99,8 +100,8 @@ def _emit_results(builder: Any, tile: Tile, totals: list[list[Any]]) -> None:
 def _emit_tile(form: Form | None, builder: Any, tile: Tile, height: int) -> None:
     """Without a `form` it reads the panel. With one, a whole strip fills the panel."""
     totals = [zeros(builder, VECTOR, WIDTH) for _ in range(height)]
-    # Scales take registers too, so a whole strip then meets half of the rows at a time.
-    size = WIDTH // 2 if form and form.block and height == HEIGHT else WIDTH
+    # Scales take registers too, so a tall strip then meets half of the rows at a time.
+    size = WIDTH // 2 if form and form.block and height > 2 else WIDTH
     for first in range(0, WIDTH, size):
         _emit_sums(form, builder, tile, totals, range(first, first + size))
     _emit_results(builder, tile, totals)
@@ -113,6 +114,8 @@ def _emit_sums(
     height, length = len(totals), RUN if form and form.block else _SHORT
     rows = {j: emit_rows(builder, tile, j) for j in some}
     column = builder.and_(tile.column, INDEX(-RUN))  # as it is, but LLVM then knows
+    # With few registers, only one row's scales are held at a time.
+    groups = [[j] for j in some] if form and form.block and LANES == 8 else [list(some)]
     shares = WIDTH * RUN // (len(some) * length)
     steps, pace = builder.udiv(tile.depth, INDEX(length)), builder.udiv(tile.pace, INDEX(shares))
     with emit_steps(builder, tile, steps, pace) as (step, ahead):
@@ -121,17 +124,20 @@ def _emit_sums(
         widened = {j: emit_weights(builder, form, rows[j], k, length) for j in some} if form else {}
         strip = partial(emit_pointer, builder, tile.x, step, 4 * length * height)
         panel = partial(emit_pointer, builder, tile.panel, step, 4 * length)
-        for n in range(length // LANES):
-            xs = [emit_load(builder, strip((n * height + i) * _BYTES)) for i in range(height)]
-            for j in some:
-                place = panel(4 * j * PITCH + n * _BYTES)
-                weights = next(widened[j]) if form else emit_load(builder, place)
-                if form and height == HEIGHT:
-                    emit_store(builder, weights, place)
-                for x, row in zip(xs, totals, strict=True):
-                    emit_add_product(builder, row[j], x, weights)
-            if form:
-                emit_fence(builder, [row[j] for row in totals for j in some])
+        if not form:  # later strips may have left the first cache
+            emit_fetch(builder, builder.ptrtoint(strip(_STRIP_LEAD), INDEX), 4 * length * height)
+        for group in groups:
+            for n in range(length // LANES):
+                xs = [emit_load(builder, strip((n * height + i) * _BYTES)) for i in range(height)]
+                for j in group:
+                    place = panel(4 * j * PITCH + n * _BYTES)
+                    weights = next(widened[j]) if form else emit_load(builder, place)
+                    if form and height == HEIGHT:
+                        emit_store(builder, weights, place)
+                    for x, row in zip(xs, totals, strict=True):
+                        emit_add_product(builder, row[j], x, weights)
+                if form and (len(group) > 1 or (n + 1) * LANES % _SHORT == 0):
+                    emit_fence(builder, [row[j] for row in totals for j in group])
 
 
 @cache

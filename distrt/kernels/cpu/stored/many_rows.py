@@ -1,4 +1,4 @@
-"""The product of many rows with a matrix that is not transposed: it is widened into panels."""
+"""The product of many rows with a matrix, which is widened into panels a block at a time."""
 
 from functools import partial
 

@@ -18,7 +18,7 @@ BITS = {"float32": 32, "bfloat16": 16, "float16": 16, "int8": 8, "uint8": 8, "in
 RUN = 64  # columns, of the longest run that is widened at once
 _SHORT_RUN = 8
 
-_Tile: TypeAlias = Annotated[Array, types.float32[:, :]]
+Strided2: TypeAlias = Annotated[Array, types.float32[:, :]]
 Stored: TypeAlias = Annotated[
     tuple[Array, Array, Array, int], types.Tuple([*[types.uint8[:, :]] * 3, types.int64])
 ]
@@ -186,7 +186,7 @@ def widener(form: Form) -> Callable[..., Any]:
     long, short = fitting[0], min(fitting[0], _SHORT_RUN)
     widen_long, widen_short, widen_one = (_run_widener(form, n) for n in (long, short, 1))
 
-    def _widen(stored: Stored, top: int, left: int, tile: _Tile) -> None:
+    def _widen(stored: Stored, top: int, left: int, tile: Strided2) -> None:
         (codes, scales, zeros, height), width = stored, tile.shape[1]
         for i in range(tile.shape[0]):
             band, j = top + i if height == 1 else (top + i) // height, 0

@@ -1,4 +1,4 @@
-"""The product of a few rows with a matrix that is not transposed, which is read a band at a time.
+"""The product of a few rows with a matrix, which is read a band of its rows at a time.
 
 It adds in the order of `through_panels`: term by term within a part of the depth, then the parts.
 """
