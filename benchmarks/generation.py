@@ -27,7 +27,7 @@ TEXT = (
     "The ferry leaves at dawn, when the harbour is still grey and the gulls have not yet woken. "
     "It carries the post, two crates of apples and a teacher who has never seen the island. "
 )
-TRIALS = 3  # of each form of a peer
+TRIALS, FAR_AHEAD = 3, 1.2  # for each form of a peer
 # Of each side's tokens, the share that must be transformers' own choice after the same tokens.
 AGREEMENT, ROUNDED_AGREEMENT = 0.95, 0.5
 
@@ -106,11 +106,13 @@ def peer_forms(contest, stack):
     return forms
 
 
-def fastest(forms, prompts, count):
-    """The name of the best, from short trials."""
+def finalists(forms, prompts, count):
+    """The names of the best two in short trials, or of one that is far ahead."""
     calls = [functools.partial(form, prompts, -(-count // 4)) for form in forms.values()]
     seconds, _ = timed_turns(calls, TRIALS)
-    return list(forms)[np.min(seconds, axis=1).argmin()]
+    least = dict(zip(forms, np.min(seconds, axis=1), strict=True))
+    first, second = sorted(least, key=least.get)[:2]
+    return [first] if least[second] > FAR_AHEAD * least[first] else [first, second]
 
 
 @torch.inference_mode()
@@ -127,18 +129,20 @@ def measure(contest, turns):
     """The seconds of each side's turns, and the form in which each peer ran."""
     work, prompts = contest.work, prompts_for(contest.work)
     with contextlib.ExitStack() as stack:
-        sides, chosen = our_sides(contest, stack), {}
-        for side in sides.values():
-            side(prompts, work.new)  # which plans and compiles
+        entrants = {(side, ""): one for side, one in our_sides(contest, stack).items()}
+        for one in entrants.values():
+            one(prompts, work.new)  # which plans and compiles
         for peer, forms in peer_forms(contest, stack).items():
-            chosen[peer] = fastest(forms, prompts, work.new)
-            sides[peer] = forms[chosen[peer]]
-        calls = [functools.partial(side, prompts, work.new) for side in sides.values()]
-        seconds, results = timed_turns(calls, turns)
-    for side, tokens in zip(sides, results, strict=True):
-        is_rounded = "quantize" in contest.loading or chosen.get(side) == "bfloat16"
+            entrants |= {(peer, form): forms[form] for form in finalists(forms, prompts, work.new)}
+        calls = [functools.partial(one, prompts, work.new) for one in entrants.values()]
+        times, results = timed_turns(calls, turns)
+    seconds, chosen = {}, {}
+    for (side, form), took, tokens in zip(entrants, times, results, strict=True):
+        is_rounded = "quantize" in contest.loading or form == "bfloat16"
         check(side, prompts, tokens[-1], work, ROUNDED_AGREEMENT if is_rounded else AGREEMENT)
-    return dict(zip(sides, np.array(seconds), strict=True)), chosen
+        if side not in seconds or np.median(took) < np.median(seconds[side]):
+            seconds[side], chosen[side] = np.array(took), form
+    return seconds, chosen
 
 
 def print_rows(contest, seconds, chosen):
@@ -151,13 +155,13 @@ def print_rows(contest, seconds, chosen):
         verdict = [f"{target:.2f}", "met" if ratio >= target else "missed"] if target else ["", ""]
         against = f"{peer} {contest.gguf}" if peer == LLAMA_CPP else peer
         cells = [title, against, *rates, f"{ratio:.2f}", *verdict]
-        print(f"| {' | '.join(cells)} |  {chosen.get(peer, '')}".rstrip(), flush=True)
+        print(f"| {' | '.join(cells)} |  {chosen[peer]}".rstrip(), flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("rows", nargs="*", help=f"by default all of: {' '.join(CONTESTS)}")
-    parser.add_argument("--turns", type=int, default=7, help="default: %(default)s")
+    parser.add_argument("--turns", type=int, default=5, help="default: %(default)s")
     options = parser.parse_args()
     if unknown := set(options.rows) - set(CONTESTS):
         parser.error(f"there is no row {unknown.pop()!r}")
