@@ -14,7 +14,7 @@ from numba.core import cgutils
 from distrt.ir.types import Array
 from distrt.kernels.cpu.gemm.prefetch import TURN, Stream, address, advanced, moved
 from distrt.kernels.cpu.jit.compiler import inline, intrinsic
-from distrt.kernels.cpu.jit.tiles import LANES, Matrix, add_product, shuffle, zeros
+from distrt.kernels.cpu.jit.tiles import LANES, Matrix, add_product, transposed, zeros
 from distrt.kernels.cpu.jit.vectors import (
     FLOAT,
     VECTOR,
@@ -150,15 +150,8 @@ def _copy_square(typing: Any, source: Any, target: Any, i: Any, j: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         source, target = (Matrix(context, builder, signature.args[n], arguments[n]) for n in (0, 1))
         i, j = arguments[2:]
-        vectors, half = [source.load(i, j, VECTOR, across=n) for n in range(LANES)], LANES // 2
-        low = [lane + side for lane in range(half) for side in (0, LANES)]
-        for _ in range(LANES.bit_length() - 1):  # perfect shuffles, which end in the transpose
-            vectors = [
-                shuffle(builder, vectors[n], vectors[n + half], [lane + start for lane in low])
-                for n in range(half)
-                for start in (0, half)
-            ]
-        for down, vector in enumerate(vectors):
+        vectors = [source.load(i, j, VECTOR, across=n) for n in range(LANES)]
+        for down, vector in enumerate(transposed(builder, vectors)):
             builder.store(vector, target.pointer(i, j, VECTOR, down), align=4)
         return context.get_dummy_value()
 

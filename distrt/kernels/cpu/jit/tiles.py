@@ -88,6 +88,19 @@ def shuffle(builder: Any, x: Any, y: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(x, y, ir.VectorType(_INT, len(lanes))(lanes))
 
 
+def transposed(builder: Any, vectors: list[Any]) -> list[Any]:
+    """The columns of a square, by perfect shuffles. Its side is a power of two."""
+    side, half = len(vectors), len(vectors) // 2
+    low = [lane + start for lane in range(half) for start in (0, side)]
+    for _ in range(side.bit_length() - 1):
+        vectors = [
+            shuffle(builder, vectors[n], vectors[n + half], [lane + start for lane in low])
+            for n in range(half)
+            for start in (0, half)
+        ]
+    return vectors
+
+
 def outer_tile(height: int) -> Callable[..., Any]:
     """A tile for a `b` with dense rows, which it scales by single elements of `a`."""
     vector = ir.VectorType(_FLOAT, OUTER_WIDTH)

@@ -8,7 +8,7 @@ from numba import types
 from numba.core import cgutils
 
 from distrt.kernels.cpu.jit.compiler import intrinsic, loop
-from distrt.kernels.cpu.jit.tiles import Matrix, shuffle
+from distrt.kernels.cpu.jit.tiles import Matrix, transposed
 from distrt.kernels.cpu.stored.reading import Form, Stored, Strided2, emit_weights
 
 _SQUARE = 8
@@ -16,8 +16,6 @@ _SQUARE = 8
 
 def _square_turner(form: Form, side: int) -> Callable[..., Any]:
     """`turn(codes, scales, zeros, tile, row, height, column, i, j)` sets a square at `[i, j]`."""
-    half = side // 2
-    zipped = [lane + start for lane in range(half) for start in (0, side)]
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         *stored, tile = map(partial(Matrix, context, builder), signature.args[:4], arguments)
@@ -29,13 +27,7 @@ def _square_turner(form: Form, side: int) -> Callable[..., Any]:
             pairs = zip(stored, (row, band, band), strict=True)
             rows = [matrix.pointer(at, at.type(0), cgutils.int8_t) for matrix, at in pairs]
             vectors += emit_weights(builder, form, rows, column, side)
-        for _ in range(side.bit_length() - 1):  # perfect shuffles, which end in the transpose
-            vectors = [
-                shuffle(builder, vectors[n], vectors[n + half], [lane + start for lane in zipped])
-                for n in range(half)
-                for start in (0, half)
-            ]
-        for down, vector in enumerate(vectors):
+        for down, vector in enumerate(transposed(builder, vectors)):
             builder.store(vector, tile.pointer(i, j, vector.type, down), align=4)
         return context.get_dummy_value()
 
