@@ -13,7 +13,8 @@ from distrt.ir.op import Op
 from distrt.ir.types import FLOAT32, Array
 from distrt.kernels.backend import Call
 from distrt.kernels.cpu.fused import generated_loop
-from distrt.kernels.cpu.jit.native import Native
+from distrt.kernels.cpu.jit.native import Native, native_loop
+from distrt.kernels.cpu.stored.binding import widening
 from distrt.opset import elementwise as ew
 from distrt.opset.fused import Fused, Step
 
@@ -53,7 +54,11 @@ def _ufunc(op: ew.Elementwise, *arrays: Array, out: Array = None, **others: obje
 
 
 def _copy(y: Array, x: Array, casting: str = "", **others: object) -> _Calls:
-    return None if others else _loop(ew.Identity(), y, [x])
+    if others:
+        return None
+    if isinstance(x, np.ndarray) and not np.may_share_memory(x, y) and (call := widening(y, x)):
+        return [native] if (native := native_loop(call)) else None
+    return _loop(ew.Identity(), y, [x])
 
 
 def _fill(y: Array, value: float) -> _Calls:

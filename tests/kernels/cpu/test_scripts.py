@@ -13,7 +13,7 @@ import distrt
 from distrt import ops
 from distrt.errors import DistrtError
 from distrt.ir.stopping import STOP_CHECK
-from distrt.ir.types import TensorType
+from distrt.ir.types import BFLOAT16, FLOAT16, TensorType
 from distrt.kernels.backend import Site, Workspace, bind
 from distrt.kernels.cpu import routines
 from distrt.kernels.cpu.backend import CpuBackend
@@ -72,6 +72,16 @@ def test_a_copy_may_drop_leading_axes():
     for call in in_scripts([partial(np.copyto, y, np.float32([[1, 2, 3]]))]):
         call()
     assert y.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT16])
+def test_widening_a_frozen_weight_does_not_end_a_script(dtype):
+    x = np.arange(2**16, dtype=np.uint16).view(dtype)[3:]
+    y = np.zeros(x.shape, np.float32)
+    (script,) = in_scripts([partial(np.copyto, y, x, "unsafe")])
+    script()
+    assert isinstance(script, Script)
+    assert_array_equal(y, x.astype(np.float32))
 
 
 def test_a_routine_compiles_nothing_until_it_has_run_often(monkeypatch):

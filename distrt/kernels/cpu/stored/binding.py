@@ -9,8 +9,8 @@ import platform
 from collections.abc import Sequence
 from functools import partial
 
-from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, Array, DType
-from distrt.kernels.backend import Site
+from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
+from distrt.kernels.backend import Call, Site
 from distrt.kernels.cpu.arrays import expanded, rows
 from distrt.kernels.cpu.jit.compiler import compiles_for, direct
 from distrt.kernels.cpu.jit.threads import PRODUCTS_PER_ELEMENT, call_in_turns, shares, shrinking
@@ -128,6 +128,16 @@ def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     menus = [[[direct(partial(run, *one, *rooms))] for one in pieces] for run, rooms in loops]
     call_in_turns(site, menus)
     return True
+
+
+def widening(y: Array, x: Array) -> Call | None:
+    """A loop's call that copies half precision to float32, if both arrays are dense and alike."""
+    if x.dtype not in HALVES or not _is_readable(x.dtype) or y.dtype != FLOAT32:
+        return None
+    if x.shape != y.shape or not (x.flags.c_contiguous and y.flags.c_contiguous):
+        return None
+    values = x.reshape(1, -1).view(BYTE)
+    return partial(widener(Form(x.dtype.name)), (values, values, values, 1), 0, 0, y.reshape(1, -1))
 
 
 def unpack(op: Unpack, site: Site) -> bool:
