@@ -64,16 +64,18 @@ def optimize(
 ) -> Program:
     """Rewrite a whole program. The operation indices in `barriers` stay places to cut.
 
-    Only the `wanted` parameters are sure to keep their gradients.
+    Only the `wanted` parameters are sure to keep their gradients. If the program `decodes`, neither
+    a cut nor a size may decide how a result is rounded.
     """
     simple = _simple(program)
     program = _fused(simple, ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}
-    if swallowed := tuple(index for index in barriers if index not in indices):
+    swallowed = tuple(index for index in barriers if index not in indices)
+    if swallowed and not decodes:
         program = _fused(simple, swallowed)
     program = widen_at_uses(program, wanted)
-    if not decodes:  # where no size may decide how a result is rounded
+    if not decodes:
         program = scale_before_products(program)
     if precision:
         program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)

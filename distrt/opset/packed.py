@@ -169,6 +169,8 @@ class PackedMatMul(Op):
         return y.reshape(result.shape)
 
     def _product(self, xp: ArrayModule, x: Array, stored: Sequence[Array], width: int) -> Array:
+        if self.fixed_order and len(x) > 1:
+            return xp.concatenate([self._product(xp, row[None], stored, width) for row in x])
         wide = x.astype(FLOAT32) if x.dtype in HALVES else x
         y = xp.zeros((len(x), width), wide.dtype)
         for rows, tile in self._tiles(xp, stored):

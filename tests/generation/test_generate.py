@@ -84,12 +84,16 @@ def test_shards_divide_the_cache_and_the_batch_changes_no_bit(shards):
     assert_follow_the_model(layer, together)
 
 
-def test_half_precision_is_near_and_the_batch_changes_no_bit():
-    layer = language.layer()
-    with pipeline(layer, stages=2, precision="bfloat16") as running:
+@pytest.mark.parametrize(
+    ("dtype", "precision", "tolerance"), [(np.float32, "bfloat16", 0.5), (np.float64, None, 1e-10)]
+)
+def test_other_types_keep_their_bits_too(dtype, precision, tolerance):
+    layer = language.layer(dtype)
+    with pipeline(layer, stages=2, precision=precision) as running:
         together = running.generate(PROMPTS, **OPTIONS)
+    with pipeline(layer, stages=1, precision=precision) as running:
         assert running.generate(PROMPTS[2:3], **OPTIONS) == together[2:3]
-    assert_follow_the_model(layer, together, 0.5)
+    assert_follow_the_model(layer, together, tolerance)
 
 
 def test_a_long_prompt_goes_in_pieces_while_others_go_on(steps, monkeypatch):

@@ -9,6 +9,8 @@ import platform
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from distrt.ir.types import BFLOAT16, FLOAT16, FLOAT32, HALVES, Array, DType
 from distrt.kernels.backend import Call, Site
 from distrt.kernels.cpu.arrays import expanded, rows
@@ -102,6 +104,8 @@ def _pieces(product: Product, count: int, width: int, threads: int) -> tuple[lis
 
 def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     (x, *others), (y,) = site.operands, site.results
+    if op.fixed_order and x.dtype in HALVES:
+        return _in_float32(op, site)
     if x.dtype != FLOAT32 or not all(one.size for one in (y, *site.operands)):
         return False
     arrays, transpose = op.stored(others), op.transpose
@@ -128,6 +132,17 @@ def packed_matmul(op: PackedMatMul, site: Site) -> bool:
     menus = [[[direct(partial(run, *one, *rooms))] for one in pieces] for run, rooms in loops]
     call_in_turns(site, menus)
     return True
+
+
+def _in_float32(op: PackedMatMul, site: Site) -> bool:
+    """The matrix is left unrounded, which is only more exact."""
+    (x, *others), (y,) = site.operands, site.results
+    wide = [site.dense(x, FLOAT32), *others], [site.scratch(y.shape, FLOAT32)]
+    inner = Site(site.backend, site.workspace, *wide, calls=site.calls, used=site.used)
+    is_bound = packed_matmul(op, inner)
+    site.used = inner.used
+    site.call(np.copyto, y, inner.results[0], casting="unsafe")
+    return is_bound
 
 
 def widening(y: Array, x: Array) -> Call | None:
