@@ -56,30 +56,37 @@ _WORTH_EXCHANGING = 0.9  # the share of a replica's work that may remain, where 
 
 
 def optimize(
-    program: Program,
-    barriers: Sequence[int],
-    precision: str | None,
-    wanted: Set[str] = frozenset(),
-    decodes: bool = False,
+    program: Program, barriers: Sequence[int], precision: str | None, wanted: Set[str] = frozenset()
 ) -> Program:
     """Rewrite a whole program. The operation indices in `barriers` stay places to cut.
 
-    Only the `wanted` parameters are sure to keep their gradients. If the program `decodes`, neither
-    a cut nor a size may decide how a result is rounded.
+    Only the `wanted` parameters are sure to keep their gradients.
     """
+    program = widen_at_uses(with_fusions(program, barriers), wanted)
+    return _in_precision(scale_before_products(program), precision)
+
+
+def optimize_step(step: Program, precision: str | None) -> Program:
+    """A step of generation is made `with_fusions`, so that its size cannot change how it rounds.
+
+    In a step of one token, a residual would pass for a bias.
+    """
+    return _in_precision(widen_at_uses(simplify(step), frozenset()), precision)
+
+
+def with_fusions(program: Program, barriers: Sequence[int] = ()) -> Program:
     simple = _simple(program)
     program = _fused(simple, ())
     # A fused op has the index of its last part, and a plan's own cuts must keep it whole.
     indices = {operation.origin.index for operation in program.operations}
     swallowed = tuple(index for index in barriers if index not in indices)
-    if swallowed and not decodes:
-        program = _fused(simple, swallowed)
-    program = widen_at_uses(program, wanted)
-    if not decodes:
-        program = scale_before_products(program)
-    if precision:
-        program = lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
-    return program
+    return _fused(simple, swallowed) if swallowed else program
+
+
+def _in_precision(program: Program, precision: str | None) -> Program:
+    if precision is None:
+        return program
+    return lower_precision(program, FLOAT16 if precision == "float16" else BFLOAT16)
 
 
 def with_layers(program: Program) -> Program:
@@ -263,7 +270,10 @@ class PassManager:
         return make_stages(program, starts, self.spec.wanted, seeded, recomputed, *how)
 
     def _adopt(self, program: Program, config: Config, barriers: Sequence[int]) -> None:
-        program = optimize(program, barriers, config.precision, self.spec.wanted, self.spec.decodes)
+        if self.spec.decodes:
+            program = optimize_step(program, config.precision)
+        else:
+            program = optimize(program, barriers, config.precision, self.spec.wanted)
         heads = find_heads(program)  # once, so that micro-batches of every size have the same
         self._heads = [head.products for head in heads]
         self.program = without_cuts_in(program, heads, barriers)

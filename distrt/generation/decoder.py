@@ -26,7 +26,7 @@ from distrt.ir.types import Array
 from distrt.opset.index import Take, checked
 from distrt.opset.shape import Constant
 from distrt.scheduler.choice import CallSpec
-from distrt.scheduler.passes import with_layers
+from distrt.scheduler.passes import with_fusions
 from distrt.transforms.custom_gradients import drop_unwanted_gradients
 
 SHORT = 7  # tokens; a prime, so that no reshape passes it off as another axis
@@ -52,7 +52,7 @@ class _Traced:
 
     def __init__(self, model: Model, program: Program, length: int) -> None:
         self.length = length
-        whole = with_layers(drop_unwanted_gradients(program, frozenset()))
+        whole = with_fusions(drop_unwanted_gradients(program, frozenset()))
         self._program, self._attentions = find_attentions(whole, length)
         compared, fixed = self.step(_COMPARED), Fixed(whole, model.buffers())
         self.operations = compared.program.operations

@@ -55,7 +55,8 @@ def model(attentions=(causal, windowed), between=lambda x: x):
             q, k, v = (one.transpose(0, 2, 1, 3) for one in heads)
             mixed = attention(p, _rotated(q), _repeated(_rotated(k)), _repeated(v))
             x = x + mixed.transpose(0, 2, 1, 3).reshape(x.shape) @ p[f"b{i}.o"]
-            x = between(x + ops.dropout(ops.silu(x @ p[f"b{i}.up"]), 0.1) @ p[f"b{i}.down"])
+            h = ops.dropout(ops.silu(x @ p[f"b{i}.up"]), 0.1) @ p[f"b{i}.down"]
+            x = between(x + ops.rms_norm(h, p[f"b{i}.gain"]))  # for one token, x looks like a bias
         return x @ p["table"].T
 
     return fn
