@@ -1,6 +1,7 @@
 """Time generation with SmolLM2-135M beside llama.cpp and transformers, in tokens a second.
 
 python benchmarks/generation.py [one] [many] [prompt] [int8] [int4] [float32] [lora] [stages]
+                                [crowd]
 
 All sides get the same prompts and choose as many greedy tokens. A time covers the whole call, with
 the prompt. Sides take turns, and a ratio is the median of the turns' ratios. A peer runs in the
@@ -50,7 +51,7 @@ class Contest(NamedTuple):
     targets: dict  # by the name of the side that the pipeline is compared with
 
 
-ONE, MANY, PROMPT = Work(1, 16, 64), Work(16, 16, 64), Work(1, 256, 1)
+ONE, MANY, CROWD, PROMPT = Work(1, 16, 64), Work(16, 16, 64), Work(64, 16, 16), Work(1, 256, 1)
 FROZEN = {"frozen": True}
 LORA = {"lora": peft.LoraConfig(r=8, target_modules="all-linear")}
 LLAMA_CPP, TRANSFORMERS, ONE_STAGE = "llama.cpp", "transformers", "one such stage"
@@ -64,6 +65,7 @@ CONTESTS = {
     "float32": Contest("One request, float32", ONE, {}, "F16", {LLAMA_CPP: None}),
     "lora": Contest("One request, 16-bit with LoRA", ONE, LORA, "F16", {LLAMA_CPP: None}),
     "stages": Contest("16 requests, two one-thread stages", MANY, FROZEN, None, {ONE_STAGE: 1.6}),
+    "crowd": Contest("64 requests, two one-thread stages", CROWD, FROZEN, None, {ONE_STAGE: None}),
 }
 
 

@@ -70,8 +70,10 @@ class Batcher:
 
     def next_batch(self) -> Batch | None:
         """The steps in flight get equal shares of requests and tokens. Single tokens go first."""
+        if len(self.in_flight) == self._depth:
+            return None
         ready = sorted((one for one in self.running if one.unsent), key=lambda one: one.unsent > 1)
-        if not ready or len(self.in_flight) == self._depth:
+        if not ready:
             return None
         share = (sum(self.in_flight) + sum(one.unsent for one in ready)) // self._depth
         del ready[-(-len(self.running) // self._depth) :]

@@ -82,6 +82,8 @@ class Request:
 
 def requests_for(prompts: Any, options: Options, vocabulary: Vocabulary) -> list[Request]:
     _check(options)
+    if isinstance(prompts, Mapping) and "input_ids" in prompts:
+        raise ArgumentError(f"expected {_PROMPTS}. Give a tokenizer's input_ids, with no padding")
     listed = _listed(prompts)
     if listed is None or any(isinstance(one, numbers.Number | Mapping) for one in listed):
         raise ArgumentError(f"expected {_PROMPTS}, got {prompts!r:.60}. Put a single one in a list")

@@ -25,6 +25,7 @@ from support.language import CONTEXT, WORDS, causal, windowed
         ("Hello", {}, "Put a single one in a list"),
         ([1, 2], {}, "Put a single one in a list"),
         ([{"role": "user", "content": "Hello"}], {}, "Put a single one in a list"),
+        ({"input_ids": [[1]]}, {}, "Give a tokenizer's input_ids"),
         (["Hello"], {}, "no tokenizer"),
         ([[1, 2]], {"max_new_tokens": CONTEXT}, f"does not take {CONTEXT + 2} tokens"),
         ([[1]], {"max_new_tokens": 10**9}, "at most"),
