@@ -242,7 +242,7 @@ class Pipeline(Generating):
 
     def _plan_for_training(self, length: int) -> None:
         """The cut must leave room for training, whose batches and loss are not known yet."""
-        batches = Batches(self._layer, _next_token_loss, self.config.batch_axis)
+        batches = Batches(self._layer, _stand_in_loss, self.config.batch_axis)
         for most in _PLANNED_LENGTHS:
             ids = np.ones((max(2, len(self.workers)), min(length, most)), INT64)
             with contextlib.suppress(DistrtError):
@@ -333,7 +333,7 @@ class Pipeline(Generating):
         return f"<Pipeline of {len(self._monitor.known)} workers, {state}>"
 
 
-def _next_token_loss(outputs: Any, ids: Expr) -> Expr:
+def _stand_in_loss(outputs: Any, ids: Expr) -> Expr:
     return cross_entropy(logits_of(outputs), ids)
 
 

@@ -19,6 +19,7 @@ from distrt.generation.decoder import SHORT, Decoder, Model
 from distrt.generation.requests import Completion, Options, Request, requests_for, require_known
 from distrt.generation.step import LOGPROBS, TOKENS
 from distrt.generation.vocabulary import Vocabulary
+from distrt.scheduler.choice import Placement
 from distrt.scheduler.mesh import Mesh
 
 FirstPlan: TypeAlias = Callable[[int], None] | None
@@ -42,6 +43,7 @@ class Generator:
         self.session, self._model, self._vocabulary = session, model, vocabulary
         self._decoder: Decoder | None = None
         self._pages = 0
+        self._placement: Placement | None = None  # for which those were chosen
         self._waiting: deque[Request] = deque()
         self._batchers: list[Batcher] = []  # by replica
         self._flights: deque[_Flight] = deque()
@@ -79,9 +81,16 @@ class Generator:
             decoder.cover(max(one.longest for one in everyone), self._vocabulary.context)
             if first_plan and session.plans.placement is None:
                 first_plan(max(one.longest for one in requests))
-            pages = choose_pages(session, decoder, everyone, self._pages)
-            if (decoder, pages) != (self._decoder, self._pages):
-                self._decoder, self._pages, self._stamp = decoder, pages, None
+            self._fit_cache(decoder, everyone)
+
+    def _fit_cache(self, decoder: Decoder, requests: Sequence[Request]) -> None:
+        """After a recovery with fewer workers, the size that it had may no longer fit."""
+        session = self.session
+        now = self._pages if self._placement == session.plans.placement else 0
+        pages = choose_pages(session, decoder, requests, now)
+        if (decoder, pages) != (self._decoder, self._pages):
+            self._decoder, self._pages, self._stamp = decoder, pages, None
+        self._placement = session.plans.placement
 
     def _tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
         told, left = [len(one.prompt) for one in requests], len(requests)
@@ -145,7 +154,9 @@ class Generator:
 
     def _restart(self) -> None:
         session, requests = self.session, self._under_way()
+        assert self._decoder is not None
         session.rpc.drain()
+        self._fit_cache(self._decoder, requests)
         mesh = self._mesh()
         self._waiting, self._flights = deque(requests), deque()
         self._batchers = [Batcher(self._pages, mesh.depth) for _ in range(mesh.replicas)]
@@ -170,6 +181,5 @@ class Generator:
         return self.session.start(Call(self._decoder.spec(batch.size), inputs, workers=workers))
 
     def _mesh(self) -> Mesh:
-        placement = self.session.plans.placement
-        assert placement is not None
-        return placement.mesh
+        assert self._placement is not None
+        return self._placement.mesh

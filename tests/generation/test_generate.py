@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 
 import distrt
-from distrt.errors import ClosedError, DoesNotFitError, GenerationError, WorkerLostError
+from distrt.errors import (
+    ClosedError,
+    ClusterError,
+    DoesNotFitError,
+    GenerationError,
+    WorkerLostError,
+)
 from distrt.generation.batching import Batcher
 from support import language
 from support.hooks import hook
@@ -203,6 +209,31 @@ def test_a_fault_in_the_middle_changes_no_completion(error, monkeypatch):
                 running.generate(PROMPTS, **OPTIONS)
         assert running.generate(PROMPTS, **OPTIONS) == expected
         assert running._session.recovery.failures == isinstance(error, WorkerLostError)
+
+
+def test_fewer_workers_go_on_with_a_cache_that_fits_them():
+    settings = {"stages": 2, "optimizer": None, "memory_limit": "800KiB"}
+    with pipeline(language.layer(), **settings) as running:
+        stream = running.stream(PROMPTS[:1], **OPTIONS)
+        tokens = [next(stream)[1] for _ in range(5)]
+        before = sum(sizes["cache"] for sizes in running._session.recent_plan.buffers)
+        cluster = running._session.rpc.cluster
+        restart = cluster.restart
+
+        def lost(handles, seconds):
+            del cluster.wait
+            raise WorkerLostError("gone")
+
+        def only_one(config, count, seconds):
+            if count > 1:
+                raise ClusterError("no room")
+            restart(config, count, seconds)
+
+        cluster.wait, cluster.restart = lost, only_one
+        tokens += [token for _, token in stream]
+        (sizes,) = running._session.recent_plan.buffers
+    assert sizes["cache"] < before
+    assert tokens == alone()[0].tokens
 
 
 def test_a_failing_kernel_fails_only_its_call():
