@@ -54,7 +54,9 @@ def run(module, tmp_path, monkeypatch):
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")
         return [line.lstrip("> ") for line in screen.getvalue().splitlines()]
 
-    return run
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    yield run
+    signal.signal(signal.SIGINT, before)
 
 
 def answer_to(module, *turns):

@@ -102,6 +102,31 @@ def test_a_module_and_its_exported_file_generate_too(tmp_path):
         assert_follow(module, distrt.load(tmp_path / file).generate(PROMPTS, **OPTIONS), 2e-4)
 
 
+def test_a_paddle_layer_generates_too():
+    paddle = pytest.importorskip("paddle")
+
+    class Decoder(paddle.nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.words, self.places = paddle.nn.Embedding(99, 16), paddle.nn.Embedding(64, 16)
+            self.block = paddle.nn.TransformerEncoderLayer(16, 4, 32)
+            self.head = paddle.nn.Linear(16, 99)
+
+        def forward(self, ids):
+            places = paddle.arange(ids.shape[1])
+            mask = paddle.where(places <= places[:, None], 0.0, -1e4).astype("float32")
+            return self.head(self.block(self.words(ids) + self.places(places), mask))
+
+    paddle.seed(0)
+    source = Decoder()
+    layer = distrt.from_paddle(source, [paddle.static.InputSpec([None, None], "int64")])
+    (one,) = layer.generate(PROMPTS[:1], **OPTIONS)
+    source.eval()
+    logits = source(paddle.to_tensor([PROMPTS[0] + one.tokens[:-1]]))[0, len(PROMPTS[0]) - 1 :]
+    expected = paddle.nn.functional.log_softmax(logits).numpy()[range(20), one.tokens]
+    np.testing.assert_allclose(one.logprobs, expected, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [
