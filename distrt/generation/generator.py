@@ -52,9 +52,8 @@ class Generator:
     def generate(self, prompts: Any, options: Options, first_plan: FirstPlan) -> list[Completion]:
         requests = requests_for(prompts, options, self._vocabulary)
         tokenizer = self._vocabulary.tokenizer()
-        self._prepare(requests, first_plan)
         with progress.task("Generating", len(requests) * options.max_new_tokens, "tokens") as task:
-            for _ in self._tokens(requests):
+            for _ in self._tokens(requests, first_plan):
                 task.advance()
         return [one.completion(tokenizer) for one in requests]
 
@@ -63,9 +62,9 @@ class Generator:
     ) -> Iterator[tuple[int, int]]:
         requests = requests_for(prompts, options, self._vocabulary)
         self._prepare(requests, first_plan)  # so that errors come now, and not with the first token
-        return self._tokens(requests)
+        return self._tokens(requests, first_plan)
 
-    def _prepare(self, requests: Sequence[Request], first_plan: FirstPlan = None) -> None:
+    def _prepare(self, requests: Sequence[Request], first_plan: FirstPlan) -> None:
         session, model = self.session, self._model
         require_room(requests, session.config.cache_tokens)
         if not requests:
@@ -92,11 +91,13 @@ class Generator:
             self._decoder, self._pages, self._stamp = decoder, pages, None
         self._placement = session.plans.placement
 
-    def _tokens(self, requests: Sequence[Request]) -> Iterator[tuple[int, int]]:
+    def _tokens(
+        self, requests: Sequence[Request], first_plan: FirstPlan
+    ) -> Iterator[tuple[int, int]]:
         told, left = [len(one.prompt) for one in requests], len(requests)
         try:
             with self.session.lock:
-                self._prepare(requests)  # again, since other calls may have come between
+                self._prepare(requests, first_plan)  # a stream may begin after other calls
                 self._waiting += requests
             while left:
                 news = requests[0].news

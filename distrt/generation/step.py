@@ -181,7 +181,8 @@ class _Rewriting:
         return self._reshaped(taken, place.resize(x.type, rows.type.size).shape)
 
     def _resized(self, operation: Operation, place: Sharding) -> Op:
-        whole, rows = operation.results[0].type, self._size[self._is_picked]
+        whole, size = operation.results[0].type, self._size
+        rows = size.sampled if self._is_picked else size.tokens
         piece = place.resize(whole, rows) if isinstance(place, Shard) else whole
         return operation.op.for_piece(place, piece, whole)
 
